@@ -1,0 +1,57 @@
+"""Fixtures shared by every test."""
+
+import functools
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import popxl_torch
+
+popxl_torch.activate()
+
+settings.register_profile(
+    "podtune",
+    derandomize=True,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("podtune")
+
+
+@pytest.fixture(params=["ipu_model", "cpu"])
+def device(request):
+    """What `popxl.Session` takes for strict mode, then for fast mode."""
+    if request.param == "ipu_model":
+        return "ipu_model"
+    from popxl_torch.fast import Device
+
+    return Device("cpu")
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """Maps a family to a folder holding `tiny_models.build(family)`. Copy it before changing it."""
+    import tiny_models
+
+    @functools.lru_cache(maxsize=None)
+    def folder(family):
+        return tiny_models.save(tiny_models.build(family), tmp_path_factory.mktemp(family))
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """The name of a real model, downloaded. Only CI insists that the download works."""
+    from huggingface_hub import hf_hub_download
+
+    name = "EleutherAI/gpt-neo-125m"
+    try:
+        hf_hub_download(name, "model.safetensors")
+    except OSError as error:
+        if os.environ.get("CI") == "true":
+            raise
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+    return name

@@ -1,0 +1,59 @@
+"""Tiny Transformers models, the reference that podtune is compared with."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+FAMILIES = ("gptj", "gpt_neo")
+EOS = 256
+
+_SHARED = {
+    "vocab_size": 257,
+    "hidden_size": 32,
+    "num_attention_heads": 4,
+    "num_hidden_layers": 2,
+    "max_position_embeddings": 64,
+    "bos_token_id": EOS,
+    "eos_token_id": EOS,
+}
+_OWN = {
+    "gptj": {"rotary_dim": 4},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 8},
+}
+
+
+def build(family, seed=0, **config_overrides):
+    """A model in eval mode with every parameter random: zero biases would hide sharding faults."""
+    config_class = transformers.CONFIG_MAPPING[family]
+    options = {**_SHARED, **_OWN[family], **config_overrides}
+    options = {config_class.attribute_map.get(key, key): value for key, value in options.items()}
+    model = transformers.AutoModelForCausalLM.from_config(
+        config_class(**options), attn_implementation="eager"
+    )
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            is_norm_scale = ".ln_" in name and name.endswith(".weight")
+            parameter.normal_(1.0 if is_norm_scale else 0.0, 0.2, generator=generator)
+    return model.eval()
+
+
+def tokenizer():
+    """A tokenizer whose ids are the bytes of the text, followed by the end-of-text token."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = iter(symbol for symbol in alphabet if ord(symbol) > 255)
+    vocabulary = {
+        chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)
+    }
+    backend = Tokenizer(models.BPE({**vocabulary, "<|endoftext|>": EOS}, merges=[]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<|endoftext|>", eos_token="<|endoftext|>"
+    )
+
+
+def save(model, folder):
+    model.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
