@@ -1,0 +1,24 @@
+"""Progress and warnings, which go to standard error."""
+
+import re
+
+from rich.console import Console
+
+# Paths, prompts and model output pass through here, so nothing in them may be interpreted.
+stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out control codes, other than newlines and tabs, so that no terminal obeys them."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def warn(text: str) -> None:
+    stderr.print(f"Warning: {printable(text)}", style="yellow")
+
+
+def counted(number: int, noun: str) -> str:
+    """Such as "1 row" or "1,024 rows"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

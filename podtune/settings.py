@@ -1,0 +1,255 @@
+"""Every setting, declared once. Flags, YAML keys and Python keywords all derive from here."""
+
+import difflib
+import math
+import numbers
+import os
+from contextlib import suppress
+from dataclasses import Field, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Callable, Dict, Iterable, List, NamedTuple, Optional, Tuple, Type, TypeVar
+
+import yaml
+
+from podtune.errors import InputError
+
+
+class Kind(NamedTuple):
+    """The values that a setting takes."""
+
+    type: type
+    description: str
+    metavar: str
+    allows: Callable[[Any], bool] = lambda value: True
+
+
+def _one_of(*names: str) -> Kind:
+    return Kind(str, f"one of {', '.join(names)}", f"{{{','.join(names)}}}", names.__contains__)
+
+
+_TEXT = Kind(str, "text", "TEXT")
+_NAME = Kind(str, "a name", "NAME", lambda text: text != "" and "\0" not in text)
+_PATH = _NAME._replace(description="a path", metavar="PATH")
+_BOOLEAN = Kind(bool, "true or false", "true|false")
+_COUNT = Kind(int, "a whole number of 0 or more", "N", lambda n: n >= 0)
+_SIZE = Kind(int, "a whole number of 1 or more", "N", lambda n: n >= 1)
+_LENGTH = Kind(int, "a whole number of 2 or more", "N", lambda n: n >= 2)
+_SEED = Kind(int, f"a whole number from 0 to {2**32 - 1}", "N", lambda n: 0 <= n < 2**32)
+_AMOUNT = Kind(float, "a number of 0 or more", "X", lambda x: 0 <= x < math.inf)
+_POSITIVE = Kind(float, "a number above 0", "X", lambda x: 0 < x < math.inf)
+_BELOW_ONE = Kind(float, "a number of 0 or more and below 1", "X", lambda x: 0 <= x < 1)
+_UP_TO_ONE = Kind(float, "a number above 0 and at most 1", "X", lambda x: 0 < x <= 1)
+_PRECISIONS = ("float32", "bfloat16", "float16")
+_DEVICES = ("cpu", "cuda", "ipu_model", "ipu_hw")
+_RIVALS = [("steps", "epochs"), ("prompt", "prompts")]
+
+
+def _group(title: str) -> Callable[[Any, Kind, str], Any]:
+    return lambda default, kind, help: field(
+        default=default, metadata={"group": title, "kind": kind, "help": help}
+    )
+
+
+_model, _device, _data, _run = map(_group, ["Model", "Device", "Data", "Run"])
+_optimiser, _prompts, _decoding = map(_group, ["Optimiser (AdamW)", "Prompts", "Decoding"])
+
+
+@dataclass(frozen=True)
+class _Settings:
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            if value is not setting.default:
+                object.__setattr__(self, setting.name, _convert(setting, value))
+        for pair in _RIVALS:
+            if all(getattr(self, name, None) is not None for name in pair):
+                raise InputError("Give either --{} or --{}, not both.".format(*pair))
+
+
+@dataclass(frozen=True)
+class ModelSettings(_Settings):
+    """Which model to load, and where it runs."""
+
+    model: str = _model(None, _NAME, "A name on the Hugging Face Hub, or a folder.")
+    revision: Optional[str] = _model(None, _NAME, "A branch, tag or commit on the Hub.")
+    tokenizer: Optional[str] = _model(None, _NAME, "A tokenizer other than the model's own.")
+    tp: int = _device(1, _SIZE, "Replicas to split the model across.")
+    device: str = _device("auto", _one_of("auto", *_DEVICES), "Where to run.")
+    precision: str = _device("auto", _one_of("auto", *_PRECISIONS), "What to compute in.")
+    seed: int = _device(42, _SEED, "The same seed and settings give the same result.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require(self.model, "--model", "a name on the Hub, a folder, or tiny for a trial")
+
+
+@dataclass(frozen=True)
+class FinetuneSettings(ModelSettings):
+    """The settings of `podtune finetune`."""
+
+    data: str = _data(None, _PATH, "JSON Lines with text, or with prompt and completion.")
+    append_eos: bool = _data(True, _BOOLEAN, "End each example with an end-of-text token.")
+    sequence_length: Optional[int] = _data(
+        None, _LENGTH, "Tokens in one packed row. Default: 512, or the model's limit if lower."
+    )
+    output: str = _run(None, _PATH, "A new or empty folder for the results.")
+    overwrite: bool = _run(False, _BOOLEAN, "Replace the run in --output once this one is done.")
+    steps: Optional[int] = _run(None, _SIZE, "Updates to make, in place of --epochs.")
+    epochs: Optional[int] = _run(None, _SIZE, "Passes over the data. Default: 3.")
+    batch_size: int = _run(4, _SIZE, "Rows in one update.")
+    micro_batch_size: Optional[int] = _run(
+        None, _SIZE, "Rows computed at once. Default: as many as make about 1,024 tokens."
+    )
+    recompute: bool = _run(False, _BOOLEAN, "Save memory by computing activations twice.")
+    save_precision: str = _run("float32", _one_of(*_PRECISIONS), "Precision of the saved model.")
+    dry_run: bool = _run(False, _BOOLEAN, "Show the data and the plan, and stop.")
+    learning_rate: float = _optimiser(5e-5, _AMOUNT, "The rate at the end of the warm-up.")
+    warmup_steps: int = _optimiser(0, _COUNT, "Steps over which the rate rises from 0.")
+    schedule: str = _optimiser(
+        "linear", _one_of("constant", "linear", "cosine"), "How the rate then falls to 0."
+    )
+    weight_decay: float = _optimiser(0.0, _AMOUNT, "Not applied to biases and norms.")
+    max_grad_norm: float = _optimiser(1.0, _AMOUNT, "Clip gradients to this norm; 0 never clips.")
+    dropout: Optional[float] = _optimiser(None, _BELOW_ONE, "Default: the model's own.")
+    adam_beta1: float = _optimiser(0.9, _BELOW_ONE, "Decay of the gradient's mean.")
+    adam_beta2: float = _optimiser(0.999, _BELOW_ONE, "Decay of the gradient's mean square.")
+    adam_epsilon: float = _optimiser(1e-8, _POSITIVE, "Added to the update's denominator.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require(self.data, "--data", "a JSON Lines file with text, or prompt and completion")
+        _require(self.output, "--output", "a new folder for the results")
+
+
+@dataclass(frozen=True)
+class DecodingSettings(_Settings):
+    """How each new token is chosen."""
+
+    max_new_tokens: int = _decoding(128, _SIZE, "Stop after this many tokens.")
+    min_new_tokens: int = _decoding(0, _COUNT, "Forbid end-of-text before this many tokens.")
+    temperature: float = _decoding(0.0, _AMOUNT, "0 takes the likeliest token; more samples.")
+    top_k: int = _decoding(0, _COUNT, "Sample from this many likeliest tokens; 0 means all.")
+    top_p: float = _decoding(1.0, _UP_TO_ONE, "Sample from the likeliest that sum to this.")
+    repetition_penalty: float = _decoding(1.0, _POSITIVE, "Above 1, discourages repeated tokens.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.min_new_tokens > self.max_new_tokens:
+            raise InputError(
+                f"--min_new_tokens {self.min_new_tokens} is more than --max_new_tokens "
+                f"{self.max_new_tokens}. Lower the one or raise the other."
+            )
+
+
+@dataclass(frozen=True)
+class GenerateSettings(ModelSettings, DecodingSettings):
+    """The settings of `podtune generate`."""
+
+    prompt: Optional[str] = _prompts(None, _TEXT, "One prompt. Default: standard input.")
+    prompts: Optional[str] = _prompts(None, _PATH, "JSON Lines, or text with one prompt a line.")
+    batch_size: int = _prompts(8, _SIZE, "Prompts decoded together.")
+    json: bool = _prompts(False, _BOOLEAN, "Print one line of JSON for each prompt.")
+
+
+S = TypeVar("S", bound=_Settings)
+
+
+def resolve(settings_class: Type[S], config: Optional[str] = None, **keywords: Any) -> S:
+    """The settings of a preset or YAML file, overridden by keywords."""
+    known = [setting.name for setting in fields(settings_class)]
+    for name in keywords:
+        if name not in known:
+            raise InputError(f"There is no setting {name}. {suggest(name, known)}")
+    saved = {} if config is None else _read_config(os.fspath(config))
+    for pair in _RIVALS:
+        if any(keywords.get(name) is not None for name in pair):
+            saved = {name: value for name, value in saved.items() if name not in pair}
+    return settings_class(**{**{name: saved[name] for name in known if name in saved}, **keywords})
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that points from an unknown name to the nearest known one."""
+    known = list(known)
+    word = name.lstrip("-").lower()
+    initials = {"".join(part[0] for part in each.lstrip("-").split("_")): each for each in known}
+    nearest = difflib.get_close_matches(name.lower(), known, 1, cutoff=0.65)
+    nearest += [each for each in known if len(word) > 2 and word in each]
+    nearest += [initials[word]] if word in initials else []
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from {', '.join(known)}."
+
+
+def _require(value: Optional[str], flag: str, what: str) -> None:
+    if value is None:
+        raise InputError(f"{flag} is missing. Give {what}.")
+
+
+def _convert(setting: "Field[Any]", given: Any) -> Any:
+    """Check a value. Text becomes a number or a boolean only where the setting asks for one."""
+    kind: Kind = setting.metadata["kind"]
+    value = os.fspath(given) if isinstance(given, os.PathLike) else given
+    if kind.type is bool and isinstance(value, str):
+        value = {"true": True, "false": False}.get(value.lower())
+    elif kind.type in (int, float) and not isinstance(value, bool):
+        with suppress(ValueError, OverflowError):
+            if isinstance(value, (str, numbers.Integral if kind.type is int else numbers.Real)):
+                value = kind.type(value)
+    elif kind in (_NAME, _PATH) and isinstance(value, str) and kind.allows(value):
+        value = os.path.expanduser(value)
+    if isinstance(value, bool) is not (kind.type is bool) or not (
+        isinstance(value, kind.type) and kind.allows(value)
+    ):
+        raise InputError(f"--{setting.name} must be {kind.description}, not {given!r}.")
+    return value
+
+
+def _read_config(config: str) -> Dict[str, Any]:
+    """The checked values of a preset or YAML file, for every command."""
+    package = Path(__file__).resolve().parent
+    presets = package / "presets" if (package / "presets").is_dir() else package.parent / "config"
+    named = {path.stem: path for path in sorted(presets.glob("*.yaml"))}
+    path = Path(os.path.expanduser(config))
+    if config in named and not path.is_file():
+        path = named[config]
+    try:
+        entries = _read_yaml(path)
+    except OSError as error:
+        raise InputError(
+            f"Cannot read --config {config}: {error.strerror}. "
+            f"Give a YAML file or a preset: {', '.join(named)}."
+        ) from None
+    known = {each.name: each for each in fields(FinetuneSettings) + fields(GenerateSettings)}
+    values: Dict[str, Any] = {}
+    for line, name, text in entries:
+        try:
+            if name not in known:
+                raise InputError(f"there is no setting {name}. {suggest(name, known)}")
+            if name in values:
+                raise InputError(f"{name} is set a second time. Keep one.")
+            values[name] = None if text is None else _convert(known[name], text)
+        except InputError as error:
+            raise InputError(f"{path}, line {line}: {error}") from None
+    if values.get("data") and path.resolve().parent == presets:
+        values["data"] = os.path.normpath(presets / values["data"])
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _read_yaml(path: Path) -> List[Tuple[int, str, Optional[str]]]:
+    """Line, key and text of each entry. YAML's own guesses would misread 5e-5, 0123 and no."""
+    try:
+        with path.open("rb") as file:
+            root = yaml.compose(file, yaml.SafeLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{path} holds no settings. Write lines such as `batch_size: 4`.")
+    entries = []
+    for key, value in root.value:
+        line = key.start_mark.line + 1
+        if not isinstance(key, yaml.ScalarNode) or not isinstance(value, yaml.ScalarNode):
+            raise InputError(
+                f"{path}, line {line}: a setting takes one value, not a list or a section. "
+                "If this is text, put it in quotes."
+            )
+        text = None if value.tag.endswith(":null") else value.value
+        entries.append((line, key.value.replace("-", "_"), text))
+    return entries
