@@ -1,0 +1,80 @@
+"""Reuse of one graph for calls with like arguments."""
+
+import functools
+import inspect
+import weakref
+from typing import Any, Callable, Hashable, List, Tuple, Union
+
+import numpy as np
+
+import popxl
+from popxl import ops
+
+Traceable = Union[Callable[..., Any], popxl.Module]
+
+
+class GraphCache:
+    """Traces a function once for each combination of tensor types and other arguments."""
+
+    def __init__(self) -> None:
+        # Weak, so that a long-lived cache does not keep every Ir and its weights alive.
+        self._graphs: "weakref.WeakValueDictionary[Hashable, popxl.Graph]" = (
+            weakref.WeakValueDictionary()
+        )
+
+    def create_graph(self, fn: Traceable, *args: Any, **kwargs: Any) -> popxl.Graph:
+        ir = popxl.gir()
+        bound = bound_arguments(fn, *args, **kwargs)
+        bound.apply_defaults()
+        key = (ir.id, fn, _fingerprint(dict(bound.arguments)))
+        graph = self._graphs.get(key)
+        if graph is None:
+            graph = self._graphs[key] = ir.create_graph(fn, *args, **kwargs)
+        return graph
+
+
+def function(fn: Callable[..., Any]) -> Callable[..., Tuple[popxl.Tensor, ...]]:
+    """Make each use of a function a call of a shared graph, which returns a tuple."""
+    cache = GraphCache()
+
+    @functools.wraps(fn)
+    def outlined(*args: Any, **kwargs: Any) -> Tuple[popxl.Tensor, ...]:
+        graph = cache.create_graph(fn, *args, **kwargs)
+        return ops.call(graph, *_tensor_arguments(fn, *args, **kwargs))
+
+    return outlined
+
+
+def bound_arguments(fn: Traceable, *args: Any, **kwargs: Any) -> inspect.BoundArguments:
+    """Match arguments to the parameters of a function, or of a module's `build`."""
+    signature = inspect.signature(fn.build if isinstance(fn, popxl.Module) else fn)
+    try:
+        return signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise ValueError(f"The arguments do not fit {signature}: {error}.") from None
+
+
+def _tensor_arguments(fn: Traceable, *args: Any, **kwargs: Any) -> List[popxl.Tensor]:
+    """The arguments that become graph inputs, in the order of those inputs."""
+    bound = bound_arguments(fn, *args, **kwargs)
+    values: List[Any] = []
+    for name, value in bound.arguments.items():
+        if bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD:
+            values.extend(value.values())
+        else:
+            values.extend(value if isinstance(value, (list, tuple)) else [value])
+    return [value for value in values if isinstance(value, popxl.Tensor)]
+
+
+def _fingerprint(value: Any) -> Hashable:
+    if isinstance(value, (popxl.Tensor, popxl.TensorSpec)):
+        return popxl.Tensor, tuple(value.shape), value.dtype, tuple(value.meta_shape or ())
+    if isinstance(value, popxl.ReplicaGrouping):
+        return popxl.ReplicaGrouping, tuple(value.assignment)
+    if isinstance(value, np.ndarray):
+        return np.ndarray, value.shape, value.dtype, value.tobytes()
+    if isinstance(value, dict):
+        return dict, tuple((key, _fingerprint(item)) for key, item in value.items())
+    if isinstance(value, (list, tuple)):
+        return list, tuple(map(_fingerprint, value))
+    return type(value), value

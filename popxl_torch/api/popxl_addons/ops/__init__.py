@@ -1,0 +1,1 @@
+"""Operations beyond those of `popxl.ops`."""

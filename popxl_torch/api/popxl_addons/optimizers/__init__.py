@@ -1,0 +1,1 @@
+"""Modules that update weights in place."""

@@ -1,0 +1,28 @@
+"""Functions from graphs to graphs."""
+
+from popxl_addons.transforms.autodiff import autodiff, autodiff_with_accumulation
+from popxl_addons.transforms.available_memory_proportion import (
+    set_available_memory_proportion_by_ipu,
+    set_graph_available_memory_proportion_by_ipu,
+)
+from popxl_addons.transforms.batch_serialisation import (
+    BatchSerialResult,
+    RemoteHandle,
+    batch_serial_buffer,
+    batch_serialise,
+    batch_serialise_fwd_and_grad,
+)
+from popxl_addons.transforms.recomputation import recompute_graph
+
+__all__ = [
+    "BatchSerialResult",
+    "RemoteHandle",
+    "autodiff",
+    "autodiff_with_accumulation",
+    "batch_serial_buffer",
+    "batch_serialise",
+    "batch_serialise_fwd_and_grad",
+    "recompute_graph",
+    "set_available_memory_proportion_by_ipu",
+    "set_graph_available_memory_proportion_by_ipu",
+]
