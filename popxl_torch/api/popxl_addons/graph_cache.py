@@ -6,7 +6,6 @@ import weakref
 from typing import Any, Callable, Hashable, List, Tuple, Union
 
 import numpy as np
-
 import popxl
 from popxl import ops
 
@@ -18,7 +17,7 @@ class GraphCache:
 
     def __init__(self) -> None:
         # Weak, so that a long-lived cache does not keep every Ir and its weights alive.
-        self._graphs: "weakref.WeakValueDictionary[Hashable, popxl.Graph]" = (
+        self._graphs: weakref.WeakValueDictionary[Hashable, popxl.Graph] = (
             weakref.WeakValueDictionary()
         )
 

@@ -3,7 +3,6 @@
 from typing import Dict, Mapping, Tuple
 
 import numpy as np
-
 import popxl
 from popxl_addons.dot_tree import DotTree
 

@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any, Callable, List, Mapping, Optional, Union
 
 import numpy as np
-
 import popxl
 from popxl_addons.module import Module
 from popxl_addons.named_tensors import NamedTensors

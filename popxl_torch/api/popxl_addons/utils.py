@@ -8,7 +8,6 @@ import time
 from typing import Any, Dict, Iterator, MutableMapping, Optional, Union
 
 import numpy as np
-
 import popxl
 
 

@@ -5,7 +5,6 @@ import math
 from typing import Any, Callable, Iterable, Iterator, Optional, Tuple, Union
 
 import numpy as np
-
 import popxl
 from popxl import ops
 from popxl.utils import to_numpy

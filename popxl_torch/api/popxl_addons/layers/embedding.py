@@ -4,7 +4,6 @@ import math
 from typing import Optional
 
 import numpy as np
-
 import popxl
 from popxl import ops
 from popxl_addons._initialisers import truncated_normal

@@ -3,7 +3,6 @@
 from typing import Any, Tuple
 
 import numpy as np
-
 import popxl
 from popxl import ops
 from popxl.utils import to_numpy

@@ -75,10 +75,11 @@ class Cursor:
         offset = handle.row_offset
         if offset is None:
             return 0 if self.step is None else self.step
+        row = self.row
         if callable(offset):
-            row = offset(self.row)
-        else:
-            row = self.row + offset if offset else self.row
+            row = offset(row)
+        elif offset:
+            row = row + offset
         return row if self.step is None else row * self.steps + self.step
 
 

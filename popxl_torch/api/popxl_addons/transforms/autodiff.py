@@ -46,12 +46,19 @@ def autodiff_with_accumulation(
     keys = {t: key for key, t in graph.args.to_dict().items()}
     groupings = {} if replica_groupings is None else replica_groupings.to_dict()
 
+    # Several outputs can be one tensor, so remove them all and then restore the leading ones.
+    grads = gradient.graph.outputs
+    for grad in grads:
+        gradient.graph._remove_output(grad)
+
     inputs, factories = {}, {}
     with gradient.graph, popxl.in_sequence():
+        for grad in grads[: len(returned)]:
+            popxl.graph_output(grad)
         inputs[_COUNTER], factories[_COUNTER] = add_variable_input(
             _COUNTER, filled((), 0), popxl.float32, by_ref=True
         )
-        for t, grad in zip(accumulated, gradient.graph.outputs[len(returned) :]):
+        for t, grad in zip(accumulated, grads[len(returned) :]):
             key = keys.get(t) or sanitise(t.name)
             name = f"accum.{key}"
             if name in inputs:
@@ -60,7 +67,6 @@ def autodiff_with_accumulation(
                 name, filled(t.shape, 0), t.dtype, by_ref=True, replica_grouping=groupings.get(key)
             )
             ops.var_updates.accumulate_mean_(inputs[name], grad, inputs[_COUNTER])
-            gradient.graph._remove_output(grad)
         ops.add_(inputs[_COUNTER], popxl.constant(1, popxl.float32))
 
     gradient.args = NamedTensors.from_dict(inputs)
