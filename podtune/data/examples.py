@@ -33,7 +33,7 @@ class Corpus:
 
 
 def tokenise(
-    records: Sequence[Record], tokenizer: Any, *, sequence_length: int, eos: Optional[int]
+    records: Sequence[Record], tokenizer: Any, *, sequence_length: int, bos: int, eos: Optional[int]
 ) -> Corpus:
     """Turn records into examples, each ending with the token `eos` unless that is None."""
     corpus = Corpus()
@@ -41,8 +41,11 @@ def tokenise(
         boundary = len(record.prompt or "")
         first = next((i for i, (_, end) in enumerate(spans) if end > boundary), len(ids))
         corpus.split_tokens += first < len(ids) and spans[first][0] < boundary
+        if record.prompt is not None and ids and first == 0:
+            # The very first token belongs to the answer, and must be predicted from something.
+            ids = [bos, *ids]
+        first = max(first, 1)
         tokens = np.array(ids if eos is None else [*ids, eos], np.int32)
-        first = max(first, 1)  # Nothing comes before the first token to predict it from.
         if first >= len(tokens):
             corpus.nothing_to_learn += 1
         elif record.prompt is None:
@@ -83,7 +86,9 @@ def _add_text(corpus: Corpus, tokens: np.ndarray, length: int) -> None:
     # Labelling before cutting lets the end of each piece predict the start of the next.
     labels = _labelled(tokens, 1).labels
     starts = range(0, len(tokens) - 1, length)
-    corpus.examples += [Example(tokens[at : at + length], labels[at : at + length]) for at in starts]
+    corpus.examples += [
+        Example(tokens[at : at + length], labels[at : at + length]) for at in starts
+    ]
     corpus.continued_texts += len(starts) > 1
 
 

@@ -35,6 +35,8 @@ class Record(NamedTuple):
 def read_records(path: str) -> List[Record]:
     """The records of a JSON Lines file, each with `text`, or with `prompt` and `completion`."""
     lines = _read_lines(path)
+    if not lines:
+        raise InputError(f"{path} is empty. {_SHAPE}")
     if _suffix(path) not in _JSON_SUFFIXES and not _looks_like_json(lines[0][1]):
         raise _unsupported(path, _TABLE_SUFFIXES.get(_suffix(path), "plain text"))
     records = []
@@ -52,6 +54,8 @@ def read_records(path: str) -> List[Record]:
 def read_prompts(path: str) -> List[str]:
     """The `prompt` or `text` of each record of JSON Lines, or each line of plain text."""
     lines = _read_lines(path)
+    if not lines:
+        raise InputError(f"{path} is empty. Write one prompt a line.")
     suffix = _suffix(path)
     if suffix in _TABLE_SUFFIXES:
         raise _unsupported(path, _TABLE_SUFFIXES[suffix])
@@ -81,7 +85,7 @@ def _unsupported(path: str, what: str) -> InputError:
 
 def _read_bytes(path: str) -> bytes:
     if Path(path).is_dir():
-        raise InputError(f"{path} is a folder. Give one JSON Lines file.")
+        raise InputError(f"{path} is a folder. Give one file.")
     try:
         content = Path(path).read_bytes()
     except OSError as error:
@@ -99,7 +103,7 @@ def _read_bytes(path: str) -> bytes:
 
 
 def _read_lines(path: str) -> List[Tuple[int, str]]:
-    """The lines that are not blank, with their numbers. There is at least one."""
+    """The lines that are not blank, with their numbers."""
     content = _read_bytes(path)
     encoding = json.detect_encoding(content)
     try:
@@ -113,10 +117,7 @@ def _read_lines(path: str) -> List[Tuple[int, str]]:
         ) from None
     # Files that were joined end to end keep their byte-order marks.
     lines = (line.lstrip("\ufeff") for line in _split_lines(text))
-    numbered = [(number, line) for number, line in enumerate(lines, start=1) if line.strip()]
-    if not numbered:
-        raise InputError(f"{path} is empty. {_SHAPE}")
-    return numbered
+    return [(number, line) for number, line in enumerate(lines, start=1) if line.strip()]
 
 
 def _split_lines(text: str) -> List[str]:
@@ -137,8 +138,11 @@ def _objects(path: str, lines: List[Tuple[int, str]]) -> Iterator[Tuple[str, Dic
         try:
             entry = decoder.decode(line)
         except json.JSONDecodeError as error:
-            cause = f"{error.msg}{'' if error.msg.endswith(' at') else ' at'} column {error.colno}"
-            raise InputError(f"{place}: not valid JSON ({cause}). {_SHAPE}") from None
+            near = line[max(error.pos - 15, 0) : error.pos + 15]
+            raise InputError(
+                f"{place}: not valid JSON near `{near}` ({error.msg}: column {error.colno}). "
+                + _SHAPE
+            ) from None
         except (ValueError, RecursionError) as error:
             raise InputError(f"{place}: {error}. {_SHAPE}") from None
         if not isinstance(entry, dict):

@@ -1,0 +1,5 @@
+import sys
+
+from podtune.cli import main
+
+sys.exit(main())

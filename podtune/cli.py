@@ -1,0 +1,184 @@
+"""The command line: flags in, an exit status out."""
+
+import argparse
+import os
+import shlex
+import shutil
+import sys
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, Callable, Dict, List, NamedTuple, NoReturn, Optional, Sequence
+
+import jsonargparse
+
+from podtune import __version__
+from podtune.console import printable, stderr
+from podtune.errors import InputError, RunError
+from podtune.settings import FinetuneSettings, GenerateSettings, ModelSettings, resolve, suggest
+
+
+def main(argv: Optional[Sequence[str]] = None) -> int:
+    try:
+        _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+    except InputError as error:
+        return _fail(str(error), 2)
+    except BrokenPipeError:
+        # Python flushes standard output again as it exits, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (RunError, OSError) as error:
+        return _fail(str(error), 1)
+    except KeyboardInterrupt:
+        stderr.print("Interrupted.")
+        return 130
+    return 0
+
+
+def _fail(message: str, status: int) -> int:
+    stderr.print(f"Error: {printable(message)}", style="red")
+    return status
+
+
+def _finetune(flags: Dict[str, Any]) -> None:
+    from podtune.finetuning.run import finetune
+
+    run = finetune(**flags)
+    if run.model is None:
+        return
+    command = [*_generate_command(), "--model", str(run.model)]
+    if run.settings.tp > 1:
+        command += ["--tp", str(run.settings.tp)]
+    if run.settings.device != "cpu":
+        command += ["--device", run.settings.device]
+    command += ["--prompt", run.prompt]
+    print(printable(f"Saved the model in {run.model}. Try it:\n{shlex.join(command)}"))
+
+
+def _generate_command() -> List[str]:
+    """How to start `generate` in the way that this process was started."""
+
+    def shortest(program: str) -> str:
+        name = os.path.basename(program)
+        return name if shutil.which(name) == program else program
+
+    script = Path(sys.argv[0])
+    if script.name == "podtune":
+        return [shortest(sys.argv[0]), "generate"]
+    if script.name == "run_finetune.py":
+        return [shortest(sys.executable), str(script.with_name("run_inference.py"))]
+    return [shortest(sys.executable), "-m", "podtune", "generate"]
+
+
+def _generate(flags: Dict[str, Any]) -> None:
+    settings = resolve(GenerateSettings, **flags)
+    from podtune.generation.command import run
+
+    run(settings)
+
+
+class _Command(NamedTuple):
+    settings: type
+    run: Callable[[Dict[str, Any]], None]
+    summary: str
+    example: str
+
+
+_COMMANDS = {
+    "finetune": _Command(
+        FinetuneSettings,
+        _finetune,
+        "Fine-tune a model on a file of examples.",
+        "--model EleutherAI/gpt-neo-125m --data train.jsonl --output run",
+    ),
+    "generate": _Command(
+        GenerateSettings,
+        _generate,
+        "Continue one prompt or many.",
+        "--model run/model --prompt 'Once upon a time'",
+    ),
+}
+
+
+def _dispatch(argv: List[str]) -> None:
+    if not argv:
+        raise InputError(f"Give a command: {' or '.join(_COMMANDS)}. `podtune --help` says more.")
+    name, *words = argv
+    if name in ("-h", "--help"):
+        print(_overview())
+    elif name == "--version":
+        print(f"podtune {__version__}")
+    elif name not in _COMMANDS:
+        raise InputError(f"There is no command {name}. {suggest(name, _COMMANDS)}")
+    else:
+        command = _COMMANDS[name]
+        parser = _parser(name, command)
+        arguments = _join_values(words, command)
+        if "--help" in arguments:
+            print(parser.format_help(), end="")
+        else:
+            flags = vars(parser.parse_args(arguments, defaults=False))
+            # Before Python 3.13, argparse turns the value "--" into an empty list.
+            command.run({name: "--" if value == [] else value for name, value in flags.items()})
+
+
+def _overview() -> str:
+    lines = [
+        "usage: podtune COMMAND [FLAGS]\n",
+        "Fine-tune and run GPT-J-class language models with tensor parallelism.\n",
+        *(f"  {name}  {command.summary}" for name, command in _COMMANDS.items()),
+        "\n`podtune COMMAND --help` lists the flags. For a trial that needs no network:\n",
+        "  podtune finetune --config tiny",
+    ]
+    return "\n".join(lines)
+
+
+class _Parser(jsonargparse.ArgumentParser):
+    def error(self, message: str, ex: Optional[Exception] = None) -> NoReturn:
+        raise InputError(" ".join(message.split()))
+
+
+def _parser(name: str, command: _Command) -> _Parser:
+    """Values stay text here. The settings convert them, just as they do those of a YAML file."""
+    parser = _Parser(
+        usage=f"podtune {name} [FLAGS]",
+        description=command.summary,
+        epilog=f"Example:\n  podtune {name} {command.example}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument(
+        "--config", metavar="NAME_OR_FILE", help="A preset, or YAML whose keys are these flags."
+    )
+    groups: Dict[str, Any] = {}
+    model_settings = {setting.name for setting in fields(ModelSettings)}
+    for setting in sorted(fields(command.settings), key=lambda s: s.name not in model_settings):
+        title, kind, text = (setting.metadata[key] for key in ("group", "kind", "help"))
+        if title not in groups:
+            groups[title] = parser.add_argument_group(title)
+        if setting.default is not None and setting.default is not False:
+            text += f" Default: {str(setting.default).lower()}."
+        switch = {"nargs": "?", "const": "true"} if kind.type is bool else {}
+        groups[title].add_argument(f"--{setting.name}", metavar=kind.metavar, help=text, **switch)
+    return parser
+
+
+def _join_values(words: List[str], command: _Command) -> List[str]:
+    """Spell each flag as `--some_name=value`, so that a value may begin with a dash."""
+    known = ["--config", "--help", *(f"--{setting.name}" for setting in fields(command.settings))]
+    arguments: List[str] = []
+    for word in words:
+        name, equals, value = word.partition("=")
+        flag = "--help" if word == "-h" else name[:2] + name[2:].replace("-", "_")
+        last = arguments[-1] if arguments else ""
+        is_text = last == "--prompt" or not word.startswith("--")
+        if flag in known:
+            arguments.append(flag + equals + value)
+        elif last in known and last != "--help" and is_text:
+            arguments[-1] += f"={word}"
+        elif word.startswith("-"):
+            raise InputError(f"There is no flag {name}. {suggest(flag, known)}")
+        else:
+            raise InputError(
+                f"{word!r} belongs to no flag. Put a flag before it, or quote text that has spaces."
+            )
+    return arguments

@@ -1,0 +1,123 @@
+"""Whole runs beside Transformers and plain AdamW, which sees each example alone and unpacked."""
+
+import functools
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny_models
+import torch
+import transformers
+
+from podtune.data.batches import Batches, Example
+
+SCRIPT = Path(__file__).resolve().parents[3] / "run_finetune.py"
+STEPS, WARMUP, RATE, DECAY, CLIP = 10, 3, 3e-3, 0.3, 0.25
+ROWS, LENGTH, SEED = 4, 48, 7
+
+
+def make_records():
+    random = np.random.RandomState(0)
+
+    def letters(count):
+        return "".join(random.choice(list("abcdefgh "), count))
+
+    answers = [1, 38, 2, 1, 30, 3, 1, 17, 2, 35, 1, 1, 9, 24, 2, 40, 1, 5]
+    pairs = [{"prompt": letters(random.randint(2, 8)), "completion": letters(n)} for n in answers]
+    return [*pairs, {"text": letters(21)}, {"text": letters(4)}]
+
+
+RECORDS = make_records()
+
+
+def ids_and_labels(record):
+    prompt = record.get("prompt", "")
+    ids = [*(prompt + record.get("completion", record.get("text"))).encode(), tiny_models.EOS]
+    unsupervised = max(len(prompt), 1)
+    return torch.tensor([ids]), torch.tensor([[-100] * unsupervised + ids[unsupervised:]])
+
+
+def records_of_step(step):
+    """Only the order comes from podtune: it batches stand-ins made of each record's index."""
+    stand_ins = [np.full(ids_and_labels(r)[0].numel(), index) for index, r in enumerate(RECORDS)]
+    examples = [Example(tokens, tokens) for tokens in stand_ins]
+    batch = Batches(examples, batch_size=ROWS, sequence_length=LENGTH, seed=SEED).at(step)
+    return [RECORDS[index] for index in np.unique(batch.tokens[batch.segments > 0])]
+
+
+@functools.lru_cache(maxsize=None)
+def reference(family):
+    model = tiny_models.build(family)
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": DECAY},
+        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
+    ]
+    optimiser = torch.optim.AdamW(groups, lr=RATE)
+    schedule = transformers.get_linear_schedule_with_warmup(optimiser, WARMUP, STEPS)
+    metrics = []
+    for step in range(1, STEPS + 1):
+        examples = [ids_and_labels(record) for record in records_of_step(step)]
+        counts = [(labels != -100).sum() for _, labels in examples]
+        means = [model(ids, labels=labels).loss for ids, labels in examples]
+        loss = sum(mean * count for mean, count in zip(means, counts)) / sum(counts)
+        optimiser.zero_grad()
+        loss.backward()
+        metrics.append(
+            {
+                "step": step,
+                "loss": loss.item(),
+                "grad_norm": torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP).item(),
+                "learning_rate": schedule.get_last_lr()[0],
+                "tokens": sum(ids.numel() for ids, _ in examples),
+            }
+        )
+        optimiser.step()
+        schedule.step()
+    assert min(line["grad_norm"] for line in metrics) > CLIP
+    return metrics, model.state_dict()
+
+
+@pytest.mark.parametrize("family", tiny_models.FAMILIES)
+@pytest.mark.parametrize(
+    ("tp", "micro_batch_size", "device", "recompute"),
+    [
+        (1, 4, "cpu", "false"),
+        (1, 1, "cpu", "false"),
+        (2, 3, "cpu", "false"),
+        (4, 2, "cpu", "true"),
+        (4, 1, "cpu", "false"),
+        (2, 3, "ipu_model", "false"),
+    ],
+)
+def test_ten_steps_match(
+    family, tp, micro_batch_size, device, recompute, model_folder, tmp_path, monkeypatch
+):
+    data, output = tmp_path / "data.jsonl", tmp_path / "run"
+    data.write_text("\n".join(map(json.dumps, RECORDS)))
+    paths = ["--model", str(model_folder(family)), "--data", str(data), "--output", str(output)]
+    flags = (
+        f"--tp {tp} --micro_batch_size {micro_batch_size} --device {device} --precision float32 "
+        f"--recompute {recompute} --dropout 0 --batch_size {ROWS} --sequence_length {LENGTH} "
+        f"--seed {SEED} --steps {STEPS} --warmup_steps {WARMUP} --learning_rate {RATE} "
+        f"--weight_decay {DECAY} --max_grad_norm {CLIP}"
+    )
+    monkeypatch.setattr(sys, "argv", [str(SCRIPT), *paths, *flags.split()])
+    with pytest.raises(SystemExit) as stopped:
+        runpy.run_path(str(SCRIPT), run_name="__main__")
+    assert stopped.value.code == 0
+
+    expected_metrics, expected_weights = reference(family)
+    metrics = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+    for name in expected_metrics[0]:
+        np.testing.assert_allclose(
+            [line[name] for line in metrics],
+            [line[name] for line in expected_metrics],
+            rtol=0,
+            atol=1e-3 if name in ("loss", "grad_norm") else 1e-12,
+            err_msg=name,
+        )
+    tuned = transformers.AutoModelForCausalLM.from_pretrained(output / "model")
+    torch.testing.assert_close(tuned.state_dict(), expected_weights, rtol=0, atol=1e-4)

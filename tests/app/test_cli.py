@@ -1,0 +1,150 @@
+import os
+import re
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+import podtune
+from podtune.cli import main
+from podtune.settings import FinetuneSettings, GenerateSettings
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+@pytest.fixture
+def parse(monkeypatch):
+    """Maps the flags of `generate` to the settings that it would run with."""
+
+    def parse(*flags):
+        seen = []
+        monkeypatch.setattr("podtune.generation.command.run", seen.append)
+        assert main(["generate", "--model", "m", *flags]) == 0
+        return seen[0]
+
+    return parse
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "123",
+        "null",
+        "{a: b}",
+        "- x",
+        "-x",
+        "--x-y",
+        "--",
+        "",
+        " a\n",
+        "a=b",
+        "~",
+        "%s",
+        "@f",
+        "1e3",
+    ],
+)
+def test_a_prompt_stays_literal(parse, text):
+    assert parse("--prompt", text).prompt == text
+    assert parse(f"--prompt={text}").prompt == text
+
+
+def test_dashes_equal_underscores_and_flags_override_a_preset(parse):
+    s = parse("--max-new-tokens", "5", "--top_p=5e-1", "--top-k=3", "--config", "tiny")
+    assert (s.model, s.max_new_tokens, s.top_p, s.top_k, s.tp) == ("m", 5, 0.5, 3, 2)
+
+
+def test_json_is_a_switch(parse):
+    assert not parse().json
+    assert parse("--json", "--prompt", "a").json
+    assert not parse("--json", "false").json
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "Give a command"),
+        (["fine-tune"], "Did you mean finetune?"),
+        (["finetune", "--batch-sise", "2"], "no flag --batch-sise. Did you mean --batch_size?"),
+        (["finetune", "--learn", "2"], "Did you mean --learning_rate?"),
+        (["finetune", "--recompute", "--stepz=2"], "Did you mean --steps?"),
+        (["finetune", "--top_k", "2"], "There is no flag --top_k"),
+        (["finetune", "--config", "tiny", "--tp"], "--tp: expected one argument"),
+        (["finetune", "--config", "tiny", "--tp", "-1"], "--tp must be a whole number"),
+        (["finetune", "--config", "tiny", "--data", "[red]\x1b"], "Cannot read [red]\\x1b"),
+        (["generate", "--prompt", "two", "words"], "'words' belongs to no flag"),
+        (["generate", "--prompt", "a"], "--model is missing"),
+    ],
+)
+def test_bad_usage_gets_one_line_and_status_2(capsys, tmp_path, monkeypatch, words, message):
+    monkeypatch.chdir(tmp_path)
+    assert main(words) == 2
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert message in err
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "said"),
+    [
+        (podtune.RunError("It broke."), 1, "Error: It broke.\n"),
+        (OSError(28, "Disk full"), 1, "Error: [Errno 28] Disk full\n"),
+        (KeyboardInterrupt(), 130, "Interrupted.\n"),
+    ],
+)
+def test_failures_have_their_own_status(capsys, monkeypatch, error, status, said):
+    def fail(**_):
+        raise error
+
+    monkeypatch.setattr("podtune.finetuning.run.finetune", fail)
+    assert main(["finetune"]) == status
+    assert capsys.readouterr() == ("", said)
+
+
+@pytest.mark.parametrize(
+    ("command", "settings"), [("finetune", FinetuneSettings), ("generate", GenerateSettings)]
+)
+def test_help_lists_every_flag_in_groups(capsys, command, settings):
+    assert main([command, "--help"]) == 0
+    out = capsys.readouterr().out
+    assert all(f"--{setting.name} " in out for setting in fields(settings))
+    assert out.index("\nModel:") < out.index("\nDevice:")
+
+
+def test_the_docs_list_every_flag_of_finetune():
+    documented = set(re.findall(r"`--(\w+)", (ROOT / "docs/finetuning.md").read_text()))
+    assert documented >= {setting.name for setting in fields(FinetuneSettings)}
+
+
+def test_the_version_is_that_of_the_distribution(capsys):
+    assert main(["--version"]) == 0
+    version = capsys.readouterr().out.split()[1]
+    assert f'\nversion = "{version}"' in (ROOT / "pyproject.toml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("words", "status"),
+    [
+        (["run_inference.py", "--help"], 0),
+        (["-m", "podtune", "finetune", "--help"], 0),
+        (["run_finetune.py", "--config", "tiny", "--output", "unused", "--data", "LICENSE"], 2),
+    ],
+)
+def test_help_and_bad_data_need_no_heavy_import(words, status):
+    command = [sys.executable, "-X", "importtime", *words]
+    process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    imported = {line.split("|")[-1].strip() for line in process.stderr.splitlines()}
+    assert process.returncode == status
+    assert "podtune.cli" in imported
+    assert not imported & {"torch", "transformers"}
+
+
+def test_a_closed_pipe_is_quiet():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "podtune", "finetune", "--help"]
+    process = subprocess.run(command, cwd=ROOT, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (process.returncode, process.stderr) == (1, b"")

@@ -1,0 +1,141 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from podtune.errors import InputError
+from podtune.settings import (
+    DecodingSettings,
+    FinetuneSettings,
+    GenerateSettings,
+    ModelSettings,
+    resolve,
+)
+
+PRESETS = Path(__file__).resolve().parents[2] / "config"
+NEEDED = {"model": "m", "data": "d.jsonl", "output": "o"}
+
+
+@pytest.fixture
+def config(tmp_path):
+    def write(text, encoding="utf-8"):
+        (tmp_path / "my.yaml").write_text(text, encoding=encoding)
+        return str(tmp_path / "my.yaml")
+
+    return write
+
+
+def test_the_defaults_are_those_of_the_transformers_trainer():
+    s = FinetuneSettings(**NEEDED)
+    assert (s.learning_rate, s.schedule, s.warmup_steps) == (5e-5, "linear", 0)
+    assert (s.weight_decay, s.max_grad_norm) == (0, 1)
+    assert (s.adam_beta1, s.adam_beta2, s.adam_epsilon) == (0.9, 0.999, 1e-8)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_keywords_override_a_file(config, encoding):
+    path = config("tp: 2\r\nbatch-size: 3\r\nlearning_rate: 5e-5\r\ndropout:\r\n", encoding)
+    s = resolve(FinetuneSettings, path, **NEEDED, tp=4)
+    assert (s.tp, s.batch_size, s.learning_rate, s.dropout) == (4, 3, 5e-5, None)
+
+
+@pytest.mark.parametrize("text", ["0123", "1e5", "no", "2024-01-01", "1.10"])
+def test_yaml_text_stays_text(config, text):
+    s = resolve(GenerateSettings, config(f"model: m\nrevision: {text}\nprompt: {text}"))
+    assert (s.revision, s.prompt) == (text, text)
+
+
+def test_a_keyword_displaces_its_rival_in_the_file(config):
+    s = resolve(FinetuneSettings, config("steps: 9"), **NEEDED, epochs=2)
+    assert (s.steps, s.epochs) == (None, 2)
+    s = resolve(GenerateSettings, config("prompt: a"), model="m", prompts="p.txt")
+    assert (s.prompt, s.prompts) == (None, "p.txt")
+
+
+def test_one_file_serves_both_commands(config):
+    path = config("model: m\ndata: d\noutput: o\ntop_k: 5")
+    assert resolve(FinetuneSettings, path).data == "d"
+    assert resolve(GenerateSettings, path).top_k == 5
+    assert resolve(ModelSettings, path).model == "m"
+
+
+@pytest.mark.parametrize("name", ["tiny", str(PRESETS / "tiny.yaml")])
+def test_the_data_of_a_preset_lies_beside_it(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tiny").mkdir()
+    assert resolve(FinetuneSettings, name).data == str(PRESETS / "tiny.jsonl")
+    assert resolve(FinetuneSettings, name, data="mine.jsonl").data == "mine.jsonl"
+
+
+@pytest.mark.parametrize("preset", sorted(path.stem for path in PRESETS.glob("*.yaml")))
+def test_every_preset_is_valid(preset):
+    assert resolve(GenerateSettings, preset).model == resolve(FinetuneSettings, preset).model
+
+
+def test_python_values_are_made_plain(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    s = FinetuneSettings(model=Path("m"), data="~/d", output="o", tp=np.int64(2), dropout=0)
+    assert (s.model, s.data, type(s.tp), type(s.dropout)) == ("m", "/home/me/d", int, float)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"tp": 0}, "--tp must be a whole number of 1 or more, not 0"),
+        ({"tp": 1.5}, "--tp must be a whole number"),
+        ({"tp": True}, "--tp must be a whole number"),
+        ({"tp": None}, "--tp must be a whole number"),
+        ({"seed": -1}, "--seed must be"),
+        ({"learning_rate": "nan"}, "--learning_rate must be"),
+        ({"max_grad_norm": float("inf")}, "--max_grad_norm must be"),
+        ({"dropout": 1}, "--dropout must be"),
+        ({"recompute": "maybe"}, "--recompute must be true or false"),
+        ({"recompute": 1}, "--recompute must be true or false"),
+        ({"schedule": "cos"}, "one of constant, linear, cosine, not 'cos'"),
+        ({"output": ""}, "--output must be a path"),
+        ({"model": None}, "--model is missing"),
+        ({"data": None}, "--data is missing"),
+        ({"steps": 1, "epochs": 1}, "either --steps or --epochs"),
+        ({"lr": 1}, "Did you mean learning_rate?"),
+        ({"top_k": 1}, "There is no setting top_k"),
+    ],
+)
+def test_a_bad_keyword_is_named(keywords, message):
+    with pytest.raises(InputError) as error:
+        resolve(FinetuneSettings, None, **{**NEEDED, **keywords})
+    assert message in str(error.value)
+
+
+def test_decoding_settings_check_themselves_alone_and_within_generate():
+    with pytest.raises(InputError, match="--top_p must be"):
+        DecodingSettings(top_p=0)
+    with pytest.raises(InputError, match="--min_new_tokens 9 is more than"):
+        GenerateSettings(model="m", min_new_tokens=9, max_new_tokens=8)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "tp: 1\nbatch_sise: 2",
+            "line 2: there is no setting batch_sise. Did you mean batch_size?",
+        ),
+        ("tp: 1\n\nsteps: many", "line 3: --steps must be a whole number"),
+        ("tp: 1\ntp: 2", "line 2: tp is set a second time"),
+        ("training:\n  steps: 2", "line 1: a setting takes one value"),
+        ("tp: 1\n\tsteps: 2", "is not valid YAML"),
+        ("- tp", "holds no settings"),
+        ("", "holds no settings"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_line(config, text, message):
+    path = config(text)
+    with pytest.raises(InputError) as error:
+        resolve(FinetuneSettings, path, **NEEDED)
+    assert str(error.value).startswith(path)
+    assert message in str(error.value)
+
+
+def test_an_unknown_preset_lists_the_known():
+    with pytest.raises(InputError, match=r"--config tinny: .* preset: .*tiny"):
+        resolve(FinetuneSettings, "tinny")
