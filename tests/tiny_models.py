@@ -2,7 +2,8 @@
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from podtune.files.tiny import byte_tokenizer
 
 FAMILIES = ("gptj", "gpt_neo")
 EOS = 256
@@ -40,17 +41,7 @@ def build(family, seed=0, **config_overrides):
 
 def tokenizer():
     """A tokenizer whose ids are the bytes of the text, followed by the end-of-text token."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    stand_ins = iter(symbol for symbol in alphabet if ord(symbol) > 255)
-    vocabulary = {
-        chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)
-    }
-    backend = Tokenizer(models.BPE({**vocabulary, "<|endoftext|>": EOS}, merges=[]))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, bos_token="<|endoftext|>", eos_token="<|endoftext|>"
-    )
+    return byte_tokenizer()
 
 
 def save(model, folder):

@@ -1,0 +1,1 @@
+"""Models as files: finding them, reading them and writing them."""

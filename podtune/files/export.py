@@ -1,0 +1,92 @@
+"""Writing a model as a folder that Transformers 4 and 5 load."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any, Dict, Iterable, Iterator, List, Tuple
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from modelling import ModelConfig
+from podtune.errors import RunError
+from podtune.files.atomic import replacing_folder
+from podtune.files.source import ModelSource
+from podtune.files.tokenizer import write_tokenizer
+
+_SHARD_BYTES = 2**30  # Also the most that an export holds in memory, besides one tensor.
+_SOURCE_ONLY_KEYS = ("_from_model_config", "_name_or_path", "auto_map")
+
+_NamedTensors = Iterable[Tuple[str, torch.Tensor]]
+
+
+def export_model(
+    folder: Path, source: ModelSource, config: ModelConfig, tensors: _NamedTensors, precision: str
+) -> None:
+    """Writes the model with the given tensors. An existing folder stays until that is done."""
+    hf_config = {
+        **source.hf_config,
+        "architectures": [config.family.architecture],
+        "dtype": precision,
+        "torch_dtype": precision,  # The spelling of Transformers 4.
+    }
+    eos = source.eos_token_ids
+    generation_config = {
+        **source.generation_config,
+        "bos_token_id": source.bos_token_id,
+        "eos_token_id": eos[0] if len(eos) == 1 else eos,
+    }
+    try:
+        with replacing_folder(folder) as partial:
+            _write_json(partial / "config.json", hf_config)
+            _write_json(partial / "generation_config.json", generation_config)
+            write_tokenizer(source.tokenizer, partial)
+            _write_weights(partial, _group_in_shards(tensors, getattr(torch, precision)))
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"The model could not be written to {folder}: {error}") from error
+
+
+def _group_in_shards(
+    tensors: _NamedTensors, dtype: torch.dtype
+) -> Iterator[Dict[str, torch.Tensor]]:
+    """Yields one dictionary again and again, refilled, so that two shards never coexist."""
+    shard: Dict[str, torch.Tensor] = {}
+    for name, tensor in tensors:
+        tensor = tensor.to(dtype).contiguous()
+        if shard and _size(shard) + tensor.nbytes > _SHARD_BYTES:
+            yield shard
+            shard.clear()
+        shard[name] = tensor
+    yield shard
+
+
+def _write_weights(folder: Path, shards: Iterable[Dict[str, torch.Tensor]]) -> None:
+    written: Dict[Path, List[str]] = {}
+    total_size = 0
+    for shard in shards:
+        path = folder / f"{len(written)}.safetensors"
+        save_file(shard, str(path), metadata={"format": "pt"})
+        shutil.copymode(folder / "config.json", path)  # safetensors makes its files private.
+        written[path] = list(shard)
+        total_size += _size(shard)
+
+    if len(written) == 1:
+        path.rename(folder / "model.safetensors")
+        return
+    weight_map: Dict[str, str] = {}
+    for number, (path, names) in enumerate(written.items(), 1):
+        file = f"model-{number:05}-of-{len(written):05}.safetensors"
+        path.rename(folder / file)
+        weight_map.update(dict.fromkeys(names, file))
+    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+    _write_json(folder / "model.safetensors.index.json", index)
+
+
+def _size(shard: Dict[str, torch.Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in shard.values())
+
+
+def _write_json(path: Path, content: Dict[str, Any]) -> None:
+    kept = {key: value for key, value in content.items() if key not in _SOURCE_ONLY_KEYS}
+    path.write_text(json.dumps(kept, indent=2, sort_keys=True) + "\n")

@@ -1,0 +1,54 @@
+"""Reading and writing tokenizers. Transformers is slow to import, so that waits until needed."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from podtune.errors import InputError
+from podtune.files.repository import Repository
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+
+
+def read_tokenizer(repository: Repository) -> "PreTrainedTokenizerBase":
+    vocabulary = repository.find("tokenizer.json") or (
+        repository.find("merges.txt") and repository.find("vocab.json")
+    )
+    if not vocabulary:
+        raise repository.lacks(
+            "tokenizer",
+            "Name the one that the model was trained with: for GPT-J and GPT-Neo, "
+            "--tokenizer EleutherAI/gpt-neo-125m.",
+        )
+    for file in ("config.json", *_SETTINGS_FILES):
+        repository.find(file)
+
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(
+            vocabulary.parent, local_files_only=True, trust_remote_code=False
+        )
+    except Exception as error:  # The tokenizers library raises plain Exception.
+        reason = " ".join(str(error).split())
+        raise InputError(
+            f"The tokenizer of {repository.name} cannot be loaded ({reason}). "
+            "Pass --tokenizer with a folder or Hub name that has a working one."
+        ) from error
+
+
+def write_tokenizer(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> None:
+    """Saves a tokenizer in the spelling that Transformers 4 and 5 both read."""
+    tokenizer.save_pretrained(folder)
+    path = folder / "tokenizer_config.json"
+    settings = json.loads(path.read_bytes())
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    for key in ("auto_map", "is_local", "local_files_only"):
+        settings.pop(key, None)
+    path.write_text(json.dumps(settings, indent=2) + "\n")
