@@ -1,0 +1,1 @@
+"""Text from a model: sampling, batching and printing."""
