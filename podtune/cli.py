@@ -1,6 +1,7 @@
 """The command line: flags in, an exit status out."""
 
 import argparse
+import io
 import os
 import shlex
 import shutil
@@ -18,6 +19,8 @@ from podtune.settings import FinetuneSettings, GenerateSettings, ModelSettings, 
 
 
 def main(argv: Optional[Sequence[str]] = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Not every locale has every character.
     try:
         _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
@@ -29,6 +32,8 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
         return 1
     except (RunError, OSError) as error:
         return _fail(str(error), 1)
+    except MemoryError:
+        return _fail("Out of memory. Lower --batch_size, or use a smaller model.", 1)
     except KeyboardInterrupt:
         stderr.print("Interrupted.")
         return 130

@@ -186,13 +186,13 @@ def _require(value: Optional[str], flag: str, what: str) -> None:
 def _convert(setting: "Field[Any]", given: Any) -> Any:
     """Check a value. Text becomes a number or a boolean only where the setting asks for one."""
     kind: Kind = setting.metadata["kind"]
-    value = os.fspath(given) if isinstance(given, os.PathLike) else given
+    value: Any = os.fspath(given) if isinstance(given, os.PathLike) else given
     if kind.type is bool and isinstance(value, str):
         value = {"true": True, "false": False}.get(value.lower())
     elif kind.type in (int, float) and not isinstance(value, bool):
         with suppress(ValueError, OverflowError):
             if isinstance(value, (str, numbers.Integral if kind.type is int else numbers.Real)):
-                value = kind.type(value)
+                value = kind.type(given)
     elif kind in (_NAME, _PATH) and isinstance(value, str) and kind.allows(value):
         value = os.path.expanduser(value)
     if isinstance(value, bool) is not (kind.type is bool) or not (

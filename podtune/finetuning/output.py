@@ -25,7 +25,7 @@ _CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
 
 def check_output(output: str, overwrite: bool) -> bool:
     """Refuse an unusable folder, changing nothing. Returns whether it holds a run to replace."""
-    folder = Path(output)
+    folder = Path(os.path.realpath(output))  # Or missing/../run would pass for a new folder.
     nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     if not os.path.isdir(nearest):
         raise InputError(f"--output {output}: {nearest} is a file. Give a new or empty folder.")
@@ -57,7 +57,7 @@ class RunFolder:
 
     def __init__(self, settings: FinetuneSettings) -> None:
         self._settings = settings
-        self._folder = Path(settings.output)
+        self._folder = Path(os.path.realpath(settings.output))
         # Checked again, since another run may have taken the folder while the weights loaded.
         self._replacing = check_output(settings.output, settings.overwrite)
         self._current = self._folder / _REPLACEMENT if self._replacing else self._folder

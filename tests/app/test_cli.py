@@ -91,6 +91,7 @@ def test_bad_usage_gets_one_line_and_status_2(capsys, tmp_path, monkeypatch, wor
     [
         (podtune.RunError("It broke."), 1, "Error: It broke.\n"),
         (OSError(28, "Disk full"), 1, "Error: [Errno 28] Disk full\n"),
+        (MemoryError(), 1, "Error: Out of memory. Lower --batch_size, or use a smaller model.\n"),
         (KeyboardInterrupt(), 130, "Interrupted.\n"),
     ],
 )

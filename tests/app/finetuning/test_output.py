@@ -65,6 +65,7 @@ def test_another_run_is_refused():
     ("output", "message"),
     [
         ("mine", r"holds other files \(model\)"),
+        ("missing/../mine", "holds other files"),
         ("mine/model/weights", "is a file"),
         ("mine/model/weights/run", "mine/model/weights is a file"),
         pytest.param("x" * 300, "Cannot write", id="long"),
