@@ -49,7 +49,10 @@ def byte_tokenizer() -> "PreTrainedTokenizerBase":
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     return PreTrainedTokenizerFast(
-        tokenizer_object=backend, bos_token=_END_OF_TEXT, eos_token=_END_OF_TEXT
+        tokenizer_object=backend,
+        bos_token=_END_OF_TEXT,
+        eos_token=_END_OF_TEXT,
+        model_input_names=["input_ids", "attention_mask"],
     )
 
 

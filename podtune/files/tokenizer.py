@@ -47,6 +47,8 @@ def write_tokenizer(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> None:
     settings = json.loads(path.read_bytes())
     if settings.get("tokenizer_class") == "TokenizersBackend":
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+        # By default that class also feeds token types, which GPT models add to their embeddings.
+        settings["model_input_names"] = tokenizer.model_input_names
     if isinstance(settings.get("extra_special_tokens"), list):
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
     for key in ("auto_map", "is_local", "local_files_only"):

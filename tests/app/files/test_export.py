@@ -60,10 +60,11 @@ def test_transformers_loads_it(
     assert config["dtype"] == config["torch_dtype"] == precision
 
 
-def test_the_tokenizer_class_is_one_that_transformers_4_has(write, tmp_path):
+def test_the_tokenizer_is_spelt_for_transformers_4(write, tmp_path):
     write(tmp_path / "model", parameters().items())
     settings = json.loads((tmp_path / "model" / "tokenizer_config.json").read_text())
     assert settings["tokenizer_class"] == "PreTrainedTokenizerFast"
+    assert settings["model_input_names"] == ["input_ids", "attention_mask"]
 
 
 def test_only_one_shard_is_held(write, tmp_path, monkeypatch):
