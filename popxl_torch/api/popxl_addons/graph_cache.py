@@ -65,7 +65,7 @@ def _tensor_arguments(fn: Traceable, *args: Any, **kwargs: Any) -> List[popxl.Te
     return [value for value in values if isinstance(value, popxl.Tensor)]
 
 
-def _fingerprint(value: Any) -> Hashable:
+def _fingerprint(value: Any) -> Tuple[Any, ...]:
     if isinstance(value, (popxl.Tensor, popxl.TensorSpec)):
         return popxl.Tensor, tuple(value.shape), value.dtype, tuple(value.meta_shape or ())
     if isinstance(value, popxl.ReplicaGrouping):

@@ -26,7 +26,7 @@ def timer(title: Optional[str] = None, log_to_wandb: bool = True) -> Iterator[No
         run.summary[f"{title}_mins"] = minutes
 
 
-class OrderedDict(collections.OrderedDict):  # type: ignore[type-arg]
+class OrderedDict(collections.OrderedDict):
     """An ordered dictionary whose values can also be reached by position."""
 
     def idx(self, idx: Union[int, slice]) -> Any:

@@ -1,0 +1,56 @@
+"""Short ways to build and run the small programs of these tests."""
+
+import contextlib
+
+import numpy as np
+import popxl
+import popxl_addons as addons
+
+
+@contextlib.contextmanager
+def program(replicas=1):
+    """A new Ir whose main graph is open and runs in creation order."""
+    ir = popxl.Ir(replication=replicas)
+    with ir.main_graph, popxl.in_sequence():
+        yield ir
+
+
+def run(ir, device, streams, inputs=None):
+    with popxl.Session(ir, device) as session:
+        results = session.run(inputs or {})
+    return [results[stream] for stream in streams]
+
+
+def store(*tensors):
+    return [addons.host_store(t) for t in tensors]
+
+
+def per_replica(data):
+    """A variable with row r of `data` on replica r."""
+    return popxl.variable(data, replica_grouping=popxl.gir().replica_grouping(group_size=1))
+
+
+def random(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def spec(*shape, dtype=popxl.float32):
+    return popxl.TensorSpec(shape, dtype)
+
+
+def assert_close(actual, expected):
+    expected = expected.detach().numpy() if hasattr(expected, "detach") else np.asarray(expected)
+    assert actual.shape == expected.shape
+    np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
+
+
+class Dense(addons.Module):
+    """`tanh(x @ w + b)`, whose successive variables take successive rows of the given data."""
+
+    def __init__(self, weights, biases):
+        super().__init__()
+        self.weights, self.biases = weights, biases
+
+    def build(self, x):
+        w = self.add_variable_input("w", self.weights)
+        return popxl.ops.tanh(x @ w + self.add_variable_input("b", self.biases))

@@ -1,0 +1,88 @@
+import numpy as np
+import popxl
+import popxl_addons as addons
+import pytest
+import torch
+from addons_programs import assert_close, per_replica, program, random, spec, store
+from popxl_addons.layers import Embedding, LayerNorm, Linear
+from popxl_addons.testing_utils import TensorInput, run_module
+
+
+@pytest.mark.parametrize(
+    ("make", "make_reference", "options"),
+    [
+        (lambda: Linear(4), lambda: torch.nn.Linear(6, 4), {}),
+        (lambda: Linear(4, bias=False), lambda: torch.nn.Linear(6, 4, bias=False), {}),
+        (LayerNorm, lambda: torch.nn.LayerNorm(6, eps=0.1), {"eps": 0.1}),
+    ],
+)
+def test_values_and_gradients_match_pytorch(device, make, make_reference, options):
+    layer, reference = make(), make_reference()
+    for parameter in reference.parameters():
+        parameter.data = torch.from_numpy(random(*parameter.shape, seed=parameter.ndim))
+    x = torch.tensor(random(3, 6), requires_grad=True)
+    y = reference(x)
+    dy = random(*y.shape, seed=1)
+    y.backward(torch.from_numpy(dy))
+
+    with program() as ir:
+        factories, graph = layer.create_graph(spec(3, 6), **options)
+        variables = factories.init()
+        site = graph.bind(variables).call_with_info(popxl.constant(x.detach()))
+        gradient = addons.autodiff(graph)
+        saved = gradient.grad_graph_info.inputs_dict(site)
+        streams = store(site.outputs[0], *gradient.call(popxl.constant(dy), args=saved))
+    with popxl.Session(ir, device) as session:
+        session.write_variables_data(layer.torch_mapping(variables, reference))
+        results = session.run()
+    grads = [p.grad.T if p.ndim == 2 else p.grad for p in reference.parameters()]
+    assert len(streams) == 2 + len(grads)
+    for stream, expected in zip(streams, [y, x.grad, *grads]):
+        assert_close(results[stream], expected)
+
+
+def test_embedding_shards_sum_to_the_whole_table(device):
+    table, ids = random(64, 3), np.array([0, 31, 32, 39, 5], np.int32)
+    with program(2) as ir:
+        layer = Embedding(popxl.float32, 40, 3, replica_grouping=ir.replica_grouping(group_size=1))
+        local_ids = per_replica(ids - layer.offsets[:, None])
+        factories, graph = layer.create_graph(local_ids)
+        variables = factories.init()
+        (stream,) = store(*graph.bind(variables).call(local_ids))
+    with popxl.Session(ir, device) as session:
+        session.write_variable_data(variables.weight, addons.shard(table, 2, 0))
+        assert_close(session.run()[stream].sum(0), table[ids])
+
+
+def test_embedding_shards_are_multiples_of_sixteen():
+    sizes = [Embedding.get_vocab_shard_size(50400, n) for n in (1, 4, 16)]
+    assert sizes == [50400, 12608, 3152]
+    assert Embedding.get_offsets(33, 2).tolist() == [0, 32]
+
+
+def test_initial_weights_are_a_truncated_normal_from_the_global_generator():
+    def draw():
+        np.random.seed(0)
+        with program():
+            factories, _ = Linear(300).create_graph(spec(1, 300))
+        assert not factories.bias.next_data().any()
+        return factories.weight.next_data()
+
+    weight = draw()
+    assert np.array_equal(weight, draw())
+    assert 0.0399 < np.abs(weight).max() <= np.float32(0.04)
+    # Cutting at two deviations leaves 0.8796 of the deviation.
+    assert weight.std() == pytest.approx(0.02 * 0.8796, rel=0.01)
+
+
+def test_layer_norm_refuses_a_batch_axis():
+    with program(), pytest.raises(ValueError, match=r"\(2, 3, 4\)"):
+        LayerNorm().create_graph(spec(2, 3, 4))
+
+
+def test_run_module():
+    x, w = random(2, 3), random(3, 4)
+    (y,) = run_module(Linear(4), TensorInput(x), weights=lambda variables: {variables.weight: w})
+    assert_close(y, x @ w)
+    with pytest.raises(ValueError, match="by position"):
+        run_module(Linear(4), x=TensorInput(x))
