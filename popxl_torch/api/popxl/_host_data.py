@@ -1,0 +1,74 @@
+"""The shapes and types of the arrays that pass between the host and a Session."""
+
+from typing import AbstractSet, Any, Mapping
+
+import numpy as np
+
+from popxl_torch.engine.dtypes import from_host, poison, to_host
+from popxl_torch.engine.executable import Executable
+from popxl_torch.engine.graph import ProgramError, Shape
+
+from .streams import Stream
+from .tensor import Variable
+
+
+def require_streams(kind: str, expected: AbstractSet[Stream], given: Mapping[Any, Any]) -> None:
+    if given.keys() != expected:
+        missing, extra = list(expected - given.keys()), list(given.keys() - expected)
+        raise ValueError(f"The {kind} lack {missing}, and the program has no use for {extra}.")
+
+
+def blank(shape: Shape, stream: Stream, poisoned: bool) -> np.ndarray:
+    array = np.empty(shape, stream.dtype.as_numpy())
+    if poisoned:
+        array[...] = poison(stream.dtype).item()
+    return array
+
+
+def by_replica(stream: Stream, array: np.ndarray, transfers: int, replicas: int) -> np.ndarray:
+    """A view of `array` as (transfers, replicas, *stream.shape)."""
+    if array.dtype != stream.dtype.as_numpy():
+        raise ProgramError(f"{stream!r} was given {array.dtype} data. Streams do not convert.")
+    leading = tuple(count for count in (transfers, replicas) if count > 1)
+    expected = leading + stream.shape
+    rows = array[:transfers] if transfers > 1 and array.ndim else array
+    scalars = rows.shape[: len(leading)] == leading and rows.size == transfers * replicas
+    if rows.shape != expected and not (scalars and np.prod(stream.shape) == 1):
+        raise ValueError(f"{stream!r} needs an array of shape {expected}, not {array.shape}.")
+    return rows.reshape((transfers, replicas, *stream.shape))
+
+
+def checked(variable: Any, data: Any) -> np.ndarray:
+    if not isinstance(variable, Variable):
+        raise TypeError(f"Only a variable can be written, not {variable!r}.")
+    if _reads_all_replicas(variable):
+        raise NotImplementedError(f"{variable!r} is read from all replicas, and cannot be written.")
+    if isinstance(data, (bool, int, float)):
+        data = variable.dtype.as_numpy()(data)
+    if not isinstance(data, (np.ndarray, np.generic)) or data.dtype != variable.dtype.as_numpy():
+        given = getattr(data, "dtype", type(data).__name__)
+        raise TypeError(f"{variable!r} needs a NumPy array of its own dtype, not {given}.")
+    if data.shape != variable.shape_on_host:
+        raise ValueError(f"{variable!r} needs shape {variable.shape_on_host}, not {data.shape}.")
+    return np.asarray(data)
+
+
+def upload(executable: Executable, variable: Variable, array: np.ndarray) -> None:
+    grouping = variable._core.grouping
+    rows = array if array.ndim > variable.rank else array[None]
+    if len(rows) > grouping.count:  # downloaded from all replicas
+        rows = rows[[grouping.members(group)[0] for group in range(grouping.count)]]
+    executable.write(variable._core, lambda group: from_host(rows[group, ...], variable.dtype))
+
+
+def download(executable: Executable, variable: Variable) -> np.ndarray:
+    grouping = variable._core.grouping
+    replicas = list(range(len(grouping.assignment)))
+    if not _reads_all_replicas(variable):
+        replicas = [replica for replica in replicas if grouping.position(replica) == 0]
+    rows = np.stack([to_host(executable.read(variable._core, r), variable.dtype) for r in replicas])
+    return rows if len(rows) > 1 else rows[0, ...]
+
+
+def _reads_all_replicas(variable: Variable) -> bool:
+    return variable.retrieval_mode == "all_replicas" and variable.replica_grouping.group_size > 1

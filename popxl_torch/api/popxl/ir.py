@@ -1,0 +1,133 @@
+"""A whole program: its graphs, variables, streams and options."""
+
+import itertools
+from dataclasses import dataclass, field
+from typing import Any, Dict, List, Optional, Sequence, Set, Union
+
+from popxl_torch.engine import graph as engine
+from popxl_torch.engine.ops import control
+
+from ._tracing import trace, traced_function
+from .graph import Graph
+from .replica_grouping import ReplicaGrouping
+from .streams import DeviceToHostStream, HostToDeviceStream, Stream
+from .tensor import Variable
+
+
+@dataclass
+class _SessionOptions:
+    """These steer Graphcore's compiler and hardware. Here, products accumulate in float32."""
+
+    partialsTypeMatMuls: str = ""
+    enableStochasticRounding: bool = False
+    numIOTiles: int = 0
+    engineOptions: Dict[str, str] = field(default_factory=dict)
+    enableInplaceAmbiguityChecking: bool = True
+    enableStableNorm: bool = False
+
+
+class _Bindings:
+    """Stands for the SDK's C++ object, through which programs reach the options."""
+
+    def __init__(self) -> None:
+        self._options = _SessionOptions()
+
+    def getSessionOptions(self) -> _SessionOptions:
+        return self._options
+
+
+class Ir:
+    _ids = itertools.count()
+
+    def __init__(self, replication: Union[int, str] = 1) -> None:
+        self._id = next(self._ids)
+        self._frozen = False
+        self._pb_ir = _Bindings()
+        self._graphs: List[Graph] = []
+        self._main_graph = Graph(self, engine.Graph(""))
+        self._graph_count = 0
+        self._variables: List[Variable] = []
+        self._streams: Dict[Any, Stream] = {}
+        self._simplified: Set[engine.Node] = set()  # nodes that the addons' patterns have seen
+        self.replication_factor = 1 if replication == "popdist" else int(replication)
+        self.num_host_transfers = 1
+
+    @property
+    def id(self) -> int:
+        return self._id
+
+    @property
+    def main_graph(self) -> Graph:
+        return self._main_graph
+
+    @property
+    def replication_factor(self) -> int:
+        return self._replicas
+
+    @replication_factor.setter
+    def replication_factor(self, value: int) -> None:
+        self._replicas = self._changeable("replication_factor", value)
+
+    @property
+    def instance_replication_factor(self) -> int:
+        return self._replicas
+
+    @property
+    def num_host_transfers(self) -> int:
+        return self._transfers
+
+    @num_host_transfers.setter
+    def num_host_transfers(self, value: int) -> None:
+        self._transfers = self._changeable("num_host_transfers", value)
+
+    def create_graph(self, fn: Any, *args: Any, **kwargs: Any) -> Graph:
+        """Run `fn` once in a new graph, whose inputs stand for the tensors among the arguments."""
+        name = traced_function(fn).__qualname__.replace(".<locals>", "")
+        with self.create_empty_graph(name) as graph:
+            trace(fn, args, kwargs)
+        return graph
+
+    def create_empty_graph(self, name: Optional[str] = None) -> Graph:
+        self._require_open()
+        self._graph_count += 1
+        return Graph(self, engine.Graph(f"{name or 'graph'}_subgraph({self._graph_count - 1})"))
+
+    def replica_grouping(
+        self, stride: int = 1, group_size: Optional[int] = None
+    ) -> ReplicaGrouping:
+        return ReplicaGrouping._strided(self, stride, group_size)
+
+    def replica_grouping_from_assignments(self, assignment: Sequence[int]) -> ReplicaGrouping:
+        return ReplicaGrouping(self, assignment)
+
+    def get_all_h2d_streams(self) -> Set[HostToDeviceStream]:
+        return self._streams_of(control.HOST_LOAD)
+
+    def get_all_d2h_streams(self) -> Set[DeviceToHostStream]:
+        return self._streams_of(control.HOST_STORE)
+
+    def _streams_of(self, op: engine.Op) -> Set[Any]:
+        return {self._streams[node.attrs["stream"]] for node in self._nodes() if node.op is op}
+
+    def _nodes(self) -> List[engine.Node]:
+        return [node for graph in self._main_graph._core.reachable() for node in graph.nodes]
+
+    def _require_open(self) -> None:
+        if self._frozen:
+            raise RuntimeError("An Ir cannot change once it has a Session.")
+
+    def _changeable(self, name: str, value: int) -> int:
+        self._require_open()
+        if value < 1:
+            raise ValueError(f"{name} must be at least 1, not {value}.")
+        return value
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Ir):
+            raise TypeError(f"An Ir cannot be compared with {other!r}.")
+        return self is other
+
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return f"Ir[id={self.id}]"

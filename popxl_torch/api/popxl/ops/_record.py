@@ -1,0 +1,59 @@
+"""Adds the engine's ops to the current graph."""
+
+from typing import Any, Iterable, List, Union
+
+from popxl_torch.engine.graph import Alias, Graph, Node, Op
+
+from ..context import _scoped, get_current_context, get_current_graph
+from ..tensor import Tensor, _local_value
+
+
+def current_core() -> Graph:
+    graph = get_current_graph()
+    graph.ir._require_open()
+    return graph._core
+
+
+def recorded(node: Node) -> List[Tensor]:
+    """Order and name a node that was just made, and return its results."""
+    get_current_context()._order(node)
+    for value in node.outputs:
+        value.name = _scoped(value.name)
+    return [Tensor._of(value) for value in node.outputs]
+
+
+def apply_many(op: Op, *operands: Tensor, alias: Alias = Alias.NONE, **attrs: Any) -> List[Tensor]:
+    values = [_local_value(t) for t in operands]
+    if alias is Alias.WRITE and op.specs([v.spec for v in values], attrs) != [values[0].spec]:
+        raise ValueError(f"The result of {op.name} does not fit in {operands[0]!r}.")
+    node = current_core().add_node(op, values, **attrs)
+    node.alias = alias
+    return recorded(node)
+
+
+def apply(op: Op, *operands: Tensor, **attrs: Any) -> Tensor:
+    return apply_many(op, *operands, **attrs)[0]
+
+
+def overwrite(op: Op, *operands: Tensor, **attrs: Any) -> Tensor:
+    """Write the op's result over its first operand."""
+    return apply(op, *operands, alias=Alias.WRITE, **attrs)
+
+
+def renamed(t: Tensor, name: Union[str, None]) -> Tensor:
+    if name:
+        del get_current_graph()._tensors[t.name]
+        t._value.name = _scoped(name)
+        Tensor.__init__(t, t._value)
+    return t
+
+
+def axis_of(t: Tensor, axis: int) -> int:
+    rank = len(_local_value(t).shape)
+    if not -rank <= axis < rank:
+        raise ValueError(f"{t!r} has no axis {axis}.")
+    return axis % rank
+
+
+def as_list(items: Union[int, None, Iterable[Any]]) -> List[Any]:
+    return list(items) if isinstance(items, Iterable) else [items]

@@ -1,0 +1,64 @@
+"""Memory off the chip, in which each replica has its own slots."""
+
+import itertools
+from dataclasses import replace
+from typing import Iterable, Optional
+
+from popxl_torch.engine.graph import Shape, Spec
+from popxl_torch.engine.state import Buffer
+
+from . import dtypes
+from .context import get_ir
+from .tensor import Tensor, _as_shape
+
+
+class RemoteBuffer:
+    _ids = itertools.count(1)
+
+    def __init__(
+        self, tensor_shape: Iterable[int], tensor_dtype: dtypes.dtype, entries: int
+    ) -> None:
+        get_ir()._require_open()
+        self.remote_buffer_id = next(self._ids)
+        self._core = Buffer(Spec(_as_shape(tensor_shape), tensor_dtype))
+        self._shards: Optional[int] = None
+        self.entries = entries
+
+    @property
+    def tensor_shape(self) -> Shape:
+        return self._core.spec.shape
+
+    @property
+    def tensor_dtype(self) -> dtypes.dtype:
+        return self._core.spec.dtype
+
+    @property
+    def entries(self) -> int:
+        return self._core.entries
+
+    @entries.setter
+    def entries(self, entries: int) -> None:
+        if entries < 1:
+            raise ValueError(f"A remote buffer needs at least 1 entry, not {entries}.")
+        self._core.entries = entries
+
+    @property
+    def meta_shape(self) -> Shape:
+        return self._core.spec.meta_shape
+
+    @meta_shape.setter
+    def meta_shape(self, shape: Optional[Iterable[int]]) -> None:
+        self._core.spec = replace(self._core.spec, meta_shape=_as_shape(shape))
+
+    def validate_tensor_matches_buffer(self, t: Tensor, num_shards: int = 1) -> None:
+        shapes = [t.shape] if num_shards == 1 else []
+        if num_shards > 1 or self.meta_shape:
+            shapes.append((-(-t.nelms // num_shards),))
+        if self.tensor_shape not in shapes or t.dtype is not self.tensor_dtype:
+            raise ValueError(f"{t!r} does not fit a remote buffer of {self._core.spec}.")
+
+
+def remote_buffer(
+    tensor_shape: Iterable[int], tensor_dtype: dtypes.dtype, entries: int = 1
+) -> RemoteBuffer:
+    return RemoteBuffer(tensor_shape, tensor_dtype, entries)

@@ -1,0 +1,1 @@
+"""Graphs, gradients, checks and their execution on PyTorch. Private: use `popxl`."""

@@ -1,0 +1,6 @@
+"""From recorded graphs to one Python function.
+
+`flatten` inlines calls and turns writes into new values. `rewrite` drops dead steps and fuses
+others. `replicas` finds the values that replicas can share. `ownership` decides what may be
+overwritten in place. `emit` writes the source.
+"""

@@ -1,0 +1,126 @@
+"""Writes a program as one Python function, with a line for each step on each distinct replica."""
+
+import functools
+from typing import Any, Callable, Dict, List, Mapping, Sequence, Tuple
+
+import torch
+
+from ..ops import control
+from ..ops.collectives import POSITION
+from .program import Block, Register, Step
+from .replicas import Sharing
+
+
+def emit(
+    program: Block, sharing: Sharing, resources: Mapping[Tuple[Any, int], Any], device: torch.device
+) -> Callable[[], None]:
+    """`resources` holds each buffer's slots and each stream's queue, by replica."""
+    writer = _Writer(sharing, resources, device)
+    source = "\n".join(["def run():", *_indent(writer.block(program))])
+    exec(compile(source, "<popxl_torch program>", "exec"), writer.namespace)  # noqa: S102
+    return writer.namespace["run"]
+
+
+def _indent(lines: Sequence[str]) -> List[str]:
+    return [f"    {line}" for line in lines or ["pass"]]
+
+
+def _agreed(*conditions: torch.Tensor) -> bool:
+    choices = {bool(condition) for condition in conditions}
+    if len(choices) > 1:
+        raise NotImplementedError("popxl_torch needs all replicas to take the same branch.")
+    return choices.pop()
+
+
+class _Writer:
+    def __init__(
+        self, sharing: Sharing, resources: Mapping[Tuple[Any, int], Any], device: torch.device
+    ) -> None:
+        self._sharing, self._resources, self._device = sharing, resources, device
+        self._names: Dict[Register, str] = {}
+        self.namespace: Dict[str, Any] = {"agreed": _agreed}
+
+    def block(self, block: Block, targets: Sequence[Register] = ()) -> List[str]:
+        """The block's lines, which end by assigning its results to `targets`."""
+        last = {}
+        for place, step in enumerate(block.steps):
+            last.update(dict.fromkeys([*step.outputs, *step.reads()], place))
+        dying: Dict[int, List[Register]] = {}
+        for register in block.parameters + [out for step in block.steps for out in step.outputs]:
+            if register in last and register not in block.results:
+                dying.setdefault(last[register], []).append(register)
+        lines = []
+        for place, step in enumerate(block.steps):
+            lines += self._step(step) + self._delete(dying.get(place, []))
+        lines += self._assign(targets, block.results)
+        return lines + self._delete([result for result in block.results if result not in targets])
+
+    def _global(self, kind: str, value: Any) -> str:
+        name = f"{kind}_{len(self.namespace)}"
+        self.namespace[name] = value
+        return name
+
+    def _name(self, register: Register, replica: int) -> str:
+        if register not in self._names:
+            self._names[register] = (
+                f"v{len(self._names)}"
+                if register.constant is None
+                else self._global("constant", register.constant.to(self._device))
+            )
+        suffix = f"_{self._sharing[register][replica]}" if register.constant is None else ""
+        return self._names[register] + suffix
+
+    def _leaders(self, item: Any) -> List[int]:
+        return sorted(set(self._sharing[item]))
+
+    def _all_names(self, registers: Sequence[Register]) -> str:
+        return ", ".join(self._name(r, leader) for r in registers for leader in self._leaders(r))
+
+    def _delete(self, registers: Sequence[Register]) -> List[str]:
+        return [f"del {self._all_names(registers)}"] if registers else []
+
+    def _assign(self, targets: Sequence[Register], sources: Sequence[Register]) -> List[str]:
+        names = [self._name(s, at) for t, s in zip(targets, sources) for at in self._leaders(t)]
+        return [f"{self._all_names(targets)} = {', '.join(names)}"] if targets else []
+
+    def _step(self, step: Step) -> List[str]:
+        if step.op is control.REPEAT:
+            (body,) = step.bodies
+            return [
+                *self._assign(body.parameters, step.inputs),
+                f"for _ in range({step.attrs['count']}):",
+                *_indent(self.block(body, body.parameters)),
+                *self._assign(step.outputs, body.parameters),
+                *self._delete(body.parameters),
+            ]
+        if step.op is control.CONDITIONAL:
+            then, otherwise = (_indent(self.block(body, step.outputs)) for body in step.bodies)
+            return [f"if agreed({self._all_names(step.inputs)}):", *then, "else:", *otherwise]
+        if step.op is control.REMOTE_STORE:
+            replicas: Sequence[int] = self._leaders(step.attrs["buffer"])
+        elif step.op is control.HOST_STORE:
+            replicas = range(len(self._sharing[step.inputs[0]]))
+        else:
+            replicas = self._leaders(step.outputs[0])
+        lines = []
+        for replica in replicas:
+            outputs = ", ".join(self._name(register, replica) for register in step.outputs)
+            lines.append(f"{outputs or '_'} = {self._expression(step, replica)}")
+        return lines
+
+    def _expression(self, step: Step, replica: int) -> str:
+        op, attrs = step.op, step.attrs
+        operands = ", ".join(self._name(register, replica) for register in step.inputs)
+        if op is POSITION:
+            position = torch.tensor(attrs["group"].position(replica), dtype=torch.int32)
+            return f"{self._global('position', position.to(self._device))}.clone()"
+        if op.run is None:
+            resource = self._resources[attrs.get("buffer") or attrs["stream"], replica]
+            loads = op in (control.REMOTE_LOAD, control.HOST_LOAD)
+            function = resource.load if loads else resource.store
+        else:
+            function = functools.partial(op.run, **attrs) if attrs else op.run
+        if op.collective:
+            peers = attrs["group"].peers(replica)
+            operands = f"[{', '.join(self._name(step.inputs[0], peer) for peer in peers)}]"
+        return f"{self._global(op.name, function)}({operands})"

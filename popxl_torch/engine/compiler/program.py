@@ -1,0 +1,59 @@
+"""The compiler's form of a program: nested blocks of steps over registers assigned once."""
+
+from dataclasses import dataclass, field
+from typing import Any, Dict, Iterator, List, Optional, Set
+
+from torch import Tensor
+
+from ..graph import Op, Spec
+
+
+@dataclass(eq=False)
+class Register:
+    spec: Spec
+    constant: Optional[Tensor] = None
+
+
+@dataclass(eq=False)
+class Step:
+    """An op, or a loop or a branch, whose `bodies` may read any register that precedes them."""
+
+    op: Op
+    inputs: List[Register]
+    outputs: List[Register]
+    attrs: Dict[str, Any] = field(default_factory=dict)
+    bodies: List["Block"] = field(default_factory=list)
+
+    def walk(self) -> Iterator["Step"]:
+        yield self
+        for body in self.bodies:
+            yield from body.walk()
+
+    def reads(self) -> Set[Register]:
+        return set(self.inputs).union(*(body.reads() for body in self.bodies))
+
+
+@dataclass(eq=False)
+class Block:
+    """A loop's `results` become its `parameters` in the next round."""
+
+    parameters: List[Register] = field(default_factory=list)
+    steps: List[Step] = field(default_factory=list)
+    results: List[Register] = field(default_factory=list)
+
+    def walk(self) -> Iterator[Step]:
+        for step in self.steps:
+            yield from step.walk()
+
+    def blocks(self) -> List["Block"]:
+        return [self] + [body for step in self.walk() for body in step.bodies]
+
+    def reads(self) -> Set[Register]:
+        return set(self.results).union(*(step.reads() for step in self.steps))
+
+    def rename(self, names: Dict[Register, Register]) -> None:
+        """Make every reader of a key read its value instead."""
+        for block in self.blocks():
+            block.results = [names.get(register, register) for register in block.results]
+            for step in block.steps:
+                step.inputs = [names.get(register, register) for register in step.inputs]

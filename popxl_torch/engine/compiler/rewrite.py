@@ -1,0 +1,89 @@
+"""Rewrites that leave results as they are, rounding aside."""
+
+from collections import Counter
+from typing import Dict, Optional, Set
+
+from ..graph import Op
+from ..ops import control
+from ..ops.collectives import SUM_BACKWARDS
+from ..ops.elementwise import ADD
+from ..ops.products import MATMUL
+from ..ops.updates import ACCUMULATE
+from ..state import Buffer
+from .program import Block, Register, Step
+
+
+def drop_dead_steps(program: Block, read_by_host: Set[Buffer]) -> None:
+    loaded = {step.attrs["buffer"] for step in program.walk() if step.op is control.REMOTE_LOAD}
+    observed = loaded | read_by_host
+    live: Set[Register] = set()
+
+    def matters(step: Step) -> bool:
+        if step.op is control.REMOTE_STORE:
+            return step.attrs["buffer"] in observed
+        has_effects = step.bodies or step.op in (control.HOST_LOAD, control.HOST_STORE)
+        return bool(has_effects or live.intersection(step.outputs))
+
+    def sweep(block: Block) -> None:
+        live.update(block.results)
+        kept = []
+        for step in reversed(block.steps):
+            if matters(step):
+                kept.append(step)
+                live.update(step.inputs)
+                for body in step.bodies:
+                    sweep(body)
+        block.steps = kept[::-1]
+
+    sweep(program)
+
+
+def fuse(program: Block) -> None:
+    """Add biases and gradients inside the ops that make their other term."""
+    for step in [step for step in program.walk() if step.op is SUM_BACKWARDS]:
+        program.rename({step.outputs[0]: step.inputs[0]})
+    uses = Counter(register for step in program.walk() for register in step.inputs)
+    uses.update(register for block in program.blocks() for register in block.results)
+    for block in program.blocks():
+        _fuse_block(block, uses)
+
+
+def _fuse_block(block: Block, uses: Dict[Register, int]) -> None:
+    places = {register: i for i, step in enumerate(block.steps) for register in step.outputs}
+    absorbed = set()
+
+    def sole_source(register: Register, other: Register) -> Optional[Step]:
+        """The step that makes only `register` for only this use, if `other` is ready by then."""
+        place = places.get(register, -1)
+        if uses[register] > 1 or place <= places.get(other, -1):
+            return None
+        source = block.steps[place]
+        return source if source.outputs[0] is register else None
+
+    for step in block.steps:
+        if step.op is ADD:
+            product, bias = step.inputs
+            source = sole_source(product, bias)
+            if _is_plain_matmul(source) and source and bias.spec.shape == product.spec.shape[1:]:
+                source.inputs.append(bias)
+            else:
+                continue
+        elif step.op is ACCUMULATE:
+            total, term = step.inputs
+            source = sole_source(term, total)
+            if source is None or source.op.adds_into is None:
+                continue
+            if source.op is MATMUL and not _is_plain_matmul(source):
+                continue
+            source.op = Op(f"{source.op.name}_into", source.op.adds_into, mutates=1)
+            source.inputs.insert(0, total)
+        else:
+            continue
+        places[step.outputs[0]] = places[source.outputs[0]]
+        source.outputs[0] = step.outputs[0]
+        absorbed.add(step)
+    block.steps = [step for step in block.steps if step not in absorbed]
+
+
+def _is_plain_matmul(step: Optional[Step]) -> bool:
+    return bool(step and step.op is MATMUL and [len(r.spec.shape) for r in step.inputs] == [2, 2])

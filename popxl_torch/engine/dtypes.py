@@ -1,0 +1,119 @@
+"""Element types, and how each is held on the host and in PyTorch."""
+
+import builtins
+from typing import Any, Dict
+
+import numpy as np
+import torch
+
+
+class dtype:  # noqa: N801 - PopXL's name
+    """An element type. Instances are singletons."""
+
+    _by_name: Dict[str, "dtype"] = {}
+
+    def __init__(self, name: str, storage: torch.dtype, host: str = "") -> None:
+        self.name = name
+        self.storage = storage
+        self._host = np.dtype(host or name)
+        self._by_name[name] = self
+
+    @property
+    def is_int(self) -> builtins.bool:
+        return self._host.kind in "iu"
+
+    @property
+    def is_floating_point(self) -> builtins.bool:
+        return self._host.kind == "f"
+
+    @property
+    def is_complex(self) -> builtins.bool:
+        return self._host.kind == "c"
+
+    @property
+    def is_signed(self) -> builtins.bool:
+        return self._host.kind in "ifc"
+
+    @classmethod
+    def from_name(cls, name: str) -> "dtype":
+        name = {"half": "float16", "float": "float32", "double": "float64"}.get(name, name)
+        if name not in cls._by_name or name == "bfloat16":
+            raise ValueError(f"PopXL has no dtype for {name}.")
+        return cls._by_name[name]
+
+    @classmethod
+    def as_dtype(cls, type_value: Any) -> "dtype":
+        if isinstance(type_value, cls):
+            return type_value
+        if isinstance(type_value, (np.ndarray, np.generic, torch.Tensor)):
+            type_value = type_value.dtype
+        if type_value is float:
+            return float32
+        if isinstance(type_value, torch.dtype):
+            return cls.from_name(str(type_value).split(".")[1])
+        if isinstance(type_value, str):
+            return cls.from_name(type_value)
+        if isinstance(type_value, (type, np.dtype)):
+            return cls.from_name(np.dtype(type_value).name)
+        raise ValueError(f"PopXL has no dtype for {type_value!r}.")
+
+    def as_numpy(self) -> Any:
+        return self._host.type
+
+    def as_torch(self) -> torch.dtype:
+        if self in (uint16, uint32, uint64):
+            raise TypeError(f"PyTorch cannot compute with {self.name}.")
+        return self.storage
+
+    def __repr__(self) -> str:
+        return f"popxl.dtypes.{self.name}"
+
+    def __reduce__(self) -> str:
+        return self.name
+
+
+bool = dtype("bool", torch.bool)  # noqa: A001
+int8 = dtype("int8", torch.int8)
+int16 = dtype("int16", torch.int16)
+int32 = dtype("int32", torch.int32)
+int64 = dtype("int64", torch.int64)
+uint8 = dtype("uint8", torch.uint8)
+# PyTorch cannot add, compare or index with its wider unsigned types.
+uint16 = dtype("uint16", torch.int32)
+uint32 = dtype("uint32", torch.int64)
+uint64 = dtype("uint64", torch.int64)
+float16 = dtype("float16", torch.float16)
+float32 = dtype("float32", torch.float32)
+float64 = dtype("float64", torch.float64)
+complex64 = dtype("complex64", torch.complex64)
+complex128 = dtype("complex128", torch.complex128)
+# Not in the SDK, so fast mode only. NumPy has no such type, so its host arrays are float32.
+bfloat16 = dtype("bfloat16", torch.bfloat16, host="float32")
+
+
+def is_uniform(array: np.ndarray) -> builtins.bool:
+    """Whether `array` is one element broadcast, which stands for data not yet allocated."""
+    return array.size > 1 and all(s == 0 or n == 1 for s, n in zip(array.strides, array.shape))
+
+
+def from_host(array: np.ndarray, element: dtype) -> torch.Tensor:
+    """Copy a host array into a tensor. A uniform array stays unallocated."""
+    if is_uniform(array):
+        return from_host(np.asarray(array.flat[0]), element).expand(array.shape)
+    unsigned = array.dtype.kind == "u"
+    copy = np.array(array, dtype=np.int64 if unsigned else None, order="C")
+    return torch.from_numpy(copy).to(element.storage)
+
+
+def to_host(tensor: torch.Tensor, element: dtype) -> np.ndarray:
+    """A tensor as a host array, which may share its memory."""
+    tensor = tensor.float() if element is bfloat16 else tensor
+    return tensor.cpu().numpy().astype(element.as_numpy(), copy=False)
+
+
+def poison(element: dtype) -> torch.Tensor:
+    """A scalar that makes a read of undefined memory show in the results."""
+    if element.is_floating_point:
+        return torch.tensor(float("nan"), dtype=element.storage)
+    value = np.iinfo(element.as_numpy()).max // 3 if element.is_int else 1
+    return torch.tensor(value, dtype=element.storage)

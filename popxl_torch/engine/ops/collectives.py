@@ -1,0 +1,88 @@
+"""Ops across the replicas of a group. In one process they are plain tensor arithmetic."""
+
+import functools
+from dataclasses import replace
+from typing import Any, Callable, Dict, List
+
+import torch
+from torch import Tensor
+
+from .. import dtypes
+from ..graph import Node, Op, Result, Spec, Value
+from ..state import Grouping
+from .specs import like_first
+
+_COMBINE: Dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "add": torch.add,
+    "mean": torch.add,
+    "square_add": torch.add,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "and": torch.logical_and,
+    "or": torch.logical_or,
+}
+REDUCTIONS = tuple(_COMBINE)
+
+
+def _all_reduce(members: List[Tensor], group: Grouping, how: str = "add") -> Tensor:
+    first = members[0]
+    if len(members) == 1 and how != "square_add":
+        return first.clone()
+    if len(members) > 2 and first.is_floating_point():  # round a long half-precision sum once
+        members = [first.float(), *members[1:]]
+    if how == "square_add":
+        members = [member * member for member in members]
+    total = functools.reduce(_COMBINE[how], members)
+    return (total / len(members) if how == "mean" else total).to(first.dtype)
+
+
+def _sum(name: str, gradient: Any) -> Op:
+    return Op(name, _all_reduce, gradient, like_first, collective=True)
+
+
+def _summed_gradient(tape: Any, node: Node, grad: Value) -> List[Value]:
+    return [tape(SUM_BOTH_WAYS, grad, group=node.attrs["group"])]
+
+
+ALL_REDUCE = Op("replicated_all_reduce", _all_reduce, infer=like_first, collective=True)
+SUM_BOTH_WAYS = _sum("replicated_all_reduce_TP", _summed_gradient)
+SUM_FORWARDS = _sum("replicated_all_reduce_identical_grad_inputs", lambda tape, node, grad: (grad,))
+SUM_BACKWARDS = Op(
+    "replicated_all_reduce_identical_inputs",
+    lambda t, group: t,
+    _summed_gradient,
+    like_first,
+    Result.VIEW,
+)
+
+#: This replica's place in its group. The compiler makes it a constant on each.
+POSITION = Op("position", infer=lambda group: [Spec((), dtypes.int32)])
+
+
+def _resized(t: Spec, axis: int, size: int) -> List[Spec]:
+    return [replace(t, shape=(*t.shape[:axis], size, *t.shape[axis + 1 :]), meta_shape=())]
+
+
+def _own_chunk(t: Tensor, position: Tensor, group: Grouping, axis: int) -> Tensor:
+    size = t.shape[axis] // group.size
+    return t.narrow(axis, int(position) * size, size)
+
+
+def _all_gather_gradient(tape: Any, node: Node, grad: Value) -> List[Value]:
+    return [tape(OWN_CHUNK, grad, tape(POSITION, group=node.attrs["group"]), **node.attrs)]
+
+
+OWN_CHUNK = Op(
+    "replicated_slice",
+    _own_chunk,
+    lambda tape, node, grad: (tape(ALL_GATHER, grad, **node.attrs),),
+    lambda t, position, group, axis: _resized(t, axis, t.shape[axis] // group.size),
+    Result.VIEW,
+)
+ALL_GATHER = Op(
+    "replicated_all_gather",
+    lambda members, group, axis: torch.cat(members, axis),
+    _all_gather_gradient,
+    lambda t, group, axis: _resized(t, axis, t.shape[axis] * group.size),
+    collective=True,
+)

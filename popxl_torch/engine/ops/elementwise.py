@@ -1,0 +1,101 @@
+"""Arithmetic, activations, comparisons and casts."""
+
+from dataclasses import replace
+from typing import Any, Callable, List, Optional, Tuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import dtypes
+from ..graph import Flow, Node, Op, Result, Spec, Value
+from .specs import broadcast_shapes, elementwise, like_first, predicate
+
+
+def _op(name: str, run: Callable[..., Tensor], gradient: Any = Flow.PYTORCH) -> Op:
+    return Op(name, run, gradient, elementwise)
+
+
+def _divide(a: Tensor, b: Tensor) -> Tensor:
+    return a / b if a.is_floating_point() else torch.div(a, b, rounding_mode="trunc")
+
+
+def _mul_gradient(tape: Any, node: Node, grad: Value) -> Tuple[Value, Value]:
+    a, b = node.inputs
+    return tape(MUL, grad, b), tape(MUL, grad, a)
+
+
+ADD = _op("add", torch.add, lambda tape, node, grad: (grad, grad))
+SUB = _op("sub", torch.sub, lambda tape, node, grad: (grad, tape(NEGATE, grad)))
+MUL = _op("mul", torch.mul, _mul_gradient)
+DIV = _op("div", _divide)
+FMOD = _op("fmod", torch.fmod)
+POW = _op("pow", torch.pow)
+MAXIMUM = _op("maximum", torch.maximum)
+NEGATE = _op("negate", torch.neg, lambda tape, node, grad: (tape(NEGATE, grad),))
+ABS = _op("abs", torch.abs)
+SIGN = _op("sign", torch.sign)
+FLOOR = _op("floor", torch.floor)
+CEIL = _op("ceil", torch.ceil)
+CLIP = _op("clip", lambda t, low, high: t.clamp(low, high).to(t.dtype))
+SQRT = _op("sqrt", torch.sqrt)
+EXP = _op("exp", torch.exp, lambda tape, node, grad: (tape(MUL, grad, node.outputs[0]),))
+LOG = _op("log", torch.log)
+SIN = _op("sin", torch.sin)
+COS = _op("cos", torch.cos)
+TANH = _op("tanh", torch.tanh)
+RELU = _op("relu", torch.relu)
+SWISH = _op("swish", F.silu)
+INCREMENT_MOD = _op(
+    "increment_mod", lambda t, step, modulus: ((t + step) % modulus).to(t.dtype), Flow.STOPS
+)
+SCALED_ADD = Op("scaled_add", lambda x, y, a, b: (a * x + b * y).to(x.dtype), infer=like_first)
+
+_GELU_GRADIENT = _op("gelu_gradient", torch.ops.aten.gelu_backward.default, Flow.REFUSED)
+GELU = _op(
+    "gelu",
+    F.gelu,
+    lambda tape, node, grad: (tape(_GELU_GRADIENT, grad, node.inputs[0], **node.attrs),),
+)
+
+EQUAL = Op("equal", torch.eq, Flow.REFUSED, predicate)
+GREATER = Op("greater", torch.gt, Flow.REFUSED, predicate)
+AND = Op("logical_and", torch.logical_and, Flow.REFUSED, predicate)
+OR = Op("logical_or", torch.logical_or, Flow.REFUSED, predicate)
+NOT = Op("logical_not", torch.logical_not, Flow.REFUSED, predicate)
+ISFINITE = Op("isfinite", torch.isfinite, Flow.REFUSED, predicate)
+ISINF = Op("isinf", torch.isinf, Flow.REFUSED, predicate)
+ISNAN = Op("isnan", torch.isnan, Flow.REFUSED, predicate)
+
+
+def _where_specs(condition: Spec, a: Spec, b: Spec) -> List[Spec]:
+    (spec,) = elementwise(a, b)
+    return [replace(spec, shape=broadcast_shapes(condition.shape, spec.shape))]
+
+
+def _where_gradient(tape: Any, node: Node, grad: Value) -> List[Optional[Value]]:
+    condition, zero = node.inputs[0], tape.zeros(Spec((), grad.dtype))
+    return [None, tape(WHERE, condition, grad, zero), tape(WHERE, condition, zero, grad)]
+
+
+WHERE = Op("where", torch.where, _where_gradient, _where_specs)
+
+
+def _cast_gradient(tape: Any, node: Node, grad: Value) -> List[Optional[Value]]:
+    source = node.inputs[0].dtype
+    return [tape(CAST, grad, to=source) if source.is_floating_point else None]
+
+
+CAST = Op(
+    "cast",
+    lambda t, to: t.to(to.storage),
+    _cast_gradient,
+    lambda t, to: [replace(t, dtype=to)],
+    Result.VIEW,
+)
+IDENTITY = Op("identity", lambda t: t, lambda tape, node, grad: (grad,), like_first, Result.VIEW)
+DETACH = Op("detach", lambda t: t, Flow.STOPS, like_first, Result.VIEW)
+
+#: These unsigned types are held in wider ones, so some results must be wrapped by hand.
+UNSIGNED_MASKS = {dtypes.uint16: 0xFFFF, dtypes.uint32: 0xFFFFFFFF}
+WRAP = _op("wrap", lambda t, mask: t & mask, Flow.STOPS)

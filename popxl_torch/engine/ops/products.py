@@ -1,0 +1,62 @@
+"""Matrix products, and the rotation of queries and keys."""
+
+from typing import Any, List, Optional
+
+import torch
+from torch import Tensor
+
+from ..dtypes import dtype
+from ..graph import Node, Op, ProgramError, Spec, Value
+from ..kernels import matmul as kernels
+from .elementwise import CAST, NEGATE
+from .shaping import TRANSPOSE
+from .specs import broadcast_shapes, like_first, require_one_dtype
+
+
+def _matmul_specs(a: Spec, b: Spec, to: dtype) -> List[Spec]:
+    require_one_dtype(a, b)
+    if a.shape[-1] != b.shape[-2]:
+        raise ProgramError(f"matmul needs equal inner sizes, not {a.shape} and {b.shape}.")
+    return [Spec((*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), to)]
+
+
+def _matmul_gradient(tape: Any, node: Node, grad: Value) -> List[Value]:
+    def flipped(t: Value) -> Value:
+        rank = len(t.shape)
+        return tape(TRANSPOSE, t, order=(*range(rank - 2), rank - 1, rank - 2))
+
+    a, b = node.inputs
+    if grad.dtype is not a.dtype:
+        grad = tape(CAST, grad, to=a.dtype)
+    return [tape(MATMUL, grad, flipped(b), to=a.dtype), tape(MATMUL, flipped(a), grad, to=a.dtype)]
+
+
+def _matmul(a: Tensor, b: Tensor, bias: Optional[Tensor] = None, *, to: dtype) -> Tensor:
+    return kernels.matmul(a, b, bias, to.storage)
+
+
+#: Both operands have two axes or more. The compiler may add a third, a bias.
+MATMUL = Op(
+    "matmul",
+    _matmul,
+    _matmul_gradient,
+    _matmul_specs,
+    adds_into=lambda total, a, b, to: kernels.add_product(total, a, b),
+)
+
+
+def _rotate(t: Tensor, sin: Tensor, cos: Tensor) -> Tensor:
+    width = 2 * sin.shape[-1]
+    pairs = t[..., :width].float().contiguous().unflatten(-1, (-1, 2))
+    turns = torch.complex(cos.float(), sin.float()).unsqueeze(-2)
+    turned = torch.view_as_real(torch.complex(pairs[..., 0], pairs[..., 1]) * turns)
+    return torch.cat([turned.flatten(-2).to(t.dtype), t[..., width:]], -1)
+
+
+def _rotate_back(tape: Any, node: Node, grad: Value) -> List[Value]:
+    _, sin, cos = node.inputs
+    return [tape(ROTATE, grad, tape(NEGATE, sin), cos)]
+
+
+#: Turns neighbouring pairs of features. `t` is (batch, sequence, heads, features).
+ROTATE = Op("rotary_pos_embed", _rotate, _rotate_back, like_first)

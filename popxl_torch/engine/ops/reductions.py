@@ -1,0 +1,94 @@
+"""Reductions, and the normalisations built on them."""
+
+from typing import Any, Callable, List, Tuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import dtypes
+from ..graph import Flow, Node, Op, Result, Shape, Spec, Value
+from .shaping import BROADCAST, RESHAPE
+from .specs import like_first
+
+
+def _reduced(t: Spec, axes: Shape, keepdims: bool) -> List[Spec]:
+    kept = [(1 if axis in axes else n) for axis, n in enumerate(t.shape)]
+    shape = kept if keepdims else [n for axis, n in enumerate(kept) if axis not in axes]
+    return [Spec(tuple(shape), t.dtype)]
+
+
+def _reduction(name: str, reduce: Callable[..., Tensor], gradient: Any = Flow.PYTORCH) -> Op:
+    def run(t: Tensor, axes: Shape, keepdims: bool) -> Tensor:
+        # PyTorch reads an empty list of axes as all of them.
+        result = reduce(t, axes, keepdims) if axes else reduce(t[None], (0,), False)
+        return result.to(t.dtype)
+
+    return Op(name, run, gradient, _reduced)
+
+
+def _sum_gradient(tape: Any, node: Node, grad: Value) -> List[Value]:
+    source = node.inputs[0].spec
+    (kept,) = _reduced(source, node.attrs["axes"], keepdims=True)
+    return [tape(BROADCAST, tape(RESHAPE, grad, shape=kept.shape), spec=source)]
+
+
+SUM = _reduction("sum", torch.sum, _sum_gradient)
+MEAN = _reduction("mean", lambda t, *over: (t if t.is_floating_point() else t.double()).mean(*over))
+MAX = _reduction("max", torch.amax)
+MIN = _reduction("min", torch.amin)
+LOGSUMEXP = _reduction("logsumexp", torch.logsumexp)
+SUMSQUARE = _reduction("sumsquare", lambda t, *over: t.square().sum(*over))
+CUMSUM = Op("cumsum", lambda t, axis: t.cumsum(axis, dtype=t.dtype), Flow.PYTORCH, like_first)
+
+ARG_EXTREME = Op(
+    "arg_extreme",
+    lambda t, find, axis, keepdims: find(t, axis, keepdims).int(),
+    infer=lambda t, find, axis, keepdims: _reduced(Spec(t.shape, dtypes.int32), (axis,), keepdims),
+)
+
+#: Undoes a broadcast.
+SUM_TO = Op(
+    "sum_to",
+    lambda t, spec: t.sum_to_size(spec.shape),
+    lambda tape, node, grad: (tape(BROADCAST, grad, spec=node.inputs[0].spec),),
+    lambda t, spec: [spec],
+    Result.VIEW,
+)
+
+SOFTMAX = Op(
+    "softmax", lambda t, axis: t.flatten(axis).softmax(-1).view(t.shape), Flow.PYTORCH, like_first
+)
+GROUP_NORM = Op(
+    "group_norm",
+    lambda t, weight, bias, groups, eps: F.group_norm(t, groups, weight, bias, eps),
+    Flow.PYTORCH,
+    like_first,
+)
+
+
+def _layer_norm_gradients(
+    grad: Tensor, t: Tensor, weight: Tensor, eps: float
+) -> Tuple[Tensor, Tensor, Tensor]:
+    # In float32, since PyTorch sums the weight's gradient over the rows in the input's precision.
+    rows, scale, width = t.float(), weight.float(), t.shape[1:]
+    _, mean, inverse_deviation = torch.native_layer_norm(rows, width, None, None, eps)
+    dt, dweight, dbias = torch.ops.aten.native_layer_norm_backward(
+        grad.float(), rows, width, mean, inverse_deviation, scale, scale, [True] * 3
+    )
+    return dt.to(t.dtype), dweight.to(t.dtype), dbias.to(t.dtype)
+
+
+_LAYER_NORM_GRADIENTS = Op(
+    "layer_norm_gradients",
+    _layer_norm_gradients,
+    Flow.REFUSED,
+    lambda grad, t, weight, eps: [t, weight, weight],
+)
+#: One group over the rows of a matrix.
+LAYER_NORM = Op(
+    "layer_norm",
+    lambda t, weight, bias, eps: torch.layer_norm(t, weight.shape, weight, bias, eps),
+    lambda tape, node, grad: tape(_LAYER_NORM_GRADIENTS, grad, *node.inputs[:2], **node.attrs),
+    like_first,
+)

@@ -1,0 +1,43 @@
+"""Result types that several families of ops share."""
+
+from typing import Any, List
+
+import numpy as np
+
+from .. import dtypes
+from ..graph import ProgramError, Shape, Spec
+
+
+def like_first(first: Spec, *others: Spec, **attrs: Any) -> List[Spec]:
+    return [first]
+
+
+def declared(*operands: Spec, specs: List[Spec], **attrs: Any) -> List[Spec]:
+    return specs
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    try:
+        return tuple(np.broadcast_shapes(*shapes))
+    except ValueError:
+        raise ProgramError(f"The shapes {shapes} do not broadcast together.") from None
+
+
+def require_one_dtype(*operands: Spec) -> None:
+    if len({operand.dtype for operand in operands}) > 1:
+        given = " and ".join(operand.dtype.name for operand in operands)
+        raise ProgramError(f"PopXL never promotes: cast one of {given} with ops.cast.")
+
+
+def elementwise(*operands: Spec, **attrs: Any) -> List[Spec]:
+    require_one_dtype(*operands)
+    meta_shapes = {operand.meta_shape for operand in operands if operand.meta_shape}
+    if len(meta_shapes) > 1:
+        raise ProgramError(f"Slices of different tensors cannot be combined: {meta_shapes}.")
+    shape = broadcast_shapes(*(operand.shape for operand in operands))
+    return [Spec(shape, operands[0].dtype, meta_shapes.pop() if meta_shapes else ())]
+
+
+def predicate(*operands: Spec) -> List[Spec]:
+    (spec,) = elementwise(*operands)
+    return [Spec(spec.shape, dtypes.bool, spec.meta_shape)]

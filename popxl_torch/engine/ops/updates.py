@@ -1,0 +1,53 @@
+"""Accumulators and optimiser steps. Factors are scalar operands."""
+
+from typing import Callable
+
+import torch
+from torch import Tensor
+
+from .. import dtypes
+from ..graph import Op, Spec
+from .specs import like_first
+
+
+def _update(name: str, run: Callable[..., Tensor]) -> Op:
+    return Op(name, run, infer=like_first, mutates=1)
+
+
+def _blend(t: Tensor, x: Tensor, keep: Tensor, take: Tensor, square: bool) -> Tensor:
+    # One rounding at the end, however narrow the accumulator is.
+    x = x.float() if x.is_floating_point() else x
+    wide = t.float() if t.is_floating_point() else t
+    return t.copy_(keep * wide + take * (x * x if square else x))
+
+
+ACCUMULATE = _update("accumulate", Tensor.add_)
+#: `keep * t + take * x`, or the same with `x` squared.
+BLEND = _update("blend", _blend)
+SCALE = _update("accumulator_scale", lambda t, factor: t.copy_(t * factor))
+ZERO = _update("accumulator_zero", Tensor.zero_)
+ASSIGN = _update("assign", Tensor.copy_)
+
+
+def _adam_direction(first: Tensor, second: Tensor, eps: Tensor, *correction: Tensor) -> Tensor:
+    """`correction` is the step and one minus each beta, which float32 holds better than a beta."""
+    mean, variance = first.to(second.dtype), second
+    if correction:
+        step, *rates = (scalar.double().reshape(()) for scalar in correction)
+        mean, variance = (m / (1 - (1 - rate) ** step) for m, rate in zip((mean, variance), rates))
+    return (mean / (variance.sqrt() + eps)).to(second.dtype)
+
+
+ADAM_DIRECTION = Op("adam_updater", _adam_direction, infer=lambda first, second, *rest: [second])
+
+
+def _square_sum(t: Tensor) -> Tensor:
+    # By rows, then in float64: one long float32 sum would lose the small elements.
+    flat = t.reshape(-1)
+    whole = flat.numel() // 1024 * 1024
+    rows = torch.linalg.vector_norm(flat[:whole].view(-1, 1024), dim=1, dtype=torch.float32)
+    return (rows.double().square().sum() + flat[whole:].double().square().sum()).float()
+
+
+#: The sum of all squares, as a float32 scalar.
+SQUARE_SUM = Op("lamb_square", _square_sum, infer=lambda t: [Spec((), dtypes.float32)])
