@@ -3,17 +3,31 @@
 A program that uses any of this no longer runs on an IPU.
 """
 
-from typing import Callable, List
+from typing import Callable, List, Optional, Sequence, Tuple
 
 import torch
 
 import popxl
+from popxl import Tensor
+from popxl.ops._record import apply_many
 from popxl.session import _FastDevice as Device
 
 from .engine.dtypes import bfloat16
+from .engine.kernels import head
 from .engine.kernels.matmul import has_native_bfloat16
+from .engine.ops import fused
 
-__all__ = ["Device", "bfloat16", "has_native_bfloat16", "read_variable", "write_variable"]
+__all__ = [
+    "Device",
+    "adamw_",
+    "attention",
+    "bfloat16",
+    "cached_attention_",
+    "has_native_bfloat16",
+    "head_statistics",
+    "read_variable",
+    "write_variable",
+]
 
 
 def write_variable(
@@ -37,6 +51,79 @@ def read_variable(session: popxl.Session, variable: popxl.Variable) -> List[torc
     grouping = variable._core.grouping
     leaders = (grouping.members(group)[0] for group in range(grouping.count))
     return [session._executable.read(variable._core, replica) for replica in leaders]
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, segments: Tensor, window: Tensor, scale: Tensor
+) -> Tensor:
+    """Each token attends to the last `window` of its segment, itself included.
+
+    `q`, `k` and `v` are (batch, length, heads, features), and `segments` is (batch, length).
+    """
+    return apply_many(fused.ATTENTION, q, k, v, segments, window, scale)[0]
+
+
+def cached_attention_(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cache: Sequence[Tensor],
+    slots: Tensor,
+    positions: Tensor,
+    window: Tensor,
+    scale: Tensor,
+) -> Tensor:
+    """Write `k` and `v` into the two tensors of `cache`, and attend to what they then hold.
+
+    Those are (slots, capacity, heads, features). Each sequence of the batch names its slot, and its
+    consecutive positions, which end in -1 where it is padded.
+    """
+    *written, out = apply_many(
+        fused.CACHED_ATTENTION, *cache, q, k, v, slots, positions, window, scale
+    )
+    _assign(cache, written)
+    return out
+
+
+def head_statistics(
+    x: Tensor,
+    weight: Tensor,
+    bias: Optional[Tensor],
+    labels: Tensor,
+    first_class: Tensor,
+    classes: int,
+) -> Tuple[Tensor, Tensor]:
+    """The log-sum-exp of each row of `x @ weight.T + bias`, and the logit of its label, or 0.
+
+    `weight` holds the classes from `first_class` on, and those from `classes` on are padding.
+    A row with a negative label is skipped, and gives zeros.
+    """
+    keep = min(x.shape[0] * weight.shape[0], head.KEPT_LOGITS)
+    operands = [x, weight, labels, first_class] + ([] if bias is None else [bias])
+    total, picked, _ = apply_many(fused.HEAD, *operands, classes=classes, keep=keep)
+    return total, picked
+
+
+def adamw_(
+    state: Sequence[Tensor],
+    rate: Tensor,
+    number: Tensor,
+    divisor: Tensor,
+    betas: Tuple[float, float],
+    eps: float,
+    decay: float,
+) -> None:
+    """Take step `number`, counted from 1, with the gradient over `divisor`, and zero the gradient.
+
+    `state` is the weight, its gradient and the two moments, all float32.
+    """
+    options = {"betas": betas, "eps": eps, "decay": decay}
+    _assign(state, apply_many(fused.ADAMW, *state, rate, number, divisor, **options))
+
+
+def _assign(targets: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+    for target, result in zip(targets, results):
+        popxl.ops.var_updates.copy_var_update_(target, result)
 
 
 def _require_fast(session: popxl.Session) -> None:

@@ -55,7 +55,7 @@ def pack_weights(program: Block, variables: List[Variable]) -> Dict[Buffer, bool
 
 
 def _multiplies_by(step: Step, weight: Register) -> bool:
-    if step.op is not MATMUL or step.inputs[0] is weight:
+    if step.op is not MATMUL or [r is weight for r in step.inputs[:2]] != [False, True]:
         return False
     specs = [register.spec for register in (*step.inputs[:2], *step.outputs)]
     return all(len(spec.shape) == 2 and spec.dtype is weight.spec.dtype for spec in specs)

@@ -16,9 +16,7 @@ from ._record import apply, axis_of, overwrite
 from ._shaping import squeeze
 
 _Group = Optional[ReplicaGrouping]
-_NO_GRADIENT = Op(
-    "a collective without a gradient", lambda t: t, Flow.REFUSED, like_first, Result.VIEW
-)
+_NO_GRADIENT = Op("collective_result", lambda t: t, Flow.REFUSED, like_first, Result.VIEW)
 
 
 def _grouping(group: _Group) -> Grouping:

@@ -1,0 +1,108 @@
+"""A model's shape, in the same terms for every family, and how it is to be run."""
+
+from dataclasses import dataclass
+from typing import Any, Mapping, Tuple
+
+import popxl
+from popxl import ops
+
+from .families import Family, family_of
+
+ACTIVATIONS = {
+    "gelu": ops.geluerf,
+    "gelu_fast": ops.gelu,
+    "gelu_new": ops.gelu,
+    "gelu_pytorch_tanh": ops.gelu,
+    "relu": ops.relu,
+    "silu": ops.swish,
+    "swish": ops.swish,
+}
+
+
+@dataclass(frozen=True)
+class Execution:
+    tensor_parallel: int = 1
+    #: Use popxl_torch's fused ops, which need its fast mode. Otherwise the graphs are plain PopXL.
+    fused: bool = False
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """Probabilities, which apply only where a layer is given a seed."""
+
+    embedding: float = 0.0
+    attention: float = 0.0
+    residual: float = 0.0
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    family: Family
+    vocab_size: int
+    hidden_size: int
+    ff_size: int
+    layers: int
+    heads: int
+    max_positions: int
+    activation: str
+    norm_eps: float
+    #: How many features of each head turn with the position. With 0, positions are learned.
+    rotary_dim: int
+    #: One norm feeds attention and feed-forward side by side, not one after the other.
+    parallel_block: bool
+    attention_output_bias: bool
+    head_bias: bool
+    tied_head: bool
+    #: For each layer, how many positions a token sees, its own included. Empty: all of them.
+    windows: Tuple[int, ...] = ()
+    #: Whether attention scores are divided by the root of the head's size.
+    scaled_scores: bool = True
+    dropout: Dropout = Dropout()
+    dtype: popxl.dtype = popxl.float32
+    execution: Execution = Execution()
+
+    @classmethod
+    def from_hf(
+        cls,
+        hf_config: Any,
+        tensor_parallel: int = 1,
+        dtype: popxl.dtype = popxl.float32,
+        fused: bool = False,
+    ) -> "ModelConfig":
+        """Translate a Transformers config, or the dictionary in a `config.json`."""
+        options = hf_config if isinstance(hf_config, Mapping) else hf_config.to_dict()
+        family = family_of(options)
+        fields = family.translate(options)
+        fields["dropout"] = Dropout(*fields["dropout"])
+        return cls(family, **fields, dtype=dtype, execution=Execution(tensor_parallel, fused))
+
+    @property
+    def head_size(self) -> int:
+        return self.hidden_size // self.heads
+
+    def __post_init__(self) -> None:
+        for name in ("vocab_size", "hidden_size", "ff_size", "layers", "heads", "max_positions"):
+            size = getattr(self, name)
+            if not isinstance(size, int) or size < 1:
+                raise ValueError(f"The model's {name} must be a positive integer, not {size!r}.")
+        if self.hidden_size % self.heads:
+            raise ValueError(f"{self.heads} heads do not divide a width of {self.hidden_size}.")
+        if self.rotary_dim % 2 or not 0 <= self.rotary_dim <= self.head_size:
+            raise ValueError(
+                f"rotary_dim must be even and at most the head size, {self.head_size}, "
+                f"not {self.rotary_dim}."
+            )
+        if self.windows and (len(self.windows) != self.layers or min(self.windows) < 1):
+            raise ValueError(f"The windows {self.windows} do not suit {self.layers} layers.")
+        if self.activation not in ACTIVATIONS:
+            raise ValueError(
+                f"The activation_function {self.activation!r} is not implemented. "
+                f"These are: {', '.join(ACTIVATIONS)}."
+            )
+        if not all(0 <= p < 1 for p in vars(self.dropout).values()):
+            raise ValueError(f"Dropout must be at least 0 and below 1, unlike {self.dropout}.")
+        if not 1 <= self.execution.tensor_parallel <= self.heads:
+            raise ValueError(
+                f"A model with {self.heads} attention heads cannot be split "
+                f"{self.execution.tensor_parallel} ways. Choose a tp from 1 to {self.heads}."
+            )

@@ -1,0 +1,22 @@
+"""The families of models: for each, how its config and its tensors' names translate to ours."""
+
+from typing import Any, Mapping
+
+from .family import Family
+from .finetuneanon import FINETUNEANON, is_finetuneanon
+from .gpt_neo import GPT_NEO
+from .gptj import GPTJ
+
+__all__ = ["FINETUNEANON", "Family", "family_of"]
+
+_BY_MODEL_TYPE = {"gptj": GPTJ, "gpt_neo": GPT_NEO}
+
+
+def family_of(options: Mapping[str, Any]) -> Family:
+    if is_finetuneanon(options):
+        return FINETUNEANON
+    model_type = options.get("model_type")
+    if not isinstance(model_type, str) or model_type not in _BY_MODEL_TYPE:
+        known = ", ".join(f"{kind} ({family.name})" for kind, family in _BY_MODEL_TYPE.items())
+        raise ValueError(f"The model_type {model_type!r} is not supported. These are: {known}.")
+    return _BY_MODEL_TYPE[model_type]

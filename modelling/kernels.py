@@ -1,0 +1,147 @@
+"""The only place that chooses between a fused op of popxl_torch and its plain PopXL form."""
+
+from types import ModuleType
+from typing import List, Optional, Sequence, Tuple
+
+import numpy as np
+import popxl
+from popxl import Tensor, ops
+from popxl_addons import NamedTensors
+from popxl_addons.optimizers.adam import AdamOptimizerStep
+
+from .parallel.loss import IMPOSSIBLE, shard_statistics
+
+
+def _fast() -> ModuleType:
+    from popxl_torch import fast  # it cannot be imported beside the SDK
+
+    return fast
+
+
+def attention(
+    qkv: Sequence[Tensor],
+    segments: Tensor,
+    window: Tensor,
+    scale: Tensor,
+    dropout: Optional[Tuple[Tensor, float]],
+    fused: bool,
+) -> Tensor:
+    """Each token attends to the last `window` of its segment. `dropout` is a seed and a rate.
+
+    Query, key and value are (batch, length, heads, features); `segments` is (batch, length).
+    """
+    if fused and dropout is None:  # PyTorch's fused attention takes no seed
+        return _fast().attention(*qkv, segments, window, scale)
+    batch, length = segments.shape
+    places = popxl.constant(np.arange(length))
+    same = ops.equal(
+        segments.reshape((batch, 1, length, 1)), segments.reshape((batch, 1, 1, length))
+    )
+    visible = same & _within(places.reshape((length, 1)) - places, window)
+    return _attend(qkv, visible, scale, dropout)
+
+
+def cached_attention(
+    qkv: Sequence[Tensor],
+    cache: Sequence[Tensor],
+    slots: Tensor,
+    positions: Tensor,
+    window: Tensor,
+    scale: Tensor,
+    fused: bool,
+) -> Tensor:
+    """Write the keys and values into `cache`, in place, and attend to what it then holds.
+
+    The cache is keys and values, each (slots, capacity, heads, features). Each sequence names its
+    slot and its consecutive positions. A position of -1 is padding, and spoils the slot's last place.
+    """
+    if fused:
+        return _fast().cached_attention_(*qkv, cache, slots, positions, window, scale)
+    (batch, length), (_, capacity, heads, features) = positions.shape, cache[0].shape
+    places = ops.where(
+        ops.greater(positions, popxl.constant(-1)), positions, popxl.constant(capacity - 1)
+    )
+    rows = (slots.reshape((batch, 1)) * capacity + places).reshape((-1, 1))
+    indices = rows + ops.init((batch * length, heads * features), popxl.int32)
+    held = popxl.constant(np.arange(capacity))
+    # What was never written may be anything, and a weight of zero would not cancel a NaN.
+    filled = ops.greater(ops.max(positions, axis=1, keepdims=True) + 1, held)
+    seen: List[Tensor] = []
+    for stored, new in zip(cache, qkv[1:]):
+        flat = stored.reshape((-1, heads * features))
+        updated = ops.scatter(flat, indices, new.reshape(indices.shape)).reshape(stored.shape)
+        ops.var_updates.copy_var_update_(stored, updated)
+        own, zero = ops.gather(updated, slots), popxl.constant(0, new.dtype)
+        seen.append(ops.where(filled.reshape((batch, capacity, 1, 1)), own, zero))
+    visible = _within(positions.reshape((batch, 1, length, 1)) - held, window)
+    return _attend([qkv[0], *seen], visible, scale, dropout=None)
+
+
+def _within(distance: Tensor, window: Tensor) -> Tensor:
+    return ops.greater(distance, popxl.constant(-1)) & ops.greater(window, distance)
+
+
+def _attend(
+    qkv: Sequence[Tensor], visible: Tensor, scale: Tensor, dropout: Optional[Tuple[Tensor, float]]
+) -> Tensor:
+    q, k, v = (t.transpose((0, 2, 1, 3)) for t in qkv)
+    # In float32, since GPT-Neo's unscaled scores overflow float16.
+    scores = ops.cast(q, popxl.float32) @ ops.cast(k, popxl.float32).transpose((0, 1, 3, 2))
+    weights = ops.softmax(ops.where(visible, scores * scale, popxl.constant(IMPOSSIBLE)), axis=3)
+    if dropout:
+        weights = ops.dropout(weights, *dropout)
+    return (ops.cast(weights, v.dtype) @ v).transpose((0, 2, 1, 3))
+
+
+def head_logits(x: Tensor, weight: Tensor, bias: Optional[Tensor]) -> Tensor:
+    return x @ weight.T if bias is None else x @ weight.T + bias
+
+
+def head_statistics(
+    x: Tensor,
+    weight: Tensor,
+    bias: Optional[Tensor],
+    labels: Tensor,
+    first_class: Tensor,
+    vocab_size: int,
+    fused: bool,
+) -> Tuple[Tensor, Tensor]:
+    """What the loss needs from this shard's logits. Rows without a label may give anything."""
+    if fused:
+        return _fast().head_statistics(x, weight, bias, labels, first_class, vocab_size)
+    return shard_statistics(head_logits(x, weight, bias), labels, first_class, vocab_size)
+
+
+def adamw(
+    state: Sequence[Tensor],
+    rate: Tensor,
+    number: Tensor,
+    divisor: Tensor,
+    betas: Tuple[float, float],
+    eps: float,
+    decay: float,
+    fused: bool,
+) -> None:
+    """Take step `number`, counted from 1, with the gradient over `divisor`, and zero the gradient.
+
+    `state` is the weight, its gradient and the two moments. All change in place.
+    """
+    if fused:
+        _fast().adamw_(state, rate, number, divisor, betas, eps, decay)
+        return
+    weight, gradient, first, second = state
+    _, step = AdamOptimizerStep().create_graph(
+        weight,
+        gradient,
+        lr=rate,
+        beta1=betas[0],
+        beta2=betas[1],
+        eps=eps,
+        weight_decay=decay,
+        first_order_dtype=first.dtype,
+        loss_scaling=divisor,
+    )
+    with popxl.in_sequence():
+        moments = NamedTensors(first_order=first, second_order=second, step=number - 1)
+        step.bind(moments).call(weight, gradient, rate, divisor)
+        ops.var_updates.accumulator_zero_(gradient)

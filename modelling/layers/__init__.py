@@ -1,0 +1,1 @@
+"""The layers of a decoder. Activations are (tokens, hidden), equal on every shard."""

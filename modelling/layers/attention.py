@@ -1,0 +1,112 @@
+"""The attention branch."""
+
+from typing import List, NamedTuple, Optional, Sequence, Tuple
+
+import numpy as np
+import popxl
+from popxl import Tensor, TensorByRef, ops
+from popxl_addons.ops.rotary_pos_embed import rotary_pos_embed, trig_table_constants
+
+from .. import kernels
+from ..config import ModelConfig
+from ..parallel.linear import ColumnParallelLinear, RowParallelLinear
+from ..parallel.parameter import Parameter
+from .branches import Branch, merge, split_seed
+from .layer import Layer
+
+
+class Context(NamedTuple):
+    """Where tokens stand, and what they may see. What is None has a default."""
+
+    #: (batch, length). By default the tokens are one sequence.
+    positions: Optional[Tensor]
+    #: (batch, length). A token sees only its own segment. With a cache, that is its slot there.
+    segments: Optional[Tensor]
+    #: Scalars, so that one graph serves layers that differ in them.
+    window: Optional[Tensor]
+    scale: Optional[Tensor]
+    #: Keys and values, written in place: see `GPTJSelfAttentionTP.cache_shape`.
+    cache: Optional[Sequence[Tensor]]
+
+
+def score_scale(config: ModelConfig) -> float:
+    return config.head_size**-0.5 if config.scaled_scores else 1.0
+
+
+class GPTJSelfAttentionTP(Layer):
+    """Each shard holds whole heads: their columns of the fused QKV, and rows of the output."""
+
+    scope = "blocks.#.attention"
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        width, shards, head = config.hidden_size, self.group.size, config.head_size
+        self.qkv = ColumnParallelLinear(width, 3 * width, shards, bias=False, unit=head, sections=3)
+        self.output = RowParallelLinear(width, width, shards, bias=False, unit=head)
+        if config.attention_output_bias:
+            self.declare("bias", Parameter((width,)))
+
+    @staticmethod
+    def cache_shape(config: ModelConfig, slots: int) -> Tuple[int, ...]:
+        """Of one layer's keys, or values, on one shard. A slot's last place takes the padding."""
+        heads = -(-config.heads // config.execution.tensor_parallel)
+        return slots, config.max_positions + 1, heads, config.head_size
+
+    def build(
+        self,
+        x: Tensor,
+        positions: Optional[Tensor] = None,
+        segments: Optional[Tensor] = None,
+        window: Optional[Tensor] = None,
+        scale: Optional[Tensor] = None,
+        seed: Optional[Tensor] = None,
+        cache: List[TensorByRef] = None,  # type: ignore[assignment]  # Optional hides "by reference"
+    ) -> Tensor:
+        inner_seed, output_seed = split_seed(seed, 2)
+        context = Context(positions, segments, window, scale, cache)
+        return merge(self, [self.branch(self.group.open(x), context, inner_seed)], output_seed)
+
+    def branch(self, x: Tensor, context: Context, seed: Optional[Tensor]) -> Branch:
+        """The part that lies inside a split region."""
+        config, fused = self.config, self.config.execution.fused
+        positions, segments, window, scale = self._with_defaults(context, x)
+        by_head = self.qkv.local(x).reshape((*positions.shape, -1, config.head_size))
+        qkv = ops.split(by_head, 3, axis=2)
+        if config.rotary_dim:
+            tables = trig_table_constants(config.max_positions, config.rotary_dim, dtype=x.dtype)
+            sin, cos = (ops.gather(table, positions, zero_OOR=True) for table in tables)
+            qkv[:2] = [rotary_pos_embed(t, sin, cos, config.rotary_dim) for t in qkv[:2]]
+        if context.cache:
+            slots = segments[:, 0]
+            y = kernels.cached_attention(qkv, context.cache, slots, positions, window, scale, fused)
+        else:
+            y = kernels.attention(qkv, segments, window, scale, self._dropout(seed), fused)
+        partial = self.output.local(y.reshape((x.shape[0], -1)))
+        return Branch(
+            partial, self.parameter("bias", x.dtype) if config.attention_output_bias else None
+        )
+
+    def _with_defaults(self, context: Context, x: Tensor) -> Tuple[Tensor, ...]:
+        positions, segments, window, scale, _ = context
+        if positions is None:
+            if segments is not None:
+                raise ValueError("Segments need positions, which start again in each of them.")
+            if x.shape[0] > self.config.max_positions:
+                raise ValueError(
+                    f"One sequence of {x.shape[0]} tokens exceeds the model's "
+                    f"{self.config.max_positions} positions. For several, pass positions."
+                )
+            positions = popxl.constant(np.arange(x.shape[0])[None])
+        return (
+            positions,
+            ops.init(positions.shape, popxl.int32) if segments is None else segments,
+            popxl.constant(self.config.max_positions) if window is None else window,
+            popxl.constant(score_scale(self.config)) if scale is None else scale,
+        )
+
+    def _dropout(self, seed: Optional[Tensor]) -> Optional[Tuple[Tensor, float]]:
+        if seed is None or not self.config.dropout.attention:
+            return None
+        # Shards hold different heads, so each needs a mask of its own.
+        shard = ops.cast(self.group.shard_index(), popxl.uint32)
+        return seed + shard, self.config.dropout.attention

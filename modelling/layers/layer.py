@@ -1,0 +1,93 @@
+"""The base of the model's layers, which maps their weights to and from checkpoints."""
+
+from dataclasses import replace
+from typing import Any, Dict, Mapping
+
+import numpy as np
+import popxl
+import torch
+from popxl.utils import to_numpy
+from popxl_addons import NamedTensors
+
+from ..config import ModelConfig
+from ..families import FINETUNEANON, Family
+from ..families.family import Stored
+from ..parallel.module import TPModule
+
+
+class Layer(TPModule):
+    """Each `module` below is the matching PyTorch module, or its state dictionary."""
+
+    #: Where such a layer stands in the whole model, as a family's `scopes` name it.
+    scope = ""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config.execution.tensor_parallel)
+        self.config = config
+
+    @classmethod
+    def hf_mapping(
+        cls, config: ModelConfig, variables: NamedTensors, module: Any
+    ) -> Dict[popxl.Tensor, np.ndarray]:
+        """Each variable's host array, for `Session.write_variables_data`."""
+        return cls(config)._mapping(config.family, variables, module)
+
+    @classmethod
+    def finetuneanon_mapping(
+        cls, config: ModelConfig, variables: NamedTensors, module: Any
+    ) -> Dict[popxl.Tensor, np.ndarray]:
+        """The same, from a module with the names of finetuneanon's fork."""
+        return cls(config)._mapping(FINETUNEANON, variables, module)
+
+    @classmethod
+    def to_hf(
+        cls, config: ModelConfig, variables_data: Any, module: Any = None
+    ) -> Dict[str, torch.Tensor]:
+        """The inverse of `hf_mapping`: a state dictionary, from host arrays by variable name.
+
+        `variables_data` is a tree or a dictionary. `module` is needed only for its sizes, when the
+        layer was made with others than the config's.
+        """
+        layer, state = cls(config), {}
+        arrays = variables_data if isinstance(variables_data, Mapping) else variables_data.to_dict()
+        for name, parameter in layer.parameters().items():
+            stored = layer._stored(config.family, name)
+            if module is not None:
+                parameter = replace(parameter, shape=tuple(_read(module, stored).shape))
+            expected = (parameter.shards,) * (parameter.shards > 1) + parameter.shard_shape
+            if arrays[name].shape != expected:
+                raise ValueError(f"{name} should have shape {expected}, not {arrays[name].shape}.")
+            shards = torch.tensor(arrays[name]).reshape(-1, *parameter.shard_shape)
+            state.update(stored.take_apart(parameter.join(list(shards))))
+        return {name: tensor.contiguous() for name, tensor in state.items()}
+
+    def _stored(self, family: Family, name: str) -> Stored:
+        whole_name = name if self.scope in ("", "model") else f"{self.scope}.{name}"
+        return family.stored(whole_name, within=self.scope)
+
+    def _mapping(
+        self, family: Family, variables: NamedTensors, module: Any
+    ) -> Dict[popxl.Tensor, np.ndarray]:
+        state = module if isinstance(module, Mapping) else module.state_dict()
+        weights = {}
+        for name, declared in self.parameters().items():
+            variable, stored = variables[name], self._stored(family, name)
+            whole = _read(state, stored)
+            parameter = replace(declared, shape=tuple(whole.shape))
+            if whole.dim() != len(declared.shape) or parameter.shard_shape != variable.shape:
+                raise ValueError(
+                    f"{' + '.join(stored.names)} does not fit {name}: split {parameter.shards} "
+                    f"ways it must give {variable.shape}, and it comes to {parameter.shape}."
+                )
+            shards = [parameter.shard(whole, index) for index in range(parameter.shards)]
+            stacked = torch.stack(shards) if len(shards) > 1 else whole
+            weights[variable] = to_numpy(stacked, variable.dtype)
+        return weights
+
+
+def _read(module: Any, stored: Stored) -> torch.Tensor:
+    state = module if isinstance(module, Mapping) else module.state_dict()
+    missing = [name for name in stored.names if name not in state]
+    if missing:
+        raise ValueError(f"The module has no {missing[0]}. Its first names are {list(state)[:4]}.")
+    return stored.assemble([torch.as_tensor(state[name]).detach().cpu() for name in stored.names])

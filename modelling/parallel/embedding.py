@@ -1,0 +1,34 @@
+"""An embedding split by vocabulary."""
+
+import popxl
+from popxl import Tensor, ops
+
+from .group import Replicas
+from .module import TPModule
+from .parameter import Parameter, Split, xavier_normal
+
+
+def vocabulary_table(vocab_size: int, hidden_size: int, shards: int) -> Parameter:
+    """Embeddings and heads are declared alike, so that they pad alike and can be tied."""
+    return Parameter((vocab_size, hidden_size), Split(0, shards), xavier_normal)
+
+
+class VocabParallelEmbedding(TPModule):
+    """Takes ordinary token ids, and gives their vectors on every shard."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        replica_grouping: Replicas,
+        *,
+        dtype: popxl.dtype = popxl.float32,
+    ) -> None:
+        super().__init__(replica_grouping)
+        self._dtype = dtype
+        self.declare("weight", vocabulary_table(num_embeddings, embedding_dim, self.group.size))
+
+    def build(self, ids: Tensor) -> Tensor:
+        weight = self.parameter("weight", self._dtype)
+        own_ids = ops.cast(ids, popxl.int32) - self.group.shard_index() * weight.shape[0]
+        return self.group.close(ops.gather(weight, own_ids, zero_OOR=True))

@@ -1,0 +1,1 @@
+"""The two PopXL programs, training and generation, and the host objects that drive them."""

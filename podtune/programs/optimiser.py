@@ -1,0 +1,98 @@
+"""What follows the passes of a step: measure the gradients, then apply or discard them."""
+
+import functools
+from dataclasses import dataclass
+from typing import List, Sequence
+
+import popxl
+from popxl import Tensor, ops
+
+from modelling import ModelConfig, kernels
+from modelling.parallel.group import Group
+from modelling.stages import Stage
+
+from .control import agreed, for_each
+from .remote import RemoteTensors
+
+
+@dataclass(frozen=True)
+class AdamW:
+    beta1: float = 0.9
+    beta2: float = 0.999
+    eps: float = 1e-8
+    weight_decay: float = 0.0  # of matrices only, never of biases and norms
+    max_grad_norm: float = 1.0  # 0: no clipping
+
+
+class Optimiser:
+    def __init__(
+        self, config: ModelConfig, stages: Sequence[Stage], settings: AdamW, keeps_masters: bool
+    ) -> None:
+        self._config, self._stages, self._settings = config, stages, settings
+        self._group = Group(config.execution.tensor_parallel)
+        self.weights = RemoteTensors("weights")
+        self.masters = RemoteTensors("masters", popxl.float32) if keeps_masters else self.weights
+        self.gradients = RemoteTensors("gradients", popxl.float32, on_host=False)
+        moments = [
+            RemoteTensors(f"{order}_moments", popxl.float32) for order in ("first", "second")
+        ]
+        self._state = [self.masters, self.gradients, *moments]
+        #: The learning rate, the update's number from 1, and what to divide the gradients by.
+        self.scalars = popxl.h2d_stream((3,), popxl.float32, "optimiser_scalars")
+        self.squared_norm = popxl.d2h_stream((), popxl.float32, "squared_norm")
+
+    @property
+    def tensors(self) -> List[RemoteTensors]:
+        return list(dict.fromkeys([self.weights, *self._state]))
+
+    def measure(self) -> None:
+        """Send the host the squared norm, with each element counted once however many hold it."""
+        split, whole = ops.init((), popxl.float32), ops.init((), popxl.float32)
+        for stage in self._stages:
+            split, whole = for_each(
+                stage.repeat, functools.partial(self._squares, stage), split, whole
+            )
+        ops.host_store(self.squared_norm, self._group.close(split) + whole)
+
+    def update(self) -> None:
+        scalars = agreed(ops.host_load(self.scalars), self._group)
+        for stage in self._stages:
+            for_each(stage.repeat, functools.partial(self._update, stage), scalars)
+
+    def discard(self) -> None:
+        for stage in self._stages:
+            for_each(stage.repeat, functools.partial(self._discard, stage))
+
+    def _squares(self, stage: Stage, index: Tensor, split: Tensor, whole: Tensor) -> List[Tensor]:
+        gradients = self.gradients.load(stage, index, tied=False)
+        for name, parameter in stage.parameters().items():
+            squares = ops.lamb_square(gradients[name])
+            split, whole = (split + squares, whole) if parameter.split else (split, whole + squares)
+        return [split, whole]
+
+    def _update(self, stage: Stage, index: Tensor, scalars: Tensor) -> List[Tensor]:
+        settings = self._settings
+        state = [tensors.load(stage, index, tied=False) for tensors in self._state]
+        for name, parameter in stage.parameters().items():
+            kernels.adamw(
+                [loaded[name] for loaded in state],
+                rate=scalars[0],
+                number=scalars[1],
+                divisor=scalars[2],
+                betas=(settings.beta1, settings.beta2),
+                eps=settings.eps,
+                decay=settings.weight_decay if len(parameter.shape) > 1 else 0.0,
+                fused=self._config.execution.fused,
+            )
+        if self.masters is not self.weights:
+            rounded = state[0].map(lambda master: ops.cast(master, self._config.dtype))
+            self.weights.store(stage, index, rounded, tied=False)
+        for tensors, loaded in zip(self._state, state):
+            tensors.store(stage, index, loaded, tied=False)
+        return [scalars]
+
+    def _discard(self, stage: Stage, index: Tensor) -> List[Tensor]:
+        gradients = self.gradients.load(stage, index, tied=False)
+        zeros = gradients.map(ops.var_updates.accumulator_zero_)
+        self.gradients.store(stage, index, zeros, tied=False)
+        return []

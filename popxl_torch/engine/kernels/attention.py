@@ -1,0 +1,111 @@
+"""Causal attention over packed rows, and over a cache. Scores never leave float32."""
+
+import functools
+from typing import Any, Dict, Tuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .matmul import computable
+
+
+@functools.lru_cache(maxsize=None)
+def has_flash_backward() -> bool:
+    """Whether PyTorch's private CPU kernels exist, and take a mask beside `is_causal`."""
+    try:
+        ones = torch.ones(1, 1, 2, 2)
+        out, log_totals = _flash(ones, ones, ones, is_causal=True, attn_mask=ones)
+        _flash_backward(ones, ones, ones, ones, out, log_totals, 0.0, True, attn_mask=ones)
+    except (AttributeError, RuntimeError):
+        return False
+    return True
+
+
+def _flash(*args: Any, **options: Any) -> Tuple[Tensor, Tensor]:
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*args, **options)
+
+
+def _flash_backward(*args: Any, **options: Any) -> Tuple[Tensor, ...]:
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*args, **options)
+
+
+def _by_head(t: Tensor) -> Tensor:
+    wide = computable(t)
+    return (wide if wide.stride(-1) == 1 else wide.contiguous()).transpose(1, 2)
+
+
+def _visible(queries: Tensor, keys: Tensor, window: int) -> Tensor:
+    distance = queries[:, None] - keys
+    return (distance >= 0) & (distance < window)
+
+
+def _options(q: Tensor, segments: Tensor, window: Tensor, scale: Tensor) -> Dict[str, Any]:
+    places = torch.arange(segments.shape[1], device=q.device)
+    same = segments[:, None, :, None] == segments[:, None, None, :]
+    hidden = ~(same & _visible(places, places, int(window)))
+    mask = q.new_zeros(hidden.shape).masked_fill_(hidden, float("-inf"))
+    return {"attn_mask": mask, "scale": float(scale)}
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, *extent: Tensor) -> Tuple[Tensor, Tensor]:
+    """`extent` is the segments, window and scale. The second result serves `attend_backward`."""
+    heads = [_by_head(t) for t in (q, k, v)]
+    options = _options(heads[0], *extent)
+    if q.is_cpu and has_flash_backward():
+        out, log_totals = _flash(*heads, is_causal=True, **options)
+    else:
+        out = F.scaled_dot_product_attention(*heads, **options)
+        log_totals = out.new_zeros(out.shape[:3], dtype=torch.float32)
+    return out.transpose(1, 2).to(q.dtype), log_totals
+
+
+def attend_backward(
+    grad: Tensor, out: Tensor, log_totals: Tensor, q: Tensor, k: Tensor, v: Tensor, *extent: Tensor
+) -> Tuple[Tensor, ...]:
+    heads = [_by_head(t) for t in (q, k, v)]
+    options = _options(heads[0], *extent)
+    if q.is_cpu and has_flash_backward():
+        saved = (*heads, _by_head(out), log_totals)
+        gradients = _flash_backward(_by_head(grad), *saved, 0.0, True, **options)
+    else:
+        with torch.enable_grad():
+            leaves = [t.detach().requires_grad_() for t in heads]
+            again = F.scaled_dot_product_attention(*leaves, **options)
+        gradients = torch.autograd.grad(again, leaves, _by_head(grad))
+    return tuple(gradient.transpose(1, 2).to(q.dtype) for gradient in gradients)
+
+
+def attend_cached(
+    keys: Tensor,
+    values: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    window: Tensor,
+    scale: Tensor,
+) -> Tuple[Tensor, Tensor, Tensor]:
+    """Each sequence writes its slot, then reads only as much of it as its window can see."""
+    reach, factor = int(window), float(scale)
+    out = torch.zeros_like(q, memory_format=torch.contiguous_format)
+    for row, (slot, places) in enumerate(zip(slots.tolist(), positions.tolist())):
+        count = sum(place >= 0 for place in places)
+        if not count:
+            continue
+        start, end = places[0], places[0] + count
+        first = max(0, start - reach + 1)
+        keys[slot, start:end], values[slot, start:end] = k[row, :count], v[row, :count]
+        mask = None
+        if count > 1:
+            span = torch.arange(first, end, device=q.device)
+            mask = _visible(span[-count:], span, reach)
+        out[row : row + 1, :count] = F.scaled_dot_product_attention(
+            _by_head(q[row : row + 1, :count]),
+            _by_head(keys[slot : slot + 1, first:end]),
+            _by_head(values[slot : slot + 1, first:end]),
+            attn_mask=mask,
+            scale=factor,
+        ).transpose(1, 2)
+    return keys, values, out

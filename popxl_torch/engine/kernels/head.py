@@ -1,0 +1,113 @@
+"""What a cross-entropy needs from `x @ weight.T + bias`, a chunk of classes at a time.
+
+Only labelled rows are computed. Logits are kept for the backward pass up to a budget, and
+computed again beyond it.
+"""
+
+from typing import Iterator, Optional, Tuple
+
+import torch
+from torch import Tensor
+
+from .matmul import add_product, computable, matmul
+
+KEPT_LOGITS = 1 << 26
+CHUNK_LOGITS = 1 << 20
+_NEVER = -1e30  # the log of zero, kept finite for a shard that holds only padding
+
+
+class _Chunks:
+    def __init__(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        first_class: Tensor,
+        bias: Optional[Tensor],
+        classes: int,
+    ) -> None:
+        self.rows = (labels >= 0).nonzero().flatten()
+        self.x = computable(x[self.rows])
+        self._weight, self._bias = weight, bias
+        self._labels = labels[self.rows].long() - first_class
+        self._real = min(len(weight), classes - int(first_class)) if len(self.rows) else 0
+
+    def __iter__(self) -> Iterator[slice]:
+        width = max(64, CHUNK_LOGITS // max(1, len(self.rows)) // 64 * 64)
+        return (slice(at, min(at + width, self._real)) for at in range(0, self._real, width))
+
+    def logits(self, chunk: slice) -> Tensor:
+        bias = None if self._bias is None else self._bias[chunk]
+        return matmul(self.x, self._weight[chunk].T, bias, self._weight.dtype)
+
+    def place_in(self, kept: Tensor, chunk: slice) -> Optional[Tensor]:
+        count = len(self.rows)
+        fits = chunk.stop * count <= len(kept)
+        return kept[chunk.start * count : chunk.stop * count].view(count, -1) if fits else None
+
+    def labelled(self, chunk: slice) -> Tuple[Tensor, Tensor]:
+        """The rows whose label lies in the chunk, and those labels' columns."""
+        rows = ((self._labels >= chunk.start) & (self._labels < chunk.stop)).nonzero().flatten()
+        return rows, self._labels[rows] - chunk.start
+
+
+def statistics(
+    x: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    first_class: Tensor,
+    bias: Optional[Tensor] = None,
+    *,
+    classes: int,
+    keep: int,
+) -> Tuple[Tensor, Tensor, Tensor]:
+    """Each row's log-sum-exp and its label's logit, both 0 without a label, and kept logits."""
+    chunks = _Chunks(x, weight, labels, first_class, bias, classes)
+    kept = x.new_empty(keep)
+    results = x.new_zeros((2, len(x)), dtype=torch.float32)
+    total, picked = results.new_full(chunks.rows.shape, _NEVER), results.new_zeros(len(chunks.rows))
+    for chunk in chunks:
+        logits, place = chunks.logits(chunk), chunks.place_in(kept, chunk)
+        if place is not None:
+            place.copy_(logits)
+        logits = logits.float()
+        rows, columns = chunks.labelled(chunk)
+        picked[rows] = logits[rows, columns]
+        top = logits.amax(1)
+        total = total.logaddexp(logits.sub_(top[:, None]).exp_().sum(1).log_().add_(top))
+    results[0, chunks.rows], results[1, chunks.rows] = total, picked
+    return results[0].clone(), results[1].clone(), kept
+
+
+def add_gradients(
+    weight_total: Tensor,
+    total_grad: Tensor,
+    picked_grad: Tensor,
+    total: Tensor,
+    kept: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    first_class: Tensor,
+    bias: Optional[Tensor] = None,
+    *,
+    classes: int,
+) -> Tuple[Tensor, Tensor, Tensor]:
+    """Add the weight's gradient to `weight_total`. Also returns those of `x` and of a bias."""
+    chunks = _Chunks(x, weight, labels, first_class, bias, classes)
+    total, total_grad, picked_grad = (t[chunks.rows] for t in (total, total_grad, picked_grad))
+    rows_grad = torch.zeros_like(chunks.x, dtype=torch.float32)
+    bias_grad = weight.new_zeros(len(weight))
+    for chunk in chunks:
+        place = chunks.place_in(kept, chunk)
+        logits = chunks.logits(chunk) if place is None else place
+        grad = (logits - total[:, None]).exp_().mul_(total_grad[:, None])
+        rows, columns = chunks.labelled(chunk)
+        grad[rows, columns] += picked_grad[rows]
+        if bias is not None:
+            bias_grad[chunk] = grad.sum(0)
+        grad = grad.to(chunks.x.dtype)
+        add_product(rows_grad, grad, weight[chunk])
+        add_product(weight_total[chunk], grad.T, chunks.x)
+    x_grad = x.new_zeros(x.shape).index_copy_(0, chunks.rows, rows_grad.to(x.dtype))
+    return weight_total, x_grad, bias_grad

@@ -1,0 +1,78 @@
+"""Fast mode's own ops. Only these use data-dependent shapes inside."""
+
+from typing import Any, List, Optional, Tuple
+
+import torch
+from torch import Tensor
+
+from .. import dtypes
+from ..graph import Flow, Node, Op, Spec, Value
+from ..kernels import adamw, attention, head
+
+
+def _attention_specs(q: Spec, *others: Spec) -> List[Spec]:
+    batch, length, heads, _ = q.shape
+    return [q, Spec((batch, heads, length), dtypes.float32)]
+
+
+_ATTENTION_GRADIENTS = Op(
+    "attention_gradients",
+    attention.attend_backward,
+    Flow.REFUSED,
+    lambda grad, *others: [grad] * 3,
+    fast_only=True,
+)
+ATTENTION = Op(
+    "attention",
+    attention.attend,
+    lambda tape, node, grad, _: tape(_ATTENTION_GRADIENTS, grad, *node.outputs, *node.inputs),
+    _attention_specs,
+    fast_only=True,
+)
+CACHED_ATTENTION = Op(
+    "cached_attention",
+    attention.attend_cached,
+    Flow.REFUSED,
+    lambda *operands: operands[:3],
+    mutates=2,
+    fast_only=True,
+)
+
+
+def _head_gradients(*operands: Tensor, classes: int) -> Tuple[Tensor, ...]:
+    weight = operands[5]
+    zeros = weight.new_zeros(weight.shape, dtype=torch.float32)
+    weight_grad, *others = head.add_gradients(zeros, *operands, classes=classes)
+    return (weight_grad.to(weight.dtype), *others)
+
+
+def _head_gradient_specs(*operands: Spec, classes: int) -> List[Spec]:
+    x, weight = operands[4:6]
+    return [weight, x, Spec(weight.shape[:1], weight.dtype)]
+
+
+def _head_gradient(tape: Any, node: Node, *grads: Value) -> List[Optional[Value]]:
+    total, _, kept = node.outputs
+    weight_grad, x_grad, bias_grad = tape(
+        _HEAD_GRADIENTS, *grads[:2], total, kept, *node.inputs, classes=node.attrs["classes"]
+    )
+    return [x_grad, weight_grad, None, None, bias_grad]
+
+
+def _head_specs(x: Spec, *others: Spec, classes: int, keep: int) -> List[Spec]:
+    return [Spec(x.shape[:1], dtypes.float32)] * 2 + [Spec((keep,), x.dtype)]
+
+
+_HEAD_GRADIENTS = Op(
+    "head_gradients",
+    _head_gradients,
+    Flow.REFUSED,
+    _head_gradient_specs,
+    adds_into=head.add_gradients,
+    fast_only=True,
+)
+HEAD = Op("head_statistics", head.statistics, _head_gradient, _head_specs, fast_only=True)
+
+ADAMW = Op(
+    "adamw", adamw.step, infer=lambda *operands, **attrs: operands[:4], mutates=4, fast_only=True
+)
