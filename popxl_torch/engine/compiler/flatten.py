@@ -10,7 +10,7 @@ import torch
 from .. import dtypes
 from ..graph import Alias, Graph, Node, Op, Spec, Value
 from ..ops import control
-from ..ops.elementwise import DETACH, IDENTITY, UNSIGNED_MASKS, WRAP
+from ..ops.elementwise import CAST, DETACH, IDENTITY, UNSIGNED_MASKS, WRAP
 from ..ops.shaping import undo_view
 from ..ops.updates import ASSIGN
 from ..state import Variable
@@ -83,7 +83,8 @@ class _Frame:
                     self.write(value, register)
 
     def _results(self, node: Node, operands: List[Register]) -> List[Register]:
-        if node.op in (IDENTITY, DETACH):
+        unchanged = node.op is CAST and node.inputs[0].dtype is node.outputs[0].dtype
+        if unchanged or node.op in (IDENTITY, DETACH):
             return operands
         if node.op is ASSIGN and operands[0].spec == operands[1].spec:
             return operands[1:]

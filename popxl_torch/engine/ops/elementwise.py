@@ -88,10 +88,9 @@ def _cast_gradient(tape: Any, node: Node, grad: Value) -> List[Optional[Value]]:
 
 CAST = Op(
     "cast",
-    lambda t, to: t.to(to.storage),
+    lambda t, to: t.to(to.storage, copy=True),
     _cast_gradient,
     lambda t, to: [replace(t, dtype=to)],
-    Result.VIEW,
 )
 IDENTITY = Op("identity", lambda t: t, lambda tape, node, grad: (grad,), like_first, Result.VIEW)
 DETACH = Op("detach", lambda t: t, Flow.STOPS, like_first, Result.VIEW)
