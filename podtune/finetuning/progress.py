@@ -18,7 +18,7 @@ class StepProgress:
         self._bar = Progress(
             TextColumn("Step"),
             MofNCompleteColumn(),
-            BarColumn(bar_width=24),
+            BarColumn(bar_width=16),
             TextColumn("{task.description}"),
             console=stderr,
             redirect_stdout=False,

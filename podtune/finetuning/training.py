@@ -12,7 +12,7 @@ from podtune.finetuning.progress import StepProgress
 from podtune.finetuning.schedule import learning_rate
 from podtune.programs.training import AdamW, StepResult, TrainingProgram
 
-_LONGEST_STREAK = 25  # Of skipped steps: more than float16 needs to find its loss scale.
+_LONGEST_STREAK = 25  # So many skipped steps in a row blame the weights, not one odd batch.
 
 
 def train(plan: Plan) -> List[StepResult]:
