@@ -18,7 +18,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	PYTHONPATH=popxl_torch/api $(BIN)/lint-imports
+	PYTHONPATH=popxl_torch/api $(BIN)/lint-imports --no-logo
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 NEW_TOKENS = 20
 CPU = {"device": "cpu", "precision": "float32"}
-DIARY = " ".join(f"On day {day} the keeper counted {7 * day % 31} ships." for day in range(1, 26))
+DIARY = " ".join(f"On day {day} the keeper counted {7 * day % 31} ships." for day in range(1, 29))
 
 
 @pytest.fixture(scope="module")
