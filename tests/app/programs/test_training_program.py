@@ -143,7 +143,7 @@ def test_an_overflowing_loss_scale_is_lowered_and_the_batch_is_not_lost(monkeypa
 def test_a_step_that_is_not_finite_leaves_no_trace(name):
     model = tiny_models.build("gpt_neo")
     with torch.no_grad():
-        model.transformer.wpe.weight[LENGTH] = float("inf")
+        model.transformer.wpe.weight[LENGTH] = 3e38  # overflows in the first norm
     poisoned, _ = random_batch(9)
     poisoned.positions[0, 0] = LENGTH
     expected, expected_weights = train(model, 2, device=name)

@@ -1,0 +1,104 @@
+"""Each fused op against its plain PopXL form, by every route that the engine may take."""
+
+import numpy as np
+import popxl
+import popxl_addons as addons
+import pytest
+import torch
+from popxl import ops
+
+from modelling import kernels
+from popxl_torch import fast
+from popxl_torch.engine.kernels import adamw, attention, head, matmul
+
+
+@pytest.fixture(params=["private ops", "public fallbacks"], autouse=True)
+def route(request, monkeypatch):
+    private = request.param == "private ops"
+    monkeypatch.setattr(
+        matmul, "prefers_onednn", lambda: private and matmul.has_onednn(torch.float32)
+    )
+    if not private:
+        monkeypatch.setattr(attention, "has_flash_backward", lambda: False)
+        monkeypatch.setattr(adamw, "has_fused_kernel", lambda: False)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape)
+
+
+def assert_forms_agree(build, *arrays, differentiate=0):
+    """`build(fused, *tensors)` returns tensors. Also compares the leading inputs' gradients."""
+    results = []
+    for fused in (False, True):
+        ir = popxl.Ir()
+        with ir.main_graph, popxl.in_sequence():
+            inputs = [popxl.variable(array) for array in arrays]
+            graph = ir.create_graph(build, fused, *inputs)
+            call = ops.call_with_info(graph, *inputs)
+            outputs = list(call.outputs)
+            if differentiate:
+                upstream = [popxl.constant(normal(*t.shape, seed=9)) for t in outputs]
+                info = popxl.transforms.autodiff(graph, grads_required=graph.inputs[:differentiate])
+                outputs += ops.call(info.graph, *upstream, inputs_dict=info.inputs_dict(call))
+            streams = [addons.host_store(t) for t in outputs]
+        with popxl.Session(ir, fast.Device() if fused else "ipu_model") as session:
+            found = session.run()
+        results.append([found[stream] for stream in streams])
+    for plain, fused in zip(*results):
+        assert np.isfinite(plain).all()
+        np.testing.assert_allclose(fused, plain, atol=2e-5)
+
+
+@pytest.mark.parametrize("length, window", [(9, 100), (9, 3), (9, 1), (600, 70)])
+def test_attention(length, window):
+    segments = np.array([[1] * 4 + [2] * 3 + [0] * (length - 7), [1] * length])
+    qkv = [normal(2, length, 3, 4, seed=seed) for seed in range(3)]
+
+    def build(fused, *inputs):
+        return kernels.attention(inputs[:3], *inputs[3:], dropout=None, fused=fused)
+
+    assert_forms_agree(build, *qkv, segments, window, 0.7, differentiate=3)
+
+
+@pytest.mark.parametrize("window", [100, 2])
+@pytest.mark.parametrize("positions", [[[2, 3, 4], [0, 1, -1]], [[5], [0]], [[3], [-1]]], ids=str)
+def test_cached_attention(positions, window):
+    positions = np.array(positions)
+    qkv = [normal(*positions.shape, 3, 4, seed=seed) for seed in range(3)]
+    cache = [normal(3, 8, 3, 4, seed=seed) for seed in range(2)]
+
+    def build(fused, *inputs):
+        out = kernels.cached_attention(inputs[:3], inputs[3:5], *inputs[5:], fused)
+        real = popxl.constant((positions >= 0)[..., None, None], out.dtype)
+        return [out * real, *(written[:, :7] for written in inputs[3:5])]
+
+    assert_forms_agree(build, *qkv, *cache, [2, 0], positions, window, 0.7)
+
+
+@pytest.mark.parametrize("kept", [0, 1000, 10**6], ids="keeping {} logits".format)
+@pytest.mark.parametrize(
+    "labels", [[3, -1, 100, 163, 164, 289, -1], [-1] * 7], ids=["some", "none"]
+)
+def test_head_statistics(labels, kept, monkeypatch):
+    monkeypatch.setattr(head, "KEPT_LOGITS", kept)
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 1)
+
+    def build(fused, *inputs):
+        supervised = popxl.constant(np.array(labels) >= 0, popxl.float32)
+        return [t * supervised for t in kernels.head_statistics(*inputs, 290, fused)]
+
+    assert_forms_agree(
+        build, normal(7, 5), normal(200, 5), normal(200), labels, 100, differentiate=3
+    )
+
+
+@pytest.mark.parametrize("decay", [0.0, 0.1])
+def test_adamw(decay):
+    weight, gradient, first, second = (normal(5, 7, seed=seed) for seed in range(4))
+
+    def build(fused, *inputs):
+        kernels.adamw(inputs[:4], *inputs[4:], (0.8, 0.99), 1e-3, decay, fused)
+        return inputs[:4]
+
+    assert_forms_agree(build, weight, gradient, first, second**2, 0.1, 3.0, 8.0)

@@ -1,0 +1,259 @@
+"""Each layer's outputs, gradients and weight mappings against Transformers."""
+
+import functools
+
+import numpy as np
+import popxl
+import pytest
+import tiny_models
+import torch
+import torch.nn.functional as F
+from harness import run_layer
+from transformers import GPTNeoConfig
+from transformers.models.gpt_neo.modeling_gpt_neo import GPTNeoMLP
+
+from modelling import (
+    GPTJConfig,
+    GPTJDecoderBlockTP,
+    GPTJEmbeddingsTP,
+    GPTJFeedForwardTP,
+    GPTJLMHeadModelTP,
+    GPTJModelTP,
+    GPTJSelfAttentionTP,
+    checkpoint_shapes,
+)
+
+BATCH, LENGTH = 2, 13  # longer than GPT-Neo's window
+IDS = np.random.default_rng(0).integers(257, size=(BATCH, LENGTH))
+IDS[0, :2] = 0, 256
+POSITIONS = np.tile(np.arange(LENGTH), (BATCH, 1))
+
+each_family = pytest.mark.parametrize("family", tiny_models.FAMILIES)
+each_tp = pytest.mark.parametrize("tp", [1, 2, 3, 4])
+
+
+def config_for(model, tp, device):
+    return GPTJConfig.from_hf(model.config, tensor_parallel=tp, fused=device != "ipu_model")
+
+
+def call_in_place(model, module):
+    """What Transformers passes to one of its modules, and a function that calls it so again."""
+    seen = []
+    hook = module.register_forward_pre_hook(lambda _, *given: seen.append(given), with_kwargs=True)
+    model(torch.tensor(IDS), use_cache=False)
+    hook.remove()
+    args, kwargs = seen[0]
+    x = args[0] if args else kwargs.pop("hidden_states")
+
+    def call(x):
+        y = module(x, *args[1:], **kwargs)
+        return y[0] if isinstance(y, tuple) else y
+
+    return x.detach(), call
+
+
+def compare(layer, device, module, reference, x, **others):
+    """`reference(x)` is Transformers' result, from the parameters of `module`."""
+    config, kind = layer.config, type(layer)
+    leaf = torch.as_tensor(x).clone().requires_grad_(isinstance(x, torch.Tensor))
+    expected = reference(leaf)
+    expected = expected.flatten(0, 1) if expected.dim() == 3 else expected
+    upstream = (
+        torch.randn(expected.shape, generator=torch.Generator().manual_seed(1)) / BATCH / LENGTH
+    )
+    expected.backward(upstream)
+
+    mapping = functools.partial(kind.hf_mapping, config, module=module)
+    flat = x.flatten(0, 1) if leaf.requires_grad else x
+    outcome = run_layer(layer, device, mapping, flat, upstream, **others)
+
+    close = functools.partial(np.testing.assert_allclose, atol=1e-4, rtol=0)
+    for replica, output in enumerate(outcome.outputs):
+        close(output, expected.detach())
+        if leaf.requires_grad:
+            close(outcome.input_gradients[replica], leaf.grad.flatten(0, 1))
+    used = {name: p for name, p in module.named_parameters() if p.grad is not None}
+    gradients = {name: parameter.grad for name, parameter in used.items()}
+    torch.testing.assert_close(kind.to_hf(config, outcome.gradients), gradients, atol=1e-4, rtol=0)
+    torch.testing.assert_close(kind.to_hf(config, outcome.weights), used, atol=0, rtol=0)
+
+
+@each_family
+@each_tp
+def test_feed_forward(family, tp, device):
+    model = tiny_models.build(family)
+    mlp = model.transformer.h[0].mlp
+    x, call = call_in_place(model, mlp)
+    compare(GPTJFeedForwardTP(config_for(model, tp, device)), device, mlp, call, x)
+
+
+@each_family
+@each_tp
+def test_attention(family, tp, device):
+    model = tiny_models.build(family)
+    attention = model.transformer.h[0].attn
+    x, call = call_in_place(model, attention)
+    layer = GPTJSelfAttentionTP(config_for(model, tp, device))
+    compare(layer, device, attention, call, x, positions=POSITIONS)
+
+
+@each_family
+@each_tp
+def test_block(family, tp, device):
+    model = tiny_models.build(family)
+    config, block = config_for(model, tp, device), model.transformer.h[1]
+    x, call = call_in_place(model, block)
+    window = {"window": config.windows[1]} if config.windows else {}
+    compare(GPTJDecoderBlockTP(config), device, block, call, x, positions=POSITIONS, **window)
+
+
+@each_family
+@each_tp
+def test_embeddings(family, tp, device):
+    model = tiny_models.build(family)
+    body = model.transformer
+
+    def reference(ids):
+        return body.wte(ids) + (body.wpe(torch.tensor(POSITIONS)) if family == "gpt_neo" else 0)
+
+    compare(GPTJEmbeddingsTP(config_for(model, tp, device)), device, body, reference, IDS)
+
+
+@each_family
+@each_tp
+def test_model(family, tp, device):
+    model = tiny_models.build(family)
+    layer, body = GPTJModelTP(config_for(model, tp, device)), model.transformer
+    compare(layer, device, body, lambda ids: body(ids).last_hidden_state, IDS)
+
+
+@each_family
+@each_tp
+def test_logits(family, tp, device):
+    model = tiny_models.build(family)
+    layer = GPTJLMHeadModelTP(config_for(model, tp, device))
+    compare(layer, device, model, lambda ids: model(ids).logits, IDS)
+
+
+def compare_losses(model, tp, device, ids):
+    labels = np.where(ids % 3 == 1, -100, np.roll(ids, -1))
+
+    def reference(ids):
+        logits = model(ids).logits.flatten(0, 1)
+        return F.cross_entropy(logits, torch.tensor(labels).flatten(), reduction="none")
+
+    layer = GPTJLMHeadModelTP(config_for(model, tp, device))
+    compare(layer, device, model, reference, ids, labels=labels)
+
+
+@each_family
+@each_tp
+def test_losses(family, tp, device):
+    compare_losses(tiny_models.build(family), tp, device, IDS)
+
+
+def test_a_shard_may_hold_only_padding(device):
+    model = tiny_models.build("gptj", vocab_size=5, n_inner=5, bos_token_id=0, eos_token_id=0)
+    compare_losses(model, 4, device, IDS % 5)
+
+
+@pytest.mark.parametrize(
+    "family, options",
+    [
+        ("gptj", {"tie_word_embeddings": True, "activation_function": "gelu", "rotary_dim": 8}),
+        ("gptj", {"activation_function": "silu", "layer_norm_epsilon": 0.1}),
+        ("gpt_neo", {"tie_word_embeddings": False, "activation_function": "relu"}),
+        ("gpt_neo", {"activation_function": "gelu_fast", "intermediate_size": 50}),
+    ],
+    ids=str,
+)
+def test_config_options_are_honoured(family, options, device):
+    compare_losses(tiny_models.build(family, **options), 2, device, IDS)
+
+
+@each_family
+def test_checkpoint_shapes_are_those_of_transformers(family):
+    model = tiny_models.build(family)
+    expected = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    assert checkpoint_shapes(GPTJConfig.from_hf(model.config, 3)) == expected
+
+
+@each_tp
+def test_feed_forward_from_finetuneanon_with_a_size_of_its_own(tp, device):
+    torch.manual_seed(0)
+    mlp = GPTNeoMLP(50, GPTNeoConfig(hidden_size=32)).eval()
+    config = config_for(tiny_models.build("gptj"), tp, device)
+    x = torch.randn(7, 32)
+    mapping = functools.partial(GPTJFeedForwardTP.finetuneanon_mapping, config, module=mlp)
+    outcome = run_layer(GPTJFeedForwardTP(config, ff_size=50), device, mapping, x)
+    assert set(outcome.weights) == {
+        "intermediate.weight",
+        "intermediate.bias",
+        "output.weight",
+        "bias",
+    }
+    np.testing.assert_allclose(outcome.outputs[-1], mlp(x).detach(), atol=1e-5)
+
+    official = {
+        k.replace("c_fc", "fc_in").replace("c_proj", "fc_out"): v
+        for k, v in mlp.state_dict().items()
+    }
+    exported = GPTJFeedForwardTP.to_hf(config, outcome.weights, official)
+    torch.testing.assert_close(exported, official, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "kind, prefix",
+    [
+        (GPTJSelfAttentionTP, "transformer.h.0.attn."),
+        (GPTJDecoderBlockTP, "transformer.h.0."),
+        (GPTJEmbeddingsTP, "transformer."),
+        (GPTJModelTP, "transformer."),
+        (GPTJLMHeadModelTP, ""),
+    ],
+)
+def test_finetuneanon_names_give_the_same_weights(kind, prefix):
+    model = tiny_models.build("gptj")
+    official, fork = {}, {}
+    for name, tensor in model.state_dict().items():
+        renamed = name.replace("attn.", "attn.attention.").replace("fc_in", "c_fc")
+        if name.startswith(prefix):
+            official[name[len(prefix) :]] = tensor
+            fork[renamed.replace("fc_out", "c_proj")[len(prefix) :]] = tensor
+    config = GPTJConfig.from_hf(model.config, tensor_parallel=2)
+    takes_ids = "h.0" not in prefix
+    with popxl.Ir(2).main_graph:
+        x = popxl.constant(IDS if takes_ids else np.zeros((4, 32)))
+        variables = kind(config).create_graph(x)[0].init()
+    expected = kind.hf_mapping(config, variables, official)
+    found = kind.finetuneanon_mapping(config, variables, fork)
+    assert found.keys() == expected.keys() == set(variables.values_flat())
+    for variable, array in expected.items():
+        np.testing.assert_array_equal(found[variable], array)
+
+
+def test_a_missing_or_misshapen_tensor_is_named():
+    model = tiny_models.build("gptj")
+    config, state = GPTJConfig.from_hf(model.config, 2), model.transformer.h[0].mlp.state_dict()
+    with popxl.Ir(2).main_graph:
+        variables = (
+            GPTJFeedForwardTP(config).create_graph(popxl.constant(np.zeros((4, 32))))[0].init()
+        )
+    with pytest.raises(ValueError, match=r"no c_fc\.weight"):
+        GPTJFeedForwardTP.finetuneanon_mapping(config, variables, state)
+    with pytest.raises(ValueError, match=r"fc_out\.weight does not fit"):
+        GPTJFeedForwardTP.hf_mapping(
+            config, variables, {**state, "fc_out.weight": torch.zeros(3, 3)}
+        )
+
+
+@pytest.mark.parametrize("family, pairs", [("gptj", 1), ("gpt_neo", 2)])
+def test_a_block_reduces_once_for_each_split_region(family, pairs):
+    config = GPTJConfig.from_hf(tiny_models.build(family).config, 2)
+    with popxl.Ir(2).main_graph:
+        _, graph = GPTJDecoderBlockTP(config).create_graph(popxl.constant(np.zeros((4, 32))))
+    names = [node.op.name for node in graph.graph._core.nodes if "reduce" in node.op.name]
+    assert names == pairs * [
+        "replicated_all_reduce_identical_inputs",
+        "replicated_all_reduce_identical_grad_inputs",
+    ]
