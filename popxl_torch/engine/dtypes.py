@@ -1,16 +1,16 @@
 """Element types, and how each is held on the host and in PyTorch."""
 
 import builtins
-from typing import Any, Dict
+from typing import Any, ClassVar, Dict
 
 import numpy as np
 import torch
 
 
-class dtype:  # noqa: N801 - PopXL's name
+class dtype:
     """An element type. Instances are singletons."""
 
-    _by_name: Dict[str, "dtype"] = {}
+    _by_name: ClassVar[Dict[str, "dtype"]] = {}
 
     def __init__(self, name: str, storage: torch.dtype, host: str = "") -> None:
         self.name = name
@@ -72,7 +72,7 @@ class dtype:  # noqa: N801 - PopXL's name
         return self.name
 
 
-bool = dtype("bool", torch.bool)  # noqa: A001
+bool = dtype("bool", torch.bool)
 int8 = dtype("int8", torch.int8)
 int16 = dtype("int16", torch.int16)
 int32 = dtype("int32", torch.int32)
@@ -109,6 +109,12 @@ def to_host(tensor: torch.Tensor, element: dtype) -> np.ndarray:
     """A tensor as a host array, which may share its memory."""
     tensor = tensor.float() if element is bfloat16 else tensor
     return tensor.cpu().numpy().astype(element.as_numpy(), copy=False)
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor in a floating-point type, of 32 bits or more, that holds its values."""
+    least = torch.float32 if tensor.is_floating_point() else torch.float64
+    return tensor.to(torch.promote_types(tensor.dtype, least))
 
 
 def poison(element: dtype) -> torch.Tensor:

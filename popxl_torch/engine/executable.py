@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .compiler import emit, flatten, layouts, ownership, replicas, rewrite
-from .graph import Graph, Shape
+from .graph import Graph
 from .kernels.allocator import keep_freed_memory
 from .ops.shaping import PAD_FLAT
 from .state import Stream, Variable
@@ -62,7 +62,7 @@ class Executable:
         for group in range(variable.grouping.count):
             data = data_of(group)
             for replica in leaders.intersection(variable.grouping.members(group)):
-                piece = _slice_of(data, variable, replica) if variable.shards > 1 else data
+                piece = _slice_of(data, variable, replica)
                 self._resources[variable.buffer, replica].write(variable.entry, piece)
 
     def read(self, variable: Variable, replica: int) -> Tensor:
@@ -71,12 +71,13 @@ class Executable:
         holders = variable.grouping.peers(replica)[first : first + variable.shards]
         pieces = [self._resources[variable.buffer, at].read(variable.entry) for at in holders]
         if variable.shards == 1:
-            return pieces[0]
-        whole: Shape = variable.buffer.spec.meta_shape
-        return torch.cat(pieces)[: math.prod(whole)].view(whole)
+            return pieces[0].reshape(variable.shape)
+        return torch.cat(pieces)[: math.prod(variable.shape)].view(variable.shape)
 
 
 def _slice_of(data: Tensor, variable: Variable, replica: int) -> Tensor:
+    if variable.shards == 1:
+        return data.reshape(variable.buffer.spec.shape)
     (size,) = variable.buffer.spec.shape
     if not any(data.stride()) and data.numel() == size * variable.shards:
         return data[(0,) * data.dim()].expand(size)

@@ -1,7 +1,7 @@
 """Reverse-mode differentiation: from a graph to a separate graph of its gradients."""
 
-from dataclasses import dataclass
-from typing import Any, Dict, List, Optional, Sequence, Set, Tuple
+from dataclasses import dataclass, replace
+from typing import Any, Dict, FrozenSet, List, Optional, Sequence, Set, Tuple
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ class Derivative:
     graph: Graph
     inputs: List[Connection]
     outputs: List[Value]
+    skipped: FrozenSet[Value] = frozenset()  # a callee's inputs whose gradients no call needed
 
 
 def differentiate(
@@ -151,7 +152,7 @@ class _Tape:
 
     def _through_call(self, call: Node) -> Sequence[Optional[Value]]:
         (callee,) = call.callees
-        derivative = self._known.get(callee) or self._differentiate_callee(call)
+        derivative = self._derivative_of(callee)
         results = list(zip(callee.outputs, call.outputs))
         outside = {**dict(results), **dict(zip(callee.inputs, call.inputs))}
         arguments = []
@@ -166,18 +167,20 @@ class _Tape:
         found = dict(zip(derivative.outputs, outputs))
         return [found.get(value) for value in callee.inputs]
 
-    def _differentiate_callee(self, call: Node) -> Derivative:
-        """One gradient graph serves every call here, so it covers what any of them needs."""
-        (callee,) = call.callees
+    def _derivative_of(self, callee: Graph) -> Derivative:
+        """One gradient graph serves every call, so it is rebuilt if those here need more of it."""
         calls = [node for node in self._forward.nodes if node in callee.calls]
+        pairs = (pair for call in calls for pair in zip(callee.inputs, call.inputs))
+        needed = {inner for inner, outer in pairs if outer in self._active}
+        known = self._known.get(callee)
+        if known and not needed & known.skipped:
+            return known
+        skipped = (known.skipped if known else frozenset(callee.inputs)) - needed
         provided = [value for value in callee.outputs if value.dtype.is_floating_point]
-        required = [
-            value
-            for index, value in enumerate(callee.inputs)
-            if any(node.inputs[index] in self._active for node in calls)
-        ]
+        required = [value for value in callee.inputs if value not in skipped]
         tape = _Tape(callee, provided, required, self._known)
-        self._known[callee] = tape.finish([value for value in required if value in tape.gradients])
+        derivative = tape.finish([value for value in required if value in tape.gradients])
+        self._known[callee] = replace(derivative, skipped=skipped)
         return self._known[callee]
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import List, Optional, Tuple
 
-from .graph import Spec, Value
+from .graph import Shape, Spec, Value
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Buffer:
 class Variable:
     """A slot that the host reads and writes. An on-device variable has a buffer to itself."""
 
+    shape: Shape  # of one group's data
     buffer: Buffer
     entry: int
     grouping: Grouping  # the replicas of a group start with the same data

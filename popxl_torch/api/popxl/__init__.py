@@ -8,8 +8,15 @@ from ._variables import (
     replica_sharded_variable,
     variable,
 )
-from .context import get_current_graph, get_ir, get_main_graph
-from .context import in_sequence, io_tiles, ipu, name_scope
+from .context import (
+    get_current_graph,
+    get_ir,
+    get_main_graph,
+    in_sequence,
+    io_tiles,
+    ipu,
+    name_scope,
+)
 from .dtypes import (
     bool,
     complex64,

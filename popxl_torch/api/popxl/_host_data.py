@@ -53,6 +53,16 @@ def checked(variable: Any, data: Any) -> np.ndarray:
     return np.asarray(data)
 
 
+def host_copy(variable: Variable) -> np.ndarray:
+    """The array that downloads fill, holding the initial data. A memmap is its own."""
+    initial, grouping = variable._initial, variable.replica_grouping
+    if not _reads_all_replicas(variable):
+        return initial if isinstance(initial, np.memmap) else initial.copy()
+    if isinstance(initial, np.memmap):
+        raise NotImplementedError(f"The memmap of {variable!r} has no room for all replicas.")
+    return initial.reshape((grouping.num_groups, *variable.shape))[grouping.assignment]
+
+
 def upload(executable: Executable, variable: Variable, array: np.ndarray) -> None:
     grouping = variable._core.grouping
     rows = array if array.ndim > variable.rank else array[None]

@@ -133,7 +133,7 @@ def _handle(
     grouping = grouping or graph.ir.replica_grouping()
     array = _snapshot(data, dtype, downcast, log2_scale=log2_scale, nan_on_overflow=nan_on_overflow)
     spec = Spec(_without_group_axis(array.shape, grouping), dtype or dtypes.dtype.as_dtype(array))
-    core = state.Variable(state.Buffer(spec), 0, grouping._core)
+    core = state.Variable(spec.shape, state.Buffer(spec), 0, grouping._core)
     value = Value(graph._core, spec, _scoped(name))
     return Variable(value, core, array, grouping, retrieval_mode or "one_per_group")
 
@@ -151,12 +151,13 @@ def _sharded(handle: Variable, buffer: RemoteBuffer, offset: int) -> Variable:
         raise ValueError("A variable cannot be sharded over a single replica.")
     if buffer.meta_shape not in ((), handle.shape):
         raise ValueError(f"The buffer holds slices of {buffer.meta_shape}, not of {handle.shape}.")
-    shards = buffer._shards or -(-handle.nelms // math.prod(buffer.tensor_shape))
-    if handle.replica_grouping.group_size % shards:
-        raise ValueError(f"{shards} slices do not divide the group of {handle!r}.")
-    buffer.validate_tensor_matches_buffer(handle, shards)
-    buffer.meta_shape = handle.shape
-    return _bound(handle, buffer, offset, shards)
+    size = handle.replica_grouping.group_size
+    for shards in [buffer._shards] if buffer._shards else range(size, 0, -1):
+        fits = buffer.tensor_shape == (-(-handle.nelms // shards),) and not size % shards
+        if fits and buffer.tensor_dtype is handle.dtype:
+            buffer.meta_shape = handle.shape
+            return _bound(handle, buffer, offset, shards)
+    raise ValueError(f"{size} replicas cannot hold {handle!r} in slices of {buffer._core.spec}.")
 
 
 def _bound(handle: Variable, buffer: RemoteBuffer, offset: int, shards: int) -> Variable:

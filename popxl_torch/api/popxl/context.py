@@ -14,11 +14,11 @@ _Mode = Union[bool, str, None]
 
 class Context:
     def __init__(self) -> None:
-        self._graphs: List["Graph"] = []
+        self._graphs: List[Graph] = []
         self._name_scopes: List[str] = []
         self._mode: _Mode = None
-        self._barrier: Dict["Graph", List[Node]] = {}  # what the next op must follow
-        self._unordered: Dict["Graph", List[Node]] = {}  # ops of the open in_sequence(False)
+        self._barrier: Dict[Graph, List[Node]] = {}  # what the next op must follow
+        self._unordered: Dict[Graph, List[Node]] = {}  # ops of the open in_sequence(False)
 
     @property
     def graph(self) -> "Graph":

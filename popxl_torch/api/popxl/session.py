@@ -4,9 +4,9 @@ import sys
 from typing import Any, Dict, Iterable, List, Mapping, Optional, Union
 
 import numpy as np
+import popart
 import torch
 
-import popart
 from popxl_torch.engine import checks
 from popxl_torch.engine.dtypes import to_host
 from popxl_torch.engine.executable import Executable
@@ -35,7 +35,7 @@ class Session:
     """A device's name means strict mode, and a `popxl_torch.fast.Device` fast mode.
 
     In strict mode variables have host copies, which change only on a download, as in the SDK.
-    Fast mode has none: reads and writes go straight to the replicas.
+    Fast mode has none, memmaps aside: reads and writes go straight to the replicas.
     """
 
     def __init__(
@@ -46,6 +46,9 @@ class Session:
     ) -> None:
         if not ir._nodes():
             raise RuntimeError("The Ir has no ops to run.")
+        for variable in ir._variables:
+            if not 0 <= variable._core.entry < variable._core.buffer.entries:
+                raise ProgramError(f"{variable!r} lies outside the entries of its remote buffer.")
         self._strict = not isinstance(device_desc, _FastDevice)
         if self._strict:
             _check_device(device_desc, ir)
@@ -60,10 +63,15 @@ class Session:
         self._inputs, self._outputs = ir.get_all_h2d_streams(), ir.get_all_d2h_streams()
         self._was_attached_stack: List[bool] = []
         self._attached = self._ran_since_download = False
-        self._host_copies = {variable: variable._initial for variable in ir._variables}
+        self._host_copies = {
+            variable: _host_data.host_copy(variable)
+            for variable in ir._variables
+            if self._strict or isinstance(variable._initial, np.memmap)
+        }
+        self._read_only = [v for v, kept in self._host_copies.items() if not kept.flags.writeable]
         if not self._strict:
-            self._upload()
-            self._host_copies.clear()
+            for variable in ir._variables:
+                _host_data.upload(self._executable, variable, variable._initial)
 
     @property
     def ir(self) -> Ir:
@@ -82,7 +90,7 @@ class Session:
 
     def __exit__(self, exc_type: Any, exc: Any, traceback: Any) -> None:
         if not self._was_attached_stack.pop():
-            if exc_type is None and self._download_on_exit:
+            if exc_type is None and self._download_on_exit and not self._read_only:
                 self.weights_to_host()
             self._attached = False
 
@@ -125,12 +133,10 @@ class Session:
 
     def weights_to_host(self) -> None:
         self._require_attached("weights_to_host")
+        if self._read_only:
+            raise ValueError(f"{self._read_only} cannot be downloaded into read-only memmaps.")
         for variable, kept in self._host_copies.items():
-            data = _host_data.download(self._executable, variable)
-            if kept is variable._initial and not isinstance(kept, np.memmap):
-                self._host_copies[variable] = data
-            else:
-                kept[...] = data
+            kept[...] = _host_data.download(self._executable, variable)
         self._ran_since_download = False
 
     def get_tensor_data(self, tensor: Union[Variable, Constant]) -> np.ndarray:
@@ -138,7 +144,7 @@ class Session:
 
     def get_tensors_data(self, tensors: Iterable[Any]) -> Dict[Any, np.ndarray]:
         """In strict mode the results are the host copies themselves, which downloads change."""
-        if self._attached and self._ran_since_download:
+        if self._strict and self._attached and self._ran_since_download:
             self.weights_to_host()
         return {tensor: self._data_of(tensor) for tensor in tensors}
 
@@ -150,7 +156,7 @@ class Session:
         arrays = {v: _host_data.checked(v, data) for v, data in tensors.items()}
         for variable, array in arrays.items():
             if self._strict:
-                self._host_copies[variable] = array.copy()
+                self._host_copies[variable][...] = array
             else:
                 _host_data.upload(self._executable, variable, array)
         if self._attached:
@@ -161,8 +167,9 @@ class Session:
         return (*(count for count in counts if count > 1), *shape)
 
     def _upload(self) -> None:
-        for variable, array in self._host_copies.items():
-            _host_data.upload(self._executable, variable, array)
+        if self._strict:
+            for variable, array in self._host_copies.items():
+                _host_data.upload(self._executable, variable, array)
 
     def _data_of(self, tensor: Any) -> np.ndarray:
         if not isinstance(tensor, (Variable, Constant)):
@@ -182,7 +189,7 @@ class Session:
 
 
 def _check_device(device: Any, ir: Ir) -> None:
-    if device not in ("cpu", "ipu_model", "ipu_hw"):
+    if not isinstance(device, popart.DeviceInfo) and device not in ("cpu", "ipu_model", "ipu_hw"):
         raise ValueError(f"{device!r} is not a device. Use 'cpu', 'ipu_model' or 'ipu_hw'.")
     if device == "cpu" and ir.replication_factor > 1:
         raise ValueError("The SDK's 'cpu' device has one replica. Use 'ipu_model'.")
@@ -196,6 +203,3 @@ def _check_program(ir: Ir) -> None:
     if ir._pb_ir.getSessionOptions().enableInplaceAmbiguityChecking:
         for graph in ir.main_graph._core.reachable():
             checks.check_order(graph)
-    for variable in ir._variables:
-        if not 0 <= variable._core.entry < variable._core.buffer.entries:
-            raise ProgramError(f"{variable!r} lies outside the entries of its remote buffer.")

@@ -68,6 +68,11 @@ def _operator(name: str, reflected: bool = False) -> Any:
     return apply
 
 
+def _add_in_place(self: "Tensor", other: Any) -> "Tensor":
+    _ops().add_(self, _as_tensor(other, self.dtype))
+    return self
+
+
 class Tensor:
     """Made by ops, `constant`, `variable` and `graph_input`. Compares by identity."""
 
@@ -167,9 +172,7 @@ class Tensor:
     __and__, __rand__ = _operator("logical_and"), _operator("logical_and", reflected=True)
     __or__, __ror__ = _operator("logical_or"), _operator("logical_or", reflected=True)
 
-    def __iadd__(self, other: Any) -> "Tensor":
-        _ops().add_(self, _as_tensor(other, self.dtype))
-        return self
+    __iadd__: Any = _add_in_place
 
     def __pow__(self, exponent: Any) -> "Tensor":
         return _ops().pow(self, exponent)

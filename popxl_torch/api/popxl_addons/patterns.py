@@ -13,4 +13,5 @@ def apply_pre_alias_patterns(ir: popxl.Ir, level: str = "default") -> None:
     if level not in _LEVELS:
         raise ValueError(f"level is one of {_LEVELS}, not {level!r}.")
     if level != "no_patterns":
-        ir._simplified.update(node for graph in ir._graphs for node in graph._core.nodes)
+        graphs = {inner for graph in ir._graphs for inner in graph._core.reachable()}
+        ir._simplified.update(node for graph in graphs for node in graph.nodes)

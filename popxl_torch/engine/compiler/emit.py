@@ -17,7 +17,7 @@ def emit(
     """`resources` holds each buffer's slots and each stream's queue, by replica."""
     writer = _Writer(sharing, resources, device)
     source = "\n".join(["def run():", *_indent(writer.block(program))])
-    exec(compile(source, "<popxl_torch program>", "exec"), writer.namespace)  # noqa: S102
+    exec(compile(source, "<popxl_torch program>", "exec"), writer.namespace)
     return writer.namespace["run"]
 
 

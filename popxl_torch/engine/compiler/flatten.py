@@ -18,7 +18,7 @@ from .program import Block, Register, Step
 
 
 def flatten(main: Graph, variables: Sequence[Variable]) -> Block:
-    """An on-device variable is loaded as the program starts, and stored at the end if it changed."""
+    """An on-device variable is loaded at the start, and stored at the end if it changed."""
     block = Block()
     frame = _Frame(block, constants={})
     first = frame.constant(Spec((), dtypes.int32), torch.tensor(0, dtype=torch.int32))
@@ -91,10 +91,9 @@ class _Frame:
         if node.op is control.CONDITIONAL:
             return self._branch(node, operands)
         if node.callees:
-            once = node.op is control.CALL or node.attrs["count"] == 1
             results, finals = (
                 self._inline(self._block, node.callees[0], operands)
-                if once
+                if node.op is control.CALL
                 else self._loop(node, operands)
             )
             for index in sorted(node.by_ref):
@@ -121,10 +120,14 @@ class _Frame:
         return [frame.read(v) for v in graph.outputs], [frame.read(v) for v in graph.inputs]
 
     def _loop(self, node: Node, operands: List[Register]) -> Tuple[List[Register], List[Register]]:
-        body, count = Block(), len(node.outputs)
+        body, count = Block(), len(node.outputs)  # autodiff may since have added outputs
+        if node.attrs["count"] == 1:
+            outputs, finals = self._inline(self._block, node.callees[0], operands)
+            return outputs[:count], outputs[:count] + finals[count:]
         parameters = [Register(operand.spec) for operand in operands]
         outputs, finals = self._inline(body, node.callees[0], parameters)
-        following = {**{index: finals[index] for index in node.by_ref}, **dict(enumerate(outputs))}
+        following = {index: finals[index] for index in node.by_ref}
+        following.update(enumerate(outputs[:count]))
         carried = [i for i in sorted(following) if following[i] is not parameters[i]]
         body.parameters = [parameters[index] for index in carried]
         body.results = [following[index] for index in carried]

@@ -19,11 +19,8 @@ from .replicas import Sharing
 COPY = Op("copy", lambda t: t.clone(memory_format=torch.contiguous_format))
 
 
-def insert_copies(program: Block, sharing: Sharing, in_place: bool) -> Set[Buffer]:
-    """Returns the buffers whose slots may be overwritten, and so must own their memory."""
-    memory = _Memory(program, sharing, in_place)
-    memory.protect(program, outputs=[], pinned=set())
-    return memory.mutable
+def insert_copies(program: Block, sharing: Sharing, in_place: bool) -> None:
+    _Memory(program, sharing, in_place).protect(program, outputs=[], pinned=set())
 
 
 def _overwritten(step: Step) -> int:
@@ -36,7 +33,7 @@ class _Memory:
         self._roots: Dict[Register, Register] = {}
         self._repeating: Set[Register] = set()
         self._loads: Dict[Register, Step] = {}
-        self.mutable: Set[Buffer] = set()
+        self._mutable: Set[Buffer] = set()  # their slots may be overwritten, so own their memory
         for step in program.walk():
             if step.op is REMOTE_LOAD:
                 self._loads[step.outputs[0]] = step
@@ -46,9 +43,9 @@ class _Memory:
                     self._repeating.update(step.outputs)
             if in_place:
                 sources = map(self._source, step.inputs[: _overwritten(step)])
-                self.mutable.update(buffer for buffer in sources if buffer)
+                self._mutable.update(buffer for buffer in sources if buffer)
         stores = [step for step in program.walk() if step.op is REMOTE_STORE]
-        self.mutable &= {store.attrs["buffer"] for store in stores}
+        self._mutable &= {store.attrs["buffer"] for store in stores}
         self._lent = {self._root(store.inputs[1]) for store in stores if not self._takes(store)}
 
     def _root(self, register: Register) -> Register:
@@ -61,7 +58,7 @@ class _Memory:
 
     def _takes(self, store: Step) -> bool:
         """Whether a store needs memory of its own, or can merely refer to its operand's."""
-        return bool({store.attrs["buffer"], self._source(store.inputs[1])} & self.mutable)
+        return bool({store.attrs["buffer"], self._source(store.inputs[1])} & self._mutable)
 
     def protect(self, block: Block, outputs: List[Register], pinned: Set[Optional[Buffer]]) -> None:
         """The block's results become `outputs`. Loads from `pinned` buffers are live around it."""
@@ -81,7 +78,7 @@ class _Memory:
         def slot_is_free(root: Register, place: int) -> bool:
             buffer = self._source(root)
             rivals = {self._source(other) for other in live_loads(place) if other is not root}
-            if buffer not in self.mutable or buffer in pinned | rivals:
+            if buffer not in self._mutable or buffer in pinned | rivals:
                 return False
             for index in range(born[root] + 1, end):
                 if any(inner.attrs.get("buffer") is buffer for inner in steps[index].walk()):

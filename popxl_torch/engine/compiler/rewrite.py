@@ -64,10 +64,10 @@ def _fuse_block(block: Block, uses: Dict[Register, int]) -> None:
         if step.op is ADD:
             product, bias = step.inputs
             source = sole_source(product, bias)
-            if _is_plain_matmul(source) and source and bias.spec.shape == product.spec.shape[1:]:
-                source.inputs.append(bias)
-            else:
+            is_row = bias.spec.shape == product.spec.shape[1:]
+            if not (source and is_row and _is_plain_matmul(source)):
                 continue
+            source.inputs.append(bias)
         elif step.op is ACCUMULATE:
             total, term = step.inputs
             source = sole_source(term, total)
@@ -85,5 +85,5 @@ def _fuse_block(block: Block, uses: Dict[Register, int]) -> None:
     block.steps = [step for step in block.steps if step not in absorbed]
 
 
-def _is_plain_matmul(step: Optional[Step]) -> bool:
-    return bool(step and step.op is MATMUL and [len(r.spec.shape) for r in step.inputs] == [2, 2])
+def _is_plain_matmul(step: Step) -> bool:
+    return step.op is MATMUL and [len(r.spec.shape) for r in step.inputs] == [2, 2]

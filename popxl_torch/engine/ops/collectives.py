@@ -28,8 +28,8 @@ def _all_reduce(members: List[Tensor], group: Grouping, how: str = "add") -> Ten
     first = members[0]
     if len(members) == 1 and how != "square_add":
         return first.clone()
-    if len(members) > 2 and first.is_floating_point():  # round a long half-precision sum once
-        members = [first.float(), *members[1:]]
+    if how == "mean" or (len(members) > 2 and first.is_floating_point()):  # round only once
+        members = [dtypes.widened(first), *members[1:]]
     if how == "square_add":
         members = [member * member for member in members]
     total = functools.reduce(_COMBINE[how], members)
@@ -79,7 +79,7 @@ OWN_CHUNK = Op(
     lambda t, position, group, axis: _resized(t, axis, t.shape[axis] // group.size),
     Result.VIEW,
 )
-ALL_GATHER = Op(
+ALL_GATHER: Op = Op(
     "replicated_all_gather",
     lambda members, group, axis: torch.cat(members, axis),
     _all_gather_gradient,

@@ -8,12 +8,30 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import dtypes
-from ..graph import Flow, Node, Op, Result, Spec, Value
-from .specs import broadcast_shapes, elementwise, like_first, predicate
+from ..graph import Flow, Node, Op, ProgramError, Result, Spec, Value
+from .specs import broadcast_shapes, elementwise, floating, like_first, predicate
 
 
 def _op(name: str, run: Callable[..., Tensor], gradient: Any = Flow.PYTORCH) -> Op:
     return Op(name, run, gradient, elementwise)
+
+
+def _float_op(name: str, run: Callable[..., Tensor], gradient: Any = Flow.PYTORCH) -> Op:
+    return Op(name, run, gradient, floating)
+
+
+def _increment_mod(t: Tensor, step: float, modulus: float) -> Tensor:
+    return ((dtypes.widened(t) + step) % modulus).to(t.dtype)
+
+
+def _scaled_add(x: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return (a * dtypes.widened(x) + b * dtypes.widened(y)).to(x.dtype)
+
+
+def _scaled_add_specs(x: Spec, y: Spec, a: Spec, b: Spec) -> List[Spec]:
+    if broadcast_shapes(x.shape, y.shape, a.shape, b.shape) != x.shape:
+        raise ProgramError(f"scaled_add gives a result like {x}, unlike {y} times {b}.")
+    return [x]
 
 
 def _divide(a: Tensor, b: Tensor) -> Tensor:
@@ -32,27 +50,25 @@ DIV = _op("div", _divide)
 FMOD = _op("fmod", torch.fmod)
 POW = _op("pow", torch.pow)
 MAXIMUM = _op("maximum", torch.maximum)
-NEGATE = _op("negate", torch.neg, lambda tape, node, grad: (tape(NEGATE, grad),))
+NEGATE: Op = _op("negate", torch.neg, lambda tape, node, grad: (tape(NEGATE, grad),))
 ABS = _op("abs", torch.abs)
 SIGN = _op("sign", torch.sign)
 FLOOR = _op("floor", torch.floor)
 CEIL = _op("ceil", torch.ceil)
-CLIP = _op("clip", lambda t, low, high: t.clamp(low, high).to(t.dtype))
-SQRT = _op("sqrt", torch.sqrt)
-EXP = _op("exp", torch.exp, lambda tape, node, grad: (tape(MUL, grad, node.outputs[0]),))
-LOG = _op("log", torch.log)
-SIN = _op("sin", torch.sin)
-COS = _op("cos", torch.cos)
-TANH = _op("tanh", torch.tanh)
+CLIP = _op("clip", lambda t, low, high: dtypes.widened(t).clamp(low, high).to(t.dtype))
+SQRT = _op("sqrt", lambda t: dtypes.widened(t).sqrt().to(t.dtype))
+EXP = _float_op("exp", torch.exp, lambda tape, node, grad: (tape(MUL, grad, node.outputs[0]),))
+LOG = _float_op("log", torch.log)
+SIN = _float_op("sin", torch.sin)
+COS = _float_op("cos", torch.cos)
+TANH = _float_op("tanh", torch.tanh)
 RELU = _op("relu", torch.relu)
-SWISH = _op("swish", F.silu)
-INCREMENT_MOD = _op(
-    "increment_mod", lambda t, step, modulus: ((t + step) % modulus).to(t.dtype), Flow.STOPS
-)
-SCALED_ADD = Op("scaled_add", lambda x, y, a, b: (a * x + b * y).to(x.dtype), infer=like_first)
+SWISH = _float_op("swish", F.silu)
+INCREMENT_MOD = _op("increment_mod", _increment_mod, Flow.STOPS)
+SCALED_ADD = Op("scaled_add", _scaled_add, infer=_scaled_add_specs)
 
 _GELU_GRADIENT = _op("gelu_gradient", torch.ops.aten.gelu_backward.default, Flow.REFUSED)
-GELU = _op(
+GELU = _float_op(
     "gelu",
     F.gelu,
     lambda tape, node, grad: (tape(_GELU_GRADIENT, grad, node.inputs[0], **node.attrs),),

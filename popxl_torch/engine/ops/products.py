@@ -10,7 +10,7 @@ from ..graph import Node, Op, ProgramError, Spec, Value
 from ..kernels import matmul as kernels
 from .elementwise import CAST, NEGATE
 from .shaping import TRANSPOSE
-from .specs import broadcast_shapes, like_first, require_one_dtype
+from .specs import broadcast_shapes, floating, require_one_dtype
 
 
 def _matmul_specs(a: Spec, b: Spec, to: dtype) -> List[Spec]:
@@ -59,4 +59,4 @@ def _rotate_back(tape: Any, node: Node, grad: Value) -> List[Value]:
 
 
 #: Turns neighbouring pairs of features. `t` is (batch, sequence, heads, features).
-ROTATE = Op("rotary_pos_embed", _rotate, _rotate_back, like_first)
+ROTATE = Op("rotary_pos_embed", _rotate, _rotate_back, floating)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..graph import Op, Spec
-from .specs import like_first
+from .specs import floating, like_first
 
 
 def _hash(high: int, low: int) -> int:
@@ -43,11 +43,11 @@ def _normal(seed: Tensor, spec: Spec, mean: float, std: float) -> Tensor:
 
 
 CHILD_SEED = Op("split_random_seed", _child, infer=like_first)
-DROPOUT = Op(
+DROPOUT: Op = Op(
     "dropout",
     _dropout,
     lambda tape, node, grad: (tape(DROPOUT, grad, node.inputs[1], **node.attrs),),
-    like_first,
+    floating,
 )
-UNIFORM = Op("random_uniform", _uniform, infer=lambda seed, spec, **attrs: [spec])
-NORMAL = Op("random_normal", _normal, infer=lambda seed, spec, **attrs: [spec])
+UNIFORM = Op("random_uniform", _uniform, infer=lambda seed, spec, **attrs: floating(spec))
+NORMAL = Op("random_normal", _normal, infer=lambda seed, spec, **attrs: floating(spec))

@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import dtypes
 from ..graph import Flow, Node, Op, Result, Shape, Spec, Value
 from .shaping import BROADCAST, RESHAPE
-from .specs import like_first
+from .specs import floating, like_first
 
 
 def _reduced(t: Spec, axes: Shape, keepdims: bool) -> List[Spec]:
@@ -57,13 +57,13 @@ SUM_TO = Op(
 )
 
 SOFTMAX = Op(
-    "softmax", lambda t, axis: t.flatten(axis).softmax(-1).view(t.shape), Flow.PYTORCH, like_first
+    "softmax", lambda t, axis: t.flatten(axis).softmax(-1).view(t.shape), Flow.PYTORCH, floating
 )
 GROUP_NORM = Op(
     "group_norm",
     lambda t, weight, bias, groups, eps: F.group_norm(t, groups, weight, bias, eps),
     Flow.PYTORCH,
-    like_first,
+    floating,
 )
 
 
@@ -90,5 +90,5 @@ LAYER_NORM = Op(
     "layer_norm",
     lambda t, weight, bias, eps: torch.layer_norm(t, weight.shape, weight, bias, eps),
     lambda tape, node, grad: tape(_LAYER_NORM_GRADIENTS, grad, *node.inputs[:2], **node.attrs),
-    like_first,
+    floating,
 )

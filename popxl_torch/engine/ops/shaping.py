@@ -76,7 +76,7 @@ def _concat_specs(*pieces: Spec, axis: int) -> List[Spec]:
     return [Spec((*before, sum(piece.shape[axis] for piece in pieces), *after), pieces[0].dtype)]
 
 
-CONCAT = Op(
+CONCAT: Op = Op(
     "concat", lambda *pieces, axis: torch.cat(pieces, axis), _concat_gradient, _concat_specs
 )
 

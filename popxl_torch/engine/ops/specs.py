@@ -38,6 +38,12 @@ def elementwise(*operands: Spec, **attrs: Any) -> List[Spec]:
     return [Spec(shape, operands[0].dtype, meta_shapes.pop() if meta_shapes else ())]
 
 
+def floating(first: Spec, *others: Spec, **attrs: Any) -> List[Spec]:
+    if not first.dtype.is_floating_point:
+        raise ProgramError(f"This op computes in floating point: cast {first} with ops.cast.")
+    return [first]
+
+
 def predicate(*operands: Spec) -> List[Spec]:
     (spec,) = elementwise(*operands)
     return [Spec(spec.shape, dtypes.bool, spec.meta_shape)]

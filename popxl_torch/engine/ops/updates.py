@@ -16,15 +16,14 @@ def _update(name: str, run: Callable[..., Tensor]) -> Op:
 
 def _blend(t: Tensor, x: Tensor, keep: Tensor, take: Tensor, square: bool) -> Tensor:
     # One rounding at the end, however narrow the accumulator is.
-    x = x.float() if x.is_floating_point() else x
-    wide = t.float() if t.is_floating_point() else t
-    return t.copy_(keep * wide + take * (x * x if square else x))
+    x = dtypes.widened(x)
+    return t.copy_(keep * dtypes.widened(t) + take * (x * x if square else x))
 
 
 ACCUMULATE = _update("accumulate", Tensor.add_)
 #: `keep * t + take * x`, or the same with `x` squared.
 BLEND = _update("blend", _blend)
-SCALE = _update("accumulator_scale", lambda t, factor: t.copy_(t * factor))
+SCALE = _update("accumulator_scale", lambda t, factor: t.copy_(dtypes.widened(t) * factor))
 ZERO = _update("accumulator_zero", Tensor.zero_)
 ASSIGN = _update("assign", Tensor.copy_)
 

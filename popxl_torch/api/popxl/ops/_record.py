@@ -1,6 +1,6 @@
 """Adds the engine's ops to the current graph."""
 
-from typing import Any, Iterable, List, Union
+from typing import Any, Iterable, List, Optional, Union
 
 from popxl_torch.engine.graph import Alias, Graph, Node, Op
 
@@ -40,7 +40,7 @@ def overwrite(op: Op, *operands: Tensor, **attrs: Any) -> Tensor:
     return apply(op, *operands, alias=Alias.WRITE, **attrs)
 
 
-def renamed(t: Tensor, name: Union[str, None]) -> Tensor:
+def renamed(t: Tensor, name: Optional[str]) -> Tensor:
     if name:
         del get_current_graph()._tensors[t.name]
         t._value.name = _scoped(name)
@@ -55,5 +55,5 @@ def axis_of(t: Tensor, axis: int) -> int:
     return axis % rank
 
 
-def as_list(items: Union[int, None, Iterable[Any]]) -> List[Any]:
+def as_list(items: Union[int, Iterable[Any], None]) -> List[Any]:
     return list(items) if isinstance(items, Iterable) else [items]

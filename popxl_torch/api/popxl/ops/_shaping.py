@@ -83,7 +83,10 @@ def transpose_(t: Tensor, permutation: Optional[Iterable[int]] = None) -> Tensor
 def split(t: Tensor, splits: Union[int, Sequence[int]], axis: int = 0) -> List[Tensor]:
     """`splits` is the number of equal pieces, or their sizes."""
     axis = axis_of(t, axis)
-    sizes = [t.shape[axis] // splits] * splits if isinstance(splits, int) else list(splits)
+    if isinstance(splits, Iterable):
+        sizes = list(splits)
+    else:
+        sizes = [t.shape[axis] // splits for _ in range(splits)]
     if sum(sizes) != t.shape[axis]:
         raise ValueError(f"Axis {axis} of {t!r} cannot be split into {splits}.")
     return apply_many(engine.SPLIT, t, sizes=sizes, axis=axis)

@@ -35,6 +35,11 @@ def _offset(offset: Union[int, Tensor]) -> Tensor:
     return tensor
 
 
+def _require_fit(buffer: RemoteBuffer, t: Tensor) -> None:
+    if (_local_value(t).shape, t.dtype) != (buffer.tensor_shape, buffer.tensor_dtype):
+        raise ValueError(f"{t!r} does not fit a remote buffer of {buffer._core.spec}.")
+
+
 def remote_load(
     remote_buffer: RemoteBuffer, offset: Union[int, Tensor], name: Optional[str] = None
 ) -> Tensor:
@@ -42,14 +47,12 @@ def remote_load(
 
 
 def remote_load_(remote_buffer: RemoteBuffer, offset: Union[int, Tensor], t: Tensor) -> Tensor:
-    remote_buffer.validate_tensor_matches_buffer(t)
+    _require_fit(remote_buffer, t)
     return overwrite(ASSIGN, t, remote_load(remote_buffer, offset))
 
 
 def remote_store(remote_buffer: RemoteBuffer, offset: Union[int, Tensor], t: Tensor) -> None:
-    if _local_value(t).shape != remote_buffer.tensor_shape:
-        raise ValueError(f"{t!r} does not fit a remote buffer of {remote_buffer._core.spec}.")
-    remote_buffer.validate_tensor_matches_buffer(t)
+    _require_fit(remote_buffer, t)
     apply_many(control.REMOTE_STORE, _offset(offset), t, buffer=remote_buffer._core)
 
 

@@ -88,6 +88,8 @@ def replicated_all_gather(
         output_shape = "meta_shape" if whole else "concat"
     if output_shape not in ("concat", "new_axis", "meta_shape"):
         raise ValueError(f"output_shape cannot be {output_shape!r}.")
+    if output_shape == "new_axis" and axis > 0:
+        raise NotImplementedError(f"A new axis is gathered as axis 0, not as axis {axis}.")
     if output_shape == "new_axis" or not t.shape:
         t, axis = t.reshape((1, *t.shape)), 0
     gathered = apply(engine.ALL_GATHER, t, group=grouping, axis=axis_of(t, max(axis, 0)))

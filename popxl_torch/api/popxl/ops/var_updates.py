@@ -9,6 +9,7 @@ from popxl_torch.engine.ops.indexing import ADD_AT
 from .. import dtypes
 from ..tensor import Tensor, _local_value, constant
 from ._elementwise import add_, cast
+from ._indexing import _require_integers
 from ._record import apply, axis_of, overwrite
 
 _Factor = Union[float, Tensor]
@@ -82,8 +83,12 @@ def sparse_accumulate_(
     W: Optional[Tensor] = None,
 ) -> Tensor:
     """`W` only tells an IPU how to lay `t` out."""
+    axis = axis_of(t, axis)
+    counts = (_require_integers(indices).shape, (indices.nelms,))
+    if _local_value(X).shape not in [t.shape[:axis] + n + t.shape[axis + 1 :] for n in counts]:
+        raise ProgramError(f"{X!r} is not one slice of {t!r} for each of {indices!r}.")
     rows = X if f is None else cast(X, dtypes.float32) * _factor(f)
-    return overwrite(ADD_AT, t, rows, indices, axis=axis_of(t, axis))
+    return overwrite(ADD_AT, t, rows, indices, axis=axis)
 
 
 def copy_var_update_(t: Tensor, X: Tensor) -> Tensor:

@@ -3,9 +3,9 @@
 from typing import Any, Optional, Tuple
 
 import numpy as np
-
 import popxl
 from popxl.ops._record import apply
+
 from popxl_torch.engine.ops.products import ROTATE
 
 

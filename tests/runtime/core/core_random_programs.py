@@ -1,0 +1,285 @@
+"""A small language of programs, with one interpreter that records PopXL and one in NumPy.
+
+Every tensor is a square of small whole numbers, so that all arithmetic is exact. In NumPy it has
+a leading axis of replicas, and views and in-place writes are NumPy's own.
+"""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+import popxl
+from core_programs import store
+from popxl import TensorByRef, ops
+from popxl.ops import collectives, var_updates
+
+REPLICAS, TRANSFERS, SIDE, ENTRIES = 4, 3, 4, 2
+SHAPE = (SIDE, SIDE)
+#: By stride and size.
+GROUPS = {(1, 4): [0, 0, 0, 0], (1, 2): [0, 0, 1, 1], (2, 2): [0, 1, 0, 1], (1, 1): [0, 1, 2, 3]}
+EVERY = np.arange(REPLICAS)
+WEIGHTS = 2  # the buffer that only products read, so that it can be packed
+
+
+class Statement(NamedTuple):
+    name: str
+    a: int = 0  # operands, counted back from the newest tensor
+    b: int = 0
+    n: int = 0  # chooses a slot, a grouping or a count
+    body: tuple = ()
+    otherwise: tuple = ()
+
+
+def _flip(t):
+    return t.swapaxes(1, 2)
+
+
+def _set(t, value):
+    t[...] = value
+    return t
+
+
+def _with_row(t, source):
+    t[:, 1] = source[:, 0]
+    return t
+
+
+def _affine(t, bias):
+    return t % 2 @ t + bias
+
+
+def _update_row(update):
+    return lambda a, b: update(a, popxl.constant([1]), b[:1], [0], [1], False)
+
+
+#: What each does to its two operands: in PopXL, and in NumPy.
+LOCAL = {
+    "add": (lambda a, b: a + b, np.add),
+    "add_": (ops.add_, lambda a, b: _set(a, a + b)),
+    "accumulate_": (var_updates.accumulate_, lambda a, b: _set(a, a + b)),
+    "assign_": (var_updates.copy_var_update_, lambda a, b: _set(a, b.copy())),
+    "negate_": (lambda a, b: var_updates.accumulator_scale_(a, -1), lambda a, b: _set(a, -a)),
+    "zero_": (lambda a, b: var_updates.accumulator_zero_(a), lambda a, b: _set(a, 0)),
+    "flat_": (
+        lambda a, b: var_updates.accumulate_(a.flatten_(), b.flatten()).reshape_(SHAPE),
+        lambda a, b: _set(a, a + b),
+    ),
+    "row": (_update_row(ops.dynamic_update), lambda a, b: _with_row(a.copy(), b)),
+    "row_": (_update_row(ops.dynamic_update_), _with_row),
+    "identity": (lambda a, b: ops.identity(a), lambda a, b: a.copy()),
+    "cast": (lambda a, b: ops.cast(a, a.dtype), lambda a, b: a.copy()),
+    "T": (lambda a, b: a.T, lambda a, b: _flip(a).copy()),
+    "T_": (lambda a, b: a.T_, lambda a, b: _flip(a)),
+    "detach_": (lambda a, b: a.detach_(), lambda a, b: a),
+    "half": (lambda a, b: ops.split(ops.concat([a, b]), 2)[1], lambda a, b: b.copy()),
+    "zeros": (lambda a, b: ops.init(SHAPE, a.dtype), lambda a, b: 0 * a),
+    "twos": (
+        lambda a, b: ops.identity(popxl.constant(np.broadcast_to(2, SHAPE), a.dtype)),
+        lambda a, b: 0 * a + 2,
+    ),
+    "affine": (lambda a, b: _affine(a, b[0]), lambda a, b: np.fmod(a, 2) @ a + b[:, :1]),
+    "affine_by_column": (
+        lambda a, b: _affine(a, b.T[0]),
+        lambda a, b: np.fmod(a, 2) @ a + _flip(b)[:, :1],
+    ),
+    "product_": (
+        lambda a, b: var_updates.accumulate_(a, b @ (a % 2)),
+        lambda a, b: _set(a, a + b @ np.fmod(a, 2)),
+    ),
+}
+TRANSFER = ["load", "load_", "store", "update", "step", "project", "feed", "observe"]
+COLLECTIVE = ["all_reduce", "all_reduce_", "regather"]
+NESTED = ["call", "repeat", "conditional"]
+
+
+def _pick(scope, back):
+    return scope[-1 - back % len(scope)]
+
+
+class _Interpreter:
+    def block(self, statements, scope, offset):
+        """`offset` is an integer known only at run time. Returns the two newest tensors."""
+        for s in statements:
+            a, b = _pick(scope, s.a), _pick(scope, s.b)
+            if s.name in LOCAL:
+                scope.append(LOCAL[s.name][self.side](a, b))
+            else:
+                scope.extend(getattr(self, s.name)(s, a, b, offset) or ())
+        return scope[-1], scope[-2]
+
+    def slot(self, s, offset):
+        return self.buffers[s.n % 2], [0, offset, 1][s.n // 2 % 3]
+
+    def update(self, s, a, b, offset):
+        (loaded,) = self.load(s, a, b, offset)
+        LOCAL["accumulate_"][self.side](loaded, a)
+        self.store(s, loaded, b, offset)
+        return [loaded] if s.b % 2 else []
+
+    def load_(self, s, a, b, offset):
+        return [LOCAL["assign_"][self.side](a, *self.load(s, a, b, offset))]
+
+
+class Recorder(_Interpreter):
+    side = 0
+
+    def __init__(self, statements, state, dtype):
+        """`state` is a grouping and its data for two variables, the offset and every slot."""
+        self.ir = popxl.Ir(replication=REPLICAS)
+        self.ir.num_host_transfers = TRANSFERS
+        self.observed = {}
+        with self.ir.main_graph, popxl.in_sequence():
+            self.data = popxl.h2d_stream(SHAPE, dtype)
+            self.flags = popxl.h2d_stream((), popxl.bool)
+            self.buffers = [popxl.remote_buffer(SHAPE, dtype, ENTRIES) for _ in range(WEIGHTS + 1)]
+            self.variables = []
+            for place, (group, rows) in enumerate(state):
+                data = rows if len(rows) > 1 else rows[0]
+                options = {
+                    "dtype": popxl.int32 if place == 2 else dtype,
+                    "replica_grouping": self.ir.replica_grouping(*group),
+                    "retrieval_mode": "all_replicas",
+                }
+                buffer, entry = divmod(place - 3, ENTRIES)
+                self.variables.append(
+                    popxl.variable(data, **options)
+                    if place < 3
+                    else popxl.remote_variable(data, self.buffers[buffer], entry, **options)
+                )
+            self.block(statements, self.variables[:2], self.variables[2])
+            ops.init((), dtype)  # an Ir needs an op
+
+    def group(self, s):
+        return self.ir.replica_grouping(*list(GROUPS)[s.n % len(GROUPS)])
+
+    def load(self, s, a, b, offset):
+        return [ops.remote_load(*self.slot(s, offset))]
+
+    def store(self, s, a, b, offset):
+        ops.remote_store(*self.slot(s, offset), a)
+
+    def step(self, s, a, b, offset):
+        ops.increment_mod_(offset, 1, ENTRIES)
+
+    def project(self, s, a, b, offset):
+        weight, bias = ops.remote_load(self.buffers[WEIGHTS], offset), b.T[0]
+        return [a @ (weight.T if s.n % 2 else weight) + bias]
+
+    def feed(self, s, a, b, offset):
+        return [ops.host_load(self.data)]
+
+    def observe(self, s, a, b, offset):
+        if s in self.observed:
+            ops.host_store(self.observed[s], a)
+        else:
+            self.observed[s] = store(a)
+
+    def all_reduce(self, s, a, b, offset):
+        return [collectives.replicated_all_reduce(a, group=self.group(s))]
+
+    def all_reduce_(self, s, a, b, offset):
+        return [collectives.replicated_all_reduce_(a, group=self.group(s))]
+
+    def regather(self, s, a, b, offset):
+        shard = collectives.replica_sharded_slice(a, self.group(s))
+        var_updates.accumulator_scale_(shard, -1)
+        return [collectives.replicated_all_gather(shard, group=self.group(s))]
+
+    def looped(self, s, a, b, offset):
+        def body(x, y, fixed, shared: TensorByRef, offset: TensorByRef):
+            return self.block(s.body, [ops.identity(fixed), shared, y, x], offset)
+
+        arguments = [*map(ops.identity, (a, b, b)), a, offset]
+        return self.ir.create_graph(body, *arguments), arguments
+
+    def call(self, s, *operands):
+        return ops.call(*self.looped(s, *operands))
+
+    def repeat(self, s, *operands):
+        graph, arguments = self.looped(s, *operands)
+        return ops.repeat(graph, s.n % 4, arguments)
+
+    def conditional(self, s, *operands):
+        def branch(x, y, offset, statements):
+            return self.block(statements, [y, x], offset)
+
+        branches = [self.ir.create_graph(branch, *operands, body) for body in (s.body, s.otherwise)]
+        return ops.conditional(ops.host_load(self.flags), *branches, operands, operands)
+
+
+class Reference(_Interpreter):
+    side = 1
+
+    def __init__(self, statements, state):
+        self.statements, self.largest = statements, 0
+        arrays = [rows[GROUPS[group]].astype(float) for group, rows in state]
+        self.resident, self.offset = arrays[:2], arrays[2].astype(int)
+        self.buffers = np.reshape(arrays[3:], (-1, ENTRIES, REPLICAS, *SHAPE))
+
+    @property
+    def variables(self):
+        return [*self.resident, self.offset, *self.buffers.reshape(-1, REPLICAS, *SHAPE)]
+
+    def run(self, data, flags):
+        """What each `observe` saw, in order."""
+        self.data, self.flags, self.observed = list(data), list(flags), defaultdict(list)
+        self.block(self.statements, list(self.resident), self.offset)
+        return self.observed
+
+    def block(self, statements, scope, offset):
+        for s in statements:
+            super().block([s], scope, offset)
+            self.largest = max(self.largest, abs(scope[-1]).max(), abs(self.buffers).max())
+        return scope[-1].copy(), scope[-2].copy()
+
+    def peers(self, s):
+        groups = np.array(list(GROUPS.values())[s.n % len(GROUPS)])
+        return [np.flatnonzero(groups == own) for own in groups]
+
+    def load(self, s, a, b, offset):
+        buffer, entry = self.slot(s, offset)
+        return [buffer[entry, EVERY]]
+
+    def store(self, s, a, b, offset):
+        buffer, entry = self.slot(s, offset)
+        buffer[entry, EVERY] = a
+
+    def step(self, s, a, b, offset):
+        offset[...] = (offset + 1) % ENTRIES
+
+    def project(self, s, a, b, offset):
+        weight = self.buffers[WEIGHTS][offset, EVERY]
+        return [a @ (_flip(weight) if s.n % 2 else weight) + _flip(b)[:, :1]]
+
+    def feed(self, s, a, b, offset):
+        self.data.append(self.data.pop(0))
+        return [self.data[-1].astype(float)]
+
+    def observe(self, s, a, b, offset):
+        self.observed[s].append(a.copy())
+
+    def all_reduce(self, s, a, b, offset):
+        return [np.stack([a[peers].sum(0) for peers in self.peers(s)])]
+
+    def all_reduce_(self, s, a, b, offset):
+        return [_set(a, *self.all_reduce(s, a, b, offset))]
+
+    def regather(self, s, a, b, offset):
+        def gathered(peers):
+            return np.concatenate([np.split(a[r], len(peers))[p] for p, r in enumerate(peers)])
+
+        return [-np.stack([gathered(peers) for peers in self.peers(s)])]
+
+    def call(self, s, *operands):
+        return self.repeat(s._replace(n=1), *operands)
+
+    def repeat(self, s, a, b, offset):
+        x, y, fixed = a.copy(), b.copy(), b.copy()
+        for _ in range(s.n % 4):
+            x, y = self.block(s.body, [fixed.copy(), a, y, x], offset)
+        return x, y
+
+    def conditional(self, s, a, b, offset):
+        self.flags.append(self.flags.pop(0))
+        statements = s.body if self.flags[-1].all() else s.otherwise
+        return self.block(statements, [b.copy(), a.copy()], offset.copy())
