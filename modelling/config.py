@@ -24,6 +24,9 @@ class Execution:
     tensor_parallel: int = 1
     #: Use popxl_torch's fused ops, which need its fast mode. Otherwise the graphs are plain PopXL.
     fused: bool = False
+    data_parallel: int = 1
+    #: Plain attention takes its queries in this many pieces, so that few scores are live at once.
+    attention_serialisation: int = 1
 
 
 @dataclass(frozen=True)

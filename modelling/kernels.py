@@ -25,6 +25,7 @@ def attention(
     scale: Tensor,
     dropout: Optional[Tuple[Tensor, float]],
     fused: bool,
+    pieces: int = 1,
 ) -> Tensor:
     """Each token attends to the last `window` of its segment. `dropout` is a seed and a rate.
 

@@ -7,6 +7,7 @@ import shlex
 import shutil
 import sys
 from dataclasses import fields
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Callable, Dict, List, NamedTuple, NoReturn, Optional, Sequence
 
@@ -15,7 +16,16 @@ import jsonargparse
 from podtune import __version__
 from podtune.console import printable, stderr
 from podtune.errors import InputError, RunError
-from podtune.settings import FinetuneSettings, GenerateSettings, ModelSettings, resolve, suggest
+from podtune.settings import (
+    ConvertSettings,
+    FinetuneSettings,
+    GenerateSettings,
+    ModelSettings,
+    PlanSettings,
+    VerifySettings,
+    resolve,
+    suggest,
+)
 
 
 def main(argv: Optional[Sequence[str]] = None) -> int:
@@ -75,11 +85,14 @@ def _generate_command() -> List[str]:
     return [shortest(sys.executable), "-m", "podtune", "generate"]
 
 
-def _generate(flags: Dict[str, Any]) -> None:
-    settings = resolve(GenerateSettings, **flags)
-    from podtune.generation.command import run
+def _runner(settings_class: type, module: str) -> Callable[[Dict[str, Any]], None]:
+    """Checks the settings before it imports the module, which brings in PyTorch."""
 
-    run(settings)
+    def run(flags: Dict[str, Any]) -> None:
+        settings: Any = resolve(settings_class, **flags)
+        import_module(module).run(settings)
+
+    return run
 
 
 class _Command(NamedTuple):
@@ -98,16 +111,34 @@ _COMMANDS = {
     ),
     "generate": _Command(
         GenerateSettings,
-        _generate,
+        _runner(GenerateSettings, "podtune.generation.command"),
         "Continue one prompt or many.",
         "--model run/model --prompt 'Once upon a time'",
+    ),
+    "verify": _Command(
+        VerifySettings,
+        _runner(VerifySettings, "podtune.verification.command"),
+        "Compare a model, as split, with Transformers.",
+        "--model EleutherAI/gpt-neo-125m --tp 4",
+    ),
+    "plan": _Command(
+        PlanSettings,
+        _runner(PlanSettings, "podtune.planning.command"),
+        "Show a job's layout and memory, without loading weights.",
+        "--config pod16",
+    ),
+    "convert": _Command(
+        ConvertSettings,
+        _runner(ConvertSettings, "podtune.files.convert"),
+        "Write any readable model or checkpoint as a Hugging Face folder.",
+        "--model old-download --output gpt-j",
     ),
 }
 
 
 def _dispatch(argv: List[str]) -> None:
     if not argv:
-        raise InputError(f"Give a command: {' or '.join(_COMMANDS)}. `podtune --help` says more.")
+        raise InputError(f"Give a command: {', '.join(_COMMANDS)}. `podtune --help` says more.")
     name, *words = argv
     if name in ("-h", "--help"):
         print(_overview())
@@ -131,7 +162,7 @@ def _overview() -> str:
     lines = [
         "usage: podtune COMMAND [FLAGS]\n",
         "Fine-tune and run GPT-J-class language models with tensor parallelism.\n",
-        *(f"  {name}  {command.summary}" for name, command in _COMMANDS.items()),
+        *(f"  {name:8}  {command.summary}" for name, command in _COMMANDS.items()),
         "\n`podtune COMMAND --help` lists the flags. For a trial that needs no network:\n",
         "  podtune finetune --config tiny",
     ]

@@ -52,6 +52,7 @@ def _group(title: str) -> Callable[[Any, Kind, str], Any]:
 
 _model, _device, _data, _run = map(_group, ["Model", "Device", "Data", "Run"])
 _optimiser, _prompts, _decoding = map(_group, ["Optimiser (AdamW)", "Prompts", "Decoding"])
+_plan, _check, _result = map(_group, ["Plan", "Check", "Result"])
 
 
 @dataclass(frozen=True)
@@ -67,20 +68,36 @@ class _Settings:
 
 
 @dataclass(frozen=True)
-class ModelSettings(_Settings):
-    """Which model to load, and where it runs."""
+class SourceSettings(_Settings):
+    """Which model to load."""
 
     model: str = _model(None, _NAME, "A name on the Hugging Face Hub, or a folder.")
     revision: Optional[str] = _model(None, _NAME, "A branch, tag or commit on the Hub.")
     tokenizer: Optional[str] = _model(None, _NAME, "A tokenizer other than the model's own.")
-    tp: int = _device(1, _SIZE, "Replicas to split the model across.")
-    device: str = _device("auto", _one_of("auto", *_DEVICES), "Where to run.")
-    precision: str = _device("auto", _one_of("auto", *_PRECISIONS), "What to compute in.")
-    seed: int = _device(42, _SEED, "The same seed and settings give the same result.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         _require(self.model, "--model", "a name on the Hub, a folder, or tiny for a trial")
+
+
+@dataclass(frozen=True)
+class ModelSettings(SourceSettings):
+    """Which model to load, and where it runs."""
+
+    tp: int = _device(1, _SIZE, "Replicas to split the model across.")
+    dp: int = _device(1, _SIZE, "Copies of the split model, which share out the data.")
+    instances: Optional[int] = _device(
+        None, _SIZE, "Local processes. Default: 1, or on CUDA as many GPUs as divide tp x dp."
+    )
+    device: str = _device("auto", _one_of("auto", *_DEVICES), "Where to run.")
+    precision: str = _device("auto", _one_of("auto", *_PRECISIONS), "What to compute in.")
+    offload: str = _device(
+        "auto", _one_of("auto", "none", "host", "disk"), "Where weights and their state wait."
+    )
+    scratch_dir: Optional[str] = _device(
+        None, _PATH, "A folder for offloaded files. Default: podtune in the user's cache folder."
+    )
+    seed: int = _device(42, _SEED, "The same seed and settings give the same result.")
 
 
 @dataclass(frozen=True)
@@ -94,13 +111,24 @@ class FinetuneSettings(ModelSettings):
     )
     output: str = _run(None, _PATH, "A new or empty folder for the results.")
     overwrite: bool = _run(False, _BOOLEAN, "Replace the run in --output once this one is done.")
+    resume: bool = _run(False, _BOOLEAN, "Continue the run in --output, if there is one.")
+    save_every: Optional[int] = _run(
+        None, _SIZE, "Steps between checkpoints. Default: one every 30 minutes, and at the end."
+    )
+    keep_checkpoints: int = _run(2, _SIZE, "How many of the newest checkpoints stay.")
     steps: Optional[int] = _run(None, _SIZE, "Updates to make, in place of --epochs.")
     epochs: Optional[int] = _run(None, _SIZE, "Passes over the data. Default: 3.")
     batch_size: int = _run(4, _SIZE, "Rows in one update.")
     micro_batch_size: Optional[int] = _run(
         None, _SIZE, "Rows computed at once. Default: as many as make about 1,024 tokens."
     )
-    recompute: bool = _run(False, _BOOLEAN, "Save memory by computing activations twice.")
+    micro_batches_per_pass: Optional[int] = _run(
+        None, _SIZE, "Micro-batches for each load of the weights. Default: 1, more with offload."
+    )
+    recompute: Optional[bool] = _run(
+        None, _BOOLEAN, "Save memory by computing activations twice. Default: if memory needs it."
+    )
+    attention_serialisation: int = _run(1, _SIZE, "Save memory by attending in this many pieces.")
     save_precision: str = _run("float32", _one_of(*_PRECISIONS), "Precision of the saved model.")
     dry_run: bool = _run(False, _BOOLEAN, "Show the data and the plan, and stop.")
     learning_rate: float = _optimiser(5e-5, _AMOUNT, "The rate at the end of the warm-up.")
@@ -117,6 +145,9 @@ class FinetuneSettings(ModelSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._require_paths()
+
+    def _require_paths(self) -> None:
         _require(self.data, "--data", "a JSON Lines file with text, or prompt and completion")
         _require(self.output, "--output", "a new folder for the results")
 
@@ -149,6 +180,38 @@ class GenerateSettings(ModelSettings, DecodingSettings):
     prompts: Optional[str] = _prompts(None, _PATH, "JSON Lines, or text with one prompt a line.")
     batch_size: int = _prompts(8, _SIZE, "Prompts decoded together.")
     json: bool = _prompts(False, _BOOLEAN, "Print one line of JSON for each prompt.")
+
+
+@dataclass(frozen=True)
+class PlanSettings(FinetuneSettings):
+    """The settings of `podtune plan`: those of the job, which needs no data or output yet."""
+
+    job: str = _plan("finetune", _one_of("finetune", "generate"), "The command to plan for.")
+    shape: Optional[str] = _plan(None, _PATH, "A config.json to plan from, in place of --model's.")
+    json: bool = _plan(False, _BOOLEAN, "Print the plan as JSON.")
+
+    def _require_paths(self) -> None:
+        """A plan reads no data, and writes nothing."""
+
+
+@dataclass(frozen=True)
+class VerifySettings(ModelSettings):
+    """The settings of `podtune verify`."""
+
+    sequence_length: Optional[int] = _check(None, _LENGTH, "Tokens to compare on.")
+    json: bool = _check(False, _BOOLEAN, "Print the differences as JSON.")
+
+
+@dataclass(frozen=True)
+class ConvertSettings(SourceSettings):
+    """The settings of `podtune convert`."""
+
+    output: str = _result(None, _PATH, "A new or empty folder for the model.")
+    save_precision: Optional[str] = _result(None, _one_of(*_PRECISIONS), "Default: the source's.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require(self.output, "--output", "a new folder for the model")
 
 
 S = TypeVar("S", bound=_Settings)
@@ -217,7 +280,7 @@ def _read_config(config: str) -> Dict[str, Any]:
             f"Cannot read --config {config}: {error.strerror}. "
             f"Give a YAML file or a preset: {', '.join(named)}."
         ) from None
-    known = {each.name: each for each in fields(FinetuneSettings) + fields(GenerateSettings)}
+    known = {each.name: each for each in fields(PlanSettings) + fields(GenerateSettings)}
     values: Dict[str, Any] = {}
     for line, name, text in entries:
         try:
@@ -228,8 +291,9 @@ def _read_config(config: str) -> Dict[str, Any]:
             values[name] = None if text is None else _convert(known[name], text)
         except InputError as error:
             raise InputError(f"{path}, line {line}: {error}") from None
-    if values.get("data") and path.resolve().parent == presets:
-        values["data"] = os.path.normpath(presets / values["data"])
+    for name in ("data", "shape"):
+        if values.get(name) and path.resolve().parent == presets:
+            values[name] = os.path.normpath(presets / values[name])
     return {name: value for name, value in values.items() if value is not None}
 
 

@@ -80,7 +80,15 @@ class GPTJSelfAttentionTP(Layer):
             slots = segments[:, 0]
             y = kernels.cached_attention(qkv, context.cache, slots, positions, window, scale, fused)
         else:
-            y = kernels.attention(qkv, segments, window, scale, self._dropout(seed), fused)
+            y = kernels.attention(
+                qkv,
+                segments,
+                window,
+                scale,
+                self._dropout(seed),
+                fused,
+                config.execution.attention_serialisation,
+            )
         partial = self.output.local(y.reshape((x.shape[0], -1)))
         return Branch(
             partial, self.parameter("bias", x.dtype) if config.attention_output_bias else None
