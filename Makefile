@@ -4,15 +4,18 @@ BIN := .venv/bin
 READY := .venv/.ready
 INSTALLING := .venv/.installing
 
-.PHONY: install test test-slow lint demo bench
+.PHONY: install test test-slow soak lint demo bench
 
 install: $(READY)
 
 test: $(READY)
-	$(BIN)/python -m pytest -m "not slow"
+	$(BIN)/python -m pytest -m "not slow and not soak"
 
 test-slow: $(READY)
-	$(BIN)/python -m pytest -m slow
+	$(BIN)/python -m pytest -m "slow and not soak"
+
+soak: $(READY)
+	$(BIN)/python -m pytest -m soak
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -43,15 +43,22 @@ def model_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def real_model():
-    """The name of a real model, downloaded. Only CI insists that the download works."""
+def downloaded():
+    """Maps a name on the Hub to itself, once downloaded. Only CI insists that downloads work."""
     from huggingface_hub import hf_hub_download
 
-    name = "EleutherAI/gpt-neo-125m"
-    try:
-        hf_hub_download(name, "model.safetensors")
-    except OSError as error:
-        if os.environ.get("CI") == "true":
-            raise
-        pytest.skip(f"{name} cannot be downloaded: {error}")
-    return name
+    def download(name):
+        try:
+            hf_hub_download(name, "model.safetensors")
+        except OSError as error:
+            if os.environ.get("CI") == "true":
+                raise
+            pytest.skip(f"{name} cannot be downloaded: {error}")
+        return name
+
+    return download
+
+
+@pytest.fixture(scope="session")
+def real_model(downloaded):
+    return downloaded("EleutherAI/gpt-neo-125m")
