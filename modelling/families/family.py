@@ -57,6 +57,11 @@ class Family:
         """What the names of a checkpoint without a head lack."""
         return self.scopes["model"]
 
+    @property
+    def head(self) -> str:
+        """The name of the head's weight, which a checkpoint may lack if it is tied."""
+        return self.stored("head.weight").names[0]
+
     def is_stale(self, name: str) -> bool:
         return any(f".{name}".endswith(f".{ending}") for ending in self.stale)
 

@@ -1,9 +1,14 @@
 """GPT-J as finetuneanon's fork of Transformers keeps it: under GPT-Neo's names, with two flags."""
 
+import re
 from dataclasses import replace
 from typing import Any, Dict, Mapping
 
 from .gpt_neo import GPT_NEO
+from .gptj import GPTJ
+
+#: Settings that the two layouts spell alike, and that say nothing of the network.
+_SHARED_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype")
 
 
 def is_finetuneanon(options: Mapping[str, Any]) -> bool:
@@ -37,3 +42,39 @@ FINETUNEANON = replace(
     translate=_translate,
     stale=(*GPT_NEO.stale, *(f"attn.attention.{name}" for name in ("scale_attn", "sin", "cos"))),
 )
+
+
+def official_config(options: Mapping[str, Any]) -> Dict[str, Any]:
+    """The `config.json` of the same model as Transformers' GPT-J."""
+    fields = FINETUNEANON.translate(options)
+    return {
+        "model_type": "gptj",
+        "architectures": [GPTJ.architecture],
+        "vocab_size": fields["vocab_size"],
+        "n_embd": fields["hidden_size"],
+        "n_inner": options.get("intermediate_size"),
+        "n_layer": fields["layers"],
+        "n_head": fields["heads"],
+        "n_positions": fields["max_positions"],
+        "activation_function": fields["activation"],
+        "layer_norm_epsilon": fields["norm_eps"],
+        "rotary_dim": fields["rotary_dim"],
+        "tie_word_embeddings": False,
+        **dict(zip(("embd_pdrop", "attn_pdrop", "resid_pdrop"), fields["dropout"])),
+        **{key: options[key] for key in _SHARED_KEYS if key in options},
+    }
+
+
+def official_name(fork_name: str) -> str:
+    """A tensor's name in GPT-J's layout, with or without the prefix as it was given.
+
+    Any name that is not a block's weight comes back as it is, those of stale buffers too.
+    """
+    for layer, table in GPTJ.tensors.items():
+        scope = GPTJ.scopes[layer][len(GPTJ.prefix) :]
+        for own, stored in table.items() if "#" in scope else ():
+            for fork, official in zip(FINETUNEANON.tensors[layer][own].names, stored.names):
+                pattern = f"({re.escape(GPTJ.prefix)})?{re.escape(scope + fork)}"
+                if re.fullmatch(pattern.replace(r"\#", r"\d+"), fork_name):
+                    return fork_name[: -len(fork)] + official
+    return fork_name
