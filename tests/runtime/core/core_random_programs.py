@@ -48,6 +48,18 @@ def _affine(t, bias):
     return t % 2 @ t + bias
 
 
+def _kept_product(a, b):
+    product = b @ (a % 2)
+    var_updates.accumulate_(a, product)
+    return product
+
+
+def _spread_row(a, b):
+    """The gradient of a sum, in which every row has one address."""
+    graph = popxl.gir().create_graph(ops.sum, a, 0)
+    return ops.call(popxl.transforms.autodiff(graph).graph, (-b)[0])[0]
+
+
 def _update_row(update):
     return lambda a, b: update(a, popxl.constant([1]), b[:1], [0], [1], False)
 
@@ -82,12 +94,25 @@ LOCAL = {
         lambda a, b: _affine(a, b.T[0]),
         lambda a, b: np.fmod(a, 2) @ a + _flip(b)[:, :1],
     ),
+    "spread": (_spread_row, lambda a, b: -b[:, :1].repeat(SIDE, 1)),
+    "kept_product_": (_kept_product, lambda a, b: -a + _set(a, a + b @ np.fmod(a, 2))),
     "product_": (
         lambda a, b: var_updates.accumulate_(a, b @ (a % 2)),
         lambda a, b: _set(a, a + b @ np.fmod(a, 2)),
     ),
 }
-TRANSFER = ["load", "load_", "store", "update", "step", "project", "feed", "observe"]
+TRANSFER = [
+    "load",
+    "load_",
+    "store",
+    "update",
+    "move",
+    "swap",
+    "step",
+    "project",
+    "feed",
+    "observe",
+]
 COLLECTIVE = ["all_reduce", "all_reduce_", "regather"]
 NESTED = ["call", "repeat", "conditional"]
 
@@ -115,6 +140,21 @@ class _Interpreter:
         LOCAL["accumulate_"][self.side](loaded, a)
         self.store(s, loaded, b, offset)
         return [loaded] if s.b % 2 else []
+
+    def move(self, s, a, b, offset):
+        """Store what was loaded, perhaps updated, in another slot, and perhaps refill the first."""
+        (loaded,) = self.load(s, a, b, offset)
+        if s.b % 2:
+            LOCAL["accumulate_"][self.side](loaded, a)
+        self.store(s._replace(n=s.n + s.b + 1), loaded, b, offset)
+        if s.a % 2:
+            self.store(s, b, b, offset)
+
+    def swap(self, s, a, b, offset):
+        """Update a slot's content only after it has been replaced."""
+        (loaded,) = self.load(s, a, b, offset)
+        self.store(s, loaded if s.b % 2 else a, b, offset)
+        return [LOCAL["accumulate_"][self.side](loaded, b)]
 
     def load_(self, s, a, b, offset):
         return [LOCAL["assign_"][self.side](a, *self.load(s, a, b, offset))]
@@ -187,7 +227,9 @@ class Recorder(_Interpreter):
 
     def looped(self, s, a, b, offset):
         def body(x, y, fixed, shared: TensorByRef, offset: TensorByRef):
-            return self.block(s.body, [ops.identity(fixed), shared, y, x], offset)
+            if s.b % 2:
+                var_updates.accumulate_(y, x)
+            return self.block(s.body, [shared, y, x, ops.identity(fixed)], offset)
 
         arguments = [*map(ops.identity, (a, b, b)), a, offset]
         return self.ir.create_graph(body, *arguments), arguments
@@ -229,7 +271,7 @@ class Reference(_Interpreter):
     def block(self, statements, scope, offset):
         for s in statements:
             super().block([s], scope, offset)
-            self.largest = max(self.largest, abs(scope[-1]).max(), abs(self.buffers).max())
+            self.largest = max(self.largest, *(abs(t).max() for t in (*scope, self.buffers)))
         return scope[-1].copy(), scope[-2].copy()
 
     def peers(self, s):
@@ -276,7 +318,8 @@ class Reference(_Interpreter):
     def repeat(self, s, a, b, offset):
         x, y, fixed = a.copy(), b.copy(), b.copy()
         for _ in range(s.n % 4):
-            x, y = self.block(s.body, [fixed.copy(), a, y, x], offset)
+            y += x * (s.b % 2)
+            x, y = self.block(s.body, [a, y, x, fixed.copy()], offset)
         return x, y
 
     def conditional(self, s, a, b, offset):

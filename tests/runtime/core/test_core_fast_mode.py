@@ -62,6 +62,14 @@ def test_a_slot_is_updated_in_place_unless_anyone_could_tell(twist, copies):
     assert steps(popxl.Session(ir, fast.Device()))["copy"] == copies
 
 
+def test_a_loop_does_not_overwrite_a_start_that_it_also_reads(device):
+    with program() as ir:
+        start = -popxl.variable(1.0)
+        graph = ir.create_graph(accumulate_, start, start)
+        (total,) = evaluate(ir, device, *ops.repeat(graph, 3, start, ops.identity(start)))
+    assert total == -4
+
+
 def test_equal_replicas_hold_one_tensor():
     with program(4) as ir:
         summed, paired, apart = (popxl.variable(random(3)) for _ in range(3))

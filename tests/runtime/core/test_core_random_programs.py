@@ -15,7 +15,7 @@ RUNS = 3
 #: Whole numbers up to these are exact, with room for the partial sums of a product.
 EXACT = {"float32": 2**20, "int32": 2**20, "float16": 2**8}
 PLAIN = [*language.LOCAL, *language.TRANSFER, *language.COLLECTIVE]
-PLAIN += ["load", "store", "update", "accumulate_", "observe"] * 3
+PLAIN += ["load", "store", "update", "move", "accumulate_", "observe"] * 3
 
 
 def block(rng, depth):
@@ -43,7 +43,7 @@ def initial_state(rng):
     return state
 
 
-@settings(max_examples=int(os.environ.get("PODTUNE_PROGRAMS", 100)))
+@settings(max_examples=int(os.environ.get("PODTUNE_PROGRAMS", 200)))
 @given(st.integers(0, 2**32), st.sampled_from(["float32", "float32", "int32", "float16"]))
 def test_both_modes_agree_with_numpy(seed, dtype):
     rng = np.random.default_rng(seed)
