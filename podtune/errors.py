@@ -1,4 +1,4 @@
-"""The two ways in which podtune fails on purpose."""
+"""The ways in which podtune stops on purpose."""
 
 
 class InputError(ValueError):
@@ -7,3 +7,11 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A job that had started cannot go on. The command line exits with status 1."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """SIGINT or SIGTERM stopped a job. The command line exits with 128 plus the signal's number."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.signal_number = signal_number
