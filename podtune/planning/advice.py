@@ -1,0 +1,113 @@
+"""What to change when a job will not fit. Each change offered has been planned, and fits."""
+
+from dataclasses import replace
+from typing import Any, Callable, Dict, Iterator, List, Optional
+
+from .defaults import settle
+from .job import Job
+from .machine import Machine
+from .needs import amount, needs, worst_load
+
+#: New values for some of a job's fields.
+Change = Dict[str, Any]
+
+_MOST_HOSTS = 64
+_SHORTEST_SEQUENCE = 64
+
+
+def shortages(job: Job, machine: Machine) -> List[str]:
+    """A sentence for each place that has too little room."""
+    return [
+        f"This job needs about {amount(need.size)} of {need.description}, "
+        f"which {'is more than' if need.size > need.room else 'leaves too little to spare of'} "
+        f"the {amount(need.room)} available."
+        for need in needs(settle(job, machine), machine.free)
+        if need.room is not None and need.load > 1
+    ]
+
+
+def changes_that_fit(job: Job, machine: Machine) -> List[Change]:
+    """The mildest step that suffices of each kind, or else several kinds together."""
+
+    def fits(change: Change) -> bool:
+        return worst_load(settle(replace(job, **change), machine), machine.free) <= 1
+
+    kinds = [steps for steps in _kinds(job, machine) if steps]
+    singles = [next(filter(fits, steps), None) for steps in kinds]
+    if any(singles):
+        return [change for change in singles if change]
+    combined: Change = {}
+    for steps in kinds:
+        for step in steps:
+            combined.update(step)
+            if fits(combined):
+                return [_without_needless(combined, fits)]
+    return []
+
+
+def advice(changes: List[Change]) -> str:
+    if not changes:
+        return "No change of settings makes it fit. Free some space, or use a smaller model."
+    if len(changes) == 1:
+        return f"It would fit with {spelled(changes[0])}."
+    return f"It would fit with any one of these: {'; '.join(map(spelled, changes))}."
+
+
+def spelled(change: Change) -> str:
+    """A change as its flags."""
+    flags = [f"--{name} {str(value).lower()}" for name, value in change.items() if name != "hosts"]
+    hosts = [f"{change['hosts']} such hosts"] if "hosts" in change else []
+    return " on ".join(filter(None, [" ".join(flags), *hosts]))
+
+
+def _kinds(job: Job, machine: Machine) -> Iterator[List[Change]]:
+    """Each kind of change, in steps from mild to severe. Those that alter the result come last."""
+    settled = settle(job, machine)
+    yield [{"recompute": True}] if job.training and job.recompute is False else []
+    yield [{"offload": "auto"}] if job.offload != "auto" and not job.is_ipu else []
+    if job.training:
+        yield _halving("micro_batches_per_pass", settled.micro_batches_per_pass)
+        yield _halving("micro_batch_size", settled.micro_batch_size)
+        pieces = (job.attention_serialisation * factor for factor in (2, 4, 8))
+        yield [{"attention_serialisation": n} for n in pieces if job.sequence_length % n == 0]
+        yield [{"keep_checkpoints": 1}] if job.keep_checkpoints > 1 else []
+    else:
+        yield _halving("batch_size", job.batch_size)
+    yield list(_wider_splits(job, machine))
+    if job.precision == "float32":
+        yield [{"precision": "float16" if job.is_ipu else "bfloat16"}]
+    if job.training:
+        yield _halving("sequence_length", job.sequence_length, _SHORTEST_SEQUENCE)
+    yield list(_more_hosts(job))
+
+
+def _halving(name: str, value: Optional[int], least: int = 1) -> List[Change]:
+    halves = ((value or 0) >> shift for shift in range(1, (value or 0).bit_length()))
+    return [{name: half} for half in halves if half >= least]
+
+
+def _wider_splits(job: Job, machine: Machine) -> Iterator[Change]:
+    """Splitting saves memory only where each replica brings its own."""
+    tp = 2 * job.tp
+    while tp <= job.shape.heads:
+        if job.device == "ipu_hw":
+            yield {"tp": tp}
+        elif job.hosts == 1 and tp * job.dp <= machine.gpus:
+            yield {"tp": tp, "instances": tp * job.dp}
+        tp *= 2
+
+
+def _more_hosts(job: Job) -> Iterator[Change]:
+    """Each further host holds its own slice of the state."""
+    factor = 2
+    while job.device in ("cpu", "cuda") and job.hosts * factor <= _MOST_HOSTS:
+        if job.tp * factor <= job.shape.heads:
+            yield {"tp": job.tp * factor, "hosts": job.hosts * factor}
+        factor *= 2
+
+
+def _without_needless(change: Change, fits: Callable[[Change], bool]) -> Change:
+    for name in [name for name in change if name not in ("tp", "instances", "hosts")]:
+        rest = {key: value for key, value in change.items() if key != name}
+        change = rest if fits(rest) else change
+    return change

@@ -1,0 +1,101 @@
+"""What `finetune` and `generate` ask of the plan before they load any weights."""
+
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any, List, NamedTuple
+
+import torch.distributed
+
+from modelling import ModelConfig
+from podtune.device import Device
+from podtune.settings import FinetuneSettings, GenerateSettings, ModelSettings
+
+from .advice import advice, changes_that_fit, shortages
+from .defaults import settle
+from .job import Job
+from .machine import Machine, this_machine
+from .needs import amount, needs
+
+_TYPICAL_PROMPT = 512
+
+
+class Choices(NamedTuple):
+    offload: str
+    recompute: bool
+    micro_batch_size: int
+    micro_batches_per_pass: int
+    notes: List[str]  # on what was chosen, and why
+    warnings: List[str]  # that the job will not fit, and what would
+
+
+def for_finetuning(
+    settings: FinetuneSettings,
+    config: ModelConfig,
+    device: Device,
+    sequence_length: int,
+    local_processes: int = 1,
+) -> Choices:
+    job = job_of(
+        settings, config, device, local_processes, training=True, sequence_length=sequence_length
+    )
+    return choose(job, this_machine(device.name, Path(settings.scratch_dir or Path.home())))
+
+
+def for_generation(
+    settings: GenerateSettings,
+    config: ModelConfig,
+    device: Device,
+    slots: int,
+    local_processes: int = 1,
+) -> Choices:
+    length = typical_length(config, settings.max_new_tokens)
+    given = {"training": False, "sequence_length": length, "batch_size": slots}
+    job = job_of(settings, config, device, local_processes, **given)
+    return choose(job, this_machine(device.name, Path(settings.scratch_dir or Path.home())))
+
+
+def typical_length(config: ModelConfig, new_tokens: int) -> int:
+    """The tokens of a prompt and its continuation, before the prompts are known."""
+    return min(config.max_positions, _TYPICAL_PROMPT + new_tokens)
+
+
+def job_of(
+    settings: ModelSettings, config: ModelConfig, device: Device, local: int, **given: Any
+) -> Job:
+    """The job of `local` processes on each host. What is `given` overrides the settings."""
+    shared = {f.name: getattr(settings, f.name) for f in fields(Job) if hasattr(settings, f.name)}
+    joined = torch.distributed.is_available() and torch.distributed.is_initialized()
+    hosts = max(1, torch.distributed.get_world_size() // local) if joined else 1
+    shared.update(shape=config, device=device.name, precision=device.precision)
+    return Job(**{**shared, "instances": local, "hosts": hosts, **given})
+
+
+def choose(job: Job, machine: Machine) -> Choices:
+    settled = settle(job, machine)
+    lacking = shortages(job, machine)
+    warnings = [" ".join([*lacking, advice(changes_that_fit(job, machine))])] if lacking else []
+    return Choices(
+        settled.offload,
+        bool(settled.recompute),
+        settled.micro_batch_size or 1,
+        settled.micro_batches_per_pass or 1,
+        _notes(job, settled, machine),
+        warnings,
+    )
+
+
+def _notes(job: Job, settled: Job, machine: Machine) -> List[str]:
+    """Only a choice that costs speed is worth a line."""
+    chosen = [f"--offload {settled.offload}"] * (
+        job.offload == "auto" and settled.offload != "none"
+    )
+    chosen += ["--recompute true"] * (job.recompute is None and bool(settled.recompute))
+    if not chosen:
+        return []
+    offload = "none" if job.offload == "auto" else job.offload
+    fastest = replace(settled, offload=offload, recompute=bool(job.recompute))
+    need = max(needs(fastest, machine.free), key=lambda need: need.load)
+    return [
+        f"Chose {' and '.join(chosen)}. The job would otherwise need about {amount(need.size)} "
+        f"of {need.description}, and {amount(need.room or 0)} is available."
+    ]

@@ -1,0 +1,66 @@
+"""Everything that a job's memory depends on."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import List, Optional
+
+from modelling import ModelConfig
+
+ITEM_SIZES = {"float32": 4, "bfloat16": 2, "float16": 2}
+
+
+@dataclass(frozen=True)
+class Job:
+    """Fields that share a flag's name mean the same. `auto` and None leave a choice open."""
+
+    shape: ModelConfig
+    training: bool
+    device: str
+    precision: str
+    tp: int
+    dp: int
+    batch_size: int
+    sequence_length: int  # in generation, how much of each slot gets filled
+    instances: int = 1  # on each host
+    hosts: int = 1
+    offload: str = "auto"
+    recompute: Optional[bool] = None
+    micro_batch_size: Optional[int] = None
+    micro_batches_per_pass: Optional[int] = None
+    attention_serialisation: int = 1
+    keep_checkpoints: int = 2
+    save_precision: str = "float32"
+
+    @property
+    def config(self) -> ModelConfig:
+        """The model, split as this job splits it."""
+        return replace(self.shape, execution=replace(self.shape.execution, tensor_parallel=self.tp))
+
+    @property
+    def is_ipu(self) -> bool:
+        return self.device.startswith("ipu")
+
+    @property
+    def item_size(self) -> int:
+        return ITEM_SIZES[self.precision]
+
+    @property
+    def replicas(self) -> int:
+        return self.tp * self.dp
+
+    @property
+    def replicas_per_process(self) -> int:
+        return self.replicas // (self.instances * self.hosts)
+
+    @property
+    def rows(self) -> int:
+        """A replica's share of the batch."""
+        return math.ceil(self.batch_size / self.dp)
+
+    @property
+    def tensor_parallel_groups(self) -> List[List[int]]:
+        return [list(range(at, at + self.tp)) for at in range(0, self.replicas, self.tp)]
+
+    @property
+    def data_parallel_groups(self) -> List[List[int]]:
+        return [list(range(at, self.replicas, self.tp)) for at in range(self.tp)]

@@ -1,0 +1,94 @@
+"""Where a job's memory lies, and whether there is room for it there."""
+
+from typing import Dict, List, NamedTuple, Optional
+
+from .job import Job
+from .machine import Room
+from .memory import Holders, footprint, output_size, parameter_sizes
+
+#: Python, PyTorch, Transformers, a tokenizer, and freed memory that the allocator keeps.
+_LIBRARIES = 600 * 2**20
+_CUDA_ON_HOST, _CUDA_ON_GPU = 2**30, 2**30
+_EXPORT_SHARD = 2**30
+_USABLE = 0.9  # of memory, since a need is only an estimate
+
+
+class Need(NamedTuple):
+    place: str
+    description: str
+    parts: Dict[str, int]
+    room: Optional[int] = None
+    usable: float = 1.0
+
+    @property
+    def size(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def load(self) -> float:
+        """Above 1, the job does not fit."""
+        return 0.0 if self.room is None else self.size / max(1, self.room * self.usable)
+
+
+def needs(job: Job, room: Room) -> List[Need]:
+    """Of the first host, which needs the most. `job` must have no choice left open."""
+    process = footprint(job, Holders.in_a_process(job))
+    buffers = {name: size * job.instances for name, size in process.buffers.items()}
+    on_disk = job.offload == "disk"
+    found = []
+    host = {"libraries": _LIBRARIES * job.instances}
+    working = 0
+    if job.device == "ipu_hw":
+        replica = footprint(job, Holders())
+        phase = {"loaded": replica.loaded, "working": replica.working}
+        found += [Need("ipu", "memory on each IPU", phase, room.accelerator, _USABLE)]
+        found += [Need("remote", "remote memory for each IPU", replica.buffers)]
+        host["copies of variables"] = _sdk_copies(job) * job.instances
+    elif job.device == "cuda":
+        held = process.buffers if job.offload == "none" else {"loaded": process.loaded}
+        gpu = {"libraries": _CUDA_ON_GPU, **held, "working": process.working}
+        found += [Need("gpu", "memory on each GPU", gpu, room.accelerator, _USABLE)]
+        host["libraries"] += _CUDA_ON_HOST * job.instances
+        host.update(buffers if job.offload == "host" else {})
+    else:
+        host.update({} if on_disk else buffers)
+        working = process.working * job.instances
+    host["working"] = max(working, _file_transfers(job))
+    found += [Need("host", "memory on each host", host, room.host, _USABLE)]
+    return found + _disk_needs(job, room, buffers if on_disk else {})
+
+
+def worst_load(job: Job, room: Room) -> float:
+    return max(need.load for need in needs(job, room))
+
+
+def amount(size: float) -> str:
+    """Such as "12.3 GiB"."""
+    for unit, name in ((2**40, "TiB"), (2**30, "GiB")):
+        if size >= unit:
+            return f"{size / unit:,.1f} {name}"
+    return f"{size / 2**20:,.{0 if size >= 10 * 2**20 else 1}f} MiB"
+
+
+def _disk_needs(job: Job, room: Room, offloaded: Dict[str, int]) -> List[Need]:
+    scratch = {"offloaded files": sum(offloaded.values())} if offloaded else {}
+    output = {"checkpoints and model": output_size(job)} if job.training else {}
+    if room.one_disk and scratch and output:
+        return [Need("disk", "disk space", {**scratch, **output}, room.scratch)]
+    found = [
+        Need("scratch", "disk space in --scratch_dir", scratch, room.scratch),
+        Need("output", "disk space in --output", output, room.output),
+    ]
+    return [need for need in found if need.parts]
+
+
+def _file_transfers(job: Job) -> int:
+    """Reading holds a tensor and a copy of it. Writing holds a file's worth besides."""
+    sizes = [4 * size for size in parameter_sizes(job)]
+    written = min(sum(sizes), _EXPORT_SHARD) if job.training else 0
+    return max(2 * max(sizes) * job.instances, written + max(sizes))
+
+
+def _sdk_copies(job: Job) -> int:
+    """The SDK keeps every variable whole in each process, and is handed the weights all at once."""
+    return sum(parameter_sizes(job)) * (2 * job.item_size + (8 if job.training else 0))
