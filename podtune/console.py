@@ -1,11 +1,14 @@
-"""Progress and warnings, which go to standard error."""
+"""Progress and warnings, which go to standard error from the first process of a job."""
 
 import re
 
 from rich.console import Console
 
+from podtune.place import is_first_process
+
 # Paths, prompts and model output pass through here, so nothing in them may be interpreted.
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+stderr.quiet = not is_first_process()
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -17,6 +20,12 @@ def printable(text: str) -> str:
 
 def warn(text: str) -> None:
     stderr.print(f"Warning: {printable(text)}", style="yellow")
+
+
+def report_error(text: str) -> None:
+    """Any process may have to say why it ends."""
+    stderr.quiet = False
+    stderr.print(f"Error: {printable(text)}", style="red")
 
 
 def counted(number: int, noun: str) -> str:

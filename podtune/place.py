@@ -1,0 +1,42 @@
+"""This process's place in a job, as torchrun or poprun gave it in the environment."""
+
+import os
+from typing import NamedTuple, Optional
+
+import popdist
+
+
+class Place(NamedTuple):
+    launcher: Optional[str] = None
+    rank: int = 0
+    processes: int = 1
+    local_rank: int = 0  # Among the processes of this host.
+    local_processes: int = 1
+
+
+def find_place() -> Place:
+    def number(name: str, default: int) -> int:
+        return int(os.environ.get(name, default))
+
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return Place(
+            "torchrun",
+            number("RANK", 0),
+            number("WORLD_SIZE", 1),
+            number("LOCAL_RANK", 0),
+            number("LOCAL_WORLD_SIZE", 1),
+        )
+    if popdist.isPopdistEnvSet():
+        return Place(
+            "poprun",
+            popdist.getInstanceIndex(),
+            popdist.getNumInstances(),
+            number("OMPI_COMM_WORLD_LOCAL_RANK", 0),
+            number("OMPI_COMM_WORLD_LOCAL_SIZE", 1),
+        )
+    return Place()
+
+
+def is_first_process() -> bool:
+    """Whether this is the process that prints, and that writes the results."""
+    return find_place().rank == 0
