@@ -8,8 +8,11 @@ from typing import Iterator
 
 
 @contextmanager
-def replacing_folder(folder: Path) -> Iterator[Path]:
-    """Yields an empty folder to fill, which takes the place of `folder` if no error is raised."""
+def replacing_folder(folder: Path, overwrite: bool = True) -> Iterator[Path]:
+    """Yields an empty folder to fill, which takes the place of `folder` if no error is raised.
+
+    Without `overwrite`, a `folder` that is not empty by then stays, and OSError is raised.
+    """
     folder = folder.resolve()
     partial = folder.with_name(f".{folder.name}.partial")
     previous = folder.with_name(f".{folder.name}.previous")
@@ -23,7 +26,7 @@ def replacing_folder(folder: Path) -> Iterator[Path]:
         yield partial
         for path in (*partial.rglob("*"), partial):
             _flush(path)
-        if folder.exists():
+        if overwrite and folder.exists():
             folder.rename(previous)
         partial.rename(folder)
         _flush(folder.parent)

@@ -2,35 +2,39 @@
 
 import json
 import shutil
+from collections import Counter
 from pathlib import Path
-from typing import Any, Dict, Iterable, Iterator, List, Tuple
+from typing import Any, Dict, Iterable, Iterator, List, Optional, Tuple
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from modelling import ModelConfig
-from podtune.errors import RunError
+from podtune.errors import InputError, RunError
 from podtune.files.atomic import replacing_folder
 from podtune.files.source import ModelSource
 from podtune.files.tokenizer import write_tokenizer
 
 _SHARD_BYTES = 2**30  # Also the most that an export holds in memory, besides one tensor.
-_SOURCE_ONLY_KEYS = ("_from_model_config", "_name_or_path", "auto_map")
+_SOURCE_ONLY_KEYS = ("_from_model_config", "_name_or_path", "auto_map", "is_split", "subfolder")
 
 _NamedTensors = Iterable[Tuple[str, torch.Tensor]]
 
 
 def export_model(
-    folder: Path, source: ModelSource, config: ModelConfig, tensors: _NamedTensors, precision: str
+    folder: Path,
+    source: ModelSource,
+    config: ModelConfig,
+    tensors: _NamedTensors,
+    precision: Optional[str],
+    overwrite: bool = True,
 ) -> None:
-    """Writes the model with the given tensors. An existing folder stays until that is done."""
-    hf_config = {
-        **source.hf_config,
-        "architectures": [config.family.architecture],
-        "dtype": precision,
-        "torch_dtype": precision,  # The spelling of Transformers 4.
-    }
+    """Writes the model with the given tensors. An existing folder stays until that is done.
+
+    Without a `precision`, each tensor keeps its own.
+    """
+    hf_config = {**source.hf_config, "architectures": [config.family.architecture]}
     eos = source.eos_token_ids
     generation_config = {
         **source.generation_config,
@@ -38,22 +42,24 @@ def export_model(
         "eos_token_id": eos[0] if len(eos) == 1 else eos,
     }
     try:
-        with replacing_folder(folder) as partial:
-            _write_json(partial / "config.json", hf_config)
+        with replacing_folder(folder, overwrite) as partial:
             _write_json(partial / "generation_config.json", generation_config)
             write_tokenizer(source.tokenizer, partial)
-            _write_weights(partial, _group_in_shards(tensors, getattr(torch, precision)))
+            dtype = _write_weights(partial, _group_in_shards(tensors, precision))
+            # The second is the spelling of Transformers 4.
+            hf_config.update(dtype=dtype, torch_dtype=dtype)
+            _write_json(partial / "config.json", hf_config)
     except (OSError, SafetensorError) as error:
         raise RunError(f"The model could not be written to {folder}: {error}") from error
 
 
 def _group_in_shards(
-    tensors: _NamedTensors, dtype: torch.dtype
+    tensors: _NamedTensors, precision: Optional[str]
 ) -> Iterator[Dict[str, torch.Tensor]]:
     """Yields one dictionary again and again, refilled, so that two shards never coexist."""
     shard: Dict[str, torch.Tensor] = {}
     for name, tensor in tensors:
-        tensor = tensor.to(dtype).contiguous()
+        tensor = (_rounded(name, tensor, precision) if precision else tensor).contiguous()
         if shard and _size(shard) + tensor.nbytes > _SHARD_BYTES:
             yield shard
             shard.clear()
@@ -61,18 +67,37 @@ def _group_in_shards(
     yield shard
 
 
-def _write_weights(folder: Path, shards: Iterable[Dict[str, torch.Tensor]]) -> None:
+def _rounded(name: str, tensor: torch.Tensor, precision: str) -> torch.Tensor:
+    rounded = tensor.to(getattr(torch, precision))
+    if rounded is not tensor and rounded.isinf().any():
+        overflowed = tensor[rounded.isinf() & tensor.isfinite()]
+        if len(overflowed):
+            raise InputError(
+                f"{name} holds {float(overflowed[0]):g}, which overflows {precision}. "
+                "Use --save_precision float32."
+            )
+    return rounded
+
+
+def _write_weights(folder: Path, shards: Iterable[Dict[str, torch.Tensor]]) -> str:
+    """Returns the name of the precision that holds the most."""
     written: Dict[Path, List[str]] = {}
-    total_size = 0
+    sizes: Counter[torch.dtype] = Counter()
     for shard in shards:
         path = folder / f"{len(written)}.safetensors"
         save_file(shard, str(path), metadata={"format": "pt"})
-        shutil.copymode(folder / "config.json", path)  # safetensors makes its files private.
+        # safetensors makes its files private.
+        shutil.copymode(folder / "generation_config.json", path)
         written[path] = list(shard)
-        total_size += _size(shard)
+        for name in shard:
+            sizes[shard[name].dtype] += shard[name].nbytes
+    _name_shards(folder, written, sum(sizes.values()))
+    return str(max(sizes, key=sizes.__getitem__)).rpartition(".")[2]
 
+
+def _name_shards(folder: Path, written: Dict[Path, List[str]], total_size: int) -> None:
     if len(written) == 1:
-        path.rename(folder / "model.safetensors")
+        next(iter(written)).rename(folder / "model.safetensors")
         return
     weight_map: Dict[str, str] = {}
     for number, (path, names) in enumerate(written.items(), 1):

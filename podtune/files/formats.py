@@ -1,16 +1,18 @@
 """The file formats that weights come in. Each reads one tensor at a time."""
 
+import math
+import tarfile
 import zipfile
 from abc import ABC, abstractmethod
 from pathlib import Path
 from pickle import UnpicklingError
-from typing import Callable, Dict, List, Optional, Tuple
+from typing import Any, Dict, Optional, Tuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 
 from podtune.errors import InputError
-from podtune.files.repository import Repository
+from podtune.files import magma
 
 Shape = Tuple[int, ...]
 
@@ -31,8 +33,9 @@ class TensorFile(ABC):
         """Gives back any memory that reading has taken."""
 
 
-class _SafetensorsFile(TensorFile):
+class SafetensorsFile(TensorFile):
     def __init__(self, path: Path) -> None:
+        _require_content(path)
         self._path = str(path)
         try:
             with safe_open(self._path, "pt") as file:
@@ -40,6 +43,7 @@ class _SafetensorsFile(TensorFile):
                 self.shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
         except SafetensorError as error:
             raise _damaged(path) from error
+        magma.refuse_tensors(path, self.shapes)
 
     def read(self, name: str) -> torch.Tensor:
         # One mapping a tensor: a shared one would keep every page read so far resident.
@@ -47,10 +51,10 @@ class _SafetensorsFile(TensorFile):
             return file.get_tensor(name)
 
 
-class _PickleFile(TensorFile):
+class PickleFile(TensorFile):
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._can_map = zipfile.is_zipfile(path)  # Files from before PyTorch 1.6 load only whole.
+        self._is_mapped = zipfile.is_zipfile(path)
         self._tensors: Optional[Dict[str, torch.Tensor]] = None
         self._bytes_read = 0
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self._load().items()}
@@ -61,7 +65,7 @@ class _PickleFile(TensorFile):
         tensor = self._tensors[name].detach()
         self._bytes_read += tensor.nbytes
         # Unmapping returns the pages read so far, but mapping again is too slow for every tensor.
-        if self._can_map and self._bytes_read > _REMAP_AFTER_BYTES:
+        if self._is_mapped and self._bytes_read > _REMAP_AFTER_BYTES:
             self.release()
         return tensor
 
@@ -70,61 +74,67 @@ class _PickleFile(TensorFile):
         self._bytes_read = 0
 
     def _load(self) -> Dict[str, torch.Tensor]:
-        try:
-            content = torch.load(str(self._path), "cpu", weights_only=True, mmap=self._can_map)
-        except UnpicklingError as error:
-            raise InputError(
-                f"{self._path} is damaged, or holds Python objects, which could run code if "
-                "loaded. Use a file of plain tensors, such as safetensors."
-            ) from error
-        except Exception as error:  # What a cut pickle raises depends on where it was cut.
-            raise _damaged(self._path) from error
-        if not isinstance(content, dict) or not all(map(torch.is_tensor, content.values())):
-            raise InputError(f"{self._path} must hold a dictionary from names to tensors.")
-        return content
+        content = unpickle(self._path)
+        if isinstance(content, dict):
+            magma.refuse_tensors(self._path, content)
+            if all(isinstance(k, str) and torch.is_tensor(v) for k, v in content.items()):
+                return content
+        raise InputError(f"{self._path} must hold a dictionary from names to tensors.")
 
 
-_FORMATS: Dict[str, Callable[[Path], TensorFile]] = {
-    "model.safetensors": _SafetensorsFile,
-    "pytorch_model.bin": _PickleFile,
-}
+class PickledPiece(TensorFile):
+    """One bare tensor, which `m.pt` gives its name."""
+
+    def __init__(self, path: Path, name: str) -> None:
+        self._path = path
+        self.shapes = {name: tuple(self.read(name).shape)}
+
+    def read(self, name: str) -> torch.Tensor:
+        content = unpickle(self._path)
+        if not torch.is_tensor(content):
+            raise InputError(f"{self._path} must hold one tensor, {name}.")
+        return content.detach()
 
 
-def open_tensor_files(repository: Repository) -> List[TensorFile]:
-    """The weights in the first format that the repository has. No other is downloaded."""
-    for file, open_file in _FORMATS.items():
-        single = repository.find(file)
-        paths = [single] if single else _find_shards(repository, f"{file}.index.json")
-        if paths:
-            return [open_file(_require_content(path)) for path in paths]
-    raise repository.lacks(
-        "weights", f"Expected {' or '.join(_FORMATS)}, whole or as shards with an index."
-    )
+class RawPiece(TensorFile):
+    """Nothing but float16 values, which `m.pt` gives their name and shape."""
+
+    def __init__(self, path: Path, name: str, shape: Shape) -> None:
+        _require_content(path)
+        if path.stat().st_size != 2 * math.prod(shape):
+            raise _damaged(path)
+        self._path, self.shapes = str(path), {name: shape}
+
+    def read(self, name: str) -> torch.Tensor:
+        shape = self.shapes[name]
+        values = torch.from_file(self._path, False, math.prod(shape), dtype=torch.float16)
+        return values.view(shape)
 
 
-def _find_shards(repository: Repository, index_file: str) -> List[Path]:
-    index = repository.read_json(index_file)
-    if index is None:
-        return []
-    weight_map = index.get("weight_map")
-    if not weight_map or not isinstance(weight_map, dict):
-        raise InputError(f"{index_file} of {repository.name} needs a weight_map of its tensors.")
-    paths = []
-    for shard in sorted(set(map(str, weight_map.values()))):
-        # The name is judged, not its target: the Hub's cache is made of links that lead elsewhere.
-        if Path(shard).name != shard:
-            raise InputError(
-                f"{index_file} of {repository.name} names {shard}, but a shard must be a file "
-                "beside its index."
-            )
-        path = repository.find(shard)
-        if path is None:
-            raise repository.lacks(shard, f"{index_file} lists it: copy or download it again.")
-        paths.append(path)
-    return paths
+def unpickle(path: Path) -> Any:
+    """The tensors and plain values in a file of `torch.save`, whose data is mapped if it can be."""
+    _require_content(path)
+    can_map = zipfile.is_zipfile(path)  # Files from before PyTorch 1.6 load only whole.
+    try:
+        # Before PyTorch 2.6, weights_only did not hold for these two kinds of archive.
+        if _is_torchscript(path) if can_map else tarfile.is_tarfile(path):
+            raise UnpicklingError
+        return torch.load(str(path), "cpu", weights_only=True, mmap=can_map)
+    except UnpicklingError as error:
+        raise InputError(
+            f"{path} is damaged, or holds Python objects, which could run code if loaded. "
+            "Use a file of plain tensors, such as safetensors."
+        ) from error
+    except Exception as error:  # What a cut pickle raises depends on where it was cut.
+        raise _damaged(path) from error
 
 
-def _require_content(path: Path) -> Path:
+def _is_torchscript(path: Path) -> bool:
+    with zipfile.ZipFile(path) as archive:
+        return any(name.endswith("/constants.pkl") for name in archive.namelist())
+
+
+def _require_content(path: Path) -> None:
     try:
         with path.open("rb") as file:
             start = file.read(len(_LFS_POINTER))
@@ -134,7 +144,6 @@ def _require_content(path: Path) -> Path:
         raise InputError(
             f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder."
         )
-    return path
 
 
 def _damaged(path: Path) -> InputError:

@@ -1,6 +1,7 @@
 """The places that hold a model's files: a folder, the Hub, or the Hub's cache when offline."""
 
 import json
+import os
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, Dict, Optional
@@ -17,6 +18,10 @@ class Repository(ABC):
     @abstractmethod
     def find(self, file: str) -> Optional[Path]:
         """Where the file lies on this machine, downloaded if need be; None if there is none."""
+
+    def has(self, file: str) -> bool:
+        """Downloads nothing."""
+        return self.find(file) is not None
 
     def lacks(self, what: str, advice: str) -> InputError:
         """The error to raise when something that is needed was not found."""
@@ -77,7 +82,7 @@ def _open_hub(flag: str, name: str, revision: Optional[str]) -> Repository:
 class _Folder(Repository):
     def find(self, file: str) -> Optional[Path]:
         path = Path(self.name, file)
-        return path if path.is_file() else None
+        return path if os.path.isfile(path) else None  # Path.is_file raises on impossible names.
 
 
 class _Hub(Repository):
@@ -87,10 +92,13 @@ class _Hub(Repository):
         self._commit = info.sha
         self._files = {sibling.rfilename for sibling in info.siblings}
 
+    def has(self, file: str) -> bool:
+        return file in self._files
+
     def find(self, file: str) -> Optional[Path]:
         from huggingface_hub import errors, hf_hub_download
 
-        if file not in self._files:
+        if not self.has(file):
             return None
         try:
             path = hf_hub_download(self.name, file, revision=self._revision)

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Dict, FrozenSet, List, Optional
 
 from modelling import ModelConfig, checkpoint_shapes
+from modelling.families.finetuneanon import is_finetuneanon, official_config
 from podtune.errors import InputError
-from podtune.files import tiny
-from podtune.files.formats import open_tensor_files
+from podtune.files import magma, tiny
+from podtune.files.layouts import PIECES_INDEX, has_weights, open_tensor_files
 from podtune.files.repository import Repository, open_repository
 from podtune.files.tokenizer import read_tokenizer
 from podtune.files.weights import Weights
@@ -79,20 +80,39 @@ def open_model(
             model, dict(tiny.HF_CONFIG), {}, _open_tokenizer(tokenizer or model), None
         )
 
+    if Path(model).name == magma.FILE:
+        raise magma.file_error(model)
     repository = open_repository("--model", model, revision)
-    hf_config = repository.read_json("config.json")
-    if hf_config is None:
-        advice = "Pass a model in the Hugging Face layout."
-        if repository.find("model/config.json"):
-            advice = f"Did you mean --model {Path(model, 'model')}?"
-        raise repository.lacks("config.json", advice)
+    if repository.has(magma.FILE) and not has_weights(repository):
+        raise magma.file_error(model)
     return ModelSource(
         model,
-        hf_config,
+        _read_config(repository),
         repository.read_json("generation_config.json") or {},
         _open_tokenizer(tokenizer) if tokenizer else read_tokenizer(repository),
         repository,
     )
+
+
+def _read_config(repository: Repository) -> Dict[str, Any]:
+    """A config of finetuneanon's comes back as that of the GPT-J which it describes."""
+    hf_config = repository.read_json("config.json")
+    if hf_config is None:
+        advice = "Pass a model in the Hugging Face layout."
+        if repository.has("model/config.json"):
+            advice = f"Did you mean --model {Path(repository.name, 'model')}?"
+        elif repository.has(PIECES_INDEX):
+            advice = (
+                f"If the folder above {PIECES_INDEX} has one, pass that folder. "
+                "Otherwise, for GPT-J 6B, copy in the one of EleutherAI/gpt-j-6b."
+            )
+        raise repository.lacks("config.json", advice)
+    if not is_finetuneanon(hf_config):
+        return hf_config
+    try:
+        return official_config(hf_config)
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        raise InputError(f"The config.json of {repository.name} cannot be used: {error}") from None
 
 
 def _open_tokenizer(name: str) -> "PreTrainedTokenizerBase":

@@ -2,13 +2,13 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Dict
 
 from podtune.errors import InputError
 from podtune.files.repository import Repository
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
@@ -23,14 +23,18 @@ def read_tokenizer(repository: Repository) -> "PreTrainedTokenizerBase":
             "Name the one that the model was trained with: for GPT-J and GPT-Neo, "
             "--tokenizer EleutherAI/gpt-neo-125m.",
         )
-    for file in ("config.json", *_SETTINGS_FILES):
+    for file in _SETTINGS_FILES:
         repository.find(file)
+    hf_config = repository.read_json("config.json") or {}
 
     from transformers import AutoTokenizer
 
     try:
         return AutoTokenizer.from_pretrained(
-            vocabulary.parent, local_files_only=True, trust_remote_code=False
+            vocabulary.parent,
+            config=_tokenizer_choice(hf_config),
+            local_files_only=True,
+            trust_remote_code=False,
         )
     except Exception as error:  # The tokenizers library raises plain Exception.
         reason = " ".join(str(error).split())
@@ -38,6 +42,15 @@ def read_tokenizer(repository: Repository) -> "PreTrainedTokenizerBase":
             f"The tokenizer of {repository.name} cannot be loaded ({reason}). "
             "Pass --tokenizer with a folder or Hub name that has a working one."
         ) from error
+
+
+def _tokenizer_choice(hf_config: Dict[str, Any]) -> "PretrainedConfig":
+    """Only what picks a tokenizer's class. Transformers cannot parse all of finetuneanon's."""
+    from transformers import CONFIG_MAPPING, PretrainedConfig
+
+    model_type = str(hf_config.get("model_type"))
+    config_class = CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else PretrainedConfig  # noqa: SIM401
+    return config_class(tokenizer_class=hf_config.get("tokenizer_class"))
 
 
 def write_tokenizer(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> None:

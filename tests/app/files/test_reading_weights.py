@@ -1,6 +1,8 @@
 import json
 import os
 import pathlib
+import tarfile
+import zipfile
 
 import pytest
 import tiny_models
@@ -67,6 +69,32 @@ def test_names_without_prefix_and_a_stored_tied_head(copy_model, read_model):
     stored["lm_head.weight"] = stored["wte.weight"].clone()
     stored["h.0.attn.attention.bias"] = torch.ones(1, 1, 64, 64, dtype=torch.bool)
     store(stored, folder / "model.safetensors")
+    assert_same(read_model(folder), tensors)
+
+
+def test_a_tied_head_stored_in_place_of_the_embedding(copy_model, read_model):
+    folder = copy_model("gpt_neo")
+    tensors = take_tensors(folder)
+    stored = {name.replace("transformer.wte", "lm_head"): t for name, t in tensors.items()}
+    store(stored, folder / "model.safetensors")
+    assert_same(read_model(folder), tensors)
+
+
+def test_a_head_that_is_said_to_be_tied_and_is_not(copy_model, read_model):
+    folder = copy_model("gpt_neo")
+    store({**take_tensors(folder), "lm_head.weight": torch.ones(257, 32)}, folder / FILES[0])
+    with pytest.raises(InputError, match=r"lm_head\.weight differs.*tie_word_embeddings"):
+        read_model(folder)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_other_tensor_files_beside_the_model_are_passed_over(copy_model, read_model, sharded):
+    folder = copy_model()
+    tensors = take_tensors(folder)
+    store_shards(tensors, folder, FILES[0]) if sharded else store(tensors, folder / FILES[0])
+    moments = {name: tensor * 2 for name, tensor in tensors.items()}
+    store(moments, folder / "first_moments.safetensors")
+    store_shards(moments, folder, "second_moments.safetensors")
     assert_same(read_model(folder), tensors)
 
 
@@ -168,6 +196,22 @@ def test_a_pickle_cannot_run_code(copy_model, read_model, tmp_path):
     with pytest.raises(InputError, match="Python objects"):
         read_model(folder)
     assert not (tmp_path / "ran").exists()
+
+
+def test_archives_that_old_pytorch_would_trust_are_never_opened(
+    copy_model, read_model, monkeypatch
+):
+    folder = copy_model()
+    take_tensors(folder)
+    monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("It was loaded."))
+    with tarfile.open(folder / FILES[1], "w") as archive:
+        archive.add(folder / "config.json", "pickle")
+    with pytest.raises(InputError, match="Python objects"):
+        read_model(folder)
+    with zipfile.ZipFile(folder / FILES[1], "w") as archive:
+        archive.writestr("archive/constants.pkl", "")
+    with pytest.raises(InputError, match="Python objects"):
+        read_model(folder)
 
 
 def test_a_training_checkpoint_is_not_weights(copy_model, read_model):

@@ -1,0 +1,46 @@
+"""The body of `podtune convert`: any readable model in, a Hugging Face folder out."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from modelling import checkpoint_shapes
+from podtune.console import printable
+from podtune.device import choose_device
+from podtune.errors import InputError
+from podtune.files.export import export_model
+from podtune.files.source import open_model
+from podtune.settings import ConvertSettings
+
+
+def run(settings: ConvertSettings) -> None:
+    output = Path(settings.output)
+    _require_vacant(output)
+    source = open_model(settings.model, settings.revision, settings.tokenizer)
+    # Nothing is computed, and this device exists with the SDK and without it.
+    config = choose_device("ipu_model", "float32").model_config(source.hf_config, 1)
+    with source.weights(config).reading("Converting") as read:
+        # Copies, because the tensors of a pickle may overlap, and those of safetensors may not.
+        tensors = (
+            (name, read(name).clone(memory_format=torch.contiguous_format))
+            for name in checkpoint_shapes(config)
+        )
+        export_model(output, source, config, tensors, settings.save_precision, overwrite=False)
+    print(printable(f"Saved {settings.model} as {config.family.name} in {output}."))
+
+
+def _require_vacant(output: Path) -> None:
+    if os.path.lexists(output) and (not output.is_dir() or any(output.iterdir())):
+        raise InputError(
+            f"--output {output} already exists, and convert overwrites nothing. "
+            "Give a new or empty folder."
+        )
+    if output.is_dir() and (os.path.ismount(output) or output.samefile(".")):
+        raise InputError(
+            f"--output {output} is a mount point or the current folder, so the finished model "
+            f"cannot be renamed to it. Give a new folder inside, such as {output / 'model'}."
+        )
+    parent = next(folder for folder in output.resolve().parents if folder.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
+        raise InputError(f"--output {output} cannot be made: {parent} is not a writable folder.")
