@@ -1,11 +1,13 @@
 """The only place that chooses between a fused op of popxl_torch and its plain PopXL form."""
 
 from types import ModuleType
-from typing import List, Optional, Sequence, Tuple
+from typing import Dict, List, Optional, Sequence, Tuple
 
 import numpy as np
 import popxl
+import popxl_addons as addons
 from popxl import Tensor, ops
+from popxl.transforms.autodiff import GradGraphInfo
 from popxl_addons import NamedTensors
 from popxl_addons.optimizers.adam import AdamOptimizerStep
 
@@ -30,16 +32,52 @@ def attention(
     """Each token attends to the last `window` of its segment. `dropout` is a seed and a rate.
 
     Query, key and value are (batch, length, heads, features); `segments` is (batch, length).
+    The plain form takes the queries in `pieces`. The fused one never holds all scores anyway.
     """
     if fused and dropout is None:  # PyTorch's fused attention takes no seed
         return _fast().attention(*qkv, segments, window, scale)
-    batch, length = segments.shape
+    seed, rate = dropout or (None, 0.0)
+    if pieces == 1:
+        return _attend_packed(*qkv, segments, window, scale, seed, rate)
+    length = segments.shape[1]
+    size, results = -(-length // pieces), []
+    for start in range(0, length, size):
+        end = min(start + size, length)  # later keys are hidden anyway
+        inputs = [qkv[0][:, start:end], *(t[:, :end] for t in (*qkv[1:], segments)), window, scale]
+        if seed is not None:
+            own_seed, seed = ops.split_random_seed(seed)
+            inputs.append(own_seed)
+        results += ops.call(popxl.gir().create_graph(_attend_packed, *inputs, rate=rate), *inputs)
+    return ops.concat(results, axis=1)
+
+
+def recomputed_attention_pieces(graph: popxl.Graph) -> Dict[popxl.Graph, GradGraphInfo]:
+    """Gradient graphs for the pieces that `graph` calls, which keep no scores. For `autodiff`."""
+    infos = {}
+    for piece in graph.called_graphs:
+        if piece.name.startswith(_attend_packed.__name__):
+            gradient = addons.autodiff(piece, piece.outputs[:1], piece.inputs[:3])
+            infos[piece] = addons.recompute_graph(gradient).grad_graph_info
+    return infos
+
+
+def _attend_packed(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    segments: Tensor,
+    window: Tensor,
+    scale: Tensor,
+    seed: Optional[Tensor] = None,
+    rate: float = 0.0,
+) -> Tensor:
+    """The queries are those of the last tokens."""
+    (batch, length), count = segments.shape, q.shape[1]
+    own = segments[:, length - count :].reshape((batch, 1, count, 1))
+    same = ops.equal(own, segments.reshape((batch, 1, 1, length)))
     places = popxl.constant(np.arange(length))
-    same = ops.equal(
-        segments.reshape((batch, 1, length, 1)), segments.reshape((batch, 1, 1, length))
-    )
-    visible = same & _within(places.reshape((length, 1)) - places, window)
-    return _attend(qkv, visible, scale, dropout)
+    visible = same & _within(places[length - count :].reshape((count, 1)) - places, window)
+    return _attend([q, k, v], visible, scale, None if seed is None else (seed, rate))
 
 
 def cached_attention(
@@ -54,7 +92,7 @@ def cached_attention(
     """Write the keys and values into `cache`, in place, and attend to what it then holds.
 
     The cache is keys and values, each (slots, capacity, heads, features). Each sequence names its
-    slot and its consecutive positions. A position of -1 is padding, and spoils the slot's last place.
+    slot and its consecutive positions. A position of -1 is padding, which takes the last place.
     """
     if fused:
         return _fast().cached_attention_(*qkv, cache, slots, positions, window, scale)

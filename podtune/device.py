@@ -1,11 +1,15 @@
 """Where a program runs, in which precision, and how weights reach it."""
 
+import os
+import tempfile
 from dataclasses import dataclass, replace
+from pathlib import Path
 from types import ModuleType
 from typing import Any, Callable, Iterable, List, Mapping, Optional, Tuple
 
 import numpy as np
 import popart
+import popdist
 import popxl
 import torch
 from popxl.utils import to_numpy
@@ -28,6 +32,8 @@ def _fast() -> ModuleType:
 class Device:
     name: str
     precision: str
+    offload: str = "none"
+    scratch_dir: Optional[str] = None
 
     @property
     def is_ipu(self) -> bool:
@@ -39,7 +45,12 @@ class Device:
         return self.precision != "float32" and self.name != "ipu_hw"
 
     def model_config(
-        self, hf_config: Mapping[str, Any], tp: int, dropout: Optional[float] = None
+        self,
+        hf_config: Mapping[str, Any],
+        tp: int,
+        dropout: Optional[float] = None,
+        dp: int = 1,
+        attention_serialisation: int = 1,
     ) -> ModelConfig:
         """A `dropout` replaces all of the model's own rates."""
         dtype = getattr(_fast() if self.precision == "bfloat16" else popxl, self.precision)
@@ -51,17 +62,35 @@ class Device:
             raise InputError(
                 f"The model's config.json has a value of the wrong kind: {error}"
             ) from None
+        execution = replace(
+            config.execution, data_parallel=dp, attention_serialisation=attention_serialisation
+        )
+        config = replace(config, execution=execution)
         return config if dropout is None else replace(config, dropout=Dropout(*[dropout] * 3))
 
     def new_ir(self, replicas: int) -> popxl.Ir:
-        ir = popxl.Ir(replication=replicas)
-        ir._pb_ir.getSessionOptions().enableStochasticRounding = self.name == "ipu_hw"
+        """The replicas are shared out among the job's processes."""
+        ir = popxl.Ir(replication="popdist" if popdist.isPopdistEnvSet() else replicas)
+        if _has_sdk() and ir.replication_factor != replicas:
+            raise InputError(
+                f"poprun has {ir.replication_factor} replicas, but tp x dp is {replicas}."
+            )
+        ir.replication_factor = replicas  # torchrun says nothing of replicas
+        options = ir._pb_ir.getSessionOptions()
+        options.enableStochasticRounding = self.name == "ipu_hw"
+        options.engineOptions["target.syncReplicasIndependently"] = "true"
         return ir
 
     def compile(self, ir: popxl.Ir) -> popxl.Session:
         apply_pre_alias_patterns(ir)
-        target = self.name if self.is_ipu else _fast().Device(self.name)
-        return popxl.Session(ir, target, weights_to_host_on_exit=False)
+        return popxl.Session(ir, self._target(), weights_to_host_on_exit=False)
+
+    def _target(self) -> Any:
+        if self.is_ipu:
+            return self.name
+        place = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if self.name == "cuda" else self.name
+        folder = scratch_root(self.scratch_dir) if self.offload == "disk" else None
+        return _fast().Device(place, offload=self.offload, scratch_dir=folder)
 
     def write(
         self, session: popxl.Session, readers: Iterable[Tuple[popxl.Variable, ShardReader]]
@@ -85,22 +114,60 @@ class Device:
         return list(torch.tensor(session.get_tensor_data(variable)).reshape(-1, *variable.shape))
 
 
-def choose_device(name: str, precision: str) -> Device:
-    """Either may be `auto`."""
-    has_sdk = "popxl_torch" not in popart.versionString()
-    usable = ["ipu_hw", "ipu_model"] if has_sdk else ["cpu", "ipu_model"]
+def choose_device(
+    name: str, precision: str, offload: str = "none", scratch_dir: Optional[str] = None
+) -> Device:
+    """The name and the precision may be `auto`."""
+    usable = ["ipu_hw"] if _has_sdk() else ["cuda"] * torch.cuda.is_available() + ["cpu"]
     name = usable[0] if name == "auto" else name
-    if name not in usable:
-        reason = {
-            "ipu_hw": "needs Graphcore's Poplar SDK, which is not installed",
-            "cpu": "is hidden by the Poplar SDK; start podtune with `python -m popxl_torch -m podtune`",
-        }.get(name, "is not supported yet")
-        raise InputError(f"--device {name} {reason}. These work here: {', '.join(usable)}.")
-    if precision == "auto":
-        precision = "float16" if name == "ipu_hw" else "float32"
-        if name == "cpu" and _fast().has_native_bfloat16():
-            precision = "bfloat16"
-    device = Device(name, precision)
-    if device.is_ipu and precision == "bfloat16":
+    if name not in (*usable, "ipu_model"):
+        raise InputError(
+            f"--device {name} {_why_unusable(name)}. "
+            f"These work here: {', '.join(usable)}, ipu_model."
+        )
+    device = Device(
+        name, _fastest(name) if precision == "auto" else precision, offload, scratch_dir
+    )
+    if device.is_ipu and device.precision == "bfloat16":
         raise InputError(f"IPUs have no bfloat16. With --device {name}, use float16 or float32.")
+    if device.is_ipu and offload == "disk":
+        raise InputError(f"--offload disk is for cpu and cuda. {name} keeps its buffers in memory.")
+    if offload == "disk":
+        _require_writable(scratch_root(scratch_dir))
     return device
+
+
+def scratch_root(scratch_dir: Optional[str]) -> Path:
+    """By default in the user's cache, since the system's temporary folder is often in memory."""
+    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(scratch_dir) if scratch_dir else Path(cache, "podtune")
+
+
+def _has_sdk() -> bool:
+    return "popxl_torch" not in popart.versionString()
+
+
+def _why_unusable(name: str) -> str:
+    if _has_sdk():
+        return "is hidden by the Poplar SDK: start with `python -m popxl_torch -m podtune`"
+    if name == "cuda":
+        return "needs a GPU and a CUDA build of PyTorch"
+    return "needs Graphcore's Poplar SDK, which is not installed"
+
+
+def _fastest(name: str) -> str:
+    if name == "cuda":
+        return "bfloat16" if torch.cuda.get_device_capability()[0] >= 8 else "float16"
+    if name == "cpu" and _fast().has_native_bfloat16():
+        return "bfloat16"
+    return "float16" if name == "ipu_hw" else "float32"
+
+
+def _require_writable(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to --scratch_dir {folder}: {error.strerror}. Give another folder."
+        ) from None

@@ -5,9 +5,8 @@ A program that uses any of this no longer runs on an IPU.
 
 from typing import Callable, List, Optional, Sequence, Tuple
 
-import torch
-
 import popxl
+import torch
 from popxl import Tensor
 from popxl.ops._record import apply_many
 from popxl.session import _FastDevice as Device

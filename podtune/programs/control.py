@@ -5,17 +5,6 @@ from typing import Callable, List, Sequence
 import popxl
 from popxl import Tensor, ops
 
-from modelling.parallel.group import Group
-
-
-def agreed(t: Tensor, group: Group) -> Tensor:
-    """A streamed tensor that the host gives to every shard alike.
-
-    Nothing in a stream says that its replicas are equal. After a reduction they provably are, so
-    the runtime computes and holds once whatever follows from it.
-    """
-    return group.largest(t)
-
 
 def switch(mode: Tensor, branches: Sequence[Callable[[], None]]) -> None:
     """Run the branch that the integer `mode` names."""

@@ -8,11 +8,13 @@ import popxl
 from popxl import Tensor, ops
 
 from modelling import ModelConfig, kernels
-from modelling.parallel.group import Group
 from modelling.stages import Stage
 
-from .control import agreed, for_each
+from .control import for_each
 from .remote import RemoteTensors
+from .replicas import Replicas
+
+MOMENTS = ("first_moments", "second_moments")
 
 
 @dataclass(frozen=True)
@@ -29,14 +31,13 @@ class Optimiser:
         self, config: ModelConfig, stages: Sequence[Stage], settings: AdamW, keeps_masters: bool
     ) -> None:
         self._config, self._stages, self._settings = config, stages, settings
-        self._group = Group(config.execution.tensor_parallel)
-        self.weights = RemoteTensors("weights")
-        self.masters = RemoteTensors("masters", popxl.float32) if keeps_masters else self.weights
-        self.gradients = RemoteTensors("gradients", popxl.float32, on_host=False)
-        moments = [
-            RemoteTensors(f"{order}_moments", popxl.float32) for order in ("first", "second")
-        ]
-        self._state = [self.masters, self.gradients, *moments]
+        self._replicas = Replicas(config)
+        remote = functools.partial(RemoteTensors, sliced=self._replicas.dp > 1)
+        self.weights = remote("weights")
+        self.masters = remote("masters", popxl.float32) if keeps_masters else self.weights
+        self.gradients = remote("gradients", popxl.float32, on_host=False)
+        self.moments = {kind: remote(kind, popxl.float32) for kind in MOMENTS}
+        self._state = [self.masters, self.gradients, *self.moments.values()]
         #: The learning rate, the update's number from 1, and what to divide the gradients by.
         self.scalars = popxl.h2d_stream((3,), popxl.float32, "optimiser_scalars")
         self.squared_norm = popxl.d2h_stream((), popxl.float32, "squared_norm")
@@ -47,15 +48,15 @@ class Optimiser:
 
     def measure(self) -> None:
         """Send the host the squared norm, with each element counted once however many hold it."""
-        split, whole = ops.init((), popxl.float32), ops.init((), popxl.float32)
+        total = ops.init((), popxl.float32)
         for stage in self._stages:
-            split, whole = for_each(
-                stage.repeat, functools.partial(self._squares, stage), split, whole
-            )
-        ops.host_store(self.squared_norm, self._group.close(split) + whole)
+            (total,) = for_each(stage.repeat, functools.partial(self._add_squares, stage), total)
+        if self._replicas.count > 1:
+            total = ops.collectives.replicated_all_reduce(total)
+        ops.host_store(self.squared_norm, total)
 
     def update(self) -> None:
-        scalars = agreed(ops.host_load(self.scalars), self._group)
+        scalars = self._replicas.receive(self.scalars)
         for stage in self._stages:
             for_each(stage.repeat, functools.partial(self._update, stage), scalars)
 
@@ -63,16 +64,14 @@ class Optimiser:
         for stage in self._stages:
             for_each(stage.repeat, functools.partial(self._discard, stage))
 
-    def _squares(self, stage: Stage, index: Tensor, split: Tensor, whole: Tensor) -> List[Tensor]:
-        gradients = self.gradients.load(stage, index, tied=False)
-        for name, parameter in stage.parameters().items():
-            squares = ops.lamb_square(gradients[name])
-            split, whole = (split + squares, whole) if parameter.split else (split, whole + squares)
-        return [split, whole]
+    def _add_squares(self, stage: Stage, index: Tensor, total: Tensor) -> List[Tensor]:
+        for name, gradient in self.gradients.load(stage, index).to_dict().items():
+            total = total + ops.lamb_square(gradient) / self.gradients.copies(stage, name)
+        return [total]
 
     def _update(self, stage: Stage, index: Tensor, scalars: Tensor) -> List[Tensor]:
         settings = self._settings
-        state = [tensors.load(stage, index, tied=False) for tensors in self._state]
+        state = [tensors.load(stage, index) for tensors in self._state]
         for name, parameter in stage.parameters().items():
             kernels.adamw(
                 [loaded[name] for loaded in state],
@@ -86,13 +85,13 @@ class Optimiser:
             )
         if self.masters is not self.weights:
             rounded = state[0].map(lambda master: ops.cast(master, self._config.dtype))
-            self.weights.store(stage, index, rounded, tied=False)
+            self.weights.store(stage, index, rounded)
         for tensors, loaded in zip(self._state, state):
-            tensors.store(stage, index, loaded, tied=False)
+            tensors.store(stage, index, loaded)
         return [scalars]
 
     def _discard(self, stage: Stage, index: Tensor) -> List[Tensor]:
-        gradients = self.gradients.load(stage, index, tied=False)
+        gradients = self.gradients.load(stage, index)
         zeros = gradients.map(ops.var_updates.accumulator_zero_)
-        self.gradients.store(stage, index, zeros, tied=False)
+        self.gradients.store(stage, index, zeros)
         return []

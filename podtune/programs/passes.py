@@ -13,12 +13,12 @@ from popxl import Tensor, TensorSpec, ops
 from popxl_addons import GraphWithNamedArgs, NamedTensors
 from popxl_addons.transforms.batch_serialisation import BatchSerialResult, RemoteHandle
 
-from modelling import ModelConfig
-from modelling.parallel.group import Group
+from modelling import ModelConfig, kernels
 from modelling.stages import Stage, StageGraph
 
-from .control import agreed, for_each
+from .control import for_each
 from .remote import RemoteTensors
+from .replicas import Replicas
 
 #: The parts of a micro-batch, in the order in which the host stacks them.
 FIELDS = ("tokens", "labels", "positions", "segments")
@@ -43,7 +43,7 @@ class Pass:
         recompute: bool,
     ) -> None:
         """`extent` is the micro-batches of a pass, their rows, and the tokens of a row."""
-        self._group = Group(config.execution.tensor_parallel)
+        self._replicas = Replicas(config)
         self._weights, self._gradients, self._recompute = weights, gradients, recompute
         self._steps, field = extent[0], TensorSpec(extent[1:], popxl.int32)
         self.batches = popxl.h2d_stream((len(FIELDS), *field.shape), popxl.int32, "batches")
@@ -51,13 +51,11 @@ class Pass:
         self.loss_weight = popxl.h2d_stream((), popxl.float32, "loss_weight")
         self.loss = popxl.d2h_stream((), popxl.float32, "loss")
 
-        self._seeded = any(vars(config.dropout).values())
-        offered = {name: field for name in FIELDS[1:]}
+        seeded = any(vars(config.dropout).values())
+        offered = dict.fromkeys(FIELDS[1:], field)
         x, self.traced = field, []
         for stage in stages:
-            self.traced.append(
-                stage.create_graph(x, seed=_SEED if self._seeded else None, **offered)
-            )
+            self.traced.append(stage.create_graph(x, seed=_SEED if seeded else None, **offered))
             x = self.traced[-1].graph.graph.outputs[0].spec
 
         hidden = self.traced[0].graph.graph.outputs[0]
@@ -73,14 +71,14 @@ class Pass:
 
     def run(self) -> None:
         """Sends the host the sum of the tokens' losses. Each counts `loss_weight` in gradients."""
-        seed = agreed(ops.host_load(self.seed), self._group)
+        seed = self._replicas.receive(self.seed)
         self._receive.graph.call(0)
         for phase in self._phases:
             (seed,) = for_each(phase.stage.repeat, functools.partial(self._forward, phase), seed)
         loss, zero = ops.init((), popxl.float32), popxl.constant(0)
-        weight = agreed(ops.host_load(self.loss_weight), self._group)
+        weight = self._replicas.receive(self.loss_weight)
         self._add_gradients(self._head, self._head_loop, zero, weight, loss)
-        ops.host_store(self.loss, loss)
+        ops.host_store(self.loss, self._replicas.sum_over_copies(loss))
         for phase in reversed(self._phases):
             for_each(phase.stage.repeat, functools.partial(self._backward, phase), backwards=True)
 
@@ -97,14 +95,20 @@ class Pass:
     def _add_gradients(
         self, stage: Stage, loop: BatchSerialResult, index: Tensor, *inputs: Tensor
     ) -> None:
-        named, totals = self._shared(stage, index), self._gradients.load(stage, index)
+        gradients, alone = self._gradients, self._replicas.dp == 1
+        named = self._shared(stage, index)
+        # A single model adds straight into the stored totals. Copies first sum theirs.
+        totals = gradients.load(stage, index, tied=True) if alone else gradients.zeros(stage)
         named.insert("totals", totals)
         loop.graph.bind(named).call(index, *inputs)
-        self._gradients.store(stage, index, totals)
+        if alone:
+            gradients.store(stage, index, totals, tied=True)
+        else:
+            gradients.add_sum(stage, index, totals, over=self._replicas.copies)
 
     def _shared(self, stage: Stage, index: Tensor) -> NamedTensors:
         """What all the micro-batches of a phase have in common."""
-        named = self._weights.load(stage, index)
+        named = self._weights.gather(stage, index)
         named.update(NamedTensors(**stage.scalars_of(index)))
         return named
 
@@ -117,7 +121,7 @@ class Pass:
 
     def _serialise_receiving(self) -> Tuple[BatchSerialResult, Dict[str, RemoteHandle]]:
         def receive(batch: Tensor) -> List[Tensor]:
-            parts = ops.split(agreed(batch, self._group), len(FIELDS))
+            parts = ops.split(self._replicas.agreed(batch), len(FIELDS))
             return [part.reshape(batch.shape[1:]) for part in parts]
 
         graph = popxl.gir().create_graph(receive, self.batches.spec)
@@ -185,7 +189,8 @@ def _accumulating_gradient(forward: GraphWithNamedArgs, of_input: bool) -> Graph
     """
     names, weights = forward.args.unpack()
     required = [forward.graph.inputs[0]] * of_input + list(weights)
-    backward = addons.autodiff(forward, forward.graph.outputs[:1], required)
+    pieces = kernels.recomputed_attention_pieces(forward.graph)
+    backward = addons.autodiff(forward, forward.graph.outputs[:1], required, pieces)
     with backward.graph:
         gradients = backward.graph.outputs[of_input:]
         totals = [

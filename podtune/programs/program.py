@@ -4,29 +4,31 @@ import functools
 from typing import Any, Callable, Dict, Iterator, Mapping, Sequence, Tuple, TypeVar
 
 import numpy as np
+import popdist
 import popxl
 import torch
 
 from modelling import GPTJLMHeadModelTP, ModelConfig
 from podtune.device import Device, ShardReader
 
+from .replicas import Replicas
+
 _Self = TypeVar("_Self", bound="Program")
 
 
 class Program:
-    """A context manager. Making one takes no memory for weights."""
+    """A context manager. Making one takes no memory for weights.
 
-    def __init__(
-        self,
-        config: ModelConfig,
-        device: Device,
-        ir: popxl.Ir,
-        copies: Mapping[str, Sequence[popxl.Variable]],
-    ) -> None:
-        """`copies` lists the variables that start as each of the model's parameters."""
-        self.config, self._device, self._copies = config, device, copies
+    Where there are several processes, all make the same calls, and all get the same results.
+    """
+
+    def __init__(self, config: ModelConfig, device: Device, ir: popxl.Ir) -> None:
+        self.config, self._device, self._replicas = config, device, Replicas(config)
         self._parameters = GPTJLMHeadModelTP(config).parameters()
         self._session = device.compile(ir)
+        local = ir.instance_replication_factor
+        first = popdist.getInstanceIndex() * local if local < ir.replication_factor else 0
+        self._local_copies = np.arange(first, first + local) // self._replicas.tp
         self._idle = {
             stream: np.zeros(self._session._full_input_shape(stream.shape), stream.dtype.as_numpy())
             for stream in self._session.expected_inputs()
@@ -39,30 +41,28 @@ class Program:
     def __exit__(self, *exception: Any) -> None:
         self._session.__exit__(*exception)
 
-    def load(self, read: Callable[[str], torch.Tensor]) -> None:
-        """Fill the weights from a checkpoint, asking for one tensor at a time by its name there."""
+    def _write(
+        self, read: Callable[[str], torch.Tensor], copies: Mapping[str, Sequence[popxl.Variable]]
+    ) -> None:
+        """Fill the variables that `copies` lists for each parameter, from a checkpoint."""
 
         def readers() -> Iterator[Tuple[popxl.Variable, ShardReader]]:
             for name, parameter in self._parameters.items():
                 stored = self.config.family.stored(name)
                 whole = stored.assemble([read(piece) for piece in stored.names])
-                for variable in self._copies[name]:
+                for variable in copies[name]:
                     yield variable, functools.partial(parameter.shard, whole)
 
         self._device.write(self._session, readers())
 
     def _run(self, inputs: Mapping[popxl.HostToDeviceStream, Any]) -> Dict[Any, np.ndarray]:
-        """Give every replica the same inputs, and return the first one's outputs.
-
-        An input is one transfer, or all of them. An output is its first transfer.
-        """
+        """Each input broadcasts to (transfers, dp, ...). Outputs are equal on every replica."""
         ir = self._session.ir
         counts = (ir.num_host_transfers, ir.instance_replication_factor)
         arrays = dict(self._idle)
         for stream, data in inputs.items():
-            rows = np.asarray(data, stream.dtype.as_numpy()).reshape((-1, 1, *stream.shape))
-            arrays[stream] = np.broadcast_to(rows, counts + stream.shape).reshape(
-                arrays[stream].shape
-            )
+            given = np.asarray(data, stream.dtype.as_numpy())
+            by_copy = np.broadcast_to(given, (counts[0], self._replicas.dp, *stream.shape))
+            arrays[stream] = by_copy[:, self._local_copies].reshape(arrays[stream].shape)
         outputs = self._session.run(arrays)
         return {s: array.reshape(counts + s.shape)[0, 0] for s, array in outputs.items()}

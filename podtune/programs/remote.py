@@ -1,13 +1,16 @@
 """A model's tensors in remote buffers, with one entry for each repeat of a stage."""
 
 import itertools
-from typing import Dict, Optional, Union
+import math
+from typing import Dict, Mapping, Optional, Union
 
 import numpy as np
 import popxl
 import popxl_addons as addons
+from popxl import ops
 from popxl_addons import NamedTensors, NamedVariableFactories
 from popxl_addons.remote import NamedRemoteBuffers, load_remote, store_remote
+from popxl_addons.rts import gather_replica_sharded_tensor, reduce_replica_sharded_tensor
 
 from modelling.stages import Stage
 
@@ -17,36 +20,84 @@ _Entry = Union[int, popxl.Tensor]
 class RemoteTensors:
     """One tensor for each parameter, such as the weights, their gradients or a moment."""
 
-    def __init__(self, label: str, dtype: Optional[popxl.dtype] = None, on_host: bool = True):
+    def __init__(
+        self,
+        label: str,
+        dtype: Optional[popxl.dtype] = None,
+        *,
+        on_host: bool = True,
+        sliced: bool = False,
+    ) -> None:
         """They start as zeros, in the parameters' dtype unless another is given.
 
-        Unless they are `on_host`, they have no variables, and start undefined.
+        Unless they are `on_host`, they have no variables, and start undefined. If `sliced`, the
+        replicas that would hold equal copies each hold a flat slice, where the size divides.
         """
-        self._label, self._dtype, self._on_host = label, dtype, on_host
+        self._label, self._dtype, self._on_host, self._sliced = label, dtype, on_host, sliced
+        # These three are keyed by the parameter's name in the whole model.
         self._buffers: Dict[str, popxl.RemoteBuffer] = {}
-        #: By the parameter's name in the whole model.
+        self._holders: Dict[str, popxl.ReplicaGrouping] = {}
         self.variables: Dict[str, popxl.Variable] = {}
 
     def add(self, stage: Stage, factories: NamedVariableFactories) -> None:
-        zeros = factories.map(self._zeros_like)
-        buffers = addons.named_variable_buffers(zeros, stage.repeat, shard_over_dict=False)
-        for name, buffer in buffers.to_dict().items():
-            self._buffers[f"{stage.names[0]}.{name}"] = buffer
+        zeros = {name: self._zeros_like(factory) for name, factory in factories.to_dict().items()}
+        slices = {name: self._slices(factory) for name, factory in zeros.items()}
+        tree = NamedVariableFactories.from_dict(zeros)
+        buffers = addons.named_variable_buffers(tree, stage.repeat, slices)
+        for name, owner in _owners(stage, tied=False).items():
+            self._buffers[owner], self._holders[owner] = buffers[name], zeros[name].replica_grouping
         for entry, prefix in enumerate(stage.names if self._on_host else ()):
-            variables = zeros.init_remote(buffers, entry, f"{self._label}.{prefix}")
+            variables = tree.init_remote(buffers, entry, f"{self._label}.{prefix}")
             self.variables.update({f"{prefix}.{k}": v for k, v in variables.to_dict().items()})
 
-    def load(self, stage: Stage, entry: _Entry, tied: bool = True) -> NamedTensors:
-        return load_remote(self._of(stage, tied), entry)
+    def load(self, stage: Stage, entry: _Entry, tied: bool = False) -> NamedTensors:
+        """This replica's part of what the stage owns, and with `tied` of all that it uses."""
+        return load_remote(self._buffers_of(stage, tied), entry)
 
-    def store(self, stage: Stage, entry: _Entry, tensors: NamedTensors, tied: bool = True) -> None:
-        store_remote(self._of(stage, tied), tensors, entry)
+    def store(self, stage: Stage, entry: _Entry, parts: NamedTensors, tied: bool = False) -> None:
+        store_remote(self._buffers_of(stage, tied), parts, entry)
 
-    def _of(self, stage: Stage, tied: bool) -> NamedRemoteBuffers:
-        """With `tied`, also the buffers that the stage uses and another owns."""
-        owners = {name: f"{stage.names[0]}.{name}" for name in stage.parameters()}
-        owners.update(stage.tied if tied else {})
+    def copies(self, stage: Stage, name: str) -> int:
+        """How many replicas hold each element of one of the stage's tensors."""
+        owner = _owners(stage, tied=True)[name]
+        return 1 if self._buffers[owner].meta_shape else self._holders[owner].group_size
+
+    def gather(self, stage: Stage, entry: _Entry) -> NamedTensors:
+        """All that the stage uses, with slices joined."""
+        parts = self.load(stage, entry, tied=True)
+        return NamedTensors.from_dict(
+            {
+                name: gather_replica_sharded_tensor(parts[name], replica_group=self._holders[owner])
+                for name, owner in _owners(stage, tied=True).items()
+            }
+        )
+
+    def zeros(self, stage: Stage) -> NamedTensors:
+        """Fresh tensors like those that `gather` gives."""
+        return NamedTensors.from_dict(
+            {
+                name: ops.init(buffer.meta_shape or buffer.tensor_shape, buffer.tensor_dtype)
+                for name, buffer in self._buffers_of(stage, tied=True).to_dict().items()
+            }
+        )
+
+    def add_sum(
+        self, stage: Stage, entry: _Entry, terms: NamedTensors, over: popxl.ReplicaGrouping
+    ) -> None:
+        """Add the sum of some replicas' unsliced `terms` to what is stored."""
+        totals = self.load(stage, entry, tied=True)
+        for name, owner in _owners(stage, tied=True).items():
+            part = reduce_replica_sharded_tensor(terms[name], "add", over, self._holders[owner])
+            ops.var_updates.accumulate_(totals[name], part)
+        self.store(stage, entry, totals, tied=True)
+
+    def _buffers_of(self, stage: Stage, tied: bool) -> NamedRemoteBuffers:
+        owners = _owners(stage, tied)
         return NamedRemoteBuffers.from_dict({k: self._buffers[v] for k, v in owners.items()})
+
+    def _slices(self, factory: addons.VariableFactory) -> int:
+        holders = factory.replica_grouping.group_size
+        return holders if self._sliced and math.prod(factory.shape) % holders == 0 else 1
 
     def _zeros_like(self, factory: addons.VariableFactory) -> addons.VariableFactory:
         dtype = self._dtype or factory.dtype
@@ -54,3 +105,9 @@ class RemoteTensors:
         return addons.VariableFactory(
             zeros, dtype, factory.name, replica_grouping=factory.replica_grouping
         )
+
+
+def _owners(stage: Stage, tied: bool) -> Mapping[str, str]:
+    """From a stage's names for its parameters to the model's, in the stage's first repeat."""
+    own = {name: f"{stage.names[0]}.{name}" for name in stage.parameters()}
+    return {**own, **stage.tied} if tied else own

@@ -2,23 +2,23 @@
 
 import enum
 import math
-from typing import Any, Callable, Dict, Iterator, NamedTuple, Tuple
+from typing import Any, Callable, Dict, Iterator, Mapping, NamedTuple, Tuple
 
 import numpy as np
 import popxl
 import torch
-from popxl import ops
 
 from modelling import ModelConfig
-from modelling.parallel.group import Group
 from modelling.stages import stages_of
 from podtune.data.batches import Batch
 from podtune.device import Device
 
-from .control import agreed, switch
+from .control import switch
 from .optimiser import AdamW, Optimiser
 from .passes import FIELDS, Pass
 from .program import Program
+from .remote import RemoteTensors
+from .replicas import Replicas
 
 __all__ = ["AdamW", "StepResult", "TrainingProgram"]
 
@@ -53,13 +53,15 @@ class TrainingProgram(Program):
         self._extent = (micro_batches_per_pass, micro_batch_size, sequence_length)
         self._seed, self._max_norm = seed, optimiser.max_grad_norm
         self._updates = self._steady_steps = 0
+        self._gradients_are_zero = False
         self._scales_loss = device.precision == "float16"
         self._loss_scale = _FIRST_LOSS_SCALE if self._scales_loss else 1.0
 
         stages = stages_of(config)
         for stage in stages:
             stage.layer.skip_initialisation()
-        ir = device.new_ir(config.execution.tensor_parallel)
+        replicas = Replicas(config)
+        ir = device.new_ir(replicas.count)
         ir.num_host_transfers = micro_batches_per_pass
         with ir.main_graph, popxl.in_sequence():
             self._optimiser = state = Optimiser(
@@ -72,15 +74,30 @@ class TrainingProgram(Program):
                 for tensors in state.tensors:
                     tensors.add(stage, traced.factories)
             self._mode = popxl.h2d_stream((), popxl.int32, "mode")
-            mode = agreed(ops.host_load(self._mode), Group(config.execution.tensor_parallel))
+            mode = replicas.receive(self._mode)
             switch(mode, [self._pass.run, state.measure, state.update, state.discard])
-        holders = dict.fromkeys([state.weights, state.masters])
-        copies = {name: [h.variables[name] for h in holders] for name in state.weights.variables}
-        super().__init__(config, device, ir, copies)
+        super().__init__(config, device, ir)
 
-    def load(self, read: Callable[[str], torch.Tensor]) -> None:
-        super().load(read)
-        self._run_mode(_Mode.DISCARD)  # the gradients start undefined
+    def load(self, read: Callable[[str], torch.Tensor], kind: str = "weights") -> None:
+        """Fill the weights, or one kind of their moments, asking for each tensor by its name."""
+        targets = [self._remote(kind)] + [self._optimiser.weights] * (kind == "weights")
+        variables = [tensors.variables for tensors in dict.fromkeys(targets)]
+        self._write(read, {name: [v[name] for v in variables] for name in self._parameters})
+
+    @property
+    def counters(self) -> Dict[str, Any]:
+        """What a resumed run needs beside the weights and the moments."""
+        return {
+            "updates": self._updates,
+            "loss_scale": self._loss_scale,
+            "steady_steps": self._steady_steps,
+        }
+
+    @counters.setter
+    def counters(self, saved: Mapping[str, Any]) -> None:
+        self._updates, self._steady_steps = saved["updates"], saved["steady_steps"]
+        if self._scales_loss:
+            self._loss_scale = saved["loss_scale"]
 
     def step(self, batch: Batch, number: int, learning_rate: float) -> StepResult:
         """One update from any number of rows. `number` chooses the dropout masks."""
@@ -88,51 +105,61 @@ class TrainingProgram(Program):
         while math.isfinite(loss) and not math.isfinite(norm) and self._loss_scale > 1:
             # Only the scale overflowed, so the batch is tried again rather than lost.
             self._loss_scale, self._steady_steps = self._loss_scale / 2, 0
-            self._run_mode(_Mode.DISCARD)
             loss, norm = self._gradients(batch, number)
         if not math.isfinite(loss + norm):
-            self._run_mode(_Mode.DISCARD)
             return StepResult(loss, norm, skipped=True)
 
         clipping = max(1.0, (norm + 1e-6) / self._max_norm) if self._max_norm else 1.0
         self._updates += 1
         scalars = (learning_rate, self._updates, self._loss_scale * clipping)
         self._run_mode(_Mode.UPDATE, {self._optimiser.scalars: scalars})
+        self._gradients_are_zero = True
         self._steady_steps += 1
         if self._scales_loss and self._steady_steps % _STEPS_BEFORE_DOUBLING == 0:
             self._loss_scale *= 2
         return StepResult(loss, norm, skipped=False)
 
-    def tensors(self) -> Iterator[Tuple[str, torch.Tensor]]:
-        """The weights as whole float32 tensors, one at a time, by their names in a checkpoint."""
+    def tensors(self, kind: str = "weights") -> Iterator[Tuple[str, torch.Tensor]]:
+        """The weights, or moments, as whole float32 tensors, by their names in a checkpoint."""
         for name, parameter in self._parameters.items():
-            shards = self._device.read(self._session, self._optimiser.masters.variables[name])
+            shards = self._device.read(self._session, self._remote(kind).variables[name])
             pieces = self.config.family.stored(name).take_apart(parameter.join(shards))
             for stored_name, piece in pieces.items():
                 yield stored_name, torch.empty(piece.shape).copy_(piece)
 
+    def _remote(self, kind: str) -> RemoteTensors:
+        return self._optimiser.masters if kind == "weights" else self._optimiser.moments[kind]
+
     def _gradients(self, batch: Batch, number: int) -> Tuple[float, float]:
         """Add up the gradient of the batch's mean loss. Returns that loss, and the norm."""
-        supervised = batch.labels >= 0
-        count = max(1, int(supervised.sum()))
-        rows = np.stack([getattr(batch, field) for field in FIELDS], 1)[supervised.any(axis=1)]
-        steps, size, length = self._extent
-        padding = np.zeros((-len(rows) % (steps * size), len(FIELDS), length), np.int32)
-        padding[:, FIELDS.index("labels")] = -1
-        passes = np.concatenate([rows, padding]).reshape(-1, steps, size, len(FIELDS), length)
-
+        if not self._gradients_are_zero:
+            self._run_mode(_Mode.DISCARD)
+        self._gradients_are_zero = False
+        count = max(1, int((batch.labels >= 0).sum()))
         total = 0.0
-        for index, micro_batches in enumerate(passes):
+        for index, micro_batches in enumerate(self._passes(batch)):
+            seeds = [
+                np.random.SeedSequence([self._seed, number, index, copy]).generate_state(2)
+                for copy in range(self._replicas.dp)
+            ]
             inputs = {
-                self._pass.batches: micro_batches.swapaxes(1, 2),
-                self._pass.seed: np.random.SeedSequence([self._seed, number, index]).generate_state(
-                    2
-                ),
+                self._pass.batches: micro_batches,
+                self._pass.seed: seeds,
                 self._pass.loss_weight: self._loss_scale / count,
             }
             total += float(self._run_mode(_Mode.ACCUMULATE, inputs)[self._pass.loss])
         squared_norm = self._run_mode(_Mode.MEASURE)[self._optimiser.squared_norm]
         return total / count, math.sqrt(squared_norm) / self._loss_scale
+
+    def _passes(self, batch: Batch) -> np.ndarray:
+        """The rows that teach anything, padded: (passes, steps, dp, fields, rows, length)."""
+        fields = np.stack([getattr(batch, field) for field in FIELDS], 1)
+        rows = fields[(batch.labels >= 0).any(axis=1)]
+        (steps, size, length), dp = self._extent, self._replicas.dp
+        padding = np.zeros((-len(rows) % (steps * dp * size), len(FIELDS), length), np.int32)
+        padding[:, FIELDS.index("labels")] = -1
+        shape = (-1, steps, dp, size, len(FIELDS), length)
+        return np.concatenate([rows, padding]).reshape(shape).swapaxes(3, 4)
 
     def _run_mode(self, mode: _Mode, inputs: Any = ()) -> Dict[Any, np.ndarray]:
         return self._run({self._mode: mode, **dict(inputs)})

@@ -1,78 +1,113 @@
-"""A compiled program, with the memory of all its replicas."""
+"""A compiled program, with the memory of this process's replicas."""
 
+import functools
 import math
-from typing import Any, Callable, Dict, List, Mapping, Tuple
+from dataclasses import dataclass
+from typing import Any, Callable, Dict, List, Mapping, Optional, Tuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .compiler import emit, flatten, layouts, ownership, replicas, rewrite
+from .compiler import emit, flatten, layouts, ownership, placement, replicas, rewrite
 from .graph import Graph
 from .kernels.allocator import keep_freed_memory
+from .memory import HOST, Home
 from .ops.shaping import PAD_FLAT
-from .state import Stream, Variable
+from .processes import Processes
+from .state import Buffer, Stream, Variable
 from .storage import Queue, Slots
 
 
-class Executable:
+@dataclass(frozen=True)
+class Target:
     """Strict mode runs the program as written: every replica apart, and every write on a copy.
 
     That makes it a reference for the sharing, fusing and overwriting of fast mode.
     """
 
-    def __init__(
-        self, main: Graph, variables: List[Variable], count: int, device: torch.device, strict: bool
-    ) -> None:
-        bound = {variable.buffer for variable in variables}
-        program = flatten.flatten(main, variables)
-        rewrite.drop_dead_steps(program, bound)
-        packed = {}
-        if not strict:
-            rewrite.fuse(program)
-            if device.type == "cpu":
-                keep_freed_memory()
-                packed = layouts.pack_weights(program, variables)
-            rewrite.drop_dead_steps(program, bound)
-        self._sharing = replicas.Sharing(program, variables, count, share=not strict)
-        ownership.insert_copies(program, self._sharing, in_place=not strict)
+    strict: bool
+    device: torch.device = HOST
+    offload: Optional[Home] = None  # where remote buffers lie, if not on the device
 
-        self._count = count
-        self._resources: Dict[Tuple[Any, int], Any] = {}
+
+class Executable:
+    def __init__(
+        self, main: Graph, variables: List[Variable], processes: Processes, target: Target
+    ) -> None:
+        self._processes, self._target = processes, target
+        bound = {variable.buffer for variable in variables}
+        self.program = program = flatten.flatten(main, variables)
+        rewrite.drop_dead_steps(program, bound)
+        packed: Dict[Buffer, bool] = {}
+        if not target.strict:
+            rewrite.fuse(program)
+            if target.device == HOST:
+                keep_freed_memory()
+                packed = {} if target.offload else layouts.pack_weights(program, variables)
+            rewrite.drop_dead_steps(program, bound)
+            rewrite.hoist_invariants(program)
+        remote = set() if target.device == HOST else placement.place(program, bound, target.device)
+        self._sharing = replicas.Sharing(program, variables, processes, share=not target.strict)
+        ownership.insert_copies(program, self._sharing, in_place=not target.strict)
+
         attrs = [step.attrs for step in program.walk()]
+        resident = {variable.buffer for variable in variables if variable.value}
+        self._resources: Dict[Tuple[Any, int], Any] = {}
         for buffer in bound | {a["buffer"] for a in attrs if "buffer" in a}:
-            leaders = self._sharing[buffer]
-            slots = {at: Slots(buffer, device, strict, packed.get(buffer)) for at in set(leaders)}
-            self._resources.update({(buffer, r): slots[at] for r, at in enumerate(leaders)})
+            device = target.device if buffer in remote else HOST
+            home = Home(device) if buffer in resident else target.offload or Home(device)
+            self._add_slots(buffer, device, home, packed.get(buffer))
         for stream in {a["stream"] for a in attrs if "stream" in a}:
-            self._resources.update({(stream, r): Queue(stream, device) for r in range(count)})
-        self.program = program
-        self._run = emit.emit(program, self._sharing, self._resources, device)
+            self._resources.update({(stream, r): Queue(stream) for r in processes.local})
+        for grouping in dict.fromkeys(s.attrs["group"] for s in program.walk() if s.op.collective):
+            processes.connect(grouping)
+        self._run = emit.emit(program, self._sharing, self._resources, processes)
 
     def run(self, arrays: Mapping[Stream, np.ndarray]) -> None:
-        """Run once. Each stream's array is (transfers, replicas, ...); outputs are filled in."""
+        """Run once. Each array is (transfers, local replicas, ...); outputs are filled in."""
         for stream, array in arrays.items():
-            for replica in range(self._count):
-                self._resources[stream, replica].start(array[:, replica])
+            for index, replica in enumerate(self._processes.local):
+                self._resources[stream, replica].start(array[:, index])
         self._run()
 
     def write(self, variable: Variable, data_of: Callable[[int], Tensor]) -> None:
-        """Fill a variable, asking for one group's data at a time."""
-        leaders = set(self._sharing[variable.buffer])
-        for group in range(variable.grouping.count):
+        """Fill a variable, asking for one group's data at a time, and only if it is held here."""
+        leaders = set(self._sharing[variable.buffer]).intersection(self._processes.local)
+        for group in sorted({variable.grouping.assignment[replica] for replica in leaders}):
             data = data_of(group)
             for replica in leaders.intersection(variable.grouping.members(group)):
                 piece = _slice_of(data, variable, replica)
                 self._resources[variable.buffer, replica].write(variable.entry, piece)
 
     def read(self, variable: Variable, replica: int) -> Tensor:
-        """The data as one replica and those that share it out hold it. A run may change it."""
+        """The data as one replica and those that share it out hold it. A run may change it.
+
+        All processes must read together.
+        """
         first = variable.grouping.position(replica) // variable.shards * variable.shards
-        holders = variable.grouping.peers(replica)[first : first + variable.shards]
-        pieces = [self._resources[variable.buffer, at].read(variable.entry) for at in holders]
+        blank = functools.partial(Home(HOST).empty, variable.buffer.spec)
+        pieces = [
+            self._processes.fetch(holder, functools.partial(self._held, variable, holder), blank)
+            for holder in variable.grouping.peers(replica)[first : first + variable.shards]
+        ]
         if variable.shards == 1:
             return pieces[0].reshape(variable.shape)
         return torch.cat(pieces)[: math.prod(variable.shape)].view(variable.shape)
+
+    def _held(self, variable: Variable, replica: int) -> Tensor:
+        return self._resources[variable.buffer, replica].read(variable.entry).cpu()
+
+    def _add_slots(
+        self, buffer: Buffer, device: torch.device, home: Home, transposed: Optional[bool]
+    ) -> None:
+        for replica in self._processes.local:
+            leader = self._sharing[buffer][replica]
+            self._resources[buffer, replica] = (
+                Slots(buffer, device, home, self._target.strict, transposed)
+                if leader == replica
+                else self._resources[buffer, leader]
+            )
 
 
 def _slice_of(data: Tensor, variable: Variable, replica: int) -> Tensor:

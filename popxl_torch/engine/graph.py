@@ -65,6 +65,8 @@ class Op:
     collective: bool = False
     #: `adds_into(total, *tensors, **attrs)` adds the first result to `total` without forming it.
     adds_into: Optional[Callable[..., Any]] = None
+    #: `run` only reads these operands as numbers or indices, so they may stay on the host.
+    steered_by: Tuple[int, ...] = ()
     #: The SDK has nothing like it.
     fast_only: bool = False
 

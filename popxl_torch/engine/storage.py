@@ -8,6 +8,7 @@ from torch import Tensor
 
 from . import dtypes
 from .kernels import packing
+from .memory import Home
 from .state import Buffer, Stream
 
 
@@ -15,11 +16,18 @@ class Slots:
     """Loads and stores move references. A slot takes memory only when it is first used."""
 
     def __init__(
-        self, buffer: Buffer, device: torch.device, poisoned: bool, transposed: Optional[bool]
+        self,
+        buffer: Buffer,
+        device: torch.device,
+        home: Home,
+        poisoned: bool,
+        transposed: Optional[bool],
     ) -> None:
-        """`transposed` is None unless the slots hold packed weights."""
+        """Values are used on `device`. `transposed` is None unless they are packed weights."""
         self._spec, self._entries = buffer.spec, buffer.entries
-        self._device, self._poisoned, self._transposed = device, poisoned, transposed
+        self._device, self._home = device, home
+        self._poisoned, self._transposed = poisoned, transposed
+        self._is_offloaded, self._is_away = home != Home(device), home.device != device
         self._held: Dict[int, Any] = {}
         self._uniform: Dict[int, Tensor] = {}
 
@@ -27,10 +35,12 @@ class Slots:
         entry = int(offset.item())
         if entry not in self._held:
             self._held[entry] = self._laid_out(self._initial(entry))
-        return self._held[entry]
+        return self._held[entry].to(self._device) if self._is_away else self._held[entry]
 
     def store(self, offset: Tensor, value: Tensor) -> None:
-        self._held[self._checked(int(offset.item()))] = value
+        entry = self._checked(int(offset.item()))
+        self._held.pop(entry, None)
+        self._held[entry] = self._home.keep(value, self._spec) if self._is_offloaded else value
 
     def write(self, entry: int, data: Tensor) -> None:
         """Fill a slot from the host, with a copy of `data`."""
@@ -38,7 +48,7 @@ class Slots:
         if data.numel() > 1 and not any(data.stride()):
             self._uniform[entry] = data
         else:
-            self._held[entry] = self._laid_out(self._empty().copy_(data))
+            self._held[entry] = self._laid_out(self._home.empty(self._spec).copy_(data))
 
     def read(self, entry: int) -> Tensor:
         """A slot's content, which a later run may change."""
@@ -52,13 +62,10 @@ class Slots:
             raise IndexError(f"Offset {entry} is outside a buffer of {self._entries} entries.")
         return entry
 
-    def _empty(self) -> Tensor:
-        return torch.empty(self._spec.shape, dtype=self._spec.dtype.storage, device=self._device)
-
     def _initial(self, entry: int) -> Tensor:
         if self._checked(entry) in self._uniform:
-            return self._empty().copy_(self._uniform[entry])
-        empty = self._empty()
+            return self._home.empty(self._spec).copy_(self._uniform[entry])
+        empty = self._home.empty(self._spec)
         return empty.copy_(dtypes.poison(self._spec.dtype)) if self._poisoned else empty
 
     def _laid_out(self, data: Tensor) -> Any:
@@ -70,15 +77,15 @@ class Slots:
 class Queue:
     """Steps through the rows of a host array, starting again at the end."""
 
-    def __init__(self, stream: Stream, device: torch.device) -> None:
-        self._dtype, self._device = stream.spec.dtype, device
+    def __init__(self, stream: Stream) -> None:
+        self._dtype = stream.spec.dtype
         self.start(np.empty(0))
 
     def start(self, rows: np.ndarray) -> None:
         self._rows, self._count = rows, 0
 
     def load(self) -> Tensor:
-        return dtypes.from_host(self._next(), self._dtype).to(self._device).contiguous()
+        return dtypes.from_host(self._next(), self._dtype).contiguous()
 
     def store(self, value: Tensor) -> None:
         self._next()[...] = dtypes.to_host(value, self._dtype)

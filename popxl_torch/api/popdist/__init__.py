@@ -1,13 +1,15 @@
-"""What a launcher tells a process. popxl_torch runs all replicas in one."""
+"""What a launcher tells a process. Here the processes are those of `torch.distributed`."""
+
+from popxl_torch.engine.processes import world
 
 
 def isPopdistEnvSet() -> bool:
-    return False
+    return getNumInstances() > 1
 
 
 def getInstanceIndex() -> int:
-    return 0
+    return world()[0]
 
 
 def getNumInstances() -> int:
-    return 1
+    return world()[1]

@@ -4,7 +4,7 @@ from typing import AbstractSet, Any, Mapping
 
 import numpy as np
 
-from popxl_torch.engine.dtypes import from_host, poison, to_host
+from popxl_torch.engine.dtypes import from_host, is_uniform, poison, to_host
 from popxl_torch.engine.executable import Executable
 from popxl_torch.engine.graph import ProgramError, Shape
 
@@ -57,6 +57,8 @@ def host_copy(variable: Variable) -> np.ndarray:
     """The array that downloads fill, holding the initial data. A memmap is its own."""
     initial, grouping = variable._initial, variable.replica_grouping
     if not _reads_all_replicas(variable):
+        if is_uniform(initial) and not initial.flat[0]:
+            return np.zeros(initial.shape, initial.dtype)  # takes no memory until it is written
         return initial if isinstance(initial, np.memmap) else initial.copy()
     if isinstance(initial, np.memmap):
         raise NotImplementedError(f"The memmap of {variable!r} has no room for all replicas.")

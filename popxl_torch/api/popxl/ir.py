@@ -6,6 +6,7 @@ from typing import Any, Dict, List, Optional, Sequence, Set, Union
 
 from popxl_torch.engine import graph as engine
 from popxl_torch.engine.ops import control
+from popxl_torch.engine.processes import world
 
 from ._tracing import trace, traced_function
 from .graph import Graph
@@ -49,7 +50,9 @@ class Ir:
         self._variables: List[Variable] = []
         self._streams: Dict[Any, Stream] = {}
         self._simplified: Set[engine.Node] = set()  # nodes that the addons' patterns have seen
-        self.replication_factor = 1 if replication == "popdist" else int(replication)
+        # Under torchrun, which says nothing of replicas, each process starts with one.
+        self._instance, self._instances = world() if replication == "popdist" else (0, 1)
+        self.replication_factor = self._instances if replication == "popdist" else int(replication)
         self.num_host_transfers = 1
 
     @property
@@ -66,11 +69,13 @@ class Ir:
 
     @replication_factor.setter
     def replication_factor(self, value: int) -> None:
+        if value % self._instances:
+            raise ValueError(f"{self._instances} processes cannot share out {value} replicas.")
         self._replicas = self._changeable("replication_factor", value)
 
     @property
     def instance_replication_factor(self) -> int:
-        return self._replicas
+        return self._replicas // self._instances
 
     @property
     def num_host_transfers(self) -> int:

@@ -1,6 +1,7 @@
 """Compiles an Ir, and runs it."""
 
 import sys
+from pathlib import Path
 from typing import Any, Dict, Iterable, List, Mapping, Optional, Union
 
 import numpy as np
@@ -9,8 +10,10 @@ import torch
 
 from popxl_torch.engine import checks
 from popxl_torch.engine.dtypes import to_host
-from popxl_torch.engine.executable import Executable
+from popxl_torch.engine.executable import Executable, Target
 from popxl_torch.engine.graph import ProgramError, Shape
+from popxl_torch.engine.memory import HOST, Home
+from popxl_torch.engine.processes import Processes
 
 from . import _host_data
 from .ir import Ir
@@ -25,10 +28,24 @@ _Outputs = Dict[DeviceToHostStream, np.ndarray]
 class _FastDevice(popart.DeviceInfo):
     """Offered as `popxl_torch.fast.Device`."""
 
-    def __init__(self, device: Union[str, torch.device] = "cpu") -> None:
-        self.torch_device = torch.device(device)
-        if self.torch_device.type != "cpu":
-            raise NotImplementedError(f"popxl_torch runs only on the CPU so far, not on {device}.")
+    def __init__(
+        self,
+        device: Union[str, torch.device] = "cpu",
+        offload: str = "none",
+        scratch_dir: Union[str, Path, None] = None,
+    ) -> None:
+        """Remote buffers lie on the device, or by `offload` in "host" memory or on "disk"."""
+        if offload not in ("none", "host", "disk"):
+            raise ValueError(f"offload is 'none', 'host' or 'disk', not {offload!r}.")
+        if (offload == "disk") != (scratch_dir is not None):
+            raise ValueError("offload='disk' and scratch_dir go together.")
+        place = torch.empty(0, device=device).device  # with its index, as tensors report it
+        if place.type == "cuda":
+            torch.cuda.set_device(place)  # NCCL works on the current one
+        home = Home(HOST, None if scratch_dir is None else Path(scratch_dir))
+        self.target = Target(
+            False, place, None if offload == "none" or home == Home(place) else home
+        )
 
 
 class Session:
@@ -53,11 +70,10 @@ class Session:
         if self._strict:
             _check_device(device_desc, ir)
             _check_program(ir)
-        device = getattr(device_desc, "torch_device", torch.device("cpu"))
+        target = device_desc.target if isinstance(device_desc, _FastDevice) else Target(strict=True)
+        processes = Processes(ir.replication_factor, ir._instance, ir._instances)
         cores = [variable._core for variable in ir._variables]
-        self._executable = Executable(
-            ir.main_graph._core, cores, ir.replication_factor, device, self._strict
-        )
+        self._executable = Executable(ir.main_graph._core, cores, processes, target)
         ir._frozen = True
         self._ir, self._download_on_exit = ir, weights_to_host_on_exit
         self._inputs, self._outputs = ir.get_all_h2d_streams(), ir.get_all_d2h_streams()

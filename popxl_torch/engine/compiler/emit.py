@@ -7,18 +7,19 @@ import torch
 
 from ..ops import control
 from ..ops.collectives import POSITION
+from ..processes import Processes
 from .program import Block, Register, Step
 from .replicas import Sharing
 
 
 def emit(
-    program: Block, sharing: Sharing, resources: Mapping[Tuple[Any, int], Any], device: torch.device
+    program: Block, sharing: Sharing, resources: Mapping[Tuple[Any, int], Any], processes: Processes
 ) -> Callable[[], None]:
     """`resources` holds each buffer's slots and each stream's queue, by replica."""
-    writer = _Writer(sharing, resources, device)
+    writer = _Writer(sharing, resources, processes)
     source = "\n".join(["def run():", *_indent(writer.block(program))])
     exec(compile(source, "<popxl_torch program>", "exec"), writer.namespace)
-    return writer.namespace["run"]
+    return writer.namespace.pop("run")  # or a cycle would keep the weights until a collection
 
 
 def _indent(lines: Sequence[str]) -> List[str]:
@@ -34,9 +35,9 @@ def _agreed(*conditions: torch.Tensor) -> bool:
 
 class _Writer:
     def __init__(
-        self, sharing: Sharing, resources: Mapping[Tuple[Any, int], Any], device: torch.device
+        self, sharing: Sharing, resources: Mapping[Tuple[Any, int], Any], processes: Processes
     ) -> None:
-        self._sharing, self._resources, self._device = sharing, resources, device
+        self._sharing, self._resources, self._processes = sharing, resources, processes
         self._names: Dict[Register, str] = {}
         self.namespace: Dict[str, Any] = {"agreed": _agreed}
 
@@ -65,13 +66,13 @@ class _Writer:
             self._names[register] = (
                 f"v{len(self._names)}"
                 if register.constant is None
-                else self._global("constant", register.constant.to(self._device))
+                else self._global("constant", register.constant)
             )
         suffix = f"_{self._sharing[register][replica]}" if register.constant is None else ""
         return self._names[register] + suffix
 
     def _leaders(self, item: Any) -> List[int]:
-        return sorted(set(self._sharing[item]))
+        return sorted({self._sharing[item][replica] for replica in self._processes.local})
 
     def _all_names(self, registers: Sequence[Register]) -> str:
         return ", ".join(self._name(r, leader) for r in registers for leader in self._leaders(r))
@@ -96,10 +97,12 @@ class _Writer:
         if step.op is control.CONDITIONAL:
             then, otherwise = (_indent(self.block(body, step.outputs)) for body in step.bodies)
             return [f"if agreed({self._all_names(step.inputs)}):", *then, "else:", *otherwise]
+        if step.op.collective:
+            return self._collective(step)
         if step.op is control.REMOTE_STORE:
             replicas: Sequence[int] = self._leaders(step.attrs["buffer"])
         elif step.op is control.HOST_STORE:
-            replicas = range(len(self._sharing[step.inputs[0]]))
+            replicas = self._processes.local
         else:
             replicas = self._leaders(step.outputs[0])
         lines = []
@@ -108,19 +111,30 @@ class _Writer:
             lines.append(f"{outputs or '_'} = {self._expression(step, replica)}")
         return lines
 
+    def _collective(self, step: Step) -> List[str]:
+        """One call for each distinct group, in an order on which all processes agree."""
+        (operand,), (output,) = step.inputs, step.outputs
+        takers: Dict[Tuple[int, ...], List[str]] = {}
+        for leader in self._leaders(output):
+            sources = (self._sharing[operand][peer] for peer in step.attrs["group"].peers(leader))
+            takers.setdefault(tuple(sources), []).append(self._name(output, leader))
+        lines = []
+        for members, names in sorted(takers.items()):
+            function = self._processes.collective(step.op, members, **step.attrs)
+            local = ", ".join(self._name(operand, m) for m in members if m in self._processes.local)
+            lines.append(f"{' = '.join(names)} = {self._global(step.op.name, function)}([{local}])")
+        return lines
+
     def _expression(self, step: Step, replica: int) -> str:
         op, attrs = step.op, step.attrs
         operands = ", ".join(self._name(register, replica) for register in step.inputs)
         if op is POSITION:
             position = torch.tensor(attrs["group"].position(replica), dtype=torch.int32)
-            return f"{self._global('position', position.to(self._device))}.clone()"
+            return f"{self._global('position', position)}.clone()"
         if op.run is None:
             resource = self._resources[attrs.get("buffer") or attrs["stream"], replica]
             loads = op in (control.REMOTE_LOAD, control.HOST_LOAD)
             function = resource.load if loads else resource.store
         else:
             function = functools.partial(op.run, **attrs) if attrs else op.run
-        if op.collective:
-            peers = attrs["group"].peers(replica)
-            operands = f"[{', '.join(self._name(step.inputs[0], peer) for peer in peers)}]"
         return f"{self._global(op.name, function)}({operands})"

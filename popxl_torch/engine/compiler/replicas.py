@@ -4,10 +4,11 @@ from typing import Dict, Hashable, Iterable, Sequence, Tuple, Union
 
 from ..ops import control
 from ..ops.collectives import POSITION
+from ..processes import Processes
 from ..state import Buffer, Variable
 from .program import Block, Register, Step
 
-#: For each replica, the first replica that holds the same value: its leader.
+#: For each replica, the first replica of its process that holds the same value: its leader.
 Leaders = Tuple[int, ...]
 
 
@@ -20,10 +21,10 @@ class Sharing:
     """Assumes that all are equal, and separates replicas until nothing in the program disagrees."""
 
     def __init__(
-        self, program: Block, variables: Sequence[Variable], replicas: int, share: bool
+        self, program: Block, variables: Sequence[Variable], processes: Processes, share: bool
     ) -> None:
-        self._apart = tuple(range(replicas))
-        self._start = (0,) * replicas if share else self._apart
+        self._apart = tuple(range(processes.replicas))
+        self._start = _by_key(map(processes.owner, self._apart)) if share else self._apart
         self._leaders: Dict[Union[Register, Buffer], Leaders] = {}
         for variable in variables:
             self.separate(variable.buffer, _by_key(map(variable.piece, self._apart)))

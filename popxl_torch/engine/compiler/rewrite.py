@@ -1,16 +1,19 @@
 """Rewrites that leave results as they are, rounding aside."""
 
+import math
 from collections import Counter
 from typing import Dict, Optional, Set
 
 from ..graph import Op
 from ..ops import control
-from ..ops.collectives import SUM_BACKWARDS
+from ..ops.collectives import POSITION, SUM_BACKWARDS
 from ..ops.elementwise import ADD
 from ..ops.products import MATMUL
 from ..ops.updates import ACCUMULATE
 from ..state import Buffer
 from .program import Block, Register, Step
+
+_MOST_HOISTED = 1 << 16  # elements
 
 
 def drop_dead_steps(program: Block, read_by_host: Set[Buffer]) -> None:
@@ -36,6 +39,28 @@ def drop_dead_steps(program: Block, read_by_host: Set[Buffer]) -> None:
         block.steps = kept[::-1]
 
     sweep(program)
+
+
+def hoist_invariants(block: Block) -> None:
+    """Compute before a loop what is small and the same in each round, such as rotary tables."""
+    steps = []
+    for step in block.steps:
+        for body in step.bodies:
+            hoist_invariants(body)
+        if step.op is control.REPEAT and step.attrs["count"]:
+            (body,) = step.bodies
+            varying, kept = set(body.parameters), []
+            for inner in body.steps:
+                is_pure = inner.op.run is not None or inner.op is POSITION
+                is_small = all(math.prod(r.spec.shape) <= _MOST_HOISTED for r in inner.outputs)
+                if is_pure and is_small and varying.isdisjoint(inner.inputs):
+                    steps.append(inner)
+                else:
+                    varying.update(inner.outputs)
+                    kept.append(inner)
+            body.steps = kept
+        steps.append(step)
+    block.steps = steps
 
 
 def fuse(program: Block) -> None:
@@ -75,7 +100,10 @@ def _fuse_block(block: Block, uses: Dict[Register, int]) -> None:
                 continue
             if source.op is MATMUL and not _is_plain_matmul(source):
                 continue
-            source.op = Op(f"{source.op.name}_into", source.op.adds_into, mutates=1)
+            steered_by = tuple(index + 1 for index in source.op.steered_by)
+            source.op = Op(
+                f"{source.op.name}_into", source.op.adds_into, mutates=1, steered_by=steered_by
+            )
             source.inputs.insert(0, total)
         else:
             continue

@@ -26,14 +26,17 @@ class _Chunks:
         bias: Optional[Tensor],
         classes: int,
     ) -> None:
-        self.rows = (labels >= 0).nonzero().flatten()
+        rows = (labels >= 0).nonzero().flatten()  # on the host, where the labels are
+        self.rows = rows.to(x.device)
         self.x = computable(x[self.rows])
         self._weight, self._bias = weight, bias
-        self._labels = labels[self.rows].long() - first_class
-        self._real = min(len(weight), classes - int(first_class)) if len(self.rows) else 0
+        self._labels = labels[rows].long() - int(first_class)
+        self._real = min(len(weight), classes - int(first_class)) if len(rows) else 0
 
     def __iter__(self) -> Iterator[slice]:
-        width = max(64, CHUNK_LOGITS // max(1, len(self.rows)) // 64 * 64)
+        # An accelerator has no cache to stay in, and each launch costs it time.
+        logits = CHUNK_LOGITS if self.x.is_cpu else 32 * CHUNK_LOGITS
+        width = max(64, logits // max(1, len(self.rows)) // 64 * 64)
         return (slice(at, min(at + width, self._real)) for at in range(0, self._real, width))
 
     def logits(self, chunk: slice) -> Tensor:
@@ -48,7 +51,7 @@ class _Chunks:
     def labelled(self, chunk: slice) -> Tuple[Tensor, Tensor]:
         """The rows whose label lies in the chunk, and those labels' columns."""
         rows = ((self._labels >= chunk.start) & (self._labels < chunk.stop)).nonzero().flatten()
-        return rows, self._labels[rows] - chunk.start
+        return rows.to(self.x.device), (self._labels[rows] - chunk.start).to(self.x.device)
 
 
 def statistics(

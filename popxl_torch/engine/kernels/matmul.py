@@ -20,7 +20,7 @@ def has_onednn(dtype: torch.dtype) -> bool:
 
 @functools.lru_cache(maxsize=None)
 def has_native_bfloat16() -> bool:
-    """Whether the processor has bfloat16 instructions. oneDNN's emulation is slower than float32."""
+    """Whether the processor has bfloat16 instructions. Emulating them is slower than float32."""
     probes = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
     return any(getattr(torch.cpu, p, bool)() for p in probes) and has_onednn(torch.bfloat16)
 
@@ -32,6 +32,7 @@ def prefers_onednn() -> bool:
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Optional[Tensor]) -> Tensor:
+    bias = bias if bias is None else bias.contiguous()  # with packed weights, strides are ignored
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 

@@ -26,8 +26,10 @@ REDUCTIONS = tuple(_COMBINE)
 
 def _all_reduce(members: List[Tensor], group: Grouping, how: str = "add") -> Tensor:
     first = members[0]
+    if how in ("and", "or"):
+        members = [member.bool() for member in members]
     if len(members) == 1 and how != "square_add":
-        return first.clone()
+        return members[0].to(first.dtype, copy=True)
     if how == "mean" or (len(members) > 2 and first.is_floating_point()):  # round only once
         members = [dtypes.widened(first), *members[1:]]
     if how == "square_add":
@@ -78,6 +80,7 @@ OWN_CHUNK = Op(
     lambda tape, node, grad: (tape(ALL_GATHER, grad, **node.attrs),),
     lambda t, position, group, axis: _resized(t, axis, t.shape[axis] // group.size),
     Result.VIEW,
+    steered_by=(1,),
 )
 ALL_GATHER: Op = Op(
     "replicated_all_gather",

@@ -20,6 +20,7 @@ _ATTENTION_GRADIENTS = Op(
     attention.attend_backward,
     Flow.REFUSED,
     lambda grad, *others: [grad] * 3,
+    steered_by=(7, 8),
     fast_only=True,
 )
 ATTENTION = Op(
@@ -27,6 +28,7 @@ ATTENTION = Op(
     attention.attend,
     lambda tape, node, grad, _: tape(_ATTENTION_GRADIENTS, grad, *node.outputs, *node.inputs),
     _attention_specs,
+    steered_by=(4, 5),
     fast_only=True,
 )
 CACHED_ATTENTION = Op(
@@ -35,6 +37,7 @@ CACHED_ATTENTION = Op(
     Flow.REFUSED,
     lambda *operands: operands[:3],
     mutates=2,
+    steered_by=(5, 6, 7, 8),
     fast_only=True,
 )
 
@@ -69,10 +72,23 @@ _HEAD_GRADIENTS = Op(
     Flow.REFUSED,
     _head_gradient_specs,
     adds_into=head.add_gradients,
+    steered_by=(6, 7),
     fast_only=True,
 )
-HEAD = Op("head_statistics", head.statistics, _head_gradient, _head_specs, fast_only=True)
+HEAD = Op(
+    "head_statistics",
+    head.statistics,
+    _head_gradient,
+    _head_specs,
+    steered_by=(2, 3),
+    fast_only=True,
+)
 
 ADAMW = Op(
-    "adamw", adamw.step, infer=lambda *operands, **attrs: operands[:4], mutates=4, fast_only=True
+    "adamw",
+    adamw.step,
+    infer=lambda *operands, **attrs: operands[:4],
+    mutates=4,
+    steered_by=(4,),
+    fast_only=True,
 )

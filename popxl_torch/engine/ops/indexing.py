@@ -6,7 +6,6 @@ from typing import Any, List, Sequence, Tuple
 import torch
 from torch import Tensor
 
-from .. import dtypes
 from ..graph import Flow, Node, Op, Result, Spec, Value
 from .specs import like_first
 
@@ -18,9 +17,10 @@ def _inside(indices: Tensor, t: Tensor, axis: int) -> Tuple[Tensor, Tensor]:
     return clamped, (clamped == flat).view((-1,) + (1,) * (t.dim() - axis - 1))
 
 
-def _gather(t: Tensor, indices: Tensor, axis: int, zero_outside: bool) -> Tensor:
+def _gather(t: Tensor, indices: Tensor, axis: int, outside: float) -> Tensor:
+    if t.is_cpu and not indices.dim() and 0 <= (index := int(indices.item())) < t.shape[axis]:
+        return t.select(axis, index).clone()  # a loop's look-up, in a third of the calls
     clamped, inside = _inside(indices, t, axis)
-    outside = 0 if zero_outside else dtypes.poison(dtypes.dtype.as_dtype(t.dtype)).item()
     picked = t.index_select(axis, clamped).masked_fill_(~inside, outside)
     return picked.view(t.shape[:axis] + indices.shape + t.shape[axis + 1 :])
 
@@ -45,7 +45,7 @@ GATHER = Op(
     "gather",
     _gather,
     _gather_gradient,
-    lambda t, indices, axis, zero_outside: [
+    lambda t, indices, axis, outside: [
         Spec(t.shape[:axis] + indices.shape + t.shape[axis + 1 :], t.dtype)
     ],
 )
@@ -86,5 +86,9 @@ def _update_window(t: Tensor, index: Tensor, update: Tensor, **window: Sequence[
     return t
 
 
-DYNAMIC_SLICE = Op("dynamic_slice", _window, Flow.PYTORCH, _window_specs, Result.VIEW)
-DYNAMIC_UPDATE = Op("dynamic_update", _update_window, Flow.PYTORCH, like_first, mutates=1)
+DYNAMIC_SLICE = Op(
+    "dynamic_slice", _window, Flow.PYTORCH, _window_specs, Result.VIEW, steered_by=(1,)
+)
+DYNAMIC_UPDATE = Op(
+    "dynamic_update", _update_window, Flow.PYTORCH, like_first, mutates=1, steered_by=(1,)
+)

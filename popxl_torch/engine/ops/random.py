@@ -16,10 +16,10 @@ def _hash(high: int, low: int) -> int:
     return state >> 32 & 0xFFFFFFFF
 
 
-def _generator(seed: Tensor) -> torch.Generator:
+def _generator(seed: Tensor, device: torch.device) -> torch.Generator:
     # PyTorch's CPU generator reads only 32 bits of its seed, so both words are mixed into those.
     high, low = seed.tolist()
-    return torch.Generator(seed.device).manual_seed(_hash(low, high))
+    return torch.Generator(device).manual_seed(_hash(low, high))
 
 
 def _child(seed: Tensor, index: int) -> Tensor:
@@ -28,18 +28,18 @@ def _child(seed: Tensor, index: int) -> Tensor:
 
 
 def _dropout(t: Tensor, seed: Tensor, p: float) -> Tensor:
-    dropped = torch.rand(t.shape, generator=_generator(seed), device=t.device) < p
+    dropped = torch.rand(t.shape, generator=_generator(seed, t.device), device=t.device) < p
     return t.masked_fill(dropped, 0).mul_(1 / (1 - p))
 
 
 def _uniform(seed: Tensor, spec: Spec, low: float, high: float) -> Tensor:
     draws = torch.empty(spec.shape, dtype=spec.dtype.storage, device=seed.device)
-    return draws.uniform_(low, high, generator=_generator(seed))
+    return draws.uniform_(low, high, generator=_generator(seed, seed.device))
 
 
 def _normal(seed: Tensor, spec: Spec, mean: float, std: float) -> Tensor:
     draws = torch.empty(spec.shape, dtype=spec.dtype.storage, device=seed.device)
-    return draws.normal_(mean, std, generator=_generator(seed))
+    return draws.normal_(mean, std, generator=_generator(seed, seed.device))
 
 
 CHILD_SEED = Op("split_random_seed", _child, infer=like_first)
@@ -48,6 +48,7 @@ DROPOUT: Op = Op(
     _dropout,
     lambda tape, node, grad: (tape(DROPOUT, grad, node.inputs[1], **node.attrs),),
     floating,
+    steered_by=(1,),
 )
 UNIFORM = Op("random_uniform", _uniform, infer=lambda seed, spec, **attrs: floating(spec))
 NORMAL = Op("random_normal", _normal, infer=lambda seed, spec, **attrs: floating(spec))

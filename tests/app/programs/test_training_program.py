@@ -1,74 +1,10 @@
 """The training program against Transformers and PyTorch's AdamW, a step at a time."""
 
-import copy
-
 import numpy as np
 import pytest
 import tiny_models
 import torch
-import torch.nn.functional as F
-
-from podtune.data.batches import Batch
-from podtune.device import Device
-from podtune.programs.training import AdamW, TrainingProgram
-
-LENGTH = 24
-SETTINGS = AdamW(eps=1e-6, weight_decay=0.1, max_grad_norm=0.5)
-
-
-def random_batch(seed, rows=3):
-    """Packed rows with some padding, and the examples in them as (tokens, labels)."""
-    random = np.random.default_rng(seed)
-    batch = Batch(*np.zeros((4, rows, LENGTH), np.int32))
-    batch.labels[:] = -1
-    examples = []
-    for row in range(rows):
-        edges = [0, *sorted(random.choice(range(2, LENGTH + 1), 2, replace=False))]
-        for segment, (start, end) in enumerate(zip(edges, edges[1:]), 1):
-            tokens, labels = random.integers(257, size=(2, end - start))
-            labels[: random.integers(end - start)] = -1
-            batch.tokens[row, start:end], batch.labels[row, start:end] = tokens, labels
-            batch.positions[row, start:end] = range(end - start)
-            batch.segments[row, start:end] = segment
-            examples.append((torch.tensor(tokens), torch.tensor(labels)))
-    return batch, examples
-
-
-def reference_steps(model, count):
-    model = copy.deepcopy(model)
-    groups = [
-        {"params": [p for p in model.parameters() if (p.dim() > 1) == decays], "weight_decay": rate}
-        for decays, rate in ((True, SETTINGS.weight_decay), (False, 0.0))
-    ]
-    optimiser = torch.optim.AdamW(groups, lr=1e-2, eps=SETTINGS.eps)
-    results = []
-    for number in range(1, count + 1):
-        _, examples = random_batch(number)
-        logits = torch.cat([model(tokens[None]).logits[0] for tokens, _ in examples])
-        loss = F.cross_entropy(
-            logits, torch.cat([labels for _, labels in examples]), ignore_index=-1
-        )
-        optimiser.zero_grad()
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), SETTINGS.max_grad_norm)
-        optimiser.step()
-        results.append((loss.item(), norm.item()))
-    return np.array(results), dict(model.named_parameters())
-
-
-def program_for(model, device="cpu", precision="float32", tp=2, dropout=None, seed=0, **options):
-    device = Device(device, precision)
-    config = device.model_config(model.config.to_dict(), tp, dropout)
-    options = {"micro_batch_size": 2, "sequence_length": LENGTH, **options}
-    return TrainingProgram(config, device, SETTINGS, seed=seed, **options)
-
-
-def train(model, count=3, **options):
-    with program_for(model, **options) as program:
-        program.load(model.state_dict().__getitem__)
-        results = [program.step(random_batch(n)[0], n, 1e-2) for n in range(1, count + 1)]
-        assert not any(result.skipped for result in results)
-        return np.array([result[:2] for result in results]), dict(program.tensors())
+from stepping import LENGTH, SETTINGS, program_for, random_batch, reference_steps, train
 
 
 @pytest.mark.parametrize("family", tiny_models.FAMILIES)
@@ -77,7 +13,8 @@ def train(model, count=3, **options):
     "options",
     [
         {"tp": 1},
-        {"tp": 2, "recompute": True},
+        {"tp": 2, "dp": 2, "recompute": True, "pieces": 2},
+        {"tp": 1, "dp": 3, "pieces": 5, "micro_batch_size": 1},
         {"tp": 3, "micro_batch_size": 1, "micro_batches_per_pass": 2},
         {"tp": 4, "micro_batch_size": 5},
     ],
@@ -192,3 +129,58 @@ def test_fast_mode_never_copies_a_weight_or_its_state(family, precision):
     assert {"matmul_into", "scatter_rows_into", "head_gradients_into"} <= {s.op.name for s in steps}
     copied = [s.outputs[0].spec for s in steps if s.op.name == "copy"]
     assert [spec for spec in copied if spec.dtype.is_floating_point and spec.shape] == []
+
+
+def test_moments_and_counters_carry_a_run_to_another_layout():
+    model = tiny_models.build("gpt_neo")
+    expected, _ = reference_steps(model, 4)
+    with program_for(model, tp=3) as first, program_for(model, tp=2, dp=2) as second:
+        first.load(model.state_dict().__getitem__)
+        for number in (1, 2):
+            first.step(random_batch(number)[0], number, 1e-2)
+        for kind in ("weights", "first_moments", "second_moments"):
+            second.load(dict(first.tensors(kind)).__getitem__, kind)
+        second.counters = first.counters
+        results = [second.step(random_batch(n)[0], n, 1e-2)[:2] for n in (3, 4)]
+    np.testing.assert_allclose(results, expected[2:], rtol=1e-4)
+
+
+def test_copies_of_the_model_draw_different_dropout_masks():
+    model = tiny_models.build("gptj")
+    batch, _ = random_batch(1, rows=1)
+    losses = []
+    for rows in (1, 2):  # the second copy is idle, and then has the same row as the first
+        with program_for(model, dp=2, dropout=0.5, micro_batch_size=1) as program:
+            program.load(model.state_dict().__getitem__)
+            repeated = type(batch)(*(np.repeat(field, rows, axis=0) for field in batch))
+            losses.append(program.step(repeated, 1, 0.0).loss)
+    assert abs(losses[0] - losses[1]) > 1e-3
+
+
+def test_attention_in_pieces_saves_no_scores_and_repeats_its_dropout():
+    model = tiny_models.build("gptj")
+
+    def saved_scores(pieces):
+        program = program_for(model, "ipu_model", pieces=pieces)
+        steps = program._session._executable.program.walk()
+        shapes = [step.attrs["buffer"].spec.shape for step in steps if "buffer" in step.attrs]
+        return [shape for shape in shapes if len(shape) == 4 and shape[-1] in (LENGTH, LENGTH // 2)]
+
+    assert saved_scores(1)
+    assert not saved_scores(2)
+    options = {"count": 2, "dropout": 0.3, "pieces": 2}
+    expected, _ = train(model, **options, recompute=True)
+    np.testing.assert_allclose(train(model, **options)[0], expected, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_float16_at_the_layout_of_a_pod64_learns_as_float32_does():
+    model = tiny_models.build("gptj", hidden_size=64, num_attention_heads=16, num_hidden_layers=1)
+    batch, _ = random_batch(1, rows=4)
+    losses = []
+    for options in ({"tp": 1}, {"device": "ipu_model", "precision": "float16", "tp": 16, "dp": 4}):
+        with program_for(model, micro_batch_size=1, recompute=True, pieces=2, **options) as program:
+            program.load(model.state_dict().__getitem__)
+            losses.append([program.step(batch, n, 3e-3).loss for n in range(1, 9)])
+    assert losses[1][-1] < 0.6 * losses[1][0]
+    np.testing.assert_allclose(losses[1], losses[0], rtol=0.02)

@@ -5,6 +5,7 @@ from typing import Any, Dict, Iterable, Optional, Sequence, Union
 
 import numpy as np
 
+from popxl_torch.engine.dtypes import poison
 from popxl_torch.engine.graph import Alias, ProgramError
 from popxl_torch.engine.ops import indexing as engine
 from popxl_torch.engine.ops.shaping import SLICE
@@ -80,7 +81,8 @@ def gather(
 ) -> Tensor:
     """An index out of range gives zeros with `zero_OOR`, and poison without."""
     indices = _require_integers(indices)
-    return apply(engine.GATHER, t, indices, axis=axis_of(t, axis), zero_outside=zero_OOR)
+    outside = 0 if zero_OOR else poison(_local_value(t).dtype).item()
+    return apply(engine.GATHER, t, indices, axis=axis_of(t, axis), outside=outside)
 
 
 def scatter(

@@ -1,0 +1,39 @@
+"""The replicas of a program: `dp` runs of `tp` consecutive ones, each run a whole model."""
+
+import popxl
+from popxl import Tensor, ops
+
+from modelling import ModelConfig
+from modelling.parallel.group import Group
+
+
+class Replicas:
+    def __init__(self, config: ModelConfig) -> None:
+        self.tp, self.dp = config.execution.tensor_parallel, config.execution.data_parallel
+        self._shards = Group(self.tp)
+
+    @property
+    def count(self) -> int:
+        return self.tp * self.dp
+
+    @property
+    def copies(self) -> popxl.ReplicaGrouping:
+        """Groups of the replicas that hold the same shard, and are given different data."""
+        return self._shards.grouping.transpose()
+
+    def receive(self, stream: popxl.HostToDeviceStream) -> Tensor:
+        return self.agreed(ops.host_load(stream))
+
+    def agreed(self, t: Tensor) -> Tensor:
+        """A streamed tensor that the host gives to every shard of a model alike.
+
+        Nothing in a stream says that its replicas are equal. After a reduction they provably are,
+        so the runtime computes and holds once whatever follows from it.
+        """
+        return self._shards.largest(t)
+
+    def sum_over_copies(self, t: Tensor) -> Tensor:
+        return ops.collectives.replicated_all_reduce(t, group=self.copies) if self.dp > 1 else t
+
+    def gather_from_copies(self, t: Tensor) -> Tensor:
+        return ops.collectives.replicated_all_gather(t, group=self.copies) if self.dp > 1 else t

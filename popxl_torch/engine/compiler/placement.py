@@ -1,0 +1,95 @@
+"""Keeps small values that follow from streams and constants on the host, beside an accelerator.
+
+Offsets, conditions, seeds and positions steer the program. Reading one from the device would wait
+for all the work before it.
+"""
+
+import math
+from typing import Dict, Iterable, List, Set, Union
+
+import torch
+
+from ..graph import Op
+from ..ops import control
+from ..state import Buffer
+from .program import Block, Register, Step
+
+_TRANSFER = Op("transfer", lambda t, device: t.to(device, copy=True))
+_MOST_INTEGERS, _MOST_FLOATS = 1 << 16, 1 << 8
+
+_Placed = Union[Register, Buffer]
+
+
+def place(program: Block, held: Iterable[Buffer], device: torch.device) -> Set[_Placed]:
+    """Insert the transfers. Returns what lies on the device, as the `held` buffers do."""
+    remote: Set[_Placed] = set(held)
+    count = -1
+    while count != len(remote):
+        count = len(remote)
+        for step in program.walk():
+            for ends in _joined(step):
+                if any(end in remote for end in ends):
+                    remote.update(end for end in ends if not _is_source(end, step))
+            if step.op.run and not all(map(_is_small, step.outputs)):
+                remote.update(step.outputs)
+    _insert_transfers(program, [], remote, device)
+    return remote
+
+
+def _is_small(register: Register) -> bool:
+    limit = _MOST_FLOATS if register.spec.dtype.is_floating_point else _MOST_INTEGERS
+    return math.prod(register.spec.shape) <= limit
+
+
+def _joined(step: Step) -> List[List[_Placed]]:
+    """Sets of values, of which the step's results follow if any one is on the device."""
+    if step.op is control.REMOTE_STORE:
+        return [[step.inputs[1], step.attrs["buffer"]]]
+    if step.op is control.REMOTE_LOAD:
+        return [[step.attrs["buffer"], *step.outputs]]
+    if step.bodies:
+        columns = [step.outputs, *(body.results for body in step.bodies)]
+        if step.op is control.REPEAT:
+            columns += [step.inputs, step.bodies[0].parameters]
+        return [list(row) for row in zip(*columns)]
+    return [[*step.inputs, *step.outputs]]
+
+
+def _is_source(end: _Placed, step: Step) -> bool:
+    made = step.outputs + [parameter for body in step.bodies for parameter in body.parameters]
+    return isinstance(end, Register) and end not in made
+
+
+def _insert_transfers(
+    block: Block, outputs: List[Register], remote: Set[_Placed], device: torch.device
+) -> None:
+    steps: List[Step] = []
+    moved: Dict[Register, Register] = {}
+
+    def on_device(register: Register) -> Register:
+        if register in remote:
+            return register
+        if register not in moved:
+            constant = None if register.constant is None else register.constant.to(device)
+            moved[register] = Register(register.spec, constant)
+            if constant is None:
+                steps.append(Step(_TRANSFER, [register], [moved[register]], {"device": device}))
+        return moved[register]
+
+    for step in block.steps:
+        for index, register in enumerate(step.inputs):
+            if _needs_on_device(step, index, remote):
+                step.inputs[index] = on_device(register)
+        for body in step.bodies:
+            _insert_transfers(body, step.outputs, remote, device)
+        steps.append(step)
+    block.results = [on_device(r) if o in remote else r for r, o in zip(block.results, outputs)]
+    block.steps = steps
+
+
+def _needs_on_device(step: Step, index: int, remote: Set[_Placed]) -> bool:
+    if step.op is control.REMOTE_STORE:
+        return index == 1 and step.attrs["buffer"] in remote
+    if step.op is control.REPEAT:
+        return step.outputs[index] in remote
+    return bool(step.op.run) and step.outputs[0] in remote and index not in step.op.steered_by

@@ -1,0 +1,54 @@
+"""Where the content of a slot waits between its uses."""
+
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Optional
+
+import torch
+from torch import Tensor
+
+from .graph import Spec
+
+HOST = torch.device("cpu")
+_SMALLEST_FILE = 1 << 16  # bytes; less is not worth a mapping
+
+
+@dataclass(frozen=True)
+class Home:
+    """A device's memory, or with a `folder`, files that are mapped into the host's."""
+
+    device: torch.device
+    folder: Optional[Path] = None
+
+    def empty(self, spec: Spec) -> Tensor:
+        size = self._file_size(spec)
+        if not size:
+            return torch.empty(spec.shape, dtype=spec.dtype.storage, device=self.device)
+        # The name goes at once, so the space is freed with the tensor, or with the process.
+        with tempfile.NamedTemporaryFile(dir=self.folder, prefix="offload-") as file:
+            self._reserve(file.fileno(), size)
+            mapped = torch.from_file(file.name, shared=True, size=size, dtype=torch.uint8)
+        return mapped.view(spec.dtype.storage).view(spec.shape)
+
+    def keep(self, value: Tensor, spec: Spec) -> Tensor:
+        """`value` itself if it is here already. Never an older tensor, which may be in use."""
+        in_file = value.is_cpu and value.untyped_storage().filename is not None
+        is_here = in_file if self._file_size(spec) else value.device == self.device
+        return value if is_here else self.empty(spec).copy_(value)
+
+    def _file_size(self, spec: Spec) -> int:
+        if self.folder is None:
+            return 0
+        size = torch.Size(spec.shape).numel() * spec.dtype.storage.itemsize
+        return size if size >= _SMALLEST_FILE else 0
+
+    def _reserve(self, descriptor: int, size: int) -> None:
+        """A full disk is then an error now, and not a crash when a page is first written."""
+        try:
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(descriptor, 0, size)
+        except OSError as error:
+            message = f"Cannot offload {size:,} more bytes to {self.folder}: {error.strerror}"
+            raise OSError(error.errno, message) from None
