@@ -12,6 +12,7 @@ from typing import Any, Callable, Dict, Iterable, List, NamedTuple, Optional, Tu
 import yaml
 
 from podtune.errors import InputError
+from podtune.place import is_first_process
 
 
 class Kind(NamedTuple):
@@ -149,7 +150,8 @@ class FinetuneSettings(ModelSettings):
 
     def _require_paths(self) -> None:
         _require(self.data, "--data", "a JSON Lines file with text, or prompt and completion")
-        _require(self.output, "--output", "a new folder for the results")
+        if is_first_process():
+            _require(self.output, "--output", "a new folder for the results")
 
 
 @dataclass(frozen=True)

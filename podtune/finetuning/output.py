@@ -5,131 +5,204 @@ import math
 import os
 import shutil
 import tempfile
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Iterable, Mapping, Optional, Set
+from typing import Any, Iterator, Mapping, Optional
 
 import yaml
 
+from podtune.checkpoints.durable import DurableFolder, flush
+from podtune.checkpoints.manifest import MANIFEST, Checkpoint, State, read_manifest
+from podtune.checkpoints.store import Store
 from podtune.errors import InputError, RunError
+from podtune.finetuning import saved_model
+from podtune.finetuning.lock import Lock
+from podtune.finetuning.saved_model import MODEL
 from podtune.settings import FinetuneSettings
 
 _SETTINGS = "settings.yaml"
 _METRICS = "metrics.jsonl"
-_MODEL = "model"
-_MANIFEST = ".podtune-files"  # Marks a folder as a run, and lists the files that we wrote there.
-_REPLACEMENT = ".replacement"  # Holds a new run until it is complete enough to replace the old.
+_MARK = ".podtune-run"  # Marks a folder as ours, and is locked while a run uses it.
+_REPLACEMENT = ".replacement"  # Holds a new run, checkpoints and all, until it replaces the old.
 _CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
 
 
-def check_output(output: str, overwrite: bool) -> bool:
-    """Refuse an unusable folder, changing nothing. Returns whether it holds a run to replace."""
-    folder = Path(os.path.realpath(output))  # Or missing/../run would pass for a new folder.
-    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
-    if not os.path.isdir(nearest):
-        raise InputError(f"--output {output}: {nearest} is a file. Give a new or empty folder.")
-    try:
-        tempfile.TemporaryFile(dir=nearest).close()
-        with suppress(FileNotFoundError):
-            folder.stat()  # Raises for a name that is too long.
-        names = sorted(set(os.listdir(folder)) - _CLUTTER) if nearest == folder else []
-    except OSError as error:
-        raise InputError(
-            f"Cannot write to --output {output}: {error.strerror}. Give another folder."
-        ) from None
-    if _MANIFEST in names and not overwrite:
-        raise InputError(
-            f"--output {output} holds another run. "
-            "Give a new folder, or add --overwrite true to replace that run."
-        )
-    if _MANIFEST not in names and names:
-        listed = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
-        raise InputError(
-            f"--output {output} holds other files ({listed}), which podtune never overwrites. "
-            "Give a new or empty folder."
-        )
-    return bool(names)
-
-
 class RunFolder:
-    """Takes a run's files. They replace an older run's only when the block ends without error."""
+    """Touches nothing until `claim`, which only a job's first process calls."""
 
     def __init__(self, settings: FinetuneSettings) -> None:
         self._settings = settings
-        self._folder = Path(os.path.realpath(settings.output))
-        # Checked again, since another run may have taken the folder while the weights loaded.
-        self._replacing = check_output(settings.output, settings.overwrite)
-        self._current = self._folder / _REPLACEMENT if self._replacing else self._folder
-        self._has_steps = False
-        self.model = self._current / _MODEL
+        # Resolved, or missing/../run would pass for a new folder.
+        self.path = Path(os.path.realpath(settings.output or os.curdir))
+        self._current = self.path  # Where this run's settings, metrics and checkpoints go.
+        self.store = Store(self.path)
+        self.checkpoint: Optional[Checkpoint] = None  # This run's newest whole one.
+        self._lock: Optional[Lock] = None
+        self._has_begun = self._has_steps = False
 
     def __enter__(self) -> "RunFolder":
-        if self._replacing:
-            shutil.rmtree(self._current, ignore_errors=True)  # Left by a run that was killed.
-        self._created = [p for p in (self._current, *self._current.parents) if not p.exists()]
-        self._current.mkdir(parents=True, exist_ok=True)
-        _write_manifest(self._current, [_SETTINGS, _METRICS])
-        (self._current / _SETTINGS).write_text(_as_yaml(self._settings), encoding="utf-8")
         return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._lock is None:
+            return
+        if self._has_begun and not self.store.folders():
+            with suppress(OSError):
+                if self.is_replacing:
+                    DurableFolder(self.path).remove(_REPLACEMENT)
+                elif not self._has_steps:
+                    for name in (_SETTINGS, _METRICS):
+                        (self.path / name).unlink()
+        self._lock.release(leave_no_trace=not self._holds_run())
+
+    @property
+    def is_replacing(self) -> bool:
+        return self._current != self.path
+
+    @property
+    def has_model(self) -> bool:
+        """Whether `model/` is that of the newest checkpoint."""
+        return self.checkpoint is not None and saved_model.is_exported(
+            self.path, self.checkpoint, self._settings.save_precision
+        )
+
+    def claim(self) -> None:
+        """Refuses a folder that is not ours to use. Locks it, unless this is a dry run."""
+        settings = self._settings
+        self._refuse_foreign_folder()
+        if not settings.dry_run:
+            self._lock = Lock(self.path / _MARK)
+            for run in (self.path, self.path / _REPLACEMENT):
+                DurableFolder(run).recover()
+                Store(run).recover()
+        if self._holds_run() and not (settings.resume or settings.overwrite):
+            raise InputError(
+                f"--output {settings.output} holds another run. Add --resume true to continue it, "
+                "or --overwrite true to replace it, or give a new folder."
+            )
+
+    def find_start(self) -> Optional[State]:
+        """Decides where this run's files go, and which checkpoint it continues, if any."""
+        settings, replacement = self._settings, self.path / _REPLACEMENT
+        has_model = (self.path / MODEL).exists()
+        if settings.resume:
+            is_under_way = settings.overwrite and (replacement / _SETTINGS).exists()
+            if is_under_way or Store(replacement).folders():
+                self._write_to(replacement)
+            self.checkpoint = self.store.newest_whole()
+        if self.checkpoint is not None:
+            return self.checkpoint.state
+        if not self.is_replacing and (has_model or self.store.folders()):
+            if not settings.overwrite:
+                raise InputError(
+                    f"--output {settings.output} holds a model, but no checkpoint to resume. "
+                    f"To train it further, give --model {Path(settings.output, MODEL)} and a new "
+                    "--output. To replace it, add --overwrite true."
+                )
+            self._write_to(replacement)
+        return None
+
+    def begin(self, resolved: FinetuneSettings) -> None:
+        """Puts the folder as it was at the run's start, or at the checkpoint that it continues."""
+        self._has_begun = True
+        self.store.set_damaged_aside()
+        if not self.is_replacing or self.checkpoint is None:
+            DurableFolder(self.path).remove(_REPLACEMENT)
+        self.store.keep_newest(self._settings.keep_checkpoints)
+        files = DurableFolder(self._current)
+        files.write(_SETTINGS, _as_yaml(resolved).encode())
+        past = (self.checkpoint.folder / _METRICS).read_bytes() if self.checkpoint else b""
+        files.write(_METRICS, past)
+        flush(self.path)
 
     def record(self, metrics: Mapping[str, Any]) -> None:
         """Add a line to the metrics. JSON has no NaN or infinity, so those become null."""
         finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        with (self._current / _METRICS).open("a", encoding="utf-8") as file:
+        path = self._current / _METRICS
+        with self._explaining(f"write {path}"), path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(finite) + "\n")
         self._has_steps = True
 
-    def __exit__(self, error_type: Optional[type], *_: object) -> None:
-        if error_type is None:
-            written = {_SETTINGS, _METRICS} | _model_files(self._current)
-            if self._replacing:
-                self._replace_old_run(written)
-            _write_manifest(self._folder, written)
-        elif self._replacing:
-            shutil.rmtree(self._current, ignore_errors=True)
-        elif not self._has_steps:
-            self._leave_no_trace()
+    @contextmanager
+    def adding_checkpoint(self, state: State) -> Iterator[Path]:
+        """Yields a path to make a folder of tensors at."""
+        action = f"save step {state.step} in {self.store.path}"
+        with self._explaining(action), self.store.adding(state) as folder:
+            yield folder
+            shutil.copyfile(self._current / _METRICS, folder / _METRICS)
+        self.checkpoint = read_manifest(self.store.path / folder.name)
+        self.store.keep_newest(self._settings.keep_checkpoints)
 
-    def _replace_old_run(self, new: Set[str]) -> None:
-        old = set((self._folder / _MANIFEST).read_text(encoding="utf-8").splitlines())
-        for name in sorted(new - old):
-            if os.path.lexists(self._folder / name):
-                raise RunError(
-                    f"{self._folder / name} is in the way, and podtune did not write it. "
-                    f"Nothing was replaced; move the new run out of {self._current} to keep it."
-                )
-        stale = (_model_files(self._folder) & old) - new
-        _write_manifest(self._folder, old | new)
-        for name in sorted(new):
-            (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
-            os.replace(self._current / name, self._folder / name)
-        for name in stale:
-            (self._folder / name).unlink()
-        shutil.rmtree(self._current)
+    @contextmanager
+    def adding_model(self) -> Iterator[Path]:
+        """Yields a path to export the weights of the newest checkpoint to."""
+        assert self.checkpoint is not None
+        exporting = saved_model.exporting(self.path, self.checkpoint, self._settings.save_precision)
+        with self._explaining(f"write {self.path / MODEL}"), exporting as folder:
+            yield folder
 
-    def _leave_no_trace(self) -> None:
-        for name in (_SETTINGS, _METRICS, _MANIFEST):
-            (self._folder / name).unlink(missing_ok=True)
-        with suppress(OSError):
-            for folder in self._created:
-                folder.rmdir()
+    def finish(self) -> None:
+        """A replacement follows its model into place. After a kill, a resume does so again."""
+        if self.is_replacing:
+            files = DurableFolder(self.path)
+            for name in (_SETTINGS, _METRICS):
+                files.write(name, (self._current / name).read_bytes())
+                (self._current / name).unlink()
+            Store(self.path).replace_with(self.store)
+            files.remove(_REPLACEMENT)
 
+    def _write_to(self, run: Path) -> None:
+        self._current, self.store = run, Store(run)
 
-def _model_files(run: Path) -> Set[str]:
-    files = (path for path in (run / _MODEL).rglob("*") if path.is_file())
-    return {path.relative_to(run).as_posix() for path in files}
+    def _holds_run(self) -> bool:
+        has_files = any((self.path / name).exists() for name in (MODEL, _METRICS, _REPLACEMENT))
+        return has_files or bool(Store(self.path).folders())
 
+    def _refuse_foreign_folder(self) -> None:
+        folder, output = self.path, self._settings.output
+        nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+        if not os.path.isdir(nearest):
+            raise InputError(f"--output {output}: {nearest} is a file. Give a new or empty folder.")
+        try:
+            tempfile.TemporaryFile(dir=nearest).close()
+            with suppress(FileNotFoundError):
+                folder.stat()  # Raises for a name that is too long.
+            names = sorted(set(os.listdir(folder)) - _CLUTTER) if nearest == folder else []
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to --output {output}: {error.strerror}. Give another folder."
+            ) from None
+        # A copy of a run may lack its hidden files.
+        has_checkpoints = any((path / MANIFEST).exists() for path in self.store.folders())
+        if names and _MARK not in names and not has_checkpoints:
+            listed = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
+            raise InputError(
+                f"--output {output} holds other files ({listed}), which podtune never overwrites. "
+                "Give a new or empty folder."
+            )
 
-def _write_manifest(run: Path, names: Iterable[str]) -> None:
-    (run / _MANIFEST).write_text("".join(f"{name}\n" for name in sorted(names)), encoding="utf-8")
+    @contextmanager
+    def _explaining(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except MemoryError:
+            raise
+        except Exception as error:  # On a full disk, the tokenizers library raises plain Exception.
+            cause = error.__cause__ or error
+            reason = str(getattr(cause, "strerror", None) or cause).rstrip(".")
+            safe = f"{self.checkpoint.folder} is whole" if self.checkpoint else "Nothing is saved"
+            raise RunError(
+                f"Could not {action}: {reason}. {safe}. "
+                "Once the cause is mended, run again with --resume true."
+            ) from error
 
 
 def _as_yaml(settings: FinetuneSettings) -> str:
-    """Settings that mean the same from any directory, and never overwrite a run unasked."""
+    """Settings that mean the same from any directory, and never touch a run unasked."""
     values = {name: value for name, value in asdict(settings).items() if value is not None}
-    del values["overwrite"], values["dry_run"]
-    for name in ("data", "output"):
+    del values["overwrite"], values["resume"], values["dry_run"]
+    for name in values.keys() & {"data", "output", "scratch_dir"}:
         values[name] = os.path.abspath(values[name])
     for name in ("model", "tokenizer"):
         if os.path.isdir(values.get(name, "")):

@@ -13,8 +13,8 @@ _LONGEST_SILENCE = 60.0  # Seconds.
 
 
 class StepProgress:
-    def __init__(self, steps: int) -> None:
-        self._steps = steps
+    def __init__(self, done: int, steps: int) -> None:
+        self._done, self._steps = done, steps
         self._bar = Progress(
             TextColumn("Step"),
             MofNCompleteColumn(),
@@ -24,7 +24,7 @@ class StepProgress:
             redirect_stdout=False,
             refresh_per_second=2,
         )
-        self._task = self._bar.add_task("", total=steps)
+        self._task = self._bar.add_task("", total=steps, completed=done)
         self._started = self._printed = time.monotonic()
 
     def __enter__(self) -> "StepProgress":
@@ -36,18 +36,22 @@ class StepProgress:
         if stderr.is_interactive:
             self._bar.stop()
 
+    def show_saving(self) -> None:
+        self._bar.update(self._task, description="saving a checkpoint")
+
     def show(self, step: int, loss: float, tokens_per_second: float) -> None:
         now = time.monotonic()
         elapsed = now - self._started
         if step < self._steps:
-            clock = f"{timedelta(seconds=round(elapsed / step * (self._steps - step)))} left"
+            left = elapsed / (step - self._done) * (self._steps - step)
+            clock = f"{timedelta(seconds=round(left))} left"
         else:
             clock = f"took {timedelta(seconds=round(elapsed))}"
         status = f"loss {loss:.4f}  {tokens_per_second:,.0f} tokens/s  {clock}"
         if stderr.is_interactive:
             self._bar.update(self._task, completed=step, description=status)
         elif (
-            step in (1, self._steps)
+            step in (self._done + 1, self._steps)
             or step % math.ceil(self._steps / _PLAIN_LINES) == 0
             or now - self._printed > _LONGEST_SILENCE
         ):

@@ -5,9 +5,11 @@ from typing import Any, Iterator, Sequence
 
 import numpy as np
 
-from podtune.console import counted, printable
+from podtune.checkpoints.manifest import Checkpoint
+from podtune.console import counted, printable, stderr, warn
 from podtune.data.batches import UNSUPERVISED, Example
 from podtune.data.records import Record
+from podtune.finetuning.output import RunFolder
 from podtune.finetuning.plan import Plan
 
 _FEW_UPDATES = 50
@@ -15,16 +17,55 @@ _PREVIEWED_EXAMPLES = 3
 _SHOWN_CHARACTERS = 300
 
 
-def describe(plan: Plan) -> str:
+def announce(plan: Plan, folder: RunFolder) -> None:
+    """The plan is a dry run's result, and any other run's preamble."""
+    if plan.given.dry_run:
+        print(f"{_preview(plan)}\n\n{_describe(plan)}", flush=True)
+    else:
+        stderr.print(_describe(plan))
+    for note in (*plan.choices.notes, *_start(plan, folder)):
+        stderr.print(printable(note))
+    for concern in (*plan.choices.warnings, *_concerns(plan)):
+        warn(concern)
+
+
+def _start(plan: Plan, folder: RunFolder) -> Iterator[str]:
+    if folder.checkpoint is not None:
+        yield from _resumption(plan, folder.checkpoint)
+    elif plan.given.resume:
+        yield "There is no checkpoint to resume, so the run starts at its first step."
+    if folder.is_replacing:
+        yield "The earlier run stays until this one is complete."
+
+
+def _resumption(plan: Plan, checkpoint: Checkpoint) -> Iterator[str]:
+    earlier = checkpoint.state
+    if earlier.step == plan.steps:
+        yield f"{checkpoint.folder} ends the run already. To go on, raise --steps or --epochs."
+        return
+    yield f"Resuming from {checkpoint.folder}."
+    if earlier.settings["precision"] != plan.device.precision:
+        yield f"The run was in {earlier.settings['precision']} until now."
+    if earlier.steps != plan.steps and plan.given.schedule != "constant":
+        last, rate = earlier.step, plan.learning_rate(earlier.step + 1)
+        yield (
+            f"The {plan.given.schedule} schedule now ends at step {plan.steps}, not "
+            f"{earlier.steps}, so the rate goes from {plan.learning_rate(last, earlier.steps):.3g} "
+            f"at step {last} to {rate:.3g} at step {last + 1}."
+        )
+
+
+def _describe(plan: Plan) -> str:
     settings, corpus, batches = plan.settings, plan.corpus, plan.batches
     fill = corpus.tokens / (batches.rows * plan.sequence_length)
     epochs = f"{plan.steps / batches.steps_per_epoch:,.2f}".rstrip("0").rstrip(".")
     records = counted(len(plan.records), "record")
     if corpus.continued_texts:
         records += f" ({corpus.continued_texts:,} longer than a row)"
+    copies = f" and dp {settings.dp}" if settings.dp > 1 else ""
     return printable(
         f"Model  {settings.model} ({plan.config.family.name}) on {settings.device} "
-        f"in {settings.precision} at tp {settings.tp}\n"
+        f"in {settings.precision} at tp {settings.tp}{copies}\n"
         f"Data   {records}: {counted(corpus.tokens, 'token')}, "
         f"{corpus.supervised_tokens:,} of them supervised\n"
         f"Rows   {batches.rows:,} of {plan.sequence_length:,} tokens, {fill:.0%} full\n"
@@ -34,7 +75,7 @@ def describe(plan: Plan) -> str:
     )
 
 
-def concerns(plan: Plan) -> Iterator[str]:
+def _concerns(plan: Plan) -> Iterator[str]:
     """What is allowed, but is probably not what the user wants."""
     corpus = plan.corpus
     limit = plan.config.max_positions
@@ -64,7 +105,7 @@ def concerns(plan: Plan) -> Iterator[str]:
         )
 
 
-def preview(plan: Plan) -> str:
+def _preview(plan: Plan) -> str:
     """The first examples, as the model will see them."""
     examples = plan.corpus.examples[:_PREVIEWED_EXAMPLES]
     return printable("\n\n".join(_show(example, plan.source.tokenizer) for example in examples))
