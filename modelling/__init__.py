@@ -1,5 +1,7 @@
 """Tensor-parallel language models as PopXL modules."""
 
+# ruff: noqa: E402  # popxl can be imported only after the activation
+
 import popxl_torch
 
 popxl_torch.activate()

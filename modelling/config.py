@@ -7,6 +7,8 @@ import popxl
 from popxl import ops
 
 from .families import Family, family_of
+from .families.family import Heads
+from .families.options import refuse_unimplemented
 
 ACTIVATIONS = {
     "gelu": ops.geluerf,
@@ -51,15 +53,23 @@ class ModelConfig:
     norm_eps: float
     #: How many features of each head turn with the position. With 0, positions are learned.
     rotary_dim: int
-    #: One norm feeds attention and feed-forward side by side, not one after the other.
+    #: Attention and feed-forward work side by side, not one after the other.
     parallel_block: bool
     attention_output_bias: bool
     head_bias: bool
     tied_head: bool
+    #: In a parallel block, one norm feeds both.
+    shared_norm: bool = False
+    qkv_bias: bool = False
+    rotary_base: float = 10000
     #: For each layer, how many positions a token sees, its own included. Empty: all of them.
     windows: Tuple[int, ...] = ()
     #: Whether attention scores are divided by the root of the head's size.
     scaled_scores: bool = True
+    #: Whether they are also divided by the layer's number, counted from 1.
+    scores_shrink_with_depth: bool = False
+    #: A token's logits share so large an offset that half precision would round them together.
+    offset_logits: bool = False
     dropout: Dropout = Dropout()
     dtype: popxl.dtype = popxl.float32
     execution: Execution = Execution()
@@ -75,6 +85,7 @@ class ModelConfig:
         """Translate a Transformers config, or the dictionary in a `config.json`."""
         options = hf_config if isinstance(hf_config, Mapping) else hf_config.to_dict()
         family = family_of(options)
+        refuse_unimplemented(options)
         fields = family.translate(options)
         fields["dropout"] = Dropout(*fields["dropout"])
         return cls(family, **fields, dtype=dtype, execution=Execution(tensor_parallel, fused))
@@ -83,7 +94,17 @@ class ModelConfig:
     def head_size(self) -> int:
         return self.hidden_size // self.heads
 
+    @property
+    def logits_dtype(self) -> popxl.dtype:
+        """Also that of a head which gives logits, unless it is tied."""
+        return popxl.float32 if self.offset_logits else self.dtype
+
     def __post_init__(self) -> None:
+        self._check()
+        heads = Heads(self.heads, self.head_size, self.rotary_dim)
+        object.__setattr__(self, "family", self.family.with_heads(heads))
+
+    def _check(self) -> None:
         for name in ("vocab_size", "hidden_size", "ff_size", "layers", "heads", "max_positions"):
             size = getattr(self, name)
             if not isinstance(size, int) or size < 1:
@@ -95,11 +116,15 @@ class ModelConfig:
                 f"rotary_dim must be even and at most the head size, {self.head_size}, "
                 f"not {self.rotary_dim}."
             )
+        if not self.rotary_base > 0:
+            raise ValueError(f"The rotary base must be positive, not {self.rotary_base}.")
+        if self.shared_norm and not self.parallel_block:
+            raise ValueError("Only a parallel block can share its norm.")
         if self.windows and (len(self.windows) != self.layers or min(self.windows) < 1):
             raise ValueError(f"The windows {self.windows} do not suit {self.layers} layers.")
         if self.activation not in ACTIVATIONS:
             raise ValueError(
-                f"The activation_function {self.activation!r} is not implemented. "
+                f"The activation function {self.activation!r} is not implemented. "
                 f"These are: {', '.join(ACTIVATIONS)}."
             )
         if not all(0 <= p < 1 for p in vars(self.dropout).values()):

@@ -79,7 +79,7 @@ class Stage:
 def stages_of(config: ModelConfig) -> List[Stage]:
     scalars = {
         "window": np.array(config.windows or [config.max_positions] * config.layers, np.int32),
-        "scale": np.full(config.layers, score_scale(config), np.float32),
+        "scale": np.array([score_scale(config, n) for n in range(config.layers)], np.float32),
     }
     tied = {"weight": "embeddings.word.weight"} if config.tied_head else {}
     return [

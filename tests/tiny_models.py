@@ -6,6 +6,7 @@ import transformers
 from podtune.files.tiny import byte_tokenizer
 
 FAMILIES = ("gptj", "gpt_neo")
+ALL_FAMILIES = (*FAMILIES, "gpt_neox", "gpt2", "codegen")
 EOS = 256
 
 _SHARED = {
@@ -20,6 +21,9 @@ _SHARED = {
 _OWN = {
     "gptj": {"rotary_dim": 4},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 8},
+    "gpt_neox": {"intermediate_size": 128, "rotary_pct": 0.5},
+    "gpt2": {"embd_pdrop": 0.0, "attn_pdrop": 0.0, "resid_pdrop": 0.0},
+    "codegen": {"rotary_dim": 4},
 }
 
 
@@ -34,7 +38,7 @@ def build(family, seed=0, **config_overrides):
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            is_norm_scale = ".ln_" in name and name.endswith(".weight")
+            is_norm_scale = parameter.dim() == 1 and name.endswith(".weight")
             parameter.normal_(1.0 if is_norm_scale else 0.0, 0.2, generator=generator)
     return model.eval()
 

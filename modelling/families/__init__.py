@@ -2,14 +2,23 @@
 
 from typing import Any, Mapping
 
+from .codegen import CODEGEN
 from .family import Family
 from .finetuneanon import FINETUNEANON, is_finetuneanon
+from .gpt2 import GPT2
 from .gpt_neo import GPT_NEO
+from .gpt_neox import GPT_NEOX
 from .gptj import GPTJ
 
 __all__ = ["FINETUNEANON", "Family", "family_of"]
 
-_BY_MODEL_TYPE = {"gptj": GPTJ, "gpt_neo": GPT_NEO}
+_BY_MODEL_TYPE = {
+    "gptj": GPTJ,
+    "gpt_neo": GPT_NEO,
+    "gpt_neox": GPT_NEOX,
+    "gpt2": GPT2,
+    "codegen": CODEGEN,
+}
 
 
 def family_of(options: Mapping[str, Any]) -> Family:

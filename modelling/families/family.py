@@ -1,9 +1,21 @@
 """What a family declares."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Callable, Dict, List, Mapping, Sequence, Tuple
+from typing import Any, Callable, Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 import torch
+
+
+class Heads(NamedTuple):
+    """The sizes that a fused layout depends on."""
+
+    number: int = 0
+    size: int = 0
+    rotary_dim: int = 0
+
+
+#: For each of our features, which run [query, key, value][head][channel], the checkpoint's row.
+Order = Callable[[Heads], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -13,26 +25,38 @@ class Stored:
     names: Tuple[str, ...]
     #: Our linears are (in, out), and PyTorch's (out, in).
     transposed: bool = False
+    order: Optional[Order] = None
+    heads: Heads = field(default_factory=Heads)
 
     def assemble(self, pieces: Sequence[torch.Tensor]) -> torch.Tensor:
         whole = torch.cat(list(pieces)) if len(pieces) > 1 else pieces[0]
+        if self.order:
+            whole = whole[self._rows(self.order, whole)]
         return whole.T if self.transposed else whole
 
     def take_apart(self, parameter: torch.Tensor) -> Dict[str, torch.Tensor]:
         whole = parameter.T if self.transposed else parameter
+        if self.order:
+            whole = whole[self._rows(self.order, whole).argsort()]
         return dict(zip(self.names, whole.chunk(len(self.names))))
 
     def shapes(self, parameter_shape: Sequence[int]) -> Dict[str, Tuple[int, ...]]:
         rows, *rest = parameter_shape[::-1] if self.transposed else parameter_shape
         return dict.fromkeys(self.names, (rows // len(self.names), *rest))
 
+    def _rows(self, order: Order, whole: torch.Tensor) -> torch.Tensor:
+        rows = order(self.heads)
+        if len(rows) != len(whole):  # indexing would drop the others in silence
+            raise ValueError(f"{self.names[0]} should have {len(rows)} rows, not {len(whole)}.")
+        return rows
 
-def tensor(name: str) -> Stored:
-    return Stored((name,))
+
+def tensor(name: str, order: Optional[Order] = None) -> Stored:
+    return Stored((name,), order=order)
 
 
-def linear(*names: str) -> Stored:
-    return Stored(tuple(f"{name}.weight" for name in names), transposed=True)
+def linear(*names: str, order: Optional[Order] = None) -> Stored:
+    return Stored(tuple(f"{name}.weight" for name in names), transposed=True, order=order)
 
 
 def norm(ours: str, theirs: str) -> Dict[str, Stored]:
@@ -51,6 +75,10 @@ class Family:
     tensors: Mapping[str, Mapping[str, Stored]] = field(repr=False, hash=False)
     #: The ends of the names of buffers that old checkpoints hold, and nothing needs.
     stale: Tuple[str, ...] = field(repr=False)
+    #: Tensors that the live modules of Transformers 5 call otherwise than its files do.
+    live_names: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
+    #: A `ModelConfig` fills in its own, through `with_heads`.
+    heads: Heads = field(default_factory=Heads, repr=False, compare=False)
 
     @property
     def prefix(self) -> str:
@@ -61,6 +89,11 @@ class Family:
     def head(self) -> str:
         """The name of the head's weight, which a checkpoint may lack if it is tied."""
         return self.stored("head.weight").names[0]
+
+    def with_heads(self, heads: Heads) -> "Family":
+        """The family for a model of these sizes, which is itself unless it reorders a tensor."""
+        reorders = any(stored.order for table in self.tensors.values() for stored in table.values())
+        return replace(self, heads=heads) if reorders else self
 
     def is_stale(self, name: str) -> bool:
         return any(f".{name}".endswith(f".{ending}") for ending in self.stale)
@@ -76,5 +109,5 @@ class Family:
                     skipped = len(self.scopes[within]) if within else 0
                     names = ((self.scopes[layer] + name)[skipped:] for name in stored.names)
                     numbered = (name.replace("#", "".join(numbers)) for name in names)
-                    return replace(stored, names=tuple(numbered))
+                    return replace(stored, names=tuple(numbered), heads=self.heads)
         raise ValueError(f"A {self.name} checkpoint has no place for {parameter}.")

@@ -6,6 +6,7 @@ from typing import Any, Dict, Mapping
 
 from .gpt_neo import GPT_NEO
 from .gptj import GPTJ
+from .options import refuse_unimplemented
 
 #: Settings that the two layouts spell alike, and that say nothing of the network.
 _SHARED_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype")
@@ -28,6 +29,7 @@ def _translate(options: Mapping[str, Any]) -> Dict[str, Any]:
         **fields,
         "rotary_dim": options.get("rotary_dim") or fields["hidden_size"] // fields["heads"],
         "parallel_block": True,
+        "shared_norm": True,
         "attention_output_bias": False,
         "head_bias": True,
         "tied_head": False,  # whatever the config says
@@ -46,6 +48,7 @@ FINETUNEANON = replace(
 
 def official_config(options: Mapping[str, Any]) -> Dict[str, Any]:
     """The `config.json` of the same model as Transformers' GPT-J."""
+    refuse_unimplemented(options)  # here, since the result no longer shows them
     fields = FINETUNEANON.translate(options)
     return {
         "model_type": "gptj",

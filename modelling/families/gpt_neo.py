@@ -4,6 +4,7 @@ from typing import Any, Dict, List, Mapping
 
 from .family import Family, linear, norm, tensor
 from .gptj import GPTJ
+from .options import with_aliases
 
 
 def _layer_kinds(options: Mapping[str, Any], layers: int) -> List[str]:
@@ -16,6 +17,7 @@ def _layer_kinds(options: Mapping[str, Any], layers: int) -> List[str]:
 
 
 def _translate(options: Mapping[str, Any]) -> Dict[str, Any]:
+    options = with_aliases(options, num_heads="num_attention_heads", num_layers="num_hidden_layers")
     width, layers = options.get("hidden_size", 2048), options.get("num_layers", 24)
     positions = options.get("max_position_embeddings", 2048)
     reach = {"global": positions, "local": options.get("window_size", 256)}

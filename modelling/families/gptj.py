@@ -3,9 +3,17 @@
 from typing import Any, Dict, Mapping
 
 from .family import Family, linear, norm, tensor
+from .options import with_aliases
 
 
 def _translate(options: Mapping[str, Any]) -> Dict[str, Any]:
+    options = with_aliases(
+        options,
+        n_embd="hidden_size",
+        n_head="num_attention_heads",
+        n_layer="num_hidden_layers",
+        n_positions="max_position_embeddings",
+    )
     width, heads = options.get("n_embd", 4096), options.get("n_head", 16)
     return {
         "vocab_size": options.get("vocab_size", 50400),
@@ -18,6 +26,7 @@ def _translate(options: Mapping[str, Any]) -> Dict[str, Any]:
         "norm_eps": options.get("layer_norm_epsilon", 1e-5),
         "rotary_dim": options.get("rotary_dim", 64) or width // heads,
         "parallel_block": True,
+        "shared_norm": True,
         "attention_output_bias": False,
         "head_bias": True,
         "tied_head": options.get("tie_word_embeddings", False),

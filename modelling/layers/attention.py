@@ -29,8 +29,28 @@ class Context(NamedTuple):
     cache: Optional[Sequence[Tensor]]
 
 
-def score_scale(config: ModelConfig) -> float:
-    return config.head_size**-0.5 if config.scaled_scores else 1.0
+def score_scale(config: ModelConfig, layer: int = 0) -> float:
+    scale = config.head_size**-0.5 if config.scaled_scores else 1.0
+    return scale / (layer + 1) if config.scores_shrink_with_depth else scale
+
+
+class _QueryKeyValue(ColumnParallelLinear):
+    def __init__(self, config: ModelConfig) -> None:
+        width, shards = config.hidden_size, config.execution.tensor_parallel
+        super().__init__(
+            width, 3 * width, shards, bias=config.qkv_bias, unit=config.head_size, sections=3
+        )
+        self._config = config
+
+    def _bias(self, dtype: popxl.dtype) -> Tensor:
+        """Without the part that softmax cancels: that of the keys' channels which do not turn.
+
+        Pythia's is so large that half precision would round away the keys beneath it.
+        """
+        bias = super()._bias(dtype)
+        kept = np.ones(bias.shape).reshape(3, -1, self._config.head_size)
+        kept[1, :, self._config.rotary_dim :] = 0
+        return bias * popxl.constant(kept.ravel(), dtype)
 
 
 class GPTJSelfAttentionTP(Layer):
@@ -41,7 +61,7 @@ class GPTJSelfAttentionTP(Layer):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         width, shards, head = config.hidden_size, self.group.size, config.head_size
-        self.qkv = ColumnParallelLinear(width, 3 * width, shards, bias=False, unit=head, sections=3)
+        self.qkv = _QueryKeyValue(config)
         self.output = RowParallelLinear(width, width, shards, bias=False, unit=head)
         if config.attention_output_bias:
             self.declare("bias", Parameter((width,)))
@@ -60,7 +80,8 @@ class GPTJSelfAttentionTP(Layer):
         window: Optional[Tensor] = None,
         scale: Optional[Tensor] = None,
         seed: Optional[Tensor] = None,
-        cache: List[TensorByRef] = None,  # type: ignore[assignment]  # Optional hides "by reference"
+        # Optional would hide from PopXL that these come by reference.
+        cache: List[TensorByRef] = None,  # type: ignore[assignment]  # noqa: RUF013
     ) -> Tensor:
         inner_seed, output_seed = split_seed(seed, 2)
         context = Context(positions, segments, window, scale, cache)
@@ -73,7 +94,9 @@ class GPTJSelfAttentionTP(Layer):
         by_head = self.qkv.local(x).reshape((*positions.shape, -1, config.head_size))
         qkv = ops.split(by_head, 3, axis=2)
         if config.rotary_dim:
-            tables = trig_table_constants(config.max_positions, config.rotary_dim, dtype=x.dtype)
+            tables = trig_table_constants(
+                config.max_positions, config.rotary_dim, config.rotary_base, x.dtype
+            )
             sin, cos = (ops.gather(table, positions, zero_OOR=True) for table in tables)
             qkv[:2] = [rotary_pos_embed(t, sin, cos, config.rotary_dim) for t in qkv[:2]]
         if context.cache:

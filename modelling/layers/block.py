@@ -13,7 +13,7 @@ from .norm import Norm
 
 
 class GPTJDecoderBlockTP(Layer):
-    """Attention and feed-forward: side by side in one split region, or in turn in two."""
+    """Attention and feed-forward: side by side with one all-reduce, or in turn with two."""
 
     scope = "blocks.#"
 
@@ -21,7 +21,7 @@ class GPTJDecoderBlockTP(Layer):
         super().__init__(config)
         self.norm = Norm(config)
         self.attention = GPTJSelfAttentionTP(config)
-        if not config.parallel_block:
+        if not config.shared_norm:
             self.second_norm = Norm(config)
         self.feed_forward = GPTJFeedForwardTP(config)
 
@@ -33,7 +33,8 @@ class GPTJDecoderBlockTP(Layer):
         window: Optional[Tensor] = None,
         scale: Optional[Tensor] = None,
         seed: Optional[Tensor] = None,
-        cache: List[TensorByRef] = None,  # type: ignore[assignment]  # Optional hides "by reference"
+        # Optional would hide from PopXL that these come by reference.
+        cache: List[TensorByRef] = None,  # type: ignore[assignment]  # noqa: RUF013
     ) -> Tensor:
         """`Context` describes the arguments. Without a seed there is no dropout."""
         attention_seed, first_seed, second_seed = split_seed(seed, 3)
@@ -41,6 +42,8 @@ class GPTJDecoderBlockTP(Layer):
         normed = self.group.open(self.norm(x))
         attended = self.attention.branch(normed, context, attention_seed)
         if self.config.parallel_block:
+            if not self.config.shared_norm:
+                normed = self.group.open(self.second_norm(x))
             return x + merge(self, [attended, self.feed_forward.branch(normed)], first_seed)
         x = x + merge(self, [attended], first_seed)
         return x + self.feed_forward(self.second_norm(x), second_seed)

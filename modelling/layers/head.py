@@ -1,8 +1,9 @@
 """From the residual stream to logits, or straight to losses."""
 
-from typing import Optional
+from typing import Optional, Tuple
 
-from popxl import Tensor
+import popxl
+from popxl import Tensor, ops
 
 from .. import kernels
 from ..config import ModelConfig
@@ -26,13 +27,37 @@ class Head(Layer):
 
     def build(self, x: Tensor, labels: Optional[Tensor] = None) -> Tensor:
         """All the logits, gathered and without padding, or with `labels` each token's loss."""
-        config, x = self.config, self.group.open(x)
-        weight = self.parameter("weight", x.dtype)
-        bias = self.parameter("bias", x.dtype) if config.head_bias else None
-        if labels is None:
-            return self.group.gather(kernels.head_logits(x, weight, bias))[:, : config.vocab_size]
-        labels, first_class = labels.flatten(), self.group.shard_index() * weight.shape[0]
+        x = self.group.open(x)
+        return self._logits(x) if labels is None else self._losses(x, labels.flatten())
+
+    def _logits(self, x: Tensor) -> Tensor:
+        config = self.config
+        # Decoding can pack only a weight that is held in the type that it is multiplied in.
+        weight, bias = self._weights(config.dtype if config.tied_head else config.logits_dtype)
+        x, weight = (_as(t, config.logits_dtype) for t in (x, weight))
+        logits = kernels.head_logits(x, weight, None if bias is None else _as(bias, x.dtype))
+        return self.group.gather(logits)[:, : config.vocab_size]
+
+    def _losses(self, x: Tensor, labels: Tensor) -> Tensor:
+        config = self.config
+        weight, bias = self._weights(x.dtype)
+        if config.offset_logits and x.dtype != popxl.float32:
+            weight = self._centred(weight)
+        first_class = self.group.shard_index() * weight.shape[0]
         statistics = kernels.head_statistics(
             x, weight, bias, labels, first_class, config.vocab_size, config.execution.fused
         )
         return losses_from_statistics(*statistics, labels, self.group)
+
+    def _weights(self, dtype: popxl.dtype) -> Tuple[Tensor, Optional[Tensor]]:
+        weight = self.parameter("weight", dtype)
+        return weight, self.parameter("bias", dtype) if self.config.head_bias else None
+
+    def _centred(self, weight: Tensor) -> Tensor:
+        """Less the mean row. That takes the offset from the logits, and changes no loss."""
+        own_mean = ops.mean(weight.detach(), axis=0)
+        return weight - self.group.close(own_mean / self.group.size).detach()
+
+
+def _as(t: Tensor, dtype: popxl.dtype) -> Tensor:
+    return t if t.dtype == dtype else ops.cast(t, dtype)

@@ -45,15 +45,15 @@ class Layer(TPModule):
     ) -> Dict[str, torch.Tensor]:
         """The inverse of `hf_mapping`: a state dictionary, from host arrays by variable name.
 
-        `variables_data` is a tree or a dictionary. `module` is needed only for its sizes, when the
-        layer was made with others than the config's.
+        `variables_data` is a tree or a dictionary. The names are a checkpoint's, unless `module`
+        has others. It is also needed when the layer was made with other sizes than the config's.
         """
-        layer, state = cls(config), {}
+        layer, state, like = cls(config), {}, {} if module is None else _state_of(module)
         arrays = variables_data if isinstance(variables_data, Mapping) else variables_data.to_dict()
         for name, parameter in layer.parameters().items():
-            stored = layer._stored(config.family, name)
+            stored = layer._stored(config.family, name, like)
             if module is not None:
-                parameter = replace(parameter, shape=tuple(_read(module, stored).shape))
+                parameter = replace(parameter, shape=tuple(_read(like, stored).shape))
             expected = (parameter.shards,) * (parameter.shards > 1) + parameter.shard_shape
             if arrays[name].shape != expected:
                 raise ValueError(f"{name} should have shape {expected}, not {arrays[name].shape}.")
@@ -61,17 +61,19 @@ class Layer(TPModule):
             state.update(stored.take_apart(parameter.join(list(shards))))
         return {name: tensor.contiguous() for name, tensor in state.items()}
 
-    def _stored(self, family: Family, name: str) -> Stored:
+    def _stored(self, family: Family, name: str, state: Mapping[str, Any]) -> Stored:
+        """With a live module's names, where those are what `state` has."""
         whole_name = name if self.scope in ("", "model") else f"{self.scope}.{name}"
-        return family.stored(whole_name, within=self.scope)
+        stored = family.stored(whole_name, within=self.scope)
+        live = {own: other for own, other in family.live_names.items() if other in state}
+        return replace(stored, names=tuple(live.get(own, own) for own in stored.names))
 
     def _mapping(
         self, family: Family, variables: NamedTensors, module: Any
     ) -> Dict[popxl.Tensor, np.ndarray]:
-        state = module if isinstance(module, Mapping) else module.state_dict()
-        weights = {}
+        state, weights = _state_of(module), {}
         for name, declared in self.parameters().items():
-            variable, stored = variables[name], self._stored(family, name)
+            variable, stored = variables[name], self._stored(family, name, state)
             whole = _read(state, stored)
             parameter = replace(declared, shape=tuple(whole.shape))
             if whole.dim() != len(declared.shape) or parameter.shard_shape != variable.shape:
@@ -85,8 +87,11 @@ class Layer(TPModule):
         return weights
 
 
-def _read(module: Any, stored: Stored) -> torch.Tensor:
-    state = module if isinstance(module, Mapping) else module.state_dict()
+def _state_of(module: Any) -> Mapping[str, Any]:
+    return module if isinstance(module, Mapping) else module.state_dict()
+
+
+def _read(state: Mapping[str, Any], stored: Stored) -> torch.Tensor:
     missing = [name for name in stored.names if name not in state]
     if missing:
         raise ValueError(f"The module has no {missing[0]}. Its first names are {list(state)[:4]}.")

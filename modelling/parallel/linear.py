@@ -1,5 +1,6 @@
 """Linear layers split by columns or by rows. Weights are (in, out)."""
 
+import popxl
 from popxl import Tensor
 
 from .group import Replicas
@@ -36,8 +37,14 @@ class ColumnParallelLinear(TPModule):
 
     def local(self, x: Tensor) -> Tensor:
         """The same, inside a split region that is already open."""
-        y = x @ self.parameter("weight", x.dtype)
-        return y + self.parameter("bias", x.dtype) if self._has_bias else y
+        weight = self.parameter("weight", x.dtype)
+        if not self._has_bias:
+            return x @ weight
+        bias = self._bias(x.dtype)  # first, so that the product can add it before it rounds
+        return x @ weight + bias
+
+    def _bias(self, dtype: popxl.dtype) -> Tensor:
+        return self.parameter("bias", dtype)
 
 
 class RowParallelLinear(TPModule):

@@ -1,0 +1,42 @@
+"""CodeGen: GPT-J with its query, value and key fused in four blocks."""
+
+from typing import Any, Dict, Mapping
+
+import torch
+
+from .family import Family, Heads, linear
+from .gptj import GPTJ
+from .options import unimplemented
+
+_BLOCKS = 4  # the shards that it was trained on, however it is split now
+
+
+def _translate(options: Mapping[str, Any]) -> Dict[str, Any]:
+    # No option counts the blocks, and the shapes are the same, so this is all that gives it away.
+    if options.get("head_dim"):
+        raise unimplemented("head_dim", "CodeGen2, whose fused projection may have eight blocks")
+    fields = GPTJ.translate(options)
+    if fields["hidden_size"] % _BLOCKS:
+        raise ValueError(f"n_embd must be a multiple of {_BLOCKS}, not {fields['hidden_size']}.")
+    return fields
+
+
+def _order(heads: Heads) -> torch.Tensor:
+    query, value, key = torch.arange(3 * heads.number * heads.size).view(_BLOCKS, 3, -1).unbind(1)
+    return torch.stack([query, key, value]).flatten()
+
+
+CODEGEN = Family(
+    name="CodeGen",
+    architecture="CodeGenForCausalLM",
+    translate=_translate,
+    scopes=GPTJ.scopes,
+    tensors={
+        **GPTJ.tensors,
+        "blocks.#.attention": {
+            "qkv.weight": linear("qkv_proj", order=_order),
+            "output.weight": linear("out_proj"),
+        },
+    },
+    stale=(*GPTJ.stale, "attn.causal_mask"),
+)

@@ -1,0 +1,41 @@
+"""What the configs of all families have in common."""
+
+from typing import Any, Dict, Mapping
+
+#: Options that change the computation unless they are empty or false, and what they ask for.
+_UNIMPLEMENTED = {
+    "add_cross_attention": "cross-attention",
+    "is_encoder_decoder": "an encoder",
+    "pruned_heads": "pruned heads",
+    "quantization_config": "quantised weights",
+}
+_MODEL_CLASSES = ("AutoModel", "AutoModelForCausalLM")
+
+
+def unimplemented(option: str, feature: str) -> ValueError:
+    return ValueError(
+        f"The model's config sets {option}, but podtune does not implement {feature}. "
+        "Use a model without it."
+    )
+
+
+def refuse_unimplemented(options: Mapping[str, Any]) -> None:
+    for option, feature in _UNIMPLEMENTED.items():
+        if options.get(option):
+            raise unimplemented(option, feature)
+    if options.get("is_causal") is False:
+        raise unimplemented("is_causal to false", "attention to later tokens")
+    if any(name in (options.get("auto_map") or ()) for name in _MODEL_CLASSES):
+        raise unimplemented("auto_map", "a network that a repository's own code defines")
+    for option in ("rope_scaling", "rope_parameters"):
+        rope = options.get(option) or {}
+        if not isinstance(rope, Mapping):
+            raise ValueError(f"The model's {option} must be a mapping, not {rope!r}.")
+        for kind in (rope.get("rope_type"), rope.get("type")):
+            if kind not in (None, "default"):
+                raise unimplemented(f"{option} of type {kind!r}", "scaled rotation")
+
+
+def with_aliases(options: Mapping[str, Any], **aliases: str) -> Dict[str, Any]:
+    """Transformers reads a common name, given here as a value, in place of a family's own."""
+    return {**options, **{own: options[name] for own, name in aliases.items() if name in options}}
