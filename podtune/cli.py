@@ -5,7 +5,9 @@ import io
 import os
 import shlex
 import shutil
+import signal
 import sys
+import time
 from dataclasses import fields
 from importlib import import_module
 from pathlib import Path
@@ -13,9 +15,11 @@ from typing import Any, Callable, Dict, List, NamedTuple, NoReturn, Optional, Se
 
 import jsonargparse
 
-from podtune import __version__
-from podtune.console import printable, stderr
+from podtune import __version__, launch
+from podtune.cluster import naming_lost_processes
+from podtune.console import printable, report_error, stderr
 from podtune.errors import InputError, RunError
+from podtune.place import find_place, is_first_process
 from podtune.settings import (
     ConvertSettings,
     FinetuneSettings,
@@ -27,12 +31,15 @@ from podtune.settings import (
     suggest,
 )
 
+_HEAD_START = 5.0  # Seconds.
+
 
 def main(argv: Optional[Sequence[str]] = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every locale has every character.
     try:
-        _dispatch(list(sys.argv[1:] if argv is None else argv))
+        with naming_lost_processes():
+            _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
     except InputError as error:
         return _fail(str(error), 2)
@@ -44,14 +51,17 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
         return _fail(str(error), 1)
     except MemoryError:
         return _fail("Out of memory. Lower --batch_size, or use a smaller model.", 1)
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as error:
         stderr.print("Interrupted.")
-        return 130
+        return 128 + getattr(error, "signal_number", signal.SIGINT)
     return 0
 
 
 def _fail(message: str, status: int) -> int:
-    stderr.print(f"Error: {printable(message)}", style="red")
+    if find_place().local_rank:
+        # If the host's first process fails too, it says why and the launcher ends this one.
+        time.sleep(_HEAD_START)
+    report_error(message)
     return status
 
 
@@ -59,7 +69,7 @@ def _finetune(flags: Dict[str, Any]) -> None:
     from podtune.finetuning.run import finetune
 
     run = finetune(**flags)
-    if run.model is None:
+    if run.model is None or not is_first_process():
         return
     command = [*_generate_command(), "--model", str(run.model)]
     if run.settings.tp > 1:
@@ -68,6 +78,14 @@ def _finetune(flags: Dict[str, Any]) -> None:
         command += ["--device", run.settings.device]
     command += ["--prompt", run.prompt]
     print(printable(f"Saved the model in {run.model}. Try it:\n{shlex.join(command)}"))
+
+
+def _generate(flags: Dict[str, Any]) -> None:
+    settings = resolve(GenerateSettings, **flags)
+    if launch.needs_launch(settings):
+        launch.run("generate", settings)
+    else:
+        import_module("podtune.generation.command").run(settings)
 
 
 def _generate_command() -> List[str]:
@@ -111,7 +129,7 @@ _COMMANDS = {
     ),
     "generate": _Command(
         GenerateSettings,
-        _runner(GenerateSettings, "podtune.generation.command"),
+        _generate,
         "Continue one prompt or many.",
         "--model run/model --prompt 'Once upon a time'",
     ),

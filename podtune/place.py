@@ -3,8 +3,6 @@
 import os
 from typing import NamedTuple, Optional
 
-import popdist
-
 
 class Place(NamedTuple):
     launcher: Optional[str] = None
@@ -26,6 +24,10 @@ def find_place() -> Place:
             number("LOCAL_RANK", 0),
             number("LOCAL_WORLD_SIZE", 1),
         )
+    if "OMPI_COMM_WORLD_SIZE" not in os.environ:  # poprun is built on Open MPI.
+        return Place()
+    import popdist  # Slow, which `podtune --help` must not be.
+
     if popdist.isPopdistEnvSet():
         return Place(
             "poprun",

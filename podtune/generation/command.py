@@ -5,6 +5,7 @@ import sys
 from dataclasses import asdict, replace
 from typing import List
 
+from podtune.cluster import join
 from podtune.console import printable, stderr
 from podtune.data.records import read_prompts
 from podtune.errors import InputError
@@ -14,11 +15,15 @@ from podtune.settings import GenerateSettings
 
 
 def run(settings: GenerateSettings) -> None:
-    prompts = _gather_prompts(settings)
+    cluster = join(settings)
+    prompts = cluster.on_first(lambda: _gather_prompts(settings))
     settings = replace(settings, batch_size=min(settings.batch_size, len(prompts)))
     with Model(settings, expected_prompts=prompts) as model:
         continuations = model.stream(prompts, settings)
-        if settings.json:
+        if not cluster.is_first:
+            for continuation in continuations:
+                continuation.result()  # Every process takes part in every step.
+        elif settings.json:
             for continuation in continuations:
                 print(json.dumps(asdict(continuation.result())), flush=True)
         else:

@@ -6,17 +6,23 @@ from typing import Any, Iterable, List, Optional, Sequence, Union
 
 import numpy as np
 
-from podtune.console import warn
-from podtune.device import choose_device
+from modelling import ModelConfig
+from podtune.cluster import join
+from podtune.console import stderr, warn
+from podtune.device import Device, choose_device
 from podtune.errors import InputError, RunError
 from podtune.files.source import open_model
+from podtune.fingerprints import digest, of_model, of_weights
 from podtune.generation.continuation import Continuation, Result
 from podtune.generation.sampling import Limits, Sampler
 from podtune.generation.scheduler import Scheduler
+from podtune.launch import needs_launch
+from podtune.planning.choices import Choices, for_generation
 from podtune.programs.generation import GenerationProgram
 from podtune.settings import DecodingSettings, GenerateSettings, resolve, suggest
 
 _PER_CALL = [*(setting.name for setting in fields(DecodingSettings)), "seed", "batch_size"]
+_LAYOUT = ["tp", "dp", "precision", "offload"]
 
 
 class Model:
@@ -25,22 +31,49 @@ class Model:
     def __init__(self, settings: GenerateSettings, expected_prompts: Sequence[str] = ()) -> None:
         """Loads the weights, unless one of the expected prompts would be refused afterwards."""
         self._settings = settings
-        device = choose_device(settings.device, settings.precision)
-        self._source = open_model(settings.model, settings.revision, settings.tokenizer)
-        config = device.model_config(self._source.hf_config, settings.tp)
+        self._cluster = cluster = join(settings)
+        device = cluster.on_all(lambda: choose_device(settings.device, settings.precision))
+        self._source = source = cluster.on_all(
+            lambda: open_model(settings.model, settings.revision, settings.tokenizer)
+        )
+        if cluster.count > 1:
+            flags = {f"--{name}": getattr(settings, name) for name in (*_LAYOUT, *_PER_CALL)}
+            cluster.require_same({**flags, "--device": device.name, **of_model(source)})
+        # Hosts may disagree on the fastest precision.
+        device = replace(device, precision=cluster.gather(device.precision)[0])
+        config = device.model_config(source.hf_config, settings.tp, dp=settings.dp)
         self._limits = Limits(
             config.max_positions,
             self._source.eos_token_ids,
             np.array(sorted(self._source.vocabulary)),
         )
         self._encode(expected_prompts)
-        weights = self._source.weights(config)
+        device = self._with_offload(device, config)
+        weights = cluster.on_all(lambda: source.weights(config))
+        if cluster.count > 1:
+            cluster.require_same(cluster.on_all(lambda: of_weights(weights, config)))
         with ExitStack() as stack:
             program = GenerationProgram(config, device, slots=settings.batch_size)
             stack.enter_context(program)
             weights.load_into(program)
             self._resources = stack.pop_all()
         self._program: Optional[GenerationProgram] = program
+
+    def _with_offload(self, device: Device, config: ModelConfig) -> Device:
+        settings, cluster = self._settings, self._cluster
+        slots, local = settings.batch_size, cluster.local_count
+        choices = Choices(
+            *cluster.on_first(lambda: for_generation(settings, config, device, slots, local))
+        )
+        for note in choices.notes:
+            stderr.print(note)
+        for warning in choices.warnings:
+            warn(warning)
+        return cluster.on_all(
+            lambda: choose_device(
+                device.name, device.precision, choices.offload, settings.scratch_dir
+            )
+        )
 
     def __enter__(self) -> "Model":
         return self
@@ -71,7 +104,10 @@ class Model:
             raise RunError("This model is closed. Call podtune.load again.")
         if settings.temperature == 0 and (settings.top_k > 1 or settings.top_p < 1):
             warn("--top_k and --top_p have no effect on greedy decoding. Set --temperature too.")
-        prompts = self._encode(texts)
+        prompts = self._cluster.on_all(lambda: self._encode(texts))
+        if self._cluster.count > 1:
+            flags = {f"--{name}": getattr(settings, name) for name in _PER_CALL}
+            self._cluster.require_same({**flags, "the prompts": digest(prompts)})
         scheduler = Scheduler(
             self._program,
             min(settings.batch_size, self._settings.batch_size),
@@ -112,4 +148,11 @@ def load(model: Optional[str] = None, config: Optional[str] = None, **keywords: 
             raise InputError(f"load takes no {name}. Pass prompts to the model's generate method.")
     if model is not None:
         keywords["model"] = model
-    return Model(resolve(GenerateSettings, config, **keywords))
+    settings = resolve(GenerateSettings, config, **keywords)
+    if settings.instances is not None and needs_launch(settings):
+        raise InputError(
+            "load cannot start processes, since the model lives in this one. Leave instances out "
+            f"and run the script with `torchrun --nproc-per-node {settings.instances}`, or use "
+            f"`podtune generate --instances {settings.instances}`."
+        )
+    return Model(settings)
