@@ -1,6 +1,7 @@
 """The folder of a run's checkpoints."""
 
 import itertools
+import os
 import re
 import shutil
 from contextlib import contextmanager
@@ -71,12 +72,18 @@ class Store(DurableFolder):
             self.remove(folder.name)
 
     def replace_with(self, other: "Store") -> None:
-        """The newest moves last, so that after a kill the other store can still be resumed."""
+        """The other store stays whole, so that after a kill this can simply be done again."""
         self.keep_newest(0)
-        self.path.mkdir(exist_ok=True)
         for folder in other.folders():
-            shutil.move(str(folder), self.path / folder.name)
-        flush(self.path)
+            with self.building(folder.name) as copy:
+                shutil.copytree(folder, copy, copy_function=_link_or_copy)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
 
 
 def _step(folder: Path) -> int:

@@ -148,7 +148,6 @@ class RunFolder:
             files = DurableFolder(self.path)
             for name in (_SETTINGS, _METRICS):
                 files.write(name, (self._current / name).read_bytes())
-                (self._current / name).unlink()
             Store(self.path).replace_with(self.store)
             files.remove(_REPLACEMENT)
 
