@@ -1,10 +1,11 @@
-# Every target first makes .venv if it is missing, or older than what it is made from.
+# Every target first makes its environment if it is missing, or older than what it is made from.
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 INSTALLING := .venv/.installing
+PY38 := .venv-py38
 
-.PHONY: install test test-slow soak lint demo bench
+.PHONY: install test test-slow test-py38 soak lint demo bench
 
 install: $(READY)
 
@@ -13,6 +14,9 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/python -m pytest -m "slow and not soak"
+
+test-py38: $(PY38)/.ready
+	$(PY38)/bin/python tests/sdk/on_python38.py
 
 soak: $(READY)
 	$(BIN)/python -m pytest -m soak
@@ -39,3 +43,15 @@ $(READY): requirements.txt pyproject.toml
 	$(BIN)/python -m pip install --disable-pip-version-check -r requirements.txt
 	$(BIN)/python -m pip install --disable-pip-version-check --no-deps --editable .
 	@rm $(INSTALLING) && touch $(READY)
+
+# The versions that go with the Poplar SDK. PyPI's torch 2.4 would bring gigabytes of CUDA.
+$(PY38)/.ready: pyproject.toml
+	@command -v micromamba >/dev/null || { \
+		echo "make test-py38 needs micromamba, to fetch Python 3.8 and PyTorch 2.4 from conda-forge." \
+			"Install it and put it on PATH." >&2; exit 1; }
+	rm -rf $(PY38)
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$(PY38)" --override-channels \
+		--channel conda-forge python=3.8 'pytorch=2.4.*=cpu*' 'numpy<2' pip
+	$(PY38)/bin/python -m pip install --disable-pip-version-check --quiet \
+		--editable . 'transformers==4.46.*'
+	@touch $@

@@ -6,7 +6,7 @@ from typing import Any, Callable, Dict, Iterator, List, Optional
 from .defaults import settle
 from .job import Job
 from .machine import Machine
-from .needs import amount, needs, worst_load
+from .needs import amount, excess, needs
 
 #: New values for some of a job's fields.
 Change = Dict[str, Any]
@@ -30,7 +30,7 @@ def changes_that_fit(job: Job, machine: Machine) -> List[Change]:
     """The mildest step that suffices of each kind, or else several kinds together."""
 
     def fits(change: Change) -> bool:
-        return worst_load(settle(replace(job, **change), machine), machine.free) <= 1
+        return not excess(settle(replace(job, **change), machine), machine.free)
 
     kinds = [steps for steps in _kinds(job, machine) if steps]
     singles = [next(filter(fits, steps), None) for steps in kinds]
@@ -45,12 +45,12 @@ def changes_that_fit(job: Job, machine: Machine) -> List[Change]:
     return []
 
 
-def advice(changes: List[Change]) -> str:
+def advice(changes: List[str]) -> str:
     if not changes:
-        return "No change of settings makes it fit. Free some space, or use a smaller model."
+        return "No change of settings makes it fit. It needs more room, or a smaller model."
     if len(changes) == 1:
-        return f"It would fit with {spelled(changes[0])}."
-    return f"It would fit with any one of these: {'; '.join(map(spelled, changes))}."
+        return f"It would fit with {changes[0]}."
+    return f"It would fit with any one of these: {'; '.join(changes)}."
 
 
 def spelled(change: Change) -> str:
@@ -89,7 +89,7 @@ def _halving(name: str, value: Optional[int], least: int = 1) -> List[Change]:
 def _wider_splits(job: Job, machine: Machine) -> Iterator[Change]:
     """Splitting saves memory only where each replica brings its own."""
     tp = 2 * job.tp
-    while tp <= job.shape.heads:
+    while tp <= job.shape.config.heads:
         if job.device == "ipu_hw":
             yield {"tp": tp}
         elif job.hosts == 1 and tp * job.dp <= machine.gpus:
@@ -101,7 +101,7 @@ def _more_hosts(job: Job) -> Iterator[Change]:
     """Each further host holds its own slice of the state."""
     factor = 2
     while job.device in ("cpu", "cuda") and job.hosts * factor <= _MOST_HOSTS:
-        if job.tp * factor <= job.shape.heads:
+        if job.tp * factor <= job.shape.config.heads:
             yield {"tp": job.tp * factor, "hosts": job.hosts * factor}
         factor *= 2
 

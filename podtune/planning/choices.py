@@ -1,20 +1,20 @@
 """What `finetune` and `generate` ask of the plan before they load any weights."""
 
 from dataclasses import fields, replace
-from pathlib import Path
 from typing import Any, List, NamedTuple
 
 import torch.distributed
 
 from modelling import ModelConfig
-from podtune.device import Device
+from podtune.device import Device, scratch_root
 from podtune.settings import FinetuneSettings, GenerateSettings, ModelSettings
 
-from .advice import advice, changes_that_fit, shortages
+from .advice import advice, changes_that_fit, shortages, spelled
 from .defaults import settle
 from .job import Job
-from .machine import Machine, this_machine
+from .machine import Machine, Room, this_machine
 from .needs import amount, needs
+from .shape import Shape
 
 _TYPICAL_PROMPT = 512
 
@@ -38,7 +38,7 @@ def for_finetuning(
     job = job_of(
         settings, config, device, local_processes, training=True, sequence_length=sequence_length
     )
-    return choose(job, this_machine(device.name, Path(settings.scratch_dir or Path.home())))
+    return choose(job, this_machine(device.name, scratch_root(settings.scratch_dir)))
 
 
 def for_generation(
@@ -51,7 +51,7 @@ def for_generation(
     length = typical_length(config, settings.max_new_tokens)
     given = {"training": False, "sequence_length": length, "batch_size": slots}
     job = job_of(settings, config, device, local_processes, **given)
-    return choose(job, this_machine(device.name, Path(settings.scratch_dir or Path.home())))
+    return choose(job, this_machine(device.name, scratch_root(settings.scratch_dir)))
 
 
 def typical_length(config: ModelConfig, new_tokens: int) -> int:
@@ -66,25 +66,26 @@ def job_of(
     shared = {f.name: getattr(settings, f.name) for f in fields(Job) if hasattr(settings, f.name)}
     joined = torch.distributed.is_available() and torch.distributed.is_initialized()
     hosts = max(1, torch.distributed.get_world_size() // local) if joined else 1
-    shared.update(shape=config, device=device.name, precision=device.precision)
+    shared.update(shape=Shape(config), device=device.name, precision=device.precision)
     return Job(**{**shared, "instances": local, "hosts": hosts, **given})
 
 
 def choose(job: Job, machine: Machine) -> Choices:
     settled = settle(job, machine)
     lacking = shortages(job, machine)
-    warnings = [" ".join([*lacking, advice(changes_that_fit(job, machine))])] if lacking else []
+    if lacking:
+        lacking.append(advice([spelled(change) for change in changes_that_fit(job, machine)]))
     return Choices(
         settled.offload,
         bool(settled.recompute),
         settled.micro_batch_size or 1,
         settled.micro_batches_per_pass or 1,
-        _notes(job, settled, machine),
-        warnings,
+        notes(job, settled, machine),
+        [" ".join(lacking)] if lacking else [],
     )
 
 
-def _notes(job: Job, settled: Job, machine: Machine) -> List[str]:
+def notes(job: Job, settled: Job, machine: Machine) -> List[str]:
     """Only a choice that costs speed is worth a line."""
     chosen = [f"--offload {settled.offload}"] * (
         job.offload == "auto" and settled.offload != "none"
@@ -94,7 +95,10 @@ def _notes(job: Job, settled: Job, machine: Machine) -> List[str]:
         return []
     offload = "none" if job.offload == "auto" else job.offload
     fastest = replace(settled, offload=offload, recompute=bool(job.recompute))
-    need = max(needs(fastest, machine.free), key=lambda need: need.load)
+    need = max(
+        needs(fastest, Room(machine.free.host, machine.free.accelerator)),
+        key=lambda need: need.load,
+    )
     return [
         f"Chose {' and '.join(chosen)}. The job would otherwise need about {amount(need.size)} "
         f"of {need.description}, and {amount(need.room or 0)} is available."

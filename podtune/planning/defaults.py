@@ -6,7 +6,7 @@ from typing import List
 
 from .job import Job
 from .machine import Machine, Room
-from .needs import worst_load
+from .needs import excess
 
 _MICRO_BATCH_TOKENS = 1024
 _PASS_TOKENS = 2**15  # enough arithmetic to hide loading the weights, even on a GPU
@@ -27,7 +27,8 @@ def settle(job: Job, machine: Machine) -> Job:
 
 
 def _fastest(job: Job, room: Room) -> Job:
-    return min(_ways(job), key=lambda way: max(1.0, worst_load(way, room)))
+    room = room._replace(output=None, one_disk=False)  # Every way writes the same results.
+    return min(_ways(job), key=lambda way: excess(way, room))
 
 
 def _ways(job: Job) -> List[Job]:
@@ -50,6 +51,6 @@ def _pass_size(job: Job, total: Room) -> int:
     # A size that does not divide the count would fill the last pass with padding.
     for size in (size for size in range(most, 1, -1) if count % size == 0):
         larger = replace(job, offload=single.offload, micro_batches_per_pass=size)
-        if worst_load(_fastest(larger, total), total) <= 1:
+        if not excess(_fastest(larger, total), total):
             return size
     return 1

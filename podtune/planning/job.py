@@ -1,19 +1,17 @@
 """Everything that a job's memory depends on."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import List, Optional
 
-from modelling import ModelConfig
-
-ITEM_SIZES = {"float32": 4, "bfloat16": 2, "float16": 2}
+from .shape import Shape
 
 
 @dataclass(frozen=True)
 class Job:
     """Fields that share a flag's name mean the same. `auto` and None leave a choice open."""
 
-    shape: ModelConfig
+    shape: Shape
     training: bool
     device: str
     precision: str
@@ -29,12 +27,6 @@ class Job:
     micro_batches_per_pass: Optional[int] = None
     attention_serialisation: int = 1
     keep_checkpoints: int = 2
-    save_precision: str = "float32"
-
-    @property
-    def config(self) -> ModelConfig:
-        """The model, split as this job splits it."""
-        return replace(self.shape, execution=replace(self.shape.execution, tensor_parallel=self.tp))
 
     @property
     def is_ipu(self) -> bool:
@@ -42,7 +34,7 @@ class Job:
 
     @property
     def item_size(self) -> int:
-        return ITEM_SIZES[self.precision]
+        return 4 if self.precision == "float32" else 2
 
     @property
     def replicas(self) -> int:

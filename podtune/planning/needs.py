@@ -4,7 +4,7 @@ from typing import Dict, List, NamedTuple, Optional
 
 from .job import Job
 from .machine import Room
-from .memory import Holders, footprint, output_size, parameter_sizes
+from .memory import Holders, footprint
 
 #: Python, PyTorch, Transformers, a tokenizer, and freed memory that the allocator keeps.
 _LIBRARIES = 600 * 2**20
@@ -58,8 +58,9 @@ def needs(job: Job, room: Room) -> List[Need]:
     return found + _disk_needs(job, room, buffers if on_disk else {})
 
 
-def worst_load(job: Job, room: Room) -> float:
-    return max(need.load for need in needs(job, room))
+def excess(job: Job, room: Room) -> float:
+    """How far the job is from fitting, and 0 if it does."""
+    return sum(max(0.0, need.load - 1) for need in needs(job, room))
 
 
 def amount(size: float) -> str:
@@ -72,7 +73,7 @@ def amount(size: float) -> str:
 
 def _disk_needs(job: Job, room: Room, offloaded: Dict[str, int]) -> List[Need]:
     scratch = {"offloaded files": sum(offloaded.values())} if offloaded else {}
-    output = {"checkpoints and model": output_size(job)} if job.training else {}
+    output = {"checkpoints and model": _output(job)} if job.training else {}
     if room.one_disk and scratch and output:
         return [Need("disk", "disk space", {**scratch, **output}, room.scratch)]
     found = [
@@ -82,13 +83,18 @@ def _disk_needs(job: Job, room: Room, offloaded: Dict[str, int]) -> List[Need]:
     return [need for need in found if need.parts]
 
 
+def _output(job: Job) -> int:
+    """At its fullest: an old checkpoint goes only once a newer one is complete."""
+    return (job.keep_checkpoints + 1) * 3 * 4 * job.shape.parameters
+
+
 def _file_transfers(job: Job) -> int:
     """Reading holds a tensor and a copy of it. Writing holds a file's worth besides."""
-    sizes = [4 * size for size in parameter_sizes(job)]
-    written = min(sum(sizes), _EXPORT_SHARD) if job.training else 0
-    return max(2 * max(sizes) * job.instances, written + max(sizes))
+    tensor = 4 * job.shape.largest_tensor
+    written = min(4 * job.shape.parameters, _EXPORT_SHARD) if job.training else 0
+    return max(2 * tensor * job.instances, written + tensor)
 
 
 def _sdk_copies(job: Job) -> int:
     """The SDK keeps every variable whole in each process, and is handed the weights all at once."""
-    return sum(parameter_sizes(job)) * (2 * job.item_size + (8 if job.training else 0))
+    return job.shape.parameters * (2 * job.item_size + (8 if job.training else 0))

@@ -69,7 +69,8 @@ def test_the_data_of_a_preset_lies_beside_it(name, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("preset", sorted(path.stem for path in PRESETS.glob("*.yaml")))
 def test_every_preset_is_valid(preset):
-    assert resolve(GenerateSettings, preset).model == resolve(FinetuneSettings, preset).model
+    tuning = resolve(FinetuneSettings, preset, data="train.jsonl", output="run")
+    assert resolve(GenerateSettings, preset).model == tuning.model
 
 
 def test_python_values_are_made_plain(monkeypatch):

@@ -1,0 +1,97 @@
+"""`podtune plan`: a job's layout and memory, from its model's config alone."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Dict, Tuple
+
+from modelling.families.finetuneanon import is_finetuneanon, official_config
+from podtune.cluster import require_even_shares
+from podtune.console import printable
+from podtune.device import Device, choose_device, scratch_root
+from podtune.errors import InputError
+from podtune.files import tiny
+from podtune.files.repository import open_repository
+from podtune.settings import DecodingSettings, PlanSettings
+
+from .choices import job_of, typical_length
+from .job import Job
+from .machine import Machine, absent_machine, this_machine
+from .report import as_text, report
+
+_DEFAULT_SEQUENCE_LENGTH = 512
+_USUAL_PRECISIONS = {"cpu": "float32", "cuda": "bfloat16", "ipu_hw": "float16"}
+
+
+def run(settings: PlanSettings) -> None:
+    found = plan(settings)
+    print(json.dumps(found) if settings.json else printable(as_text(found)))
+
+
+def plan(settings: PlanSettings) -> Dict[str, Any]:
+    """What `--json` prints."""
+    device, machine = _device_and_machine(settings)
+    return report(settings.shape or settings.model, _job(settings, device, machine), machine)
+
+
+def _device_and_machine(settings: PlanSettings) -> Tuple[Device, Machine]:
+    try:
+        device = choose_device(settings.device, "auto")
+    except InputError:  # The job will run elsewhere, so this machine's memory says nothing.
+        device = Device(settings.device, _USUAL_PRECISIONS[settings.device])
+        machine = absent_machine(device.name)
+    else:
+        output = Path(settings.output or ".")
+        machine = this_machine(device.name, scratch_root(settings.scratch_dir), output)
+    if device.is_ipu and settings.precision == "bfloat16":
+        raise InputError("IPUs have no bfloat16. Use --precision float16 or float32.")
+    if device.is_ipu and settings.offload == "disk":
+        raise InputError(f"--offload disk is for cpu and cuda, not {device.name}.")
+    if settings.precision != "auto":
+        device = replace(device, precision=settings.precision)
+    return device, machine
+
+
+def _job(settings: PlanSettings, device: Device, machine: Machine) -> Job:
+    config = device.model_config(_hf_config(settings), settings.tp, settings.dropout)
+    training = settings.job == "finetune"
+    length = settings.sequence_length or (
+        min(_DEFAULT_SEQUENCE_LENGTH, config.max_positions)
+        if training
+        else typical_length(config, DecodingSettings.max_new_tokens)
+    )
+    if length > config.max_positions:
+        raise InputError(
+            f"--sequence_length {length} is more than the model can take. "
+            f"Give at most {config.max_positions}."
+        )
+    instances = settings.instances or _default_instances(settings, device, machine)
+    require_even_shares(settings, instances)
+    return job_of(settings, config, device, instances, training=training, sequence_length=length)
+
+
+def _default_instances(settings: PlanSettings, device: Device, machine: Machine) -> int:
+    """One process for each GPU. Where there are none, the plan is for a GPU for each replica."""
+    replicas = settings.tp * settings.dp
+    most = (machine.gpus or replicas) if device.name == "cuda" else 1
+    return max(count for count in range(1, most + 1) if replicas % count == 0)
+
+
+def _hf_config(settings: PlanSettings) -> Dict[str, Any]:
+    if settings.shape:
+        path = Path(settings.shape)
+        if not path.is_file():
+            raise InputError(f"--shape {path} is not a file. Give a model's config.json.")
+        repository, file = open_repository("--shape", str(path.parent)), path.name
+    elif settings.model == tiny.NAME and not Path(settings.model).is_dir():
+        return dict(tiny.HF_CONFIG)
+    else:
+        repository = open_repository("--model", settings.model, settings.revision)
+        file = "config.json"
+    options = repository.read_json(file)
+    if options is None:
+        raise repository.lacks(file, "Pass a model in the Hugging Face layout, or --shape.")
+    try:
+        return official_config(options) if is_finetuneanon(options) else options
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        raise InputError(f"The {file} of {repository.name} cannot be used: {error}") from None

@@ -1,0 +1,107 @@
+"""A plan as data, with sizes in bytes, and that data as text."""
+
+import math
+from typing import Any, Dict, Iterator, List, Mapping, Optional
+
+from podtune.console import counted
+
+from .advice import advice, changes_that_fit, shortages, spelled
+from .choices import notes
+from .defaults import settle
+from .job import Job
+from .machine import Machine
+from .memory import Holders, footprint
+from .needs import amount, needs
+
+_GROUPS_SHOWN = 4
+_TRAINING = ("micro_batch_size", "micro_batches_per_pass", "recompute", "attention_serialisation")
+_SETTINGS = (
+    *("device", "precision", "tp", "dp", "instances"),
+    *("offload", "batch_size", "sequence_length"),
+)
+
+
+def report(model: str, given: Job, machine: Machine) -> Dict[str, Any]:
+    job = settle(given, machine)
+    replica, found = footprint(job, Holders()), needs(job, machine.free)
+    lacking = shortages(job, machine)
+    judged = any(need.room is not None for need in found)
+    return {
+        "job": "finetune" if job.training else "generate",
+        "model": model,
+        "family": job.shape.config.family.name,
+        "parameters": job.shape.parameters,
+        "settings": {name: getattr(job, name) for name in _SETTINGS + _TRAINING * job.training},
+        "tensor_parallel_groups": job.tensor_parallel_groups,
+        "data_parallel_groups": job.data_parallel_groups,
+        "replica": {**replica.buffers, "working": replica.working},
+        "needs": {
+            need.place: {
+                "description": need.description,
+                "bytes": need.size,
+                "available": need.room,
+                "parts": need.parts,
+            }
+            for need in found
+        },
+        "fits": not lacking if judged else None,
+        "notes": notes(given, job, machine),
+        "shortages": lacking,
+        "changes": [spelled(each) for each in changes_that_fit(given, machine)] if lacking else [],
+    }
+
+
+def as_text(plan: Mapping[str, Any]) -> str:
+    sizes = list(_sizes("each replica, if alone", plan["replica"], None))
+    for need in plan["needs"].values():
+        sizes += _sizes(need["description"], need["parts"], need["available"])
+    paragraphs = [_heading(plan), sizes, [*plan["notes"], *_verdict(plan)]]
+    return "\n\n".join("\n".join(lines) for lines in paragraphs)
+
+
+def _heading(plan: Mapping[str, Any]) -> Iterator[str]:
+    settings = plan["settings"]
+    tp, dp, instances, rows = (settings[name] for name in ("tp", "dp", "instances", "batch_size"))
+    length = counted(settings["sequence_length"], "token")
+    yield f"Model   {plan['model']}: {plan['family']}, {counted(plan['parameters'], 'parameter')}"
+    yield (
+        f"Job     {plan['job']} on {settings['device']} in {settings['precision']}, "
+        f"offload {settings['offload']}"
+    )
+    yield (
+        f"Layout  tp {tp} x dp {dp}: {counted(tp * dp, 'replica')} "
+        f"in {instances} process{'es' * (instances > 1)}"
+    )
+    if tp > 1:
+        yield f"        tensor-parallel groups {_groups(plan['tensor_parallel_groups'])}"
+    if dp > 1:
+        yield f"        data-parallel groups {_groups(plan['data_parallel_groups'])}"
+    if plan["job"] == "generate":
+        yield f"Batch   {counted(rows, 'sequence')} of up to {length}"
+        return
+    yield f"Batch   {counted(rows, 'row')} of {length}, {math.ceil(rows / dp)} for each replica"
+    yield "        " + ", ".join(f"{name} {str(settings[name]).lower()}" for name in _TRAINING)
+
+
+def _groups(groups: List[List[int]]) -> str:
+    def some(items: List[Any]) -> List[str]:
+        shown = items if len(items) <= _GROUPS_SHOWN else [*items[:2], "...", items[-1]]
+        return list(map(str, shown))
+
+    return " ".join(some([f"[{' '.join(some(group))}]" for group in groups]))
+
+
+def _sizes(title: str, parts: Mapping[str, int], available: Optional[int]) -> Iterator[str]:
+    room = "" if available is None else f" of {amount(available)} available"
+    yield f"{title[0].upper() + title[1:]:30}{amount(sum(parts.values())):>10}{room}"
+    yield from (f"  {name:28}{amount(size):>10}" for name, size in parts.items())
+
+
+def _verdict(plan: Mapping[str, Any]) -> List[str]:
+    if plan["fits"] is None:
+        return [f"This machine has no {plan['settings']['device']} device to compare with."]
+    if not plan["fits"]:
+        return [*plan["shortages"], advice(plan["changes"])]
+    if "ipu" in plan["needs"]:
+        return ["The tensors fit on each IPU. Code shares that memory: only compiling can tell."]
+    return ["It fits."]

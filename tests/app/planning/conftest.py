@@ -1,0 +1,24 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from modelling import ModelConfig
+from podtune.planning.job import Job
+from podtune.planning.shape import Shape
+
+SHAPE = Path(__file__).resolve().parents[3] / "config" / "gpt-j-6b.json"
+
+
+@pytest.fixture(scope="session")
+def gptj_shape():
+    return str(SHAPE)
+
+
+@pytest.fixture(scope="session")
+def gptj_job():
+    """Makes a job for GPT-J 6B: by default, fine-tuning on one CPU replica in float32."""
+    shape = Shape(ModelConfig.from_hf(json.loads(SHAPE.read_text())))
+    job = Job(shape, True, "cpu", "float32", tp=1, dp=1, batch_size=8, sequence_length=512)
+    return lambda **changes: replace(job, **changes)

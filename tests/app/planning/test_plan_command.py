@@ -1,0 +1,114 @@
+import json
+import shutil
+
+import pytest
+
+from podtune.cli import main
+from podtune.planning import command
+from podtune.planning.machine import Machine, Room
+from podtune.settings import PlanSettings, resolve
+
+GIB = 2**30
+
+
+@pytest.fixture(autouse=True)
+def without_the_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.model_info", lambda *_, **__: pytest.fail("asked the Hub"))
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(*flags):
+        assert main(["plan", *map(str, flags)]) == 0
+        out = capsys.readouterr().out
+        return json.loads(out) if "--json" in flags else out
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "preset, job, tp, dp, batch",
+    [
+        ("pod4", "generate", 4, 1, 12),
+        ("pod16", "finetune", 16, 1, 128),
+        ("pod64", "finetune", 16, 4, 128),
+    ],
+)
+def test_the_pod_presets_fit(preset, job, tp, dp, batch, plan):
+    found = plan("--config", preset, "--json")
+    assert (found["job"], found["parameters"], found["fits"]) == (job, 6_050_882_784, True)
+    expected = {"device": "ipu_hw", "precision": "float16", "tp": tp, "dp": dp}
+    expected.update(batch_size=batch, sequence_length=1024)
+    if job == "finetune":
+        expected.update(micro_batch_size=1, recompute=True, attention_serialisation=2)
+        assert resolve(PlanSettings, preset).adam_epsilon == 1e-6
+        assert found["replica"]["moments"] == pytest.approx(48.4e9 / (tp * dp), rel=0.01)
+    assert expected.items() <= found["settings"].items()
+    assert found["needs"]["ipu"]["bytes"] < found["needs"]["ipu"]["available"] == 900e6
+    assert found["needs"]["remote"]["bytes"] > 12.1e9 / (tp * dp)
+
+
+def test_the_groups(plan):
+    found = plan("--model", "tiny", "--tp", 2, "--dp", 3, "--json")
+    assert found["tensor_parallel_groups"] == [[0, 1], [2, 3], [4, 5]]
+    assert found["data_parallel_groups"] == [[0, 2, 4], [1, 3, 5]]
+    text = plan("--config", "pod64")
+    assert "tp 16 x dp 4: 64 replicas" in text
+    assert "data-parallel groups [0 16 32 48] [1 17 33 49] ... [15 31 47 63]" in text
+
+
+def test_a_phase_too_large_for_an_ipu(plan):
+    assert plan("--config", "pod16", "--tp", 2).endswith("It would fit with --tp 8.\n")
+    fits = [plan("--config", "pod16", "--tp", tp, "--json")["fits"] for tp in (4, 8)]
+    assert fits == [False, True]
+
+
+def test_the_flags_offered_can_be_pasted(plan, gptj_shape, monkeypatch):
+    room = Room(24 * GIB, None, 100 * GIB, 100 * GIB, one_disk=True)
+    monkeypatch.setattr(command, "this_machine", lambda *place: Machine(room, room))
+    job = ["--model", "m", "--shape", gptj_shape, "--job", "generate", "--device", "cpu"]
+    job += ["--precision", "float32", "--offload", "none", "--json"]
+    found = plan(*job)
+    assert found["changes"] == ["--offload auto", "--precision bfloat16", "--tp 2 on 2 such hosts"]
+    assert not found["fits"]
+    assert all(plan(*job, *change.split())["fits"] for change in found["changes"][:2])
+
+
+def test_gpus_that_are_elsewhere(plan, gptj_shape, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    job = ["--model", "m", "--shape", gptj_shape, "--device", "cuda", "--tp", 4, "--dp", 2]
+    found = plan(*job, "--json")
+    assert (found["fits"], found["settings"]["instances"]) == (None, 8)
+    assert found["needs"]["gpu"]["parts"]["moments"] == 6_050_882_784
+    assert "no cuda device" in plan(*job)
+
+
+def test_a_config_is_all_that_a_folder_needs(plan, gptj_shape, tmp_path):
+    (tmp_path / "model").mkdir()
+    shutil.copy(gptj_shape, tmp_path / "model" / "config.json")
+    found = plan("--model", "model", "--offload", "disk", "--scratch_dir", "scratch", "--json")
+    # Two checkpoints stay while a third is written, each with float32 weights and moments.
+    assert found["needs"]["disk"]["parts"]["checkpoints and model"] == 3 * 12 * 6_050_882_784
+    assert found["needs"]["disk"]["parts"]["offloaded files"] > 16 * 6_050_882_784
+    assert found["needs"]["host"]["bytes"] < 6 * GIB
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("--model tiny --shape missing.json", "--shape missing.json is not a file"),
+        ("--model tiny --shape list.json", "list.json must hold a JSON object"),
+        ("--model .", "has no config.json"),
+        ("--config pod16 --precision bfloat16", "IPUs have no bfloat16"),
+        ("--config pod16 --offload disk", "--offload disk is for cpu and cuda"),
+        ("--config pod16 --tp 17", "cannot be split 17 ways"),
+        ("--config pod16 --sequence_length 4096", "at most 2048"),
+        ("--model tiny --tp 2 --instances 3", "3 processes cannot share"),
+    ],
+)
+def test_bad_input(flags, message, tmp_path, capsys):
+    (tmp_path / "list.json").write_text("[]")
+    assert main(["plan", *flags.split()]) == 2
+    assert message in capsys.readouterr().err
