@@ -37,13 +37,15 @@ def attention(
     if fused and dropout is None:  # PyTorch's fused attention takes no seed
         return _fast().attention(*qkv, segments, window, scale)
     seed, rate = dropout or (None, 0.0)
+    q, k, v = qkv
     if pieces == 1:
-        return _attend_packed(*qkv, segments, window, scale, seed, rate)
+        return _attend_packed(q, k, v, segments, window, scale, seed, rate)
     length = segments.shape[1]
-    size, results = -(-length // pieces), []
+    size = -(-length // pieces)
+    results: List[Tensor] = []
     for start in range(0, length, size):
         end = min(start + size, length)  # later keys are hidden anyway
-        inputs = [qkv[0][:, start:end], *(t[:, :end] for t in (*qkv[1:], segments)), window, scale]
+        inputs = [q[:, start:end], *(t[:, :end] for t in (k, v, segments)), window, scale]
         if seed is not None:
             own_seed, seed = ops.split_random_seed(seed)
             inputs.append(own_seed)

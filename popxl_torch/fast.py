@@ -116,8 +116,8 @@ def adamw_(
 
     `state` is the weight, its gradient and the two moments, all float32.
     """
-    options = {"betas": betas, "eps": eps, "decay": decay}
-    _assign(state, apply_many(fused.ADAMW, *state, rate, number, divisor, **options))
+    operands = (*state, rate, number, divisor)
+    _assign(state, apply_many(fused.ADAMW, *operands, betas=betas, eps=eps, decay=decay))
 
 
 def _assign(targets: Sequence[Tensor], results: Sequence[Tensor]) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from typing import Dict, Mapping, Optional, Union
+from typing import Any, Dict, Mapping, Optional, Union
 
 import numpy as np
 import popxl
@@ -47,7 +47,7 @@ class RemoteTensors:
         for name, owner in _owners(stage, tied=False).items():
             self._buffers[owner], self._holders[owner] = buffers[name], zeros[name].replica_grouping
         for entry, prefix in enumerate(stage.names if self._on_host else ()):
-            variables = tree.init_remote(buffers, entry, f"{self._label}.{prefix}")
+            variables: Any = tree.init_remote(buffers, entry, f"{self._label}.{prefix}")
             self.variables.update({f"{prefix}.{k}": v for k, v in variables.to_dict().items()})
 
     def load(self, stage: Stage, entry: _Entry, tied: bool = False) -> NamedTensors:

@@ -1,7 +1,7 @@
 """One AdamW step, in one pass over memory."""
 
 import functools
-from typing import Tuple
+from typing import List, Tuple
 
 import torch
 from torch import Tensor
@@ -18,16 +18,20 @@ def has_fused_kernel() -> bool:
 
 
 def _fused(
-    state: list,
+    state: List[Tensor],
     number: Tensor,
     divisor: Tensor,
     rate: float,
-    betas: tuple,
+    betas: Tuple[float, float],
     eps: float,
     decay: float,
 ) -> None:
+    weights, grads, firsts, seconds = ([tensor] for tensor in state)
     torch._fused_adamw_(
-        *([tensor] for tensor in state),
+        weights,
+        grads,
+        firsts,
+        seconds,
         [],
         [number],
         lr=rate,

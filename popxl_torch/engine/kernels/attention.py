@@ -50,7 +50,7 @@ def _options(q: Tensor, segments: Tensor, window: Tensor, scale: Tensor) -> Dict
 
 def attend(q: Tensor, k: Tensor, v: Tensor, *extent: Tensor) -> Tuple[Tensor, Tensor]:
     """`extent` is the segments, window and scale. The second result serves `attend_backward`."""
-    heads = [_by_head(t) for t in (q, k, v)]
+    heads = _by_head(q), _by_head(k), _by_head(v)
     options = _options(heads[0], *extent)
     if q.is_cpu and has_flash_backward():
         out, log_totals = _flash(*heads, is_causal=True, **options)
@@ -63,16 +63,16 @@ def attend(q: Tensor, k: Tensor, v: Tensor, *extent: Tensor) -> Tuple[Tensor, Te
 def attend_backward(
     grad: Tensor, out: Tensor, log_totals: Tensor, q: Tensor, k: Tensor, v: Tensor, *extent: Tensor
 ) -> Tuple[Tensor, ...]:
-    heads = [_by_head(t) for t in (q, k, v)]
+    heads = _by_head(q), _by_head(k), _by_head(v)
     options = _options(heads[0], *extent)
     if q.is_cpu and has_flash_backward():
         saved = (*heads, _by_head(out), log_totals)
         gradients = _flash_backward(_by_head(grad), *saved, 0.0, True, **options)
     else:
         with torch.enable_grad():
-            leaves = [t.detach().requires_grad_() for t in heads]
-            again = F.scaled_dot_product_attention(*leaves, **options)
-        gradients = torch.autograd.grad(again, leaves, _by_head(grad))
+            query, key, value = (t.detach().requires_grad_() for t in heads)
+            again = F.scaled_dot_product_attention(query, key, value, **options)
+        gradients = torch.autograd.grad(again, (query, key, value), _by_head(grad))
     return tuple(gradient.transpose(1, 2).to(q.dtype) for gradient in gradients)
 
 
@@ -88,24 +88,39 @@ def attend_cached(
     scale: Tensor,
 ) -> Tuple[Tensor, Tensor, Tensor]:
     """Each sequence writes its slot, then reads only as much of it as its window can see."""
-    reach, factor = int(window), float(scale)
-    out = torch.zeros_like(q, memory_format=torch.contiguous_format)
+    reach, factor, length = int(window.item()), scale.item(), q.shape[1]
+    outs = []
     for row, (slot, places) in enumerate(zip(slots.tolist(), positions.tolist())):
-        count = sum(place >= 0 for place in places)
-        if not count:
-            continue
+        count = length - places.count(-1)
         start, end = places[0], places[0] + count
         first = max(0, start - reach + 1)
-        keys[slot, start:end], values[slot, start:end] = k[row, :count], v[row, :count]
+        if count and not (0 <= slot < len(keys) and 0 <= start < end <= keys.shape[1]):
+            raise IndexError(f"The cache has no places {start} to {end} in slot {slot}.")
+        if not count:
+            outs.append(torch.zeros_like(q[:1]))
+            continue
+        _run_of(keys, slot, start, end).copy_(_run_of(k, row, 0, count))
+        _run_of(values, slot, start, end).copy_(_run_of(v, row, 0, count))
         mask = None
-        if count > 1:
-            span = torch.arange(first, end, device=q.device)
-            mask = _visible(span[-count:], span, reach)
-        out[row : row + 1, :count] = F.scaled_dot_product_attention(
-            _by_head(q[row : row + 1, :count]),
-            _by_head(keys[slot : slot + 1, first:end]),
-            _by_head(values[slot : slot + 1, first:end]),
+        if length > 1:
+            span = torch.arange(first, start + length, device=q.device)
+            mask = _visible(span[-length:].clamp(max=end - 1), span[: end - first], reach)
+        out = F.scaled_dot_product_attention(
+            computable(_run_of(q, row, 0, length)),
+            computable(_run_of(keys, slot, first, end)),
+            computable(_run_of(values, slot, first, end)),
             attn_mask=mask,
             scale=factor,
-        ).transpose(1, 2)
-    return keys, values, out
+        )
+        outs.append(out.transpose(1, 2).to(q.dtype))
+    return keys, values, torch.cat(outs) if len(outs) > 1 else outs[0]
+
+
+def _run_of(t: Tensor, row: int, start: int, end: int) -> Tensor:
+    """`t[row : row + 1, start:end].transpose(1, 2)` in one call: decoding pays for each."""
+    (_, _, heads, features), (by_row, by_place, by_head, by_feature) = t.shape, t.stride()
+    return t.as_strided(
+        (1, heads, end - start, features),
+        (by_row, by_head, by_place, by_feature),
+        t.storage_offset() + row * by_row + start * by_place,
+    )

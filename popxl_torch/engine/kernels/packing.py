@@ -4,23 +4,29 @@ import functools
 from typing import Optional, Tuple, Union
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from . import matmul
+from . import compiled, matmul
+from .allocator import zeros_in_huge_pages
 
 _MOST_ROWS = 64  # with more rows than this, arithmetic takes longer than reading
-_PANEL_WIDTH = 64
+_PANEL_WIDTH = 32
+_WORTH_COMPILING = 1 << 16  # elements
 
 
 def pays(dtype: torch.dtype, rows: int) -> bool:
-    return rows <= _MOST_ROWS and dtype in (torch.float32, torch.bfloat16, torch.float16)
+    return rows <= _MOST_ROWS and dtype in compiled.TYPES
 
 
 def pack(weight: Tensor) -> Union["OneDnnWeight", "PanelWeight"]:
-    """`weight` is (in, out)."""
-    native = matmul.computable(weight[:0]).dtype == weight.dtype
-    return (OneDnnWeight if native and matmul.has_onednn(weight.dtype) else PanelWeight)(weight)
+    """`weight` is (in, out). oneDNN reaches the speed of memory only with AVX-512."""
+    is_native = matmul.computable(weight[:0]).dtype == weight.dtype
+    suits_onednn = is_native and matmul.has_onednn(weight.dtype)
+    if suits_onednn and matmul.prefers_onednn():
+        return OneDnnWeight(weight)
+    if weight.numel() >= _WORTH_COMPILING and compiled.panel_kernel():
+        return CompiledPanelWeight(weight)
+    return OneDnnWeight(weight) if suits_onednn else PanelWeight(weight)
 
 
 class OneDnnWeight:
@@ -40,42 +46,56 @@ class PanelWeight:
     """Narrow panels of columns, each contiguous. Needs only public ops.
 
     One row times a panel is a weighted sum of the panel's rows, which is what an embedding bag
-    computes. Its kernel widens half precision as it reads, at the speed of memory.
+    computes. Its kernel widens half precision as it reads.
     """
 
     def __init__(self, weight: Tensor) -> None:
         self._depth, self._width = weight.shape
-        padded = F.pad(weight, (0, -self._width % _PANEL_WIDTH))
-        self._panels = padded.unflatten(1, (-1, _PANEL_WIDTH)).transpose(0, 1).contiguous()
+        whole, rest = divmod(self._width, _PANEL_WIDTH)
+        self._count = whole + bool(rest)
+        self._panels = zeros_in_huge_pages((self._count, self._depth, _PANEL_WIDTH), weight.dtype)
+        columns = self._panels.transpose(0, 1)
+        columns[:, :whole] = weight[:, : self._width - rest].unflatten(1, (whole, _PANEL_WIDTH))
+        columns[:, -1, :rest] = weight[:, self._width - rest :]
 
     def multiply(self, x: Tensor, bias: Optional[Tensor]) -> Tensor:
-        if len(x) > 2:
-            product = self._times_many(x.float())
-        else:
-            product = torch.stack([self._times_one(row) for row in x])
-        product = product[:, : self._width]
-        return (product if bias is None else product + bias).to(x.dtype)
+        product = self._times(x)
+        if self._width % _PANEL_WIDTH:
+            product = product[:, : self._width]
+        if bias is not None:
+            product += bias
+        return product if product.dtype is x.dtype else product.to(x.dtype)
 
     def unpack(self) -> Tensor:
         return self._panels.transpose(0, 1).flatten(1)[:, : self._width]
 
-    def _times_one(self, row: Tensor) -> Tensor:
-        count = len(self._panels)
-        indices, offsets = _bags(count, self._depth)
-        return F.embedding_bag(
-            indices,
-            self._panels.flatten(0, 1),
-            offsets,
-            mode="sum",
-            per_sample_weights=row.expand(count, -1).reshape(-1),
-            include_last_offset=True,
-        ).flatten()
-
-    def _times_many(self, x: Tensor) -> Tensor:
+    def _times(self, x: Tensor) -> Tensor:
+        if len(x) == 1:
+            bags, factors = _bags(self._count, self._depth), x.repeat(1, self._count).view(-1)
+            rows = self._panels.flatten(0, 1)
+            return torch.embedding_bag(rows, *bags, False, 0, False, factors, True)[0].view(1, -1)
         # A few panels at a time, so that their float32 copy stays in the cache.
-        step = max(2, (1 << 19) // (self._depth * _PANEL_WIDTH))
+        x, step = x.float(), max(2, (1 << 19) // (self._depth * _PANEL_WIDTH))
         blocks = [torch.bmm(x.expand(len(p), -1, -1), p.float()) for p in self._panels.split(step)]
         return torch.cat(blocks).transpose(0, 1).flatten(1)
+
+
+class CompiledPanelWeight(PanelWeight):
+    """The same panels, read by our own kernel."""
+
+    def _times(self, x: Tensor) -> Tensor:
+        kernel, (rows, depth) = compiled.panel_kernel(), x.shape
+        assert kernel and depth == self._depth
+        if x.dtype is not torch.float32 or not x.is_contiguous():
+            x = x.float().contiguous()
+        out = x.new_empty((rows, self._count * _PANEL_WIDTH))
+        kernel(
+            *(t.data_ptr() for t in (x, self._panels, out)),
+            *(rows, depth, self._count),
+            compiled.TYPES[self._panels.dtype],
+            torch.get_num_threads(),
+        )
+        return out
 
 
 @functools.lru_cache(maxsize=64)
