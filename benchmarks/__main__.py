@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--batch", nargs=2, type=int, metavar=("ROWS", "LENGTH"))
     options = parser.parse_args()
-    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
 
     print("| Work | Precision | Program | Tokens/s (range) | Speed | Peak GiB | Memory | Result |")
     print("|---" * 8 + "|", flush=True)
