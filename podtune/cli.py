@@ -7,15 +7,17 @@ import shlex
 import shutil
 import signal
 import sys
+import threading
 import time
+from contextlib import contextmanager
 from dataclasses import fields
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Callable, Dict, List, NamedTuple, NoReturn, Optional, Sequence
+from typing import Any, Callable, Dict, Iterator, List, NamedTuple, NoReturn, Optional, Sequence
 
 import jsonargparse
 
-from podtune import __version__, launch
+from podtune import __version__, launch, worker
 from podtune.cluster import naming_lost_processes
 from podtune.console import printable, report_error, stderr
 from podtune.errors import InputError, RunError
@@ -38,7 +40,7 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every locale has every character.
     try:
-        with naming_lost_processes():
+        with naming_lost_processes(), _unwinding_at_sigterm():
             _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
     except InputError as error:
@@ -55,6 +57,19 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
         stderr.print("Interrupted.")
         return 128 + getattr(error, "signal_number", signal.SIGINT)
     return 0
+
+
+@contextmanager
+def _unwinding_at_sigterm() -> Iterator[None]:
+    """Not under a launcher, whose SIGTERM must also end a process that waits for another."""
+    if find_place().launcher or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    earlier = signal.signal(signal.SIGTERM, worker.interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
 
 
 def _fail(message: str, status: int) -> int:

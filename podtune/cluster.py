@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Any, Callable, Iterator, List, Mapping, Option
 from podtune.console import report_error
 from podtune.errors import InputError, RunError
 from podtune.lifelines import Lifelines, LostProcessError
-from podtune.place import Place, find_place, is_first_process
+from podtune.place import Place, count_gpus, find_place, is_first_process, require_fit
+from podtune.settings import ModelSettings
 
 if TYPE_CHECKING:
     import torch
-
-    from podtune.settings import ModelSettings
 
 __all__ = ["Cluster", "is_first_process", "join", "naming_lost_processes"]
 
@@ -130,7 +129,7 @@ _joined: Optional[Cluster] = None
 
 
 def join(
-    settings: "ModelSettings", give_up: Callable[[LostProcessError], None] = _exit_now
+    settings: ModelSettings, give_up: Callable[[LostProcessError], None] = _exit_now
 ) -> Cluster:
     """Connects the processes that torchrun or poprun started, the first time that it is called.
 
@@ -147,37 +146,29 @@ def join(
         return Cluster(place)
     if _joined is None:
         _joined = _connect(place, settings, give_up)
-    _joined.on_all(lambda: require_even_shares(settings, place.processes))
+    _joined.on_all(lambda: require_fit(settings, place.processes, place.local_processes))
     return _joined
 
 
-def require_even_shares(settings: "ModelSettings", processes: int) -> None:
-    replicas = settings.tp * settings.dp
-    if replicas % processes:
-        raise InputError(
-            f"{processes} processes cannot share the replicas of --tp {settings.tp} and --dp "
-            f"{settings.dp} evenly. Make tp x dp a multiple of {processes}, or start a number of "
-            f"processes that divides {replicas}."
-        )
-
-
 def _connect(
-    place: Place, settings: "ModelSettings", give_up: Callable[[LostProcessError], None]
+    place: Place, settings: ModelSettings, give_up: Callable[[LostProcessError], None]
 ) -> Cluster:
     global _lifelines
     import torch
     import torch.distributed as dist
 
-    from podtune.rendezvous import open_store
+    from podtune.rendezvous import TIME_TO_ARRIVE, open_store
 
-    uses_gpus = settings.device in ("auto", "cuda") and torch.cuda.is_available()
+    gpus = count_gpus(settings.device)
+    if place.local_rank < gpus:
+        torch.cuda.set_device(place.local_rank)  # Or every process would take memory on the first.
     _lifelines = Lifelines(give_up)
     try:
         store, first_host = open_store(place)
-        _lifelines.connect(place, store, first_host)
+        _lifelines.connect(place, store, first_host, TIME_TO_ARRIVE.total_seconds())
         if not dist.is_initialized():
             dist.init_process_group(
-                "cpu:gloo,cuda:nccl" if uses_gpus else "gloo",
+                "cpu:gloo,cuda:nccl" if gpus else "gloo",
                 store=store,
                 rank=place.rank,
                 world_size=place.processes,

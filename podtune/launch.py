@@ -20,11 +20,10 @@ from subprocess import Popen
 from typing import Any, Dict, Iterator, List, Optional
 
 from podtune import worker
-from podtune.cluster import require_even_shares
-from podtune.console import counted, stderr
-from podtune.errors import InputError, Interrupted, RunError
+from podtune.console import stderr
+from podtune.errors import Interrupted, RunError
 from podtune.lifelines import LostProcessError
-from podtune.place import find_place
+from podtune.place import count_gpus, find_place, require_fit
 from podtune.settings import ModelSettings
 
 _TIME_TO_FOLLOW = 15.0  # Seconds between one worker's failure and the end of the others.
@@ -37,25 +36,12 @@ def needs_launch(settings: ModelSettings) -> bool:
 
 
 def _instances(settings: ModelSettings) -> int:
+    if settings.instances is not None:
+        require_fit(settings, settings.instances, settings.instances)
+        return settings.instances
     replicas = settings.tp * settings.dp
-    if (settings.instances or replicas) == 1:
-        return 1
-    gpus = _count_gpus() if settings.device in ("auto", "cuda") else 0
-    if settings.instances is None:
-        return max(n for n in range(1, max(gpus, 1) + 1) if replicas % n == 0)
-    if 0 < gpus < settings.instances:
-        raise InputError(
-            f"--instances {settings.instances} needs a GPU for each process, but this host has "
-            f"{counted(gpus, 'GPU')}. Give at most {gpus}, or --device cpu."
-        )
-    require_even_shares(settings, settings.instances)
-    return settings.instances
-
-
-def _count_gpus() -> int:
-    import torch
-
-    return torch.cuda.device_count()
+    gpus = count_gpus(settings.device) if replicas > 1 else 0
+    return max(n for n in range(1, max(gpus, 1) + 1) if replicas % n == 0)
 
 
 def run(command_name: str, settings: ModelSettings) -> Any:

@@ -36,10 +36,9 @@ class Lifelines:
         self._departed: List[str] = []
         self._has_departures = threading.Event()
 
-    def connect(self, place: Place, store: "Store", first_host: str) -> None:
+    def connect(self, place: Place, store: "Store", first_host: str, patience: float) -> None:
         """Returns once this process is tied to the first, or the first to all the others."""
         name = f"process {place.rank} (pid {os.getpid()} on {socket.gethostname()})"
-        patience = store.timeout.total_seconds()
         is_local = place.local_processes == place.processes
         if place.rank:
             port, first = json.loads(store.get("lifelines"))

@@ -79,7 +79,7 @@ def main(folder_name: str) -> None:
     try:
         with cluster.naming_lost_processes():
             cluster.join(settings, give_up)
-            _handle_signals(_interrupt)
+            _handle_signals(interrupt)
             result = getattr(import_module(module), function)(settings)
             _handle_signals(signal.SIG_IGN)
             sys.stdout.flush()
@@ -98,7 +98,8 @@ def _handle_signals(handler: Any) -> None:
         signal.signal(number, handler)
 
 
-def _interrupt(number: int, frame: object) -> NoReturn:
+def interrupt(number: int, frame: object) -> NoReturn:
+    """A signal handler that lets SIGTERM unwind a command, just as SIGINT does."""
     raise Interrupted(number)
 
 

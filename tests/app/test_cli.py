@@ -1,5 +1,6 @@
 import os
 import re
+import signal
 import subprocess
 import sys
 from dataclasses import fields
@@ -9,6 +10,7 @@ import pytest
 
 import podtune
 from podtune.cli import main
+from podtune.errors import Interrupted
 from podtune.settings import FinetuneSettings, GenerateSettings
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -93,6 +95,7 @@ def test_bad_usage_gets_one_line_and_status_2(capsys, tmp_path, monkeypatch, wor
         (OSError(28, "Disk full"), 1, "Error: [Errno 28] Disk full\n"),
         (MemoryError(), 1, "Error: Out of memory. Lower --batch_size, or use a smaller model.\n"),
         (KeyboardInterrupt(), 130, "Interrupted.\n"),
+        (Interrupted(signal.SIGTERM), 143, "Interrupted.\n"),
     ],
 )
 def test_failures_have_their_own_status(capsys, monkeypatch, error, status, said):
@@ -102,6 +105,15 @@ def test_failures_have_their_own_status(capsys, monkeypatch, error, status, said
     monkeypatch.setattr("podtune.finetuning.run.finetune", fail)
     assert main(["finetune"]) == status
     assert capsys.readouterr() == ("", said)
+
+
+def test_sigterm_unwinds_any_command(monkeypatch):
+    earlier = signal.getsignal(signal.SIGTERM)
+    monkeypatch.setattr(
+        "podtune.generation.command.run", lambda _: signal.raise_signal(signal.SIGTERM)
+    )
+    assert main(["generate", "--model", "m"]) == 143
+    assert signal.getsignal(signal.SIGTERM) is earlier
 
 
 @pytest.mark.parametrize(
@@ -130,7 +142,20 @@ def test_the_version_is_that_of_the_distribution(capsys):
     [
         (["run_inference.py", "--help"], 0),
         (["-m", "podtune", "finetune", "--help"], 0),
-        (["run_finetune.py", "--config", "tiny", "--output", "unused", "--data", "LICENSE"], 2),
+        (
+            [
+                "run_finetune.py",
+                "--config",
+                "tiny",
+                "--output",
+                "unused",
+                "--data",
+                "LICENSE",
+                "--device",
+                "cpu",
+            ],
+            2,
+        ),
     ],
 )
 def test_help_and_bad_data_need_no_heavy_import(words, status):

@@ -43,7 +43,7 @@ def test_how_many_processes_start(monkeypatch, gpus, flags, instances):
     [
         (0, "--tp 3 --instances 2", "Make tp x dp a multiple of 2"),
         (0, "--instances 2", "--tp 1 and --dp 1"),
-        (2, "--tp 4 --instances 4", "this host has 2 GPUs"),
+        (2, "--tp 4 --instances 4", "this host has 2 for 4"),
     ],
 )
 def test_impossible_counts_are_refused(monkeypatch, capsys, gpus, flags, message):
