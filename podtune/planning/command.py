@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any, Dict, Tuple
 
 from modelling.families.finetuneanon import is_finetuneanon, official_config
-from podtune.cluster import require_even_shares
 from podtune.console import printable
 from podtune.device import Device, choose_device, scratch_root
 from podtune.errors import InputError
 from podtune.files import tiny
 from podtune.files.repository import open_repository
+from podtune.place import require_even_shares
 from podtune.settings import DecodingSettings, PlanSettings
 
 from .choices import job_of, typical_length
