@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import popxl
 import popxl_addons as addons
+import torch
 from popxl_addons.array_munging import repeat
 from popxl_addons.patterns import apply_pre_alias_patterns
 
@@ -57,3 +58,18 @@ def run_layer(layer, device, mapping, x, upstream=None, **others):
             found[name] = found[name][0]
         gradients[name] = found[name]
     return Outcome(found["output"], found.get("input"), weights, gradients)
+
+
+def greedy_tokens(model, ids, count):
+    """What a Transformers model continues `ids` with, and the log-probabilities."""
+    output = model.generate(
+        torch.tensor([ids]),
+        attention_mask=torch.ones(1, len(ids), dtype=torch.long),
+        do_sample=False,
+        max_new_tokens=count,
+        pad_token_id=model.config.eos_token_id,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    tokens = output.sequences[0, len(ids) :].tolist()
+    return tokens, torch.cat(output.logits).log_softmax(1)[range(len(tokens)), tokens].tolist()
