@@ -11,7 +11,7 @@ from podtune.device import Device, choose_device, scratch_root
 from podtune.errors import InputError
 from podtune.files import tiny
 from podtune.files.repository import open_repository
-from podtune.place import require_even_shares
+from podtune.place import require_fit
 from podtune.settings import DecodingSettings, PlanSettings
 
 from .choices import job_of, typical_length
@@ -66,7 +66,7 @@ def _job(settings: PlanSettings, device: Device, machine: Machine) -> Job:
             f"Give at most {config.max_positions}."
         )
     instances = settings.instances or _default_instances(settings, device, machine)
-    require_even_shares(settings, instances)
+    require_fit(settings, instances, local_processes=1)  # The GPUs may be on another host.
     return job_of(settings, config, device, instances, training=training, sequence_length=length)
 
 
