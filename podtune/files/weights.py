@@ -1,7 +1,7 @@
 """A model's stored tensors, matched against the ones that its config calls for."""
 
 from contextlib import contextmanager
-from typing import Callable, Dict, Iterator, List, NamedTuple, Optional, Protocol, Set
+from typing import Callable, Dict, Iterator, List, NamedTuple, Optional, Protocol
 
 import torch
 from rich.progress import Progress
@@ -47,15 +47,13 @@ class Weights:
             program.load(read)
 
     @contextmanager
-    def reading(self, description: str) -> Iterator[Reader]:
-        """For one pass over the tensors, with a progress bar."""
-        seen: Set[str] = set()
+    def reading(self, description: str, passes: int = 1) -> Iterator[Reader]:
+        """With a progress bar, which is full when each tensor has been read `passes` times."""
         with Progress(console=stderr, transient=True, disable=not stderr.is_interactive) as bar:
-            task = bar.add_task(description, total=len(self._places))
+            task = bar.add_task(description, total=passes * len(self._places))
 
             def read(name: str) -> torch.Tensor:
-                seen.add(name)
-                bar.update(task, completed=len(seen))
+                bar.advance(task)
                 return self._read(name)
 
             yield read

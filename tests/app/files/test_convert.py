@@ -33,7 +33,7 @@ def assert_same_bits(actual, expected):
         assert torch.equal(actual[name].view(torch.uint8), tensor.view(torch.uint8)), name
 
 
-@pytest.mark.parametrize("family", tiny_models.FAMILIES)
+@pytest.mark.parametrize("family", tiny_models.ALL_FAMILIES)
 def test_every_family_comes_back_bit_for_bit(model_folder, tmp_path, monkeypatch, family):
     monkeypatch.setattr(export, "_SHARD_BYTES", 50_000)
     assert convert(model_folder(family), tmp_path) == 0

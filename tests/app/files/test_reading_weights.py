@@ -72,6 +72,28 @@ def test_names_without_prefix_and_a_stored_tied_head(copy_model, read_model):
     assert_same(read_model(folder), tensors)
 
 
+def test_gpt2_as_the_hub_has_it(copy_model, read_model):
+    folder = copy_model("gpt2")
+    tensors = take_tensors(folder)
+    stored = {name[len("transformer.") :]: tensor for name, tensor in tensors.items()}
+    stored["h.0.attn.bias"] = torch.ones(1, 1, 64, 64).tril()
+    store(stored, folder / "model.safetensors")
+    assert_same(read_model(folder), tensors)
+    del stored["h.0.attn.c_attn.bias"]
+    store(stored, folder / "model.safetensors")
+    with pytest.raises(InputError, match=r"missing transformer\.h\.0\.attn\.c_attn\.bias"):
+        read_model(folder)
+
+
+@pytest.mark.parametrize("head", ["embed_out.weight", "lm_head.weight"])
+def test_either_name_of_the_neox_head(copy_model, read_model, head):
+    folder = copy_model("gpt_neox")
+    tensors = take_tensors(folder)
+    store({k.replace("embed_out.weight", head): t for k, t in tensors.items()}, folder / FILES[0])
+    expected = tiny_models.build("gpt_neox").get_output_embeddings().weight
+    assert_same(read_model(folder)["embed_out.weight"], expected)
+
+
 def test_a_tied_head_stored_in_place_of_the_embedding(copy_model, read_model):
     folder = copy_model("gpt_neo")
     tensors = take_tensors(folder)
@@ -98,7 +120,9 @@ def test_other_tensor_files_beside_the_model_are_passed_over(copy_model, read_mo
     assert_same(read_model(folder), tensors)
 
 
-@pytest.mark.parametrize("family, attention", [("gptj", "attn"), ("gpt_neo", "attn.attention")])
+@pytest.mark.parametrize(
+    "family, attention", [("gptj", "attn"), ("gpt_neo", "attn.attention"), ("gpt2", "attn")]
+)
 def test_stale_buffers_are_dropped(copy_model, read_model, family, attention):
     folder = copy_model(family)
     tensors = take_tensors(folder)

@@ -1,0 +1,1 @@
+"""Comparing a model, as it is split and run here, with Transformers in float32."""

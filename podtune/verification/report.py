@@ -1,0 +1,76 @@
+"""What a verification found, as a table and as JSON."""
+
+import math
+from itertools import groupby
+from typing import Any, Dict, List, NamedTuple, Optional
+
+from podtune.verification.checks import Check
+
+_TABLES = {
+    "layer": ("output", "input gradient", "weight gradients"),
+    "end to end": ("logits", "loss", "gradient norm"),
+}
+
+
+class Report(NamedTuple):
+    model: str
+    device: str
+    precision: str
+    tp: int
+    sequence_length: int
+    checks: List[Check]  # The layers come first, in order.
+    notes: List[str]  # on what did not fit in memory
+
+    @property
+    def departure(self) -> Optional[Check]:
+        return next((check for check in self.checks if not check.passed), None)
+
+    def as_json(self) -> Dict[str, Any]:
+        return {
+            **self._asdict(),
+            "checks": [_check_as_json(check) for check in self.checks],
+            "passed": self.departure is None,
+            "first_departure": self.departure and self.departure.part,
+        }
+
+    def as_text(self) -> str:
+        lines = [
+            f"{self.model} at tp {self.tp} on {self.device} in {self.precision}, beside "
+            "Transformers in float32.",
+            f"Relative differences on two sequences of {self.sequence_length} tokens, "
+            "and their tolerances:",
+        ]
+        for title, columns in _TABLES.items():
+            lines += ["", _row(title, *columns)]
+            shown = (check for check in self.checks if check.quantity in columns)
+            for part, checks in groupby(shown, lambda check: check.part):
+                cells = {check.quantity: _cell(check) for check in checks}
+                lines.append(_row(part, *(cells.get(column, "") for column in columns)))
+        failed = sum(not check.passed for check in self.checks)
+        verdict = f"{failed} of {len(self.checks)} checks failed." if failed else "All agree."
+        return "\n".join([*lines, "", verdict])
+
+
+def describe(departure: Check) -> str:
+    tensor = f" ({departure.tensor})" if departure.tensor else ""
+    found = f"a relative difference of {departure.difference:.1e}"
+    return (
+        f"The first departure from Transformers is in {departure.part}, at its "
+        f"{departure.quantity}{tensor}: "
+        f"{found if math.isfinite(departure.difference) else 'values that are not finite'}, "
+        f"where {departure.tolerance:.1e} is allowed."
+    )
+
+
+def _check_as_json(check: Check) -> Dict[str, Any]:
+    difference = check.difference if math.isfinite(check.difference) else None
+    return {**check._asdict(), "difference": difference, "passed": check.passed}
+
+
+def _cell(check: Check) -> str:
+    sign, mark = ("<", "") if check.passed else (">", " FAIL")
+    return f"{check.difference:.1e} {sign} {check.tolerance:.1e}{mark}"
+
+
+def _row(title: str, *cells: str) -> str:
+    return (title.ljust(12) + "".join(cell.ljust(24) for cell in cells)).rstrip()

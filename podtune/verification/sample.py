@@ -1,0 +1,58 @@
+"""The tokens on which the two sides are compared."""
+
+from typing import NamedTuple, Optional
+
+import numpy as np
+
+from modelling import ModelConfig
+from podtune.data.batches import UNSUPERVISED, Batch
+from podtune.errors import InputError
+from podtune.files.source import ModelSource
+
+_USUAL_LENGTH = 64
+_PAST_THE_WINDOW = 16
+_PROSE = (  # Model-written.
+    "The ferry left at six, while the harbour was still grey. Ines counted 41 passengers, two "
+    "bicycles and a crate of hens, then went below to make the coffee. By the time they passed the "
+    'lighthouse the wind had turned. "We will be late," said the captain, and he was right.\n'
+)
+
+
+class Sample(NamedTuple):
+    """Prose, and random ids, which reach every shard of the vocabulary."""
+
+    sequences: np.ndarray  # (2, length)
+
+    @property
+    def packed(self) -> Batch:
+        """Both in one row, as training would have them."""
+        count, length = self.sequences.shape
+        labels = np.roll(self.sequences, -1, axis=1)
+        labels[:, -1] = UNSUPERVISED
+        positions = np.tile(np.arange(length), count)
+        segments = np.repeat(np.arange(count) + 1, length)
+        fields = (self.sequences, labels, positions, segments)
+        return Batch(*(field.reshape(1, -1).astype(np.int32) for field in fields))
+
+    @property
+    def scored(self) -> np.ndarray:
+        """The places in that row whose logits are compared, as (2, the last of each sequence)."""
+        return np.arange(self.sequences.size).reshape(self.sequences.shape)[:, -_USUAL_LENGTH:]
+
+
+def draw_sample(
+    source: ModelSource, config: ModelConfig, length: Optional[int], seed: int
+) -> Sample:
+    """By default it is long enough to cross a window of attention."""
+    if length is None:
+        crossing = [n + _PAST_THE_WINDOW for n in config.windows if n < config.max_positions]
+        length = min(config.max_positions, max([_USUAL_LENGTH, *crossing]))
+    if length > config.max_positions:
+        raise InputError(
+            f"--sequence_length {length} is more than the model can take. "
+            f"Give at most {config.max_positions}."
+        )
+    prose = np.resize(
+        source.tokenizer.encode(_PROSE, add_special_tokens=False, verbose=False), length
+    )
+    return Sample(np.stack([prose, np.random.default_rng(seed).choice(config.vocab_size, length)]))
