@@ -26,7 +26,7 @@ def keep_freed_memory() -> None:
 
 
 def zeros_in_huge_pages(shape: Tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """Where Linux grants them, they spare a pass over the weights most of its page-table walks."""
+    """Where Linux grants them, they spare a large tensor most page faults and table walks."""
     size = math.prod(shape) * dtype.itemsize
     if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
         return torch.zeros(shape, dtype=dtype)

@@ -9,6 +9,7 @@ from typing import Iterator, Optional, Tuple
 import torch
 from torch import Tensor
 
+from .allocator import zeros_in_huge_pages
 from .matmul import add_product, computable, matmul
 
 KEPT_LOGITS = 1 << 26
@@ -66,7 +67,7 @@ def statistics(
 ) -> Tuple[Tensor, Tensor, Tensor]:
     """Each row's log-sum-exp and its label's logit, both 0 without a label, and kept logits."""
     chunks = _Chunks(x, weight, labels, first_class, bias, classes)
-    kept = x.new_empty(keep)
+    kept = zeros_in_huge_pages((keep,), x.dtype) if x.is_cpu else x.new_empty(keep)
     results = x.new_zeros((2, len(x)), dtype=torch.float32)
     total, picked = results.new_full(chunks.rows.shape, _NEVER), results.new_zeros(len(chunks.rows))
     for chunk in chunks:

@@ -1,10 +1,17 @@
 """Matrix products, by the fastest route that this processor has."""
 
 import functools
+from pathlib import Path
 from typing import Optional
 
 import torch
 from torch import Tensor
+
+from . import compiled
+
+# As in product.c.
+_WORKSPACE, _BLOCK_COLUMNS = 1026 * 384, 128
+_WORTH_COMPILING = 1 << 24  # multiplications
 
 
 @functools.lru_cache(maxsize=None)
@@ -31,6 +38,14 @@ def prefers_onednn() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512" and has_onednn(torch.float32)
 
 
+@functools.lru_cache(maxsize=None)
+def prefers_own_product() -> bool:
+    """On AMD processors with only AVX2, ours is about a tenth faster than either library's."""
+    description = Path("/proc/cpuinfo")
+    is_amd = description.exists() and "AuthenticAMD" in description.read_text()
+    return is_amd and not prefers_onednn() and compiled.kernel("product") is not None
+
+
 def onednn_linear(x: Tensor, weight: Tensor, bias: Optional[Tensor]) -> Tensor:
     bias = bias if bias is None else bias.contiguous()  # with packed weights, strides are ignored
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
@@ -48,17 +63,45 @@ def matmul(a: Tensor, b: Tensor, bias: Optional[Tensor], dtype: torch.dtype) -> 
     b, bias = b.to(a.dtype), bias if bias is None else bias.to(a.dtype)
     if _suits_onednn(a, b):
         return onednn_linear(a, b.T, bias).to(dtype)
+    if _suits_own(a, b):
+        out = a.new_empty((len(a), b.shape[1]))
+        return own_product(out if bias is None else out.copy_(bias), a, b, bias is not None).to(
+            dtype
+        )
     return (torch.matmul(a, b) if bias is None else torch.addmm(bias, a, b)).to(dtype)
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """`total += a @ b`, for matrices."""
     a, b = computable(a), computable(b)
-    if a.dtype == total.dtype and not _suits_onednn(a, b):
-        return total.addmm_(a, b)
-    return total.add_(matmul(a, b, None, a.dtype))
+    if a.dtype != total.dtype or _suits_onednn(a, b):
+        return total.add_(matmul(a, b, None, a.dtype))
+    if total.is_contiguous() and _suits_own(a, b):
+        return own_product(total, a, b, adds=True)
+    return total.addmm_(a, b)
+
+
+def own_product(out: Tensor, a: Tensor, b: Tensor, adds: bool) -> Tensor:
+    kernel = compiled.kernel("product")
+    assert kernel and out.shape == (len(a), b.shape[1]) and a.shape[1] == len(b)
+    assert out.dtype == a.dtype == b.dtype == torch.float32
+    kernel(a, b, out, a.new_empty(_WORKSPACE), *a.shape, b.shape[1], *a.stride(), *b.stride(), adds)
+    return out
+
+
+def _are_float32_matrices(a: Tensor, b: Tensor) -> bool:
+    matrices = a.dim() == b.dim() == 2 and a.numel() > 0 and b.numel() > 0
+    return matrices and a.is_cpu and a.dtype == torch.float32
 
 
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:
-    matrices = a.dim() == b.dim() == 2 and a.numel() > 0 and b.numel() > 0
-    return matrices and a.is_cpu and a.dtype == torch.float32 and prefers_onednn()
+    return _are_float32_matrices(a, b) and prefers_onednn()
+
+
+def _suits_own(a: Tensor, b: Tensor) -> bool:
+    return (
+        _are_float32_matrices(a, b)
+        and a.numel() * b.shape[1] >= _WORTH_COMPILING
+        and b.shape[1] >= _BLOCK_COLUMNS * torch.get_num_threads()  # work for every thread
+        and prefers_own_product()
+    )

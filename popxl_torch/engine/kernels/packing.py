@@ -11,11 +11,12 @@ from .allocator import zeros_in_huge_pages
 
 _MOST_ROWS = 64  # with more rows than this, arithmetic takes longer than reading
 _PANEL_WIDTH = 32
+_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as panels.c numbers them
 _WORTH_COMPILING = 1 << 16  # elements
 
 
 def pays(dtype: torch.dtype, rows: int) -> bool:
-    return rows <= _MOST_ROWS and dtype in compiled.TYPES
+    return rows <= _MOST_ROWS and dtype in _TYPES
 
 
 def pack(weight: Tensor) -> Union["OneDnnWeight", "PanelWeight"]:
@@ -24,7 +25,7 @@ def pack(weight: Tensor) -> Union["OneDnnWeight", "PanelWeight"]:
     suits_onednn = is_native and matmul.has_onednn(weight.dtype)
     if suits_onednn and matmul.prefers_onednn():
         return OneDnnWeight(weight)
-    if weight.numel() >= _WORTH_COMPILING and compiled.panel_kernel():
+    if weight.numel() >= _WORTH_COMPILING and compiled.kernel("panels"):
         return CompiledPanelWeight(weight)
     return OneDnnWeight(weight) if suits_onednn else PanelWeight(weight)
 
@@ -84,17 +85,12 @@ class CompiledPanelWeight(PanelWeight):
     """The same panels, read by our own kernel."""
 
     def _times(self, x: Tensor) -> Tensor:
-        kernel, (rows, depth) = compiled.panel_kernel(), x.shape
+        kernel, (rows, depth) = compiled.kernel("panels"), x.shape
         assert kernel and depth == self._depth
         if x.dtype is not torch.float32 or not x.is_contiguous():
             x = x.float().contiguous()
         out = x.new_empty((rows, self._count * _PANEL_WIDTH))
-        kernel(
-            *(t.data_ptr() for t in (x, self._panels, out)),
-            *(rows, depth, self._count),
-            compiled.TYPES[self._panels.dtype],
-            torch.get_num_threads(),
-        )
+        kernel(x, self._panels, out, rows, depth, self._count, _TYPES[self._panels.dtype])
         return out
 
 

@@ -50,13 +50,13 @@ INLINE void one_panel(const float *x, const char *panel, float *out, int64_t row
   if (rows == 1) tile(x, panel, out, depth, out_stride, 1, type, once);
 }
 
-// x is (rows, depth), panels is (count, depth, WIDTH), and out is (rows, count * WIDTH).
-void multiply(const float *x, const char *panels, float *out, int64_t rows, int64_t depth,
-              int64_t count, int64_t type, int64_t threads) {
+// x is (rows, depth), weights is (count, depth, WIDTH), and out is (rows, count * WIDTH).
+void panels(const float *x, const char *weights, float *out, int64_t rows, int64_t depth,
+            int64_t count, int64_t type, int64_t threads) {
   const int64_t panel_bytes = depth * WIDTH * (type == FLOAT32 ? 4 : 2), stride = count * WIDTH;
 #pragma omp parallel for schedule(static) num_threads(threads)
   for (int64_t p = 0; p < count; p++) {
-    const char *panel = panels + p * panel_bytes;
+    const char *panel = weights + p * panel_bytes;
     if (type == FLOAT32) one_panel(x, panel, out + p * WIDTH, rows, depth, stride, FLOAT32);
     if (type == BFLOAT16) one_panel(x, panel, out + p * WIDTH, rows, depth, stride, BFLOAT16);
     if (type == FLOAT16) one_panel(x, panel, out + p * WIDTH, rows, depth, stride, FLOAT16);

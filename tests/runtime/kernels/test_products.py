@@ -1,5 +1,6 @@
-"""Packed weights give the products, and the weights, of plain ones."""
+"""Every route to a matrix product gives that of plain PyTorch."""
 
+import functools
 import shutil
 
 import pytest
@@ -8,16 +9,20 @@ import torch
 from popxl_torch.engine.kernels import compiled, matmul, packing
 
 
-def compiled_panels(weight):
+def require_compiler():
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512") or not shutil.which("gcc"):
         pytest.skip("the kernel needs AVX2 and a C compiler")
+
+
+def compiled_panels(weight):
+    require_compiler()
     return packing.CompiledPanelWeight(weight)
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
 def test_weights_are_packed_without_a_working_compiler(compiler, monkeypatch):
     monkeypatch.setenv("CC", compiler)
-    monkeypatch.setattr(compiled, "panel_kernel", compiled.panel_kernel.__wrapped__)
+    monkeypatch.setattr(compiled, "kernel", compiled.kernel.__wrapped__)
     x, weight = torch.ones(1, 300).half(), torch.eye(300).half()
     packed = packing.pack(weight)
     assert type(packed) is packing.PanelWeight
@@ -56,3 +61,32 @@ def test_products_of_transposed_operands(onednn, dtype, monkeypatch):
         max(torch.finfo(dtype).eps, 1e-6) * exact.abs().max().item(),
     )
     torch.testing.assert_close(matmul.add_product(total, a, b), expected, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("m, k, n", [(1, 1, 1), (6, 384, 16), (13, 800, 300), (1100, 50, 131)])
+@pytest.mark.parametrize("layout", ["rows", "columns", "strided", "broadcast"])
+def test_our_own_product(m, k, n, layout):
+    require_compiler()
+    torch.manual_seed(0)
+    make = {
+        "rows": torch.randn,
+        "columns": lambda rows, columns: torch.randn(columns, rows).T,
+        "strided": lambda rows, columns: torch.randn(2 * rows, 3 * columns)[1::2, 2::3],
+        "broadcast": lambda rows, columns: torch.randn(columns).expand(rows, -1),
+    }[layout]
+    a, b, start = make(m, k), make(k, n), torch.randn(m, n)
+    exact = (a.double() @ b.double()).float()
+    found = matmul.own_product(torch.full((m, n), torch.nan), a, b, adds=False)
+    torch.testing.assert_close(found, exact, atol=2e-4, rtol=0)
+    found = matmul.own_product(start.clone(), a, b, adds=True)
+    torch.testing.assert_close(found, start + exact, atol=2e-4, rtol=0)
+
+
+def test_large_products_are_right_by_whichever_route_this_processor_takes():
+    torch.manual_seed(0)
+    a, b, bias = torch.randn(70, 300), torch.randn(300, 2100), torch.randn(2100)
+    exact = (a.double() @ b.double()).float()
+    close = functools.partial(torch.testing.assert_close, atol=2e-4, rtol=0)
+    close(matmul.matmul(a, b, bias, torch.float32), exact + bias)
+    close(matmul.add_product(torch.ones(70, 2100), a, b), exact + 1)
+    close(matmul.add_product(torch.ones(2100, 70).T, a, b), exact + 1)
