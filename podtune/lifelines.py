@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 _PROBES = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}  # 30 seconds in all.
 _TIME_TO_UNWIND = 10.0
-_GOODBYE = "goodbye"
 
 
 class LostProcessError(RunError):
@@ -32,13 +31,14 @@ class Lifelines:
 
     def __init__(self, give_up: Callable[[LostProcessError], None]) -> None:
         self._give_up = give_up
+        self._name = ""
         self._connections: List[socket.socket] = []
         self._departed: List[str] = []
         self._has_departures = threading.Event()
 
     def connect(self, place: Place, store: "Store", first_host: str, patience: float) -> None:
         """Returns once this process is tied to the first, or the first to all the others."""
-        name = f"process {place.rank} (pid {os.getpid()} on {socket.gethostname()})"
+        self._name = name = f"process {place.rank} (pid {os.getpid()} on {socket.gethostname()})"
         is_local = place.local_processes == place.processes
         if place.rank:
             port, first = json.loads(store.get("lifelines"))
@@ -58,12 +58,12 @@ class Lifelines:
 
     def say_goodbye(self) -> None:
         """Lets the others finish whatever they can without this process."""
-        self._tell(_GOODBYE)
+        self._tell([self._name, True])
 
-    def _tell(self, line: str) -> None:
+    def _tell(self, news: object) -> None:
         for connection in self._connections:
             with suppress(OSError):
-                connection.sendall(f"{line}\n".encode())
+                connection.sendall(f"{json.dumps(news)}\n".encode())
 
     def _hold(self, connection: socket.socket, peer: Optional[str] = None) -> None:
         connection.settimeout(None)
@@ -75,18 +75,22 @@ class Lifelines:
         threading.Thread(target=self._watch, args=(connection, peer), daemon=True).start()
 
     def _watch(self, connection: socket.socket, peer: Optional[str]) -> None:
-        """A peer says its name, unless it is known, and later goodbye or the name of a lost one."""
-        news = ""
-        with suppress(OSError), connection.makefile(encoding="utf-8", errors="replace") as lines:
-            peer = peer or lines.readline().strip()
-            news = lines.readline().strip()
-        gone = (peer or "a process") if news in ("", _GOODBYE) else news
-        self._departed.append(gone)
+        """A peer says its name, unless that is known, and then each departure that it hears of."""
+        with suppress(OSError, ValueError), connection.makefile() as lines:
+            peer = peer or json.loads(lines.readline())
+            for process, said_goodbye in map(json.loads, lines):
+                self._note_departure(process, said_goodbye)
+        self._note_departure(peer or "a process", said_goodbye=False)
+
+    def _note_departure(self, process: str, said_goodbye: bool) -> None:
+        if process == self._name or process in self._departed:
+            return
+        self._departed.append(process)
+        self._tell([process, said_goodbye])
         self._has_departures.set()
-        if news != _GOODBYE:
-            self._tell(gone)
+        if not said_goodbye:
             time.sleep(_TIME_TO_UNWIND)
-            self._give_up(_lost(gone))
+            self._give_up(_lost(process))
 
 
 def _lost(process: str) -> LostProcessError:

@@ -83,14 +83,14 @@ def tied(monkeypatch):
 def test_every_process_learns_which_one_was_lost(tied):
     (first, second, third), losses = tied
     assert first.explain(0) is None
-    third._give_up = lambda error: None
     third._connections[0].shutdown(socket.SHUT_WR)  # As the kernel does for a dead process.
     for error in (first.explain(60), second.explain(60), losses.get(), losses.get()):
         assert str(error).startswith("Lost contact with process 2 (pid ")
 
 
 def test_a_process_that_says_goodbye_ends_no_other(tied):
-    (first, second, _), losses = tied
+    (first, second, third), losses = tied
     second.say_goodbye()
-    assert "process 1" in str(first.explain(60))
+    second._connections[0].shutdown(socket.SHUT_WR)
+    assert all("process 1" in str(end.explain(60)) for end in (first, third))
     assert losses.empty()

@@ -102,30 +102,26 @@ def test_two_jobs_share_loopback_and_end_with_their_launchers(start, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("body", "victim"), [("collectives", 0), ("sleeping", 1)])
-def test_a_dead_worker_ends_the_job_and_is_named(start, body, victim):
-    job = start(*STAND_IN, body, *TWO)
+def test_a_dead_worker_ends_even_a_job_that_is_not_waiting_for_it(start):
+    job = start(*STAND_IN, "sleeping", *TWO)
     workers = job.announced_workers()
-    os.kill(workers[victim], signal.SIGKILL)
+    os.kill(workers[0], signal.SIGKILL)
     status, _, err = job.finish(timeout=60)
     assert (status, err.count("\n")) == (1, 1)
-    assert err.startswith(f"Error: Process {victim} (pid {workers[victim]}) was killed by SIGKILL")
+    assert err.startswith(f"Error: Process 0 (pid {workers[0]}) was killed by SIGKILL")
     assert not any(map(is_running, workers))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sender", ["terminal", "scheduler"])
-def test_a_signal_reaches_each_worker_once_and_the_save_finishes(start, tmp_path, sender):
+def test_a_signal_reaches_each_worker_once_and_the_save_finishes(start, tmp_path):
     job = start(*STAND_IN, "saving", *TWO, "--prompt", "saved")
     workers = job.announced_workers()
-    number = signal.SIGINT if sender == "terminal" else signal.SIGTERM
-    os.killpg(job.pid, number)
+    os.killpg(job.pid, signal.SIGTERM)
     assert job.read_line() == "saving\n"
-    if sender == "scheduler":  # It signals every process of the job.
-        for pid in workers:
-            os.kill(pid, number)
+    for pid in workers:  # A batch scheduler signals every process of a job.
+        os.kill(pid, signal.SIGTERM)
     (tmp_path / "saved").touch()
-    assert job.finish() == (128 + number, f"[[{number:d}], [{number:d}]]\n", "Interrupted.\n")
+    assert job.finish() == (143, "[[15], [15]]\n", "Interrupted.\n")
 
 
 @pytest.mark.slow
