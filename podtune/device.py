@@ -13,10 +13,13 @@ import popdist
 import popxl
 import torch
 from popxl.utils import to_numpy
+from popxl_addons import set_available_memory_proportion_by_ipu
 from popxl_addons.patterns import apply_pre_alias_patterns
 
 from modelling import Dropout, ModelConfig
 from podtune.errors import InputError
+
+_TRAINING_IO_TILES = 128
 
 #: Gives the data of one of a variable's groups.
 ShardReader = Callable[[int], torch.Tensor]
@@ -68,7 +71,7 @@ class Device:
         config = replace(config, execution=execution)
         return config if dropout is None else replace(config, dropout=Dropout(*[dropout] * 3))
 
-    def new_ir(self, replicas: int) -> popxl.Ir:
+    def new_ir(self, replicas: int, training: bool = False) -> popxl.Ir:
         """The replicas are shared out among the job's processes."""
         ir = popxl.Ir(replication="popdist" if popdist.isPopdistEnvSet() else replicas)
         if _has_sdk() and ir.replication_factor != replicas:
@@ -77,11 +80,14 @@ class Device:
             )
         ir.replication_factor = replicas  # torchrun says nothing of replicas
         options = ir._pb_ir.getSessionOptions()
-        options.enableStochasticRounding = self.name == "ipu_hw"
+        if training and self.name == "ipu_hw":
+            options.enableStochasticRounding, options.numIOTiles = True, _TRAINING_IO_TILES
         options.engineOptions["target.syncReplicasIndependently"] = "true"
         return ir
 
-    def compile(self, ir: popxl.Ir) -> popxl.Session:
+    def compile(self, ir: popxl.Ir, training: bool = False) -> popxl.Session:
+        # The share of a tile that a matmul may take for itself. Training has less to spare.
+        set_available_memory_proportion_by_ipu(ir, [0.2 if training else 0.4])
         apply_pre_alias_patterns(ir)
         return popxl.Session(ir, self._target(), weights_to_host_on_exit=False)
 

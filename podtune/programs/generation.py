@@ -99,7 +99,7 @@ class GenerationProgram(Program):
         ir = device.new_ir(replicas.count)
         with ir.main_graph, popxl.in_sequence():
             self._graphs = _Graphs(config, own_slots, self._extents)
-        super().__init__(config, device, ir)
+        super().__init__(config, device, device.compile(ir))
 
     def load(self, read: Callable[[str], torch.Tensor]) -> None:
         """Fill the weights, asking for one tensor at a time by its name in a checkpoint."""

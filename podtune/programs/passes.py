@@ -44,6 +44,7 @@ class Pass:
     ) -> None:
         """`extent` is the micro-batches of a pass, their rows, and the tokens of a row."""
         self._replicas = Replicas(config)
+        self._io_mode = "io" if popxl.gir()._pb_ir.getSessionOptions().numIOTiles else "compute"
         self._weights, self._gradients, self._recompute = weights, gradients, recompute
         self._steps, field = extent[0], TensorSpec(extent[1:], popxl.int32)
         self.batches = popxl.h2d_stream((len(FIELDS), *field.shape), popxl.int32, "batches")
@@ -60,8 +61,13 @@ class Pass:
 
         hidden = self.traced[0].graph.graph.outputs[0]
         rows = sum(stage.repeat for stage in stages[:-1])
-        self._activations = addons.batch_serial_buffer(hidden, self._steps, rows)
-        self._hidden_gradient = self._one_row(hidden)
+        # All shards hold the same activations. On IPUs each stores only a slice, which moves
+        # traffic from remote memory to the faster links. Fast mode holds them once anyway.
+        is_sliced = not config.execution.fused and hidden.nelms % self._replicas.tp == 0
+        shards = self._replicas.shards if is_sliced and self._replicas.tp > 1 else None
+        activations = addons.batch_serial_buffer(hidden, self._steps, rows, shards)
+        self._activations = lambda row: RemoteHandle(activations, row, shards)
+        self._hidden_gradient = self._one_row(hidden, shards)
         self._receive, self._fields = self._serialise_receiving()
         self._phases, row = [], -1
         for stage, traced in zip(stages[:-1], self.traced):
@@ -112,12 +118,14 @@ class Pass:
         named.update(NamedTensors(**stage.scalars_of(index)))
         return named
 
-    def _one_row(self, like: Tensor) -> RemoteHandle:
+    def _one_row(
+        self, like: Tensor, shards: Optional[popxl.ReplicaGrouping] = None
+    ) -> RemoteHandle:
         """A place for one tensor of each micro-batch, whichever layer asks."""
-        return RemoteHandle(addons.batch_serial_buffer(like, self._steps), None)
+        return RemoteHandle(addons.batch_serial_buffer(like, self._steps, 1, shards), None, shards)
 
     def _serialise(self, graph: GraphWithNamedArgs, loads: Any, stores: Any) -> BatchSerialResult:
-        return addons.batch_serialise(graph, self._steps, loads, {}, stores, io_mode="compute")
+        return addons.batch_serialise(graph, self._steps, loads, {}, stores, io_mode=self._io_mode)
 
     def _serialise_receiving(self) -> Tuple[BatchSerialResult, Dict[str, RemoteHandle]]:
         def receive(batch: Tensor) -> List[Tensor]:
@@ -141,9 +149,9 @@ class Pass:
         )
 
         loads = {t: self._fields[name] for name in FIELDS for t in traced.inputs.get(name, ())}
-        loads[x] = RemoteHandle(self._activations, row) if row >= 0 else self._fields["tokens"]
+        loads[x] = self._activations(row) if row >= 0 else self._fields["tokens"]
         loads[backward.graph.inputs[0]] = self._hidden_gradient
-        stores = {y: RemoteHandle(self._activations, row + 1)}
+        stores = {y: self._activations(row + 1)}
         if row >= 0:
             stores[backward.graph.outputs[0]] = self._hidden_gradient
         seed: Optional[Tensor] = traced.inputs["seed"][0] if "seed" in traced.inputs else None
@@ -157,7 +165,7 @@ class Pass:
             stores,
             seed,
             stage.repeat,
-            "compute",
+            self._io_mode,
         )
         return _Phase(stage, *loops, traced)
 
@@ -176,7 +184,7 @@ class Pass:
             ops.add_(loss, ops.sum(losses))
             weights = ops.init(losses.shape, losses.dtype) + weight
             popxl.graph_output(backward.bind(named).call(weights, args=saved)[0])
-        loads = {x: RemoteHandle(self._activations, row), labels: self._fields["labels"]}
+        loads = {x: self._activations(row), labels: self._fields["labels"]}
         stores = {graph.outputs[0]: self._hidden_gradient}
         return self._serialise(GraphWithNamedArgs(graph, named), loads, stores)
 
@@ -191,6 +199,8 @@ def _accumulating_gradient(forward: GraphWithNamedArgs, of_input: bool) -> Graph
     required = [forward.graph.inputs[0]] * of_input + list(weights)
     pieces = kernels.recomputed_attention_pieces(forward.graph)
     backward = addons.autodiff(forward, forward.graph.outputs[:1], required, pieces)
+    if pieces:  # or the gradients of keys and values from every piece would be live at once
+        popxl.transforms.decompose_sum(backward.graph)
     with backward.graph:
         gradients = backward.graph.outputs[of_input:]
         totals = [

@@ -22,10 +22,10 @@ class Program:
     Where there are several processes, all make the same calls, and all get the same results.
     """
 
-    def __init__(self, config: ModelConfig, device: Device, ir: popxl.Ir) -> None:
+    def __init__(self, config: ModelConfig, device: Device, session: popxl.Session) -> None:
         self.config, self._device, self._replicas = config, device, Replicas(config)
         self._parameters = GPTJLMHeadModelTP(config).parameters()
-        self._session = device.compile(ir)
+        self._session, ir = session, session.ir
         local = ir.instance_replication_factor
         first = popdist.getInstanceIndex() * local if local < ir.replication_factor else 0
         self._local_copies = np.arange(first, first + local) // self._replicas.tp

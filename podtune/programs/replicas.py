@@ -17,9 +17,14 @@ class Replicas:
         return self.tp * self.dp
 
     @property
+    def shards(self) -> popxl.ReplicaGrouping:
+        """Groups of the replicas that make up one model."""
+        return self._shards.grouping
+
+    @property
     def copies(self) -> popxl.ReplicaGrouping:
         """Groups of the replicas that hold the same shard, and are given different data."""
-        return self._shards.grouping.transpose()
+        return self.shards.transpose()
 
     def receive(self, stream: popxl.HostToDeviceStream) -> Tensor:
         return self.agreed(ops.host_load(stream))

@@ -61,7 +61,7 @@ class TrainingProgram(Program):
         for stage in stages:
             stage.layer.skip_initialisation()
         replicas = Replicas(config)
-        ir = device.new_ir(replicas.count)
+        ir = device.new_ir(replicas.count, training=True)
         ir.num_host_transfers = micro_batches_per_pass
         with ir.main_graph, popxl.in_sequence():
             self._optimiser = state = Optimiser(
@@ -76,7 +76,7 @@ class TrainingProgram(Program):
             self._mode = popxl.h2d_stream((), popxl.int32, "mode")
             mode = replicas.receive(self._mode)
             switch(mode, [self._pass.run, state.measure, state.update, state.discard])
-        super().__init__(config, device, ir)
+        super().__init__(config, device, device.compile(ir, training=True))
 
     def load(self, read: Callable[[str], torch.Tensor], kind: str = "weights") -> None:
         """Fill the weights, or one kind of their moments, asking for each tensor by its name."""

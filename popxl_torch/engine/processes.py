@@ -3,6 +3,7 @@
 import functools
 import weakref
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any, Callable, Dict, List, Sequence, Tuple
 
 import torch
@@ -13,6 +14,7 @@ from .graph import Op
 from .ops.collectives import ALL_GATHER
 from .state import Grouping
 
+_PATIENCE = timedelta(days=14)  # a peer may be saving; one that dies closes its connections
 _ACROSS = {"min": "MIN", "and": "MIN", "max": "MAX", "or": "MAX"}  # the others are sums
 
 
@@ -45,7 +47,8 @@ class Processes:
         for group in range(grouping.count):
             owners = self._owners(grouping.members(group))
             if len(owners) > 1 and owners not in self._channels:
-                channel = dist.group.WORLD if len(owners) == self.count else dist.new_group(owners)
+                is_all = len(owners) == self.count
+                channel = dist.group.WORLD if is_all else dist.new_group(owners, _PATIENCE)
                 self._channels[owners] = weakref.ref(channel) if self.index in owners else None
 
     def collective(self, op: Op, members: Sequence[int], **attrs: Any) -> Callable[..., Tensor]:
