@@ -1,20 +1,16 @@
 """Short descriptions of a model, by content, that hosts with no common folder can compare."""
 
 import hashlib
-import json
-from typing import Any, Dict
+from typing import Dict
 
 from modelling import ModelConfig, checkpoint_shapes
+from podtune.checkpoints.manifest import digest
 from podtune.files.source import ModelSource
 from podtune.files.weights import Weights
 
 _INCIDENTAL = ("_name_or_path", "transformers_version")
-_SAMPLES = 61  # A prime, so that the samples do not all fall in one column.
-
-
-def digest(value: Any) -> str:
-    """Of anything that JSON can hold."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+# Checkpoints hold the result, so these must not change.
+_SAMPLED_TENSORS, _SAMPLED_VALUES = 16, 1024
 
 
 def of_model(source: ModelSource) -> Dict[str, str]:
@@ -25,11 +21,12 @@ def of_model(source: ModelSource) -> Dict[str, str]:
     }
 
 
-def of_weights(weights: Weights, config: ModelConfig) -> Dict[str, str]:
-    """Samples every tensor. That tells two models apart, without reading their whole files."""
-    samples = {}
-    with weights.reading("Comparing weights") as read:
-        for name in checkpoint_shapes(config):
-            flat = read(name).flatten()
-            samples[name] = flat[:: len(flat) // _SAMPLES + 1].tolist()
-    return {"the model's weights": digest(samples)}
+def of_weights(weights: Weights, config: ModelConfig) -> str:
+    """A checksum of the first values of a few tensors, whatever the format of their files."""
+    names = sorted(checkpoint_shapes(config))
+    total = hashlib.sha256()
+    with weights.reading("Sampling weights") as read:
+        for name in names[:: max(1, len(names) // _SAMPLED_TENSORS)]:
+            values = read(name).flatten()[:_SAMPLED_VALUES].float()
+            total.update(values.numpy().astype("<f4").tobytes())
+    return total.hexdigest()

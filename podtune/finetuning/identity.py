@@ -7,10 +7,10 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, Dict, Iterator, List, Optional
 
-from modelling import checkpoint_shapes
 from podtune.checkpoints.manifest import Checkpoint, State, digest
 from podtune.errors import InputError
 from podtune.finetuning.plan import Plan
+from podtune.fingerprints import of_model, of_weights
 from podtune.settings import FinetuneSettings
 
 # Any setting that is not listed here must stay as it was, so a new one is safe by default.
@@ -21,8 +21,6 @@ _FREE = (
     *("micro_batch_size", "micro_batches_per_pass", "steps", "epochs"),
     *("save_every", "keep_checkpoints", "save_precision", "dry_run"),
 )
-_SAMPLED_TENSORS = 16
-_SAMPLED_VALUES = 1024
 
 
 def shared_settings(settings: FinetuneSettings) -> Dict[str, Any]:
@@ -36,8 +34,7 @@ def shared_content(plan: Plan, state: State) -> Dict[str, Any]:
     return {
         "--device": plan.device.name,
         "--precision": plan.device.precision,
-        "--model (its config)": digest(plan.source.hf_config),
-        "--tokenizer": state.fingerprints["tokenizer"],
+        **of_model(plan.source),
         "--data": state.fingerprints["data"],
     }
 
@@ -66,14 +63,7 @@ def starting_state(plan: Plan, earlier: Optional[State]) -> State:
 
 
 def sample_weights(plan: Plan) -> str:
-    """A checksum of the first values of a few tensors, whatever the format of their files."""
-    names = sorted(checkpoint_shapes(plan.config))
-    total = hashlib.sha256()
-    with plan.source.weights(plan.config).reading("Sampling weights") as read:
-        for name in names[:: max(1, len(names) // _SAMPLED_TENSORS)]:
-            values = read(name).flatten()[:_SAMPLED_VALUES].float()
-            total.update(values.numpy().astype("<f4").tobytes())
-    return total.hexdigest()
+    return of_weights(plan.source.weights(plan.config), plan.config)
 
 
 def require_same_run(plan: Plan, now: State, checkpoint: Optional[Checkpoint]) -> None:

@@ -72,7 +72,7 @@ def _finetune(settings: FinetuneSettings, cluster: Cluster, folder: RunFolder) -
 
     if not earlier:
         state.fingerprints["weights"] = cluster.on_all(lambda: identity.sample_weights(plan))
-        cluster.require_same({"--model (its weights)": state.fingerprints["weights"]})
+        cluster.require_same({"the model's weights": state.fingerprints["weights"]})
     if is_done:
         cluster.on_first(lambda: folder.begin(plan.settings))
     else:

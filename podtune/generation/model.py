@@ -7,12 +7,13 @@ from typing import Any, Iterable, List, Optional, Sequence, Union
 import numpy as np
 
 from modelling import ModelConfig
+from podtune.checkpoints.manifest import digest
 from podtune.cluster import join
 from podtune.console import stderr, warn
 from podtune.device import Device, choose_device
 from podtune.errors import InputError, RunError
 from podtune.files.source import open_model
-from podtune.fingerprints import digest, of_model, of_weights
+from podtune.fingerprints import of_model, of_weights
 from podtune.generation.continuation import Continuation, Result
 from podtune.generation.sampling import Limits, Sampler
 from podtune.generation.scheduler import Scheduler
@@ -51,7 +52,8 @@ class Model:
         device = self._with_offload(device, config)
         weights = cluster.on_all(lambda: source.weights(config))
         if cluster.count > 1:
-            cluster.require_same(cluster.on_all(lambda: of_weights(weights, config)))
+            sample = cluster.on_all(lambda: of_weights(weights, config))
+            cluster.require_same({"the model's weights": sample})
         with ExitStack() as stack:
             program = GenerationProgram(config, device, slots=settings.batch_size)
             stack.enter_context(program)
