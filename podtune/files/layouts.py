@@ -34,14 +34,15 @@ def open_tensor_files(repository: Repository) -> List[TensorFile]:
         paths = [single] if single else _find_shards(repository, f"{file}.index.json")
         if paths:
             return [open_file(path) for path in paths]
-    for folder in (_subfolder(repository), PurePosixPath()):
+    subfolder = _subfolder(repository)
+    for folder in (subfolder, PurePosixPath()):
         index = repository.find(str(folder / PIECES_INDEX))
         if index:
             return _open_pieces(repository, folder, index)
     raise repository.lacks(
         "weights",
         f"Expected {' or '.join(_FORMATS)}, whole or as shards with an index, "
-        f"or {PIECES_INDEX} with its pieces.",
+        f"or {subfolder / PIECES_INDEX} with its pieces.",
     )
 
 

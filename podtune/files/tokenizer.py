@@ -50,7 +50,7 @@ def _tokenizer_choice(hf_config: Dict[str, Any]) -> "PretrainedConfig":
 
     model_type = str(hf_config.get("model_type"))
     config_class = CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else PretrainedConfig  # noqa: SIM401
-    return config_class(tokenizer_class=hf_config.get("tokenizer_class"))
+    return config_class.from_dict({"tokenizer_class": hf_config.get("tokenizer_class")})
 
 
 def write_tokenizer(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> None:

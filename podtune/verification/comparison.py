@@ -80,8 +80,10 @@ class Comparison:
 
     def training(self, weights: Weights) -> None:
         batch = self._sample.packed
-        sizes = {"micro_batch_size": 1, "sequence_length": batch.tokens.size}
-        with TrainingProgram(self._config, self._device, AdamW(), seed=0, **sizes) as program:
+        config, device, length = self._config, self._device, batch.tokens.size
+        with TrainingProgram(
+            config, device, AdamW(), micro_batch_size=1, sequence_length=length, seed=0
+        ) as program:
             weights.load_into(program)
             step = program.step(batch, 1, 0.0)
         self._check_loss("finetune", step.loss)
@@ -108,7 +110,9 @@ class Comparison:
             gradients = (copies, exact.weight_gradients[key], moved.weight_gradients[key])
             check = _check(name, "weight gradients", difference, least.gradient, *gradients)
             of_weights.append(check._replace(tensor=key))
-        yield max(of_weights, key=lambda check: check.difference / check.tolerance)
+        # A disturbance may happen to spare one tensor, so the most sensitive sets the limit.
+        limit = max(check.tolerance for check in of_weights)
+        yield max(of_weights, key=lambda check: check.difference)._replace(tolerance=limit)
 
     def _check_logits(self, part: str, copies: Tensor, places: np.ndarray) -> None:
         exact, moved = (

@@ -132,7 +132,7 @@ def _without_weights(hf_config: Mapping[str, Any]) -> Any:
     """Its parameters are on `meta`. Its buffers, such as tables of angles, are real."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
 
     options = {k: v for k, v in hf_config.items() if k not in ("auto_map", "dtype", "torch_dtype")}

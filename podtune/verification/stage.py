@@ -97,7 +97,9 @@ class StageProgram:
 
     def _build(self, x: Tensor, sample: Sample) -> None:
         stage, batch = self._stage, sample.packed._asdict()
-        fields = {name: popxl.constant(batch[name]) for name in ("labels", "positions", "segments")}
+        fields: Dict[str, Tensor] = {
+            name: popxl.constant(batch[name]) for name in ("labels", "positions", "segments")
+        }
         traced = stage.create_graph(x, **fields)
         forward, self._weights = traced.graph, [traced.factories.init("weights")]
         names, weights = forward.args.unpack()

@@ -55,6 +55,12 @@ def test_pieces_that_were_moved_up_beside_their_config(read_model, pieces):
     assert_is_the_gptj(read_model(pieces))
 
 
+def test_a_mistyped_subfolder_is_named(read_model, tmp_path):
+    fork_layouts.write_config(fork_layouts.pieces(tmp_path, subfolder="chpt"), subfolder="ckpt")
+    with pytest.raises(InputError, match=r"no weights.* or ckpt/m\.pt"):
+        read_model(tmp_path)
+
+
 def test_pieces_without_a_config_work_with_the_official_one(read_model, pieces, model_folder):
     (pieces / "config.json").unlink()
     with pytest.raises(InputError, match=r"no config\.json.*copy in the one of EleutherAI/gpt-j"):
