@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 #: How many times the reference's own response to rounding is allowed, and the most ever.
-_HEADROOM, _LARGEST_TOLERANCE = 10, 0.7
+_HEADROOM, _LARGEST_TOLERANCE = 6, 0.7
 
 
 class Tolerances(NamedTuple):
