@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import os
+import statistics
 from functools import partial
 from typing import Any, Dict
 
@@ -25,7 +26,7 @@ def main() -> None:
     options = parser.parse_args()
     os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
 
-    print("| Work | Precision | Program | Tokens/s (range) | Speed | Peak GiB | Memory | Result |")
+    print("| Work | Precision | Program | Tokens/s | Speed (range) | Peak GiB | Memory | Result |")
     print("|---" * 8 + "|", flush=True)
     for work, precision in itertools.product(options.work, options.precision):
         module: Any = finetuning if work == "finetune" else decoding
@@ -43,13 +44,14 @@ def main() -> None:
         measurements = race(contenders, options.rounds)
         peer = measurements["Transformers"]
         for name, own in measurements.items():
-            slowest, fastest = tokens / max(own.seconds), tokens / min(own.seconds)
+            # Round by round, since a shared machine's speed drifts.
+            ratios = [theirs / ours for theirs, ours in zip(peer.seconds, own.seconds)]
             cells = [
                 work,
                 precision,
                 name,
-                f"{tokens / own.median:.1f} ({slowest:.1f} to {fastest:.1f})",
-                f"{peer.median / own.median:.2f}",
+                f"{tokens / own.median:.1f}",
+                f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
                 f"{own.peak_gib:.2f}",
                 f"{own.peak_gib / peer.peak_gib:.2f}",
                 _agreement(own.first_result, peer.first_result),
@@ -61,7 +63,7 @@ def _default_batch(precision: str) -> Any:
     from popxl_torch.engine.kernels.matmul import has_native_bfloat16
 
     # Without bfloat16 instructions, Transformers needs minutes for one step of the full size.
-    return (1, 32) if precision == "bfloat16" and not has_native_bfloat16() else (4, 256)
+    return (1, 16) if precision == "bfloat16" and not has_native_bfloat16() else (4, 256)
 
 
 def _agreement(own: Any, peer: Any) -> str:
