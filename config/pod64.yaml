@@ -9,6 +9,7 @@ dp: 4
 sequence_length: 1024
 batch_size: 128
 micro_batch_size: 1
+micro_batches_per_pass: 32
 recompute: true
 attention_serialisation: 2
 

@@ -72,6 +72,8 @@ class _Training(_Program):
         buffers = {name: size * elements for name, size in state.items() if size}
         # The input of every stage after the first, and one gradient.
         between = (self.config.layers + 3) * self.stream()
+        if self.job.is_ipu and self.tokens * self.config.hidden_size % self.job.tp == 0:
+            between //= self.job.tp  # There each shard stores only a slice.
         within = 0 if self.job.recompute else self.config.layers * self.saved_by_block()
         buffers["activations"] = self.steps * (between + within)
         return Footprint(buffers, max(self.phases()), sum(state.values()) * max(slices))

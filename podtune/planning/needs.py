@@ -91,7 +91,10 @@ def _output(job: Job) -> int:
 def _file_transfers(job: Job) -> int:
     """Reading holds a tensor and a copy of it. Writing holds a file's worth besides."""
     tensor = 4 * job.shape.largest_tensor
-    written = min(4 * job.shape.parameters, _EXPORT_SHARD) if job.training else 0
+    if not job.training:  # The embedding and a tied head load first, while there is still room.
+        later = (shard.size for stage in job.shape.stages(1)[1:] for shard in stage.owned)
+        return 2 * 4 * max(later) * job.instances
+    written = min(4 * job.shape.parameters, _EXPORT_SHARD)
     return max(2 * tensor * job.instances, written + tensor)
 
 

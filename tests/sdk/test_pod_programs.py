@@ -56,7 +56,6 @@ def test_a_preset_builds_at_full_size(preset, replicas):
     done = subprocess.run([sys.executable, "-c", BUILD, job], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     built = json.loads(done.stdout)
-    print(built)
 
     assert built["strict"] and built["replicas"] == replicas
     # Training has two moments for each weight.

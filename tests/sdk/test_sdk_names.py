@@ -25,7 +25,7 @@ ADVICE = "If the SDK has these, add them to sdk_names.txt. If not, an IPU cannot
 
 def train_and_generate(family, tp, dp, savers):
     model = tiny_models.build(family)
-    device = choose_device("ipu_model", "float16")
+    device = choose_device("ipu_hw", "float16")
     config = device.model_config(model.config.to_dict(), tp, 0.1, dp, 1 + savers)
     state = {name: torch.ones(shape) for name, shape in checkpoint_shapes(config).items()}
     sizes = {"micro_batch_size": 1, "sequence_length": 4, "micro_batches_per_pass": 1 + savers}
