@@ -5,7 +5,7 @@ READY := .venv/.ready
 INSTALLING := .venv/.installing
 PY38 := .venv-py38
 
-.PHONY: install test test-slow test-py38 soak lint demo bench
+.PHONY: install test test-slow test-py38 soak lint demo bench bench-memory
 
 install: $(READY)
 
@@ -32,6 +32,10 @@ demo: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks
+
+bench-memory: $(READY)
+	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.loading
 
 # An interrupted install can leave half a package that pip takes for whole, so start afresh then.
 $(READY): requirements.txt pyproject.toml

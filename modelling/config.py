@@ -109,6 +109,13 @@ class ModelConfig:
             size = getattr(self, name)
             if not isinstance(size, int) or size < 1:
                 raise ValueError(f"The model's {name} must be a positive integer, not {size!r}.")
+        numbers = {"norm's epsilon": self.norm_eps, "rotary base": self.rotary_base}
+        numbers.update({f"{place} dropout": p for place, p in vars(self.dropout).items()})
+        for name, number in numbers.items():
+            if not isinstance(number, (int, float)) or not number >= 0:
+                raise ValueError(
+                    f"The model's {name} must be a number of 0 or more, not {number!r}."
+                )
         if self.hidden_size % self.heads:
             raise ValueError(f"{self.heads} heads do not divide a width of {self.hidden_size}.")
         if self.rotary_dim % 2 or not 0 <= self.rotary_dim <= self.head_size:

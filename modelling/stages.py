@@ -10,7 +10,7 @@ from popxl import Tensor
 from popxl_addons import GraphWithNamedArgs, NamedTensors, NamedVariableFactories
 
 from .config import ModelConfig
-from .layers.attention import score_scale
+from .layers.attention import score_scale, window_size
 from .layers.block import GPTJDecoderBlockTP
 from .layers.embeddings import GPTJEmbeddingsTP
 from .layers.head import Head
@@ -78,7 +78,7 @@ class Stage:
 
 def stages_of(config: ModelConfig) -> List[Stage]:
     scalars = {
-        "window": np.array(config.windows or [config.max_positions] * config.layers, np.int32),
+        "window": np.array([window_size(config, n) for n in range(config.layers)], np.int32),
         "scale": np.array([score_scale(config, n) for n in range(config.layers)], np.float32),
     }
     tied = {"weight": "embeddings.word.weight"} if config.tied_head else {}

@@ -52,7 +52,7 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
     except (RunError, OSError) as error:
         return _fail(str(error), 1)
     except MemoryError:
-        return _fail("Out of memory. Lower --batch_size, or use a smaller model.", 1)
+        return _fail("Out of memory. `podtune plan` with the same flags says what to change.", 1)
     except KeyboardInterrupt as error:
         stderr.print("Interrupted.")
         return 128 + getattr(error, "signal_number", signal.SIGINT)

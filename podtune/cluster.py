@@ -22,6 +22,7 @@ T = TypeVar("T")
 _SHARED_ERRORS = (InputError, RunError, OSError)
 _NO_TIMEOUT = timedelta(days=14)  # A download takes what it takes. Lifelines notice a death.
 _LONGEST_VALUE_SHOWN = 40
+_OUT_OF_MEMORY = ("can't allocate memory", "CUDA out of memory")
 
 
 class Cluster:
@@ -198,13 +199,17 @@ def _leave() -> None:
 
 @contextmanager
 def naming_lost_processes() -> Iterator[None]:
-    """Turns the RuntimeError of a collective into a RunError, if a process has indeed gone."""
+    """Tells PyTorch's RuntimeErrors apart: a process has gone, or memory has run out."""
     try:
         yield
-    except RunError:
+    except (InputError, RunError):
         raise
-    except RuntimeError as error:
-        loss = _lifelines and _lifelines.explain(patience=3)
+    except Exception as error:
+        loss = _lifelines and isinstance(error, RuntimeError) and _lifelines.explain(patience=3)
         if loss:
             raise loss from error
+        if _lifelines and not isinstance(error, OSError):
+            _lifelines.has_crashed = True
+        if any(words in str(error) for words in _OUT_OF_MEMORY):
+            raise MemoryError(str(error)) from error
         raise

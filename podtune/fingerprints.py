@@ -9,8 +9,8 @@ from podtune.files.source import ModelSource
 from podtune.files.weights import Weights
 
 _INCIDENTAL = ("_name_or_path", "transformers_version")
-# Checkpoints hold the result, so these must not change.
-_SAMPLED_TENSORS, _SAMPLED_VALUES = 16, 1024
+# Checkpoints hold the result, so this must not change.
+_SAMPLED_VALUES = 1024
 
 
 def of_model(source: ModelSource) -> Dict[str, str]:
@@ -22,11 +22,10 @@ def of_model(source: ModelSource) -> Dict[str, str]:
 
 
 def of_weights(weights: Weights, config: ModelConfig) -> str:
-    """A checksum of the first values of a few tensors, whatever the format of their files."""
-    names = sorted(checkpoint_shapes(config))
+    """A checksum of the first values of every tensor, whatever the format of their files."""
     total = hashlib.sha256()
     with weights.reading("Sampling weights") as read:
-        for name in names[:: max(1, len(names) // _SAMPLED_TENSORS)]:
+        for name in sorted(checkpoint_shapes(config)):
             values = read(name).flatten()[:_SAMPLED_VALUES].float()
             total.update(values.numpy().astype("<f4").tobytes())
     return total.hexdigest()

@@ -31,6 +31,7 @@ class Lifelines:
 
     def __init__(self, give_up: Callable[[LostProcessError], None]) -> None:
         self._give_up = give_up
+        self.has_crashed = False
         self._name = ""
         self._connections: List[socket.socket] = []
         self._departed: List[str] = []
@@ -57,8 +58,8 @@ class Lifelines:
         return _lost(self._departed[0]) if self._has_departures.wait(patience) else None
 
     def say_goodbye(self) -> None:
-        """Lets the others finish whatever they can without this process."""
-        self._tell([self._name, True])
+        """Lets the others finish whatever they can, unless they may be waiting for this one."""
+        self._tell([self._name, not self.has_crashed])
 
     def _tell(self, news: object) -> None:
         for connection in self._connections:

@@ -40,6 +40,8 @@ _AMOUNT = Kind(float, "a number of 0 or more", "X", lambda x: 0 <= x < math.inf)
 _POSITIVE = Kind(float, "a number above 0", "X", lambda x: 0 < x < math.inf)
 _BELOW_ONE = Kind(float, "a number of 0 or more and below 1", "X", lambda x: 0 <= x < 1)
 _UP_TO_ONE = Kind(float, "a number above 0 and at most 1", "X", lambda x: 0 < x <= 1)
+_EPSILON = Kind(float, "a number of 1e-30 or more", "X", lambda x: 1e-30 <= x < math.inf)
+_LARGEST_SIZE = 2**31 - 1
 _PRECISIONS = ("float32", "bfloat16", "float16")
 _DEVICES = ("cpu", "cuda", "ipu_model", "ipu_hw")
 _RIVALS = [("steps", "epochs"), ("prompt", "prompts")]
@@ -129,7 +131,9 @@ class FinetuneSettings(ModelSettings):
     recompute: Optional[bool] = _run(
         None, _BOOLEAN, "Save memory by computing activations twice. Default: if memory needs it."
     )
-    attention_serialisation: int = _run(1, _SIZE, "Save memory by attending in this many pieces.")
+    attention_serialisation: int = _run(
+        1, _SIZE, "Attend in this many pieces. Saves memory on IPUs, or with attention dropout."
+    )
     save_precision: str = _run("float32", _one_of(*_PRECISIONS), "Precision of the saved model.")
     dry_run: bool = _run(False, _BOOLEAN, "Show the data and the plan, and stop.")
     learning_rate: float = _optimiser(5e-5, _AMOUNT, "The rate at the end of the warm-up.")
@@ -142,7 +146,7 @@ class FinetuneSettings(ModelSettings):
     dropout: Optional[float] = _optimiser(None, _BELOW_ONE, "Default: the model's own.")
     adam_beta1: float = _optimiser(0.9, _BELOW_ONE, "Decay of the gradient's mean.")
     adam_beta2: float = _optimiser(0.999, _BELOW_ONE, "Decay of the gradient's mean square.")
-    adam_epsilon: float = _optimiser(1e-8, _POSITIVE, "Added to the update's denominator.")
+    adam_epsilon: float = _optimiser(1e-8, _EPSILON, "Added to the update's denominator.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -226,6 +230,8 @@ def resolve(settings_class: Type[S], config: Optional[str] = None, **keywords: A
         if name not in known:
             raise InputError(f"There is no setting {name}. {suggest(name, known)}")
     saved = {} if config is None else _read_config(os.fspath(config))
+    if keywords.get("model") not in (None, saved.get("model")):
+        saved.pop("shape", None)  # It was that of the other model.
     for pair in _RIVALS:
         if any(keywords.get(name) is not None for name in pair):
             saved = {name: value for name, value in saved.items() if name not in pair}
@@ -260,6 +266,8 @@ def _convert(setting: "Field[Any]", given: Any) -> Any:
                 value = kind.type(given)
     elif kind in (_NAME, _PATH) and isinstance(value, str) and kind.allows(value):
         value = os.path.expanduser(value)
+    if kind in (_COUNT, _SIZE, _LENGTH) and isinstance(value, int) and value > _LARGEST_SIZE:
+        raise InputError(f"--{setting.name} must be at most {_LARGEST_SIZE:,}.")
     if isinstance(value, bool) is not (kind.type is bool) or not (
         isinstance(value, kind.type) and kind.allows(value)
     ):

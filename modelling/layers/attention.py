@@ -1,5 +1,6 @@
 """The attention branch."""
 
+import warnings
 from typing import List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
@@ -22,11 +23,15 @@ class Context(NamedTuple):
     positions: Optional[Tensor]
     #: (batch, length). A token sees only its own segment. With a cache, that is its slot there.
     segments: Optional[Tensor]
-    #: Scalars, so that one graph serves layers that differ in them.
+    #: Scalars, so that one graph serves layers that differ in them. By default, the first's.
     window: Optional[Tensor]
     scale: Optional[Tensor]
     #: Keys and values, written in place: see `GPTJSelfAttentionTP.cache_shape`.
     cache: Optional[Sequence[Tensor]]
+
+
+def window_size(config: ModelConfig, layer: int = 0) -> int:
+    return min([config.max_positions, *config.windows[layer : layer + 1]])
 
 
 def score_scale(config: ModelConfig, layer: int = 0) -> float:
@@ -128,11 +133,22 @@ class GPTJSelfAttentionTP(Layer):
                     f"{self.config.max_positions} positions. For several, pass positions."
                 )
             positions = popxl.constant(np.arange(x.shape[0])[None])
+        config = self.config
+        reach = config.max_positions if context.cache else positions.shape[1]
+        windows_differ = len({min(size, reach) for size in config.windows}) > 1
+        if (window is None and windows_differ) or (
+            scale is None and config.scores_shrink_with_depth
+        ):
+            warnings.warn(
+                "This model's blocks differ in their window or scale, and the first block's are "
+                "assumed. Pass `window` and `scale`, as GPTJModelTP does.",
+                stacklevel=2,
+            )
         return (
             positions,
             ops.init(positions.shape, popxl.int32) if segments is None else segments,
-            popxl.constant(self.config.max_positions) if window is None else window,
-            popxl.constant(score_scale(self.config)) if scale is None else scale,
+            popxl.constant(window_size(config)) if window is None else window,
+            popxl.constant(score_scale(config)) if scale is None else scale,
         )
 
     def _dropout(self, seed: Optional[Tensor]) -> Optional[Tuple[Tensor, float]]:

@@ -15,6 +15,7 @@ class GPTJFeedForwardTP(Layer):
     """Each shard holds some of the hidden units: columns of one matrix, and rows of the next."""
 
     scope = "blocks.#.feed_forward"
+    resizable = True
 
     def __init__(self, config: ModelConfig, ff_size: Optional[int] = None) -> None:
         super().__init__(config)

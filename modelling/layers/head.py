@@ -28,7 +28,11 @@ class Head(Layer):
     def build(self, x: Tensor, labels: Optional[Tensor] = None) -> Tensor:
         """All the logits, gathered and without padding, or with `labels` each token's loss."""
         x = self.group.open(x)
-        return self._logits(x) if labels is None else self._losses(x, labels.flatten())
+        return (
+            self._logits(x)
+            if labels is None
+            else self._losses(x, _as(labels, popxl.int32).flatten())
+        )
 
     def _logits(self, x: Tensor) -> Tensor:
         config = self.config

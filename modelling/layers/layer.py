@@ -1,7 +1,7 @@
 """The base of the model's layers, which maps their weights to and from checkpoints."""
 
 from dataclasses import replace
-from typing import Any, Dict, Mapping
+from typing import Any, Collection, Dict, Mapping
 
 import numpy as np
 import popxl
@@ -20,6 +20,8 @@ class Layer(TPModule):
 
     #: Where such a layer stands in the whole model, as a family's `scopes` name it.
     scope = ""
+    #: Whether the layer may have been made with other sizes than the config's.
+    resizable = False
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config.execution.tensor_parallel)
@@ -43,13 +45,14 @@ class Layer(TPModule):
     def to_hf(
         cls, config: ModelConfig, variables_data: Any, module: Any = None
     ) -> Dict[str, torch.Tensor]:
-        """The inverse of `hf_mapping`: a state dictionary, from host arrays by variable name.
+        """The inverse of `hf_mapping`: a state dictionary, from the variables' host arrays.
 
-        `variables_data` is a tree or a dictionary. The names are a checkpoint's, unless `module`
-        has others. It is also needed when the layer was made with other sizes than the config's.
+        `variables_data` is a tree, or a dictionary by variable or by name. The result's names are a
+        checkpoint's, unless `module` has others. That is also needed when the layer was made with
+        other sizes than the config's.
         """
         layer, state, like = cls(config), {}, {} if module is None else _state_of(module)
-        arrays = variables_data if isinstance(variables_data, Mapping) else variables_data.to_dict()
+        arrays = _by_name(variables_data, layer.parameters())
         for name, parameter in layer.parameters().items():
             stored = layer._stored(config.family, name, like)
             if module is not None:
@@ -72,10 +75,21 @@ class Layer(TPModule):
         self, family: Family, variables: NamedTensors, module: Any
     ) -> Dict[popxl.Tensor, np.ndarray]:
         state, weights = _state_of(module), {}
+        if self.scope in ("", "model"):
+            (beyond,) = self._stored(
+                family, f"blocks.{self.config.layers}.norm.weight", state
+            ).names
+            if beyond in state:
+                raise ValueError(f"The module has {beyond}, beyond the config's number of layers.")
         for name, declared in self.parameters().items():
             variable, stored = variables[name], self._stored(family, name, state)
             whole = _read(state, stored)
             parameter = replace(declared, shape=tuple(whole.shape))
+            if not self.resizable and parameter.shape != declared.shape:
+                raise ValueError(
+                    f"{' + '.join(stored.names)} does not fit the config: it gives {name} the "
+                    f"shape {parameter.shape}, not {declared.shape}."
+                )
             if whole.dim() != len(declared.shape) or parameter.shard_shape != variable.shape:
                 raise ValueError(
                     f"{' + '.join(stored.names)} does not fit {name}: split {parameter.shards} "
@@ -85,6 +99,22 @@ class Layer(TPModule):
             stacked = torch.stack(shards) if len(shards) > 1 else whole
             weights[variable] = to_numpy(stacked, variable.dtype)
         return weights
+
+
+def _by_name(data: Any, names: Collection[str]) -> Dict[str, np.ndarray]:
+    """A variable's own name is its parameter's, after any prefix and before a mark of a clash."""
+    arrays = {}
+    for key, array in (data if isinstance(data, Mapping) else data.to_dict()).items():
+        own = key if isinstance(key, str) else key.name.partition("__t")[0].rpartition("/")[2]
+        name = max((n for n in names if f".{own}".endswith(f".{n}")), key=len, default=None)
+        if name in arrays:
+            raise ValueError(f"Two arrays stand for {name}. Pass only one layer's variables.")
+        if name is not None:
+            arrays[name] = array
+    missing = [name for name in names if name not in arrays]
+    if missing:
+        raise ValueError(f"There is no array for the variable {missing[0]}.")
+    return arrays
 
 
 def _state_of(module: Any) -> Mapping[str, Any]:

@@ -18,10 +18,10 @@ def vocab_parallel_cross_entropy(
     """Each row's loss in float32, equal on every shard, and 0 where the label is negative.
 
     `logits` is (rows, this shard's classes), and `labels` holds ordinary ids. Classes from
-    `vocab_size` on are padding.
+    `vocab_size` on are padding, and a label among them gives a meaningless loss.
     """
     group, width = Group(replica_grouping), logits.shape[1]
-    first_class = group.shard_index() * width
+    labels, first_class = ops.cast(labels, popxl.int32), group.shard_index() * width
     statistics = shard_statistics(logits, labels, first_class, vocab_size or width * group.size)
     return losses_from_statistics(*statistics, labels, group)
 

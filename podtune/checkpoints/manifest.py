@@ -68,15 +68,16 @@ def read_manifest(folder: Path) -> Checkpoint:
         content = None
     if not isinstance(content, dict):
         raise DamagedError(f"{MANIFEST} is truncated or altered")
+    # Every format version signs itself so. Otherwise one changed digit would pass for a newer one.
+    checksum = content.pop("sha256", None)
+    if checksum != digest(content):
+        raise DamagedError(f"{MANIFEST} does not match its checksum")
     version = content.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(
             f"{folder} has format version {version}, but this podtune reads versions up to "
             f"{FORMAT_VERSION}. Upgrade podtune to resume it."
         )
-    checksum = content.pop("sha256", None)
-    if checksum != digest(content):
-        raise DamagedError(f"{MANIFEST} does not match its checksum")
     return Checkpoint(folder, State(**content["state"]), content["files"], checksum)
 
 

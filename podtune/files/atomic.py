@@ -1,10 +1,11 @@
 """Writing a folder so that its name never points at half of it."""
 
-import os
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Iterator
+
+from podtune.checkpoints.durable import flush
 
 
 @contextmanager
@@ -25,19 +26,11 @@ def replacing_folder(folder: Path, overwrite: bool = True) -> Iterator[Path]:
     try:
         yield partial
         for path in (*partial.rglob("*"), partial):
-            _flush(path)
+            flush(path)
         if overwrite and folder.exists():
             folder.rename(previous)
         partial.rename(folder)
-        _flush(folder.parent)
+        flush(folder.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     shutil.rmtree(previous, ignore_errors=True)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

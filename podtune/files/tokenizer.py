@@ -55,7 +55,10 @@ def _tokenizer_choice(hf_config: Dict[str, Any]) -> "PretrainedConfig":
 
 def write_tokenizer(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> None:
     """Saves a tokenizer in the spelling that Transformers 4 and 5 both read."""
-    tokenizer.save_pretrained(folder)
+    try:
+        tokenizer.save_pretrained(folder)
+    except Exception as error:  # On a full disk, the tokenizers library raises plain Exception.
+        raise OSError(str(error)) from error
     path = folder / "tokenizer_config.json"
     settings = json.loads(path.read_bytes())
     if settings.get("tokenizer_class") == "TokenizersBackend":

@@ -25,6 +25,7 @@ _SETTINGS = "settings.yaml"
 _METRICS = "metrics.jsonl"
 _MARK = ".podtune-run"  # Marks a folder as ours, and is locked while a run uses it.
 _REPLACEMENT = ".replacement"  # Holds a new run, checkpoints and all, until it replaces the old.
+_TELLTALES = {_SETTINGS: b"keep_checkpoints:", _METRICS: b'"grad_norm"'}
 _CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
 
 
@@ -103,13 +104,21 @@ class RunFolder:
             self._write_to(replacement)
         return None
 
+    def surviving(self, model: str) -> str:
+        """A checkpoint of this run may have been given as the model, and since been removed."""
+        is_own = Path(os.path.realpath(model)).parent == self.store.path
+        is_gone = is_own and not os.path.exists(model)
+        return str(self.checkpoint.folder) if is_gone and self.checkpoint else model
+
     def begin(self, resolved: FinetuneSettings) -> None:
         """Puts the folder as it was at the run's start, or at the checkpoint that it continues."""
         self._has_begun = True
         self.store.set_damaged_aside()
         if not self.is_replacing or self.checkpoint is None:
             DurableFolder(self.path).remove(_REPLACEMENT)
-        self.store.keep_newest(self._settings.keep_checkpoints)
+        if self.checkpoint:  # Ends a clean-up that a kill cut short. Only a new save removes more.
+            kept = self.checkpoint.state.settings["keep_checkpoints"]
+            self.store.keep_newest(max(kept, self._settings.keep_checkpoints))
         files = DurableFolder(self._current)
         files.write(_SETTINGS, _as_yaml(resolved).encode())
         past = (self.checkpoint.folder / _METRICS).read_bytes() if self.checkpoint else b""
@@ -174,7 +183,8 @@ class RunFolder:
             ) from None
         # A copy of a run may lack its hidden files.
         has_checkpoints = any((path / MANIFEST).exists() for path in self.store.folders())
-        if names and _MARK not in names and not has_checkpoints:
+        is_copy = has_checkpoints and all(_could_be_ours(folder / name) for name in _TELLTALES)
+        if names and _MARK not in names and not is_copy:
             listed = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
             raise InputError(
                 f"--output {output} holds other files ({listed}), which podtune never overwrites. "
@@ -195,6 +205,10 @@ class RunFolder:
                 f"Could not {action}: {reason}. {safe}. "
                 "Once the cause is mended, run again with --resume true."
             ) from error
+
+
+def _could_be_ours(path: Path) -> bool:
+    return not path.exists() or _TELLTALES[path.name] in path.read_bytes()
 
 
 def _as_yaml(settings: FinetuneSettings) -> str:

@@ -1,6 +1,6 @@
 """Fine-tuning from start to finish, with the cheapest checks first."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Optional
 
@@ -55,6 +55,7 @@ def _finetune(settings: FinetuneSettings, cluster: Cluster, folder: RunFolder) -
     cluster.require_same(identity.shared_settings(settings))
     found = cluster.on_first(lambda: (state := folder.find_start()) and vars(state))
     earlier = State(**found) if found else None
+    settings = replace(settings, model=folder.surviving(settings.model))
     plan = make_plan(settings, records, cluster, earlier.settings if earlier else {})
     state = identity.starting_state(plan, earlier)
     cluster.require_same(identity.shared_content(plan, state))

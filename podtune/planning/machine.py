@@ -33,7 +33,7 @@ class Machine(NamedTuple):
 
 def this_machine(device: str, scratch: Path, output: Optional[Path] = None) -> Machine:
     free, total = host_memory()
-    scratch, output = _existing(scratch), output and _existing(output)
+    scratch, output = nearest_existing(scratch), output and nearest_existing(output)
     free_room = Room(
         host=free,
         scratch=shutil.disk_usage(scratch).free,
@@ -94,7 +94,7 @@ def _text(path: Path) -> str:
     return ""
 
 
-def _existing(folder: Path) -> Path:
+def nearest_existing(folder: Path) -> Path:
     """The folder, or the nearest above it that has been made."""
     folder = folder.absolute()
     return next(each for each in (folder, *folder.parents) if os.path.exists(each))

@@ -85,7 +85,7 @@ def _disk_needs(job: Job, room: Room, offloaded: Dict[str, int]) -> List[Need]:
 
 def _output(job: Job) -> int:
     """At its fullest: an old checkpoint goes only once a newer one is complete."""
-    return (job.keep_checkpoints + 1) * 3 * 4 * job.shape.parameters
+    return ((job.keep_checkpoints + 1) * 3 + 1) * 4 * job.shape.parameters
 
 
 def _file_transfers(job: Job) -> int:

@@ -11,12 +11,14 @@ from torch import Tensor
 
 from .compiler import emit, flatten, layouts, ownership, placement, replicas, rewrite
 from .graph import Graph
-from .kernels.allocator import keep_freed_memory
+from .kernels.allocator import keep_freed_memory, release_freed_memory
 from .memory import HOST, Home
 from .ops.shaping import PAD_FLAT
 from .processes import Processes
 from .state import Buffer, Stream, Variable
 from .storage import Queue, Slots
+
+_WORTH_TRIMMING = 1 << 18  # elements
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,9 @@ class Executable:
             for replica in leaders.intersection(variable.grouping.members(group)):
                 piece = _slice_of(data, variable, replica)
                 self._resources[variable.buffer, replica].write(variable.entry, piece)
+            if any(data.stride()) and data.numel() >= _WORTH_TRIMMING:
+                del data, piece
+                release_freed_memory()
 
     def read(self, variable: Variable, replica: int) -> Tensor:
         """The data as one replica and those that share it out hold it. A run may change it.

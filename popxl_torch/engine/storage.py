@@ -47,8 +47,10 @@ class Slots:
         self._held.pop(entry, None)
         if data.numel() > 1 and not any(data.stride()):
             self._uniform[entry] = data
-        else:
-            self._held[entry] = self._laid_out(self._home.empty(self._spec).copy_(data))
+        elif self._transposed is None:
+            self._held[entry] = self._home.empty(self._spec).copy_(data)
+        else:  # packing copies
+            self._held[entry] = self._laid_out(data.to(self._spec.dtype.storage))
 
     def read(self, entry: int) -> Tensor:
         """A slot's content, which a later run may change."""

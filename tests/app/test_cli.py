@@ -15,6 +15,8 @@ from podtune.settings import FinetuneSettings, GenerateSettings
 
 ROOT = Path(__file__).resolve().parents[2]
 
+OUT_OF_MEMORY = "Error: Out of memory. `podtune plan` with the same flags says what to change.\n"
+
 
 @pytest.fixture
 def parse(monkeypatch):
@@ -93,7 +95,9 @@ def test_bad_usage_gets_one_line_and_status_2(capsys, tmp_path, monkeypatch, wor
     [
         (podtune.RunError("It broke."), 1, "Error: It broke.\n"),
         (OSError(28, "Disk full"), 1, "Error: [Errno 28] Disk full\n"),
-        (MemoryError(), 1, "Error: Out of memory. Lower --batch_size, or use a smaller model.\n"),
+        (MemoryError(), 1, OUT_OF_MEMORY),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried"), 1, OUT_OF_MEMORY),
+        (RuntimeError("CUDA out of memory. Tried to allocate"), 1, OUT_OF_MEMORY),
         (KeyboardInterrupt(), 130, "Interrupted.\n"),
         (Interrupted(signal.SIGTERM), 143, "Interrupted.\n"),
     ],

@@ -106,6 +106,8 @@ def test_unimplemented_options_are_refused_in_every_family(base):
     [
         ({"model_type": "llama"}, 1, "'llama' is not supported"),
         ({"model_type": "gptj"}, 17, "from 1 to 16"),
+        ({"model_type": "gptj", "layer_norm_epsilon": "1e-5"}, 1, "epsilon must be a number"),
+        ({"model_type": "gpt_neo", "attention_dropout": None}, 1, "attention dropout must be"),
         ({"model_type": "gptj"}, 0, "from 1 to 16"),
         ({"model_type": "gptj", "activation_function": "mish"}, 1, "'mish' is not implemented"),
         ({"model_type": "gptj", "n_head": 15}, 1, "15 heads do not divide"),

@@ -94,7 +94,7 @@ def test_attention(family, tp, device):
     attention = model.transformer.h[0].attn
     x, call = call_in_place(model, attention)
     layer = GPTJSelfAttentionTP(config_for(model, tp, device))
-    compare(layer, device, attention, call, x, positions=POSITIONS)
+    compare(layer, device, attention, call, x, positions=POSITIONS, window=64)
 
 
 @each_family
@@ -257,3 +257,36 @@ def test_a_block_reduces_once_for_each_split_region(family, pairs):
         "replicated_all_reduce_identical_inputs",
         "replicated_all_reduce_identical_grad_inputs",
     ]
+
+
+def variables_of(layer, x, prefix=None):
+    with popxl.Ir(layer.group.size).main_graph:
+        factories, _ = layer.create_graph(popxl.constant(x))
+        factories.init(prefix)  # so that the names of the second set clash
+        return factories.init(prefix)
+
+
+@pytest.mark.parametrize("prefix", [None, "mlp"])
+def test_to_hf_takes_the_result_of_a_mapping(prefix):
+    model = tiny_models.build("gptj")
+    config, mlp = GPTJConfig.from_hf(model.config, 2), model.transformer.h[0].mlp
+    variables = variables_of(GPTJFeedForwardTP(config), np.zeros((4, 32)), prefix)
+    state = GPTJFeedForwardTP.to_hf(config, GPTJFeedForwardTP.hf_mapping(config, variables, mlp))
+    torch.testing.assert_close(state, dict(mlp.state_dict()), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [({"vocab_size": 258}, r"wte\.weight does not fit"), ({"n_layer": 3}, r"h\.2\.ln_1\.weight")],
+)
+def test_a_module_of_another_config_is_refused_even_if_padding_would_hide_it(options, message):
+    config = GPTJConfig.from_hf(tiny_models.build("gptj").config, 4)
+    variables = variables_of(GPTJLMHeadModelTP(config), IDS)
+    with pytest.raises(ValueError, match=message):
+        GPTJLMHeadModelTP.hf_mapping(config, variables, tiny_models.build("gptj", **options))
+
+
+def test_a_block_alone_warns_when_it_has_to_assume_its_window():
+    config = GPTJConfig.from_hf(tiny_models.build("gpt_neo").config)
+    with pytest.warns(UserWarning, match="first block's"):
+        variables_of(GPTJDecoderBlockTP(config), np.zeros((9, 32)))

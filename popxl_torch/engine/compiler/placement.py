@@ -14,7 +14,7 @@ from ..ops import control
 from ..state import Buffer
 from .program import Block, Register, Step
 
-_TRANSFER = Op("transfer", lambda t, device: t.to(device, copy=True))
+_TRANSFER = Op("transfer", lambda t, device: t.to(device, non_blocking=True, copy=True))
 _MOST_INTEGERS, _MOST_FLOATS = 1 << 16, 1 << 8
 
 _Placed = Union[Register, Buffer]

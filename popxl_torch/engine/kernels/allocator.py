@@ -1,11 +1,12 @@
 """Tuning of how the host's memory is allocated."""
 
 import ctypes
+import functools
 import math
 import mmap
 import platform
 from contextlib import suppress
-from typing import Tuple
+from typing import Any, Tuple
 
 import torch
 
@@ -19,10 +20,20 @@ def keep_freed_memory() -> None:
 
     This holds for the whole process.
     """
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
-        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+    if _glibc():
+        _glibc().mallopt(_M_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
+        _glibc().mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+def release_freed_memory() -> None:
+    """Return the holes in glibc's heap, which loading leaves between the weights."""
+    if _glibc():
+        _glibc().malloc_trim(0)
+
+
+@functools.lru_cache(maxsize=None)
+def _glibc() -> Any:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def zeros_in_huge_pages(shape: Tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

@@ -7,12 +7,12 @@ import math
 import os
 import shutil
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
 
-from podtune.checkpoints.manifest import State, read_manifest, verify
+from podtune.checkpoints.manifest import State, digest, read_manifest, verify
 from podtune.errors import InputError, RunError
 from podtune.finetuning.output import RunFolder
 from podtune.settings import FinetuneSettings, resolve
@@ -51,7 +51,7 @@ def run(seed=1, files=("weights",), stop_before=None, **changes):
             folder.record({"step": step, "loss": seed})
             if step == stop_before:
                 raise KeyboardInterrupt
-            with folder.adding_checkpoint(State({"seed": seed}, {}, settings.steps, step)) as new:
+            with folder.adding_checkpoint(State(asdict(settings), {}, settings.steps, step)) as new:
                 fill(new, ["weights"], f"{seed} {step}")
         if not folder.has_model:
             with folder.adding_model() as new:
@@ -175,6 +175,16 @@ def test_a_checkpoint_alone_can_be_carried_to_a_new_folder():
     assert Path("moved/metrics.jsonl").read_text() == (RUN / "metrics.jsonl").read_text()
 
 
+@pytest.mark.parametrize("name", ["settings.yaml", "metrics.jsonl"])
+def test_a_carried_checkpoint_does_not_make_the_users_files_ours(name):
+    run()
+    shutil.copytree(RUN / "checkpoints/step-2", "mine/checkpoints/step-2")
+    Path("mine", name).write_text("my notes")
+    with pytest.raises(InputError, match="holds other files"):
+        run(output="mine", resume=True)
+    assert Path("mine", name).read_text() == "my notes"
+
+
 def test_a_resume_never_starts_afresh_over_a_model():
     run()
     shutil.rmtree(RUN / "checkpoints")
@@ -201,6 +211,7 @@ def edit(old, new):
         ("metrics.jsonl", edit("1", "2"), "metrics.jsonl does not match its checksum"),
         ("checkpoint.json", cut, "checkpoint.json is truncated"),
         ("checkpoint.json", os.remove, "checkpoint.json is missing"),
+        ("checkpoint.json", edit('_version": 1', '_version": 3'), "checkpoint.json does not match"),
         ("checkpoint.json", edit('"streak": 0', '"streak": 1'), "checkpoint.json does not match"),
     ],
 )
@@ -233,8 +244,10 @@ def test_a_run_whose_only_checkpoint_is_damaged_starts_afresh():
 
 def test_a_newer_format_is_refused_and_left_alone():
     run()
-    newer = edit('"format_version": 1', '"format_version": 2')
-    newer(RUN / "checkpoints/step-3/checkpoint.json")
+    path = RUN / "checkpoints/step-3/checkpoint.json"
+    newer = {**json.loads(path.read_text()), "format_version": 2}
+    del newer["sha256"]
+    path.write_text(json.dumps({**newer, "sha256": digest(newer)}))
     before = snapshot()
     with pytest.raises(InputError, match=r"step-3 has format version 2.*Upgrade podtune"):
         run(resume=True)

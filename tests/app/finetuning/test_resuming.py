@@ -478,3 +478,17 @@ def test_format_version_1_resumes_as_pytorch_would():
     assert run.loss == pytest.approx(loss.item(), abs=1e-5)
     resumed = transformers.AutoModelForCausalLM.from_pretrained(run.model)
     torch.testing.assert_close(resumed.state_dict(), model.state_dict(), rtol=0, atol=1e-5)
+
+
+def test_a_resume_that_saves_nothing_removes_nothing(job):
+    podtune.finetune(**{**job, "steps": 4}, save_every=1, keep_checkpoints=4)
+    podtune.finetune(**{**job, "steps": 4}, resume=True)
+    assert len(os.listdir("run/checkpoints")) == 4
+
+
+def test_a_run_outlives_the_checkpoint_that_was_given_as_its_model(job):
+    podtune.finetune(**{**job, "steps": 1})
+    again = {**job, "model": "run/checkpoints/step-1", "resume": True, "keep_checkpoints": 1}
+    podtune.finetune(**{**again, "steps": 2})
+    assert os.listdir("run/checkpoints") == ["step-2"]
+    assert podtune.finetune(**{**again, "steps": 3}).steps == 3

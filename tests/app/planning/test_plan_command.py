@@ -112,3 +112,8 @@ def test_bad_input(flags, message, tmp_path, capsys):
     (tmp_path / "list.json").write_text("[]")
     assert main(["plan", *flags.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_another_model_does_not_take_a_presets_shape():
+    assert resolve(PlanSettings, "pod16").shape
+    assert resolve(PlanSettings, "pod16", model="other").shape is None

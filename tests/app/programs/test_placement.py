@@ -87,7 +87,7 @@ class Accelerator(TorchDispatchMode):
     "family, precision, offload, dp",
     [("gptj", "bfloat16", "none", 1), ("gpt_neo", "float32", "host", 2)],
 )
-def test_no_step_mixes_devices_or_waits_for_one(family, precision, offload, dp):
+def test_no_step_mixes_devices_or_reads_back_more_than_its_results(family, precision, offload, dp):
     model, device = tiny_models.build(family), Device("meta", precision, offload)
     config = device.model_config(model.config.to_dict(), 2, dp=dp)
     training, generation = (

@@ -13,6 +13,7 @@ from test_placement import assert_generates_like_transformers
 
 from podtune.device import Device
 from popxl_torch import fast
+from popxl_torch.engine import memory
 
 pytestmark = pytest.mark.slow
 
@@ -78,7 +79,9 @@ def worker(rank, count, store):
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=count)
     check_collectives(rank, count)
     if count == 2:
-        check_programs([("cpu", 2, 1), ("cpu", 1, 2), ("cpu", 2, 2), ("ipu_model", 2, 2)])
+        memory._SMALLEST_FILE = 256
+        offloaded = Device("cpu", "float32", "disk", str(store.parent))
+        check_programs([("cpu", 2, 1), ("cpu", 1, 2), (offloaded, 2, 2), ("ipu_model", 2, 2)])
         for dp in (1, 2):
             assert_generates_like_transformers(
                 tiny_models.build("gptj"), Device("cpu", "float32"), dp
