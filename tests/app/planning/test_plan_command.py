@@ -88,8 +88,8 @@ def test_a_config_is_all_that_a_folder_needs(plan, gptj_shape, tmp_path):
     (tmp_path / "model").mkdir()
     shutil.copy(gptj_shape, tmp_path / "model" / "config.json")
     found = plan("--model", "model", "--offload", "disk", "--scratch_dir", "scratch", "--json")
-    # Two checkpoints stay while a third is written, each with float32 weights and moments.
-    assert found["needs"]["disk"]["parts"]["checkpoints and model"] == 3 * 12 * 6_050_882_784
+    # Two checkpoints and a third being written take 12 bytes a parameter each, and the model 4.
+    assert found["needs"]["disk"]["parts"]["checkpoints and model"] == 40 * 6_050_882_784
     assert found["needs"]["disk"]["parts"]["offloaded files"] > 16 * 6_050_882_784
     assert found["needs"]["host"]["bytes"] < 6 * GIB
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
