@@ -12,6 +12,7 @@ import popart
 import popdist
 import popxl
 import torch
+from popxl.tensor import Variable
 from popxl.utils import to_numpy
 from popxl_addons import set_available_memory_proportion_by_ipu
 from popxl_addons.patterns import apply_pre_alias_patterns
@@ -99,7 +100,7 @@ class Device:
         return _fast().Device(place, offload=self.offload, scratch_dir=folder)
 
     def write(
-        self, session: popxl.Session, readers: Iterable[Tuple[popxl.Variable, ShardReader]]
+        self, session: popxl.Session, readers: Iterable[Tuple[Variable, ShardReader]]
     ) -> None:
         """Fast mode moves one shard at a time. The SDK takes whole arrays, and all at once."""
         if not self.is_ipu:
@@ -113,7 +114,7 @@ class Device:
             arrays[variable] = shards.reshape(variable.shape_on_host)
         session.write_variables_data(arrays)
 
-    def read(self, session: popxl.Session, variable: popxl.Variable) -> List[torch.Tensor]:
+    def read(self, session: popxl.Session, variable: Variable) -> List[torch.Tensor]:
         """Each group's data, which may change with the next run."""
         if not self.is_ipu:
             return _fast().read_variable(session, variable)

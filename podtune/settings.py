@@ -235,6 +235,8 @@ def resolve(settings_class: Type[S], config: Optional[str] = None, **keywords: A
     for pair in _RIVALS:
         if any(keywords.get(name) is not None for name in pair):
             saved = {name: value for name, value in saved.items() if name not in pair}
+    if keywords.get("job", saved.get("job")) == "generate":
+        saved.setdefault("batch_size", GenerateSettings.batch_size)
     return settings_class(**{**{name: saved[name] for name in known if name in saved}, **keywords})
 
 

@@ -7,6 +7,8 @@ import numpy as np
 import popdist
 import popxl
 import torch
+from popxl.streams import HostToDeviceStream
+from popxl.tensor import Variable
 
 from modelling import GPTJLMHeadModelTP, ModelConfig
 from podtune.device import Device, ShardReader
@@ -42,11 +44,11 @@ class Program:
         self._session.__exit__(*exception)
 
     def _write(
-        self, read: Callable[[str], torch.Tensor], copies: Mapping[str, Sequence[popxl.Variable]]
+        self, read: Callable[[str], torch.Tensor], copies: Mapping[str, Sequence[Variable]]
     ) -> None:
         """Fill the variables that `copies` lists for each parameter, from a checkpoint."""
 
-        def readers() -> Iterator[Tuple[popxl.Variable, ShardReader]]:
+        def readers() -> Iterator[Tuple[Variable, ShardReader]]:
             for name, parameter in self._parameters.items():
                 stored = self.config.family.stored(name)
                 whole = stored.assemble([read(piece) for piece in stored.names])
@@ -55,7 +57,7 @@ class Program:
 
         self._device.write(self._session, readers())
 
-    def _run(self, inputs: Mapping[popxl.HostToDeviceStream, Any]) -> Dict[Any, np.ndarray]:
+    def _run(self, inputs: Mapping[HostToDeviceStream, Any]) -> Dict[Any, np.ndarray]:
         """Each input broadcasts to (transfers, dp, ...). Outputs are equal on every replica."""
         ir = self._session.ir
         counts = (ir.num_host_transfers, ir.instance_replication_factor)

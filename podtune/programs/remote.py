@@ -8,6 +8,7 @@ import numpy as np
 import popxl
 import popxl_addons as addons
 from popxl import ops
+from popxl.tensor import Variable
 from popxl_addons import NamedTensors, NamedVariableFactories
 from popxl_addons.remote import NamedRemoteBuffers, load_remote, store_remote
 from popxl_addons.rts import gather_replica_sharded_tensor, reduce_replica_sharded_tensor
@@ -37,7 +38,7 @@ class RemoteTensors:
         # These three are keyed by the parameter's name in the whole model.
         self._buffers: Dict[str, popxl.RemoteBuffer] = {}
         self._holders: Dict[str, popxl.ReplicaGrouping] = {}
-        self.variables: Dict[str, popxl.Variable] = {}
+        self.variables: Dict[str, Variable] = {}
 
     def add(self, stage: Stage, factories: NamedVariableFactories) -> None:
         zeros = {name: self._zeros_like(factory) for name, factory in factories.to_dict().items()}

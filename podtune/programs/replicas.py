@@ -2,6 +2,7 @@
 
 import popxl
 from popxl import Tensor, ops
+from popxl.streams import HostToDeviceStream
 
 from modelling import ModelConfig
 from modelling.parallel.group import Group
@@ -26,7 +27,7 @@ class Replicas:
         """Groups of the replicas that hold the same shard, and are given different data."""
         return self.shards.transpose()
 
-    def receive(self, stream: popxl.HostToDeviceStream) -> Tensor:
+    def receive(self, stream: HostToDeviceStream) -> Tensor:
         return self.agreed(ops.host_load(stream))
 
     def agreed(self, t: Tensor) -> Tensor:

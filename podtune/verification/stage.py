@@ -10,6 +10,8 @@ import popxl
 import popxl_addons as addons
 import torch
 from popxl import Tensor, TensorSpec, ops
+from popxl.streams import DeviceToHostStream, HostToDeviceStream
+from popxl.tensor import Variable
 
 from modelling import ModelConfig
 from modelling.families.family import Stored
@@ -38,8 +40,8 @@ class StageProgram:
         self._stage = replace(stage, tied={})  # Here it has a copy of what it would borrow.
         self._stage.layer.skip_initialisation()
         self._replicas, self._repeat, self._scale = Replicas(config), 0, 1.0
-        self._inputs: Dict[str, popxl.HostToDeviceStream] = {}
-        self._outputs: Dict[str, popxl.DeviceToHostStream] = {}
+        self._inputs: Dict[str, HostToDeviceStream] = {}
+        self._outputs: Dict[str, DeviceToHostStream] = {}
         ir = device.new_ir(self._replicas.count)
         with ir.main_graph, popxl.in_sequence():
             self._build(self._receive("x", x), sample)
@@ -53,7 +55,7 @@ class StageProgram:
         self._session.__exit__(*exception)
 
     def load(self, repeat: int, read: Reader) -> None:
-        def readers() -> Iterator[Tuple[popxl.Variable, ShardReader]]:
+        def readers() -> Iterator[Tuple[Variable, ShardReader]]:
             for name, parameter in self._stage.parameters().items():
                 stored = self._stored(name)
                 whole = stored.assemble([read(piece) for piece in stored.names])
@@ -135,7 +137,7 @@ class StageProgram:
         ops.host_store(self._outputs[name], ops.cast(t, popxl.float32))
 
 
-def _kept(t: Tensor) -> popxl.Variable:
+def _kept(t: Tensor) -> Variable:
     """Each replica's own value, in a variable: on an IPU it might be too large for a stream."""
     apart = popxl.gir().replica_grouping(group_size=1)
     shape = (apart.num_groups,) * (apart.num_groups > 1) + t.shape

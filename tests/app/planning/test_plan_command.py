@@ -117,3 +117,7 @@ def test_bad_input(flags, message, tmp_path, capsys):
 def test_another_model_does_not_take_a_presets_shape():
     assert resolve(PlanSettings, "pod16").shape
     assert resolve(PlanSettings, "pod16", model="other").shape is None
+
+
+def test_a_plan_for_generation_has_its_default_batch():
+    assert resolve(PlanSettings, model="m", job="generate").batch_size == 8
