@@ -7,7 +7,7 @@ import math
 import os
 import shutil
 import sys
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -47,11 +47,12 @@ def run(seed=1, files=("weights",), stop_before=None, **changes):
             raise InputError("a different run")
         start = earlier.step if earlier else 0
         folder.begin(settings)
+        kept = {"seed": seed, "keep_checkpoints": settings.keep_checkpoints}
         for step in range(start + 1, settings.steps + 1):
             folder.record({"step": step, "loss": seed})
             if step == stop_before:
                 raise KeyboardInterrupt
-            with folder.adding_checkpoint(State(asdict(settings), {}, settings.steps, step)) as new:
+            with folder.adding_checkpoint(State(kept, {}, settings.steps, step)) as new:
                 fill(new, ["weights"], f"{seed} {step}")
         if not folder.has_model:
             with folder.adding_model() as new:
