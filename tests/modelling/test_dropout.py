@@ -34,6 +34,7 @@ def test_each_branch_of_a_parallel_block_has_its_own_mask_which_covers_its_bias(
     np.testing.assert_allclose(np.bincount(errors.argmin(axis=0).ravel()) / X.size, 0.25, atol=0.04)
 
 
+@pytest.mark.filterwarnings("ignore:This model.s blocks differ")  # the first block is meant
 def test_shards_drop_different_attention_weights(device):
     model = tiny_models.build("gpt_neo", attention_dropout=0.5)
     attention = model.transformer.h[0].attn.attention

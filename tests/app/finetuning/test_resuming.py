@@ -448,7 +448,7 @@ def test_a_disk_that_fills_during_a_save_leaves_the_last_checkpoint_whole(
         message = capsys.readouterr().err.split("Error: ", 1)[1]
         assert message.startswith("Could not save step 6") and reasons[0] in message
         assert "step-5 is whole" in message and "--resume true" in message
-        assert checkpoints("disk/run") == ["step-5"]
+        assert checkpoints("disk/run") == ["step-3", "step-5"]  # None goes before a newer is whole.
         assert snapshot("disk/run/checkpoints/step-5") == before
     assert main(command) == 0
     assert_identical(unbroken, "disk/run")
