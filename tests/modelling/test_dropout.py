@@ -3,6 +3,7 @@
 import functools
 
 import numpy as np
+import pytest
 import tiny_models
 import torch
 from harness import run_layer
