@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from podtune.device import Device
 from podtune.programs.generation import GenerationProgram
 from popxl_torch.engine import memory
+from popxl_torch.engine.kernels import matmul
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 aten = torch.ops.aten
@@ -130,3 +131,16 @@ def test_a_gpu_repeats_its_dropout_in_half_precision(precision):
 def test_half_precision_generation_stays_near_float32(family, precision):
     device = Device("cpu", precision)
     assert_generates_like_transformers(tiny_models.build(family), device, tolerance=0.1)
+
+
+@pytest.mark.parametrize("precision, tolerance", [("float32", 1e-4), ("bfloat16", 0.02)])
+def test_the_routes_of_a_processor_with_avx512_and_bfloat16(precision, tolerance, monkeypatch):
+    monkeypatch.setattr(matmul, "has_native_bfloat16", lambda: True)
+    monkeypatch.setattr(matmul, "prefers_onednn", lambda: matmul.has_onednn(torch.float32))
+    for family in tiny_models.FAMILIES:
+        model = tiny_models.build(family)
+        results, _ = train(model, precision=precision)
+        np.testing.assert_allclose(
+            results[:, 0], reference_steps(model, 3)[0][:, 0], rtol=tolerance
+        )
+        assert_generates_like_transformers(model, Device("cpu", precision), tolerance=5 * tolerance)
