@@ -63,7 +63,7 @@ def _default_batch(precision: str) -> Any:
     from popxl_torch.engine.kernels.matmul import has_native_bfloat16
 
     # Without bfloat16 instructions, Transformers needs minutes for one step of the full size.
-    return (1, 16) if precision == "bfloat16" and not has_native_bfloat16() else (4, 256)
+    return (1, 128) if precision == "bfloat16" and not has_native_bfloat16() else (4, 256)
 
 
 def _agreement(own: Any, peer: Any) -> str:
