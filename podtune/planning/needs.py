@@ -7,7 +7,7 @@ from .machine import Room
 from .memory import Holders, footprint
 
 #: Python, PyTorch, Transformers, a tokenizer, and freed memory that the allocator keeps.
-_LIBRARIES = 600 * 2**20
+_LIBRARIES = 350 * 2**20
 _CUDA_ON_HOST, _CUDA_ON_GPU = 2**30, 2**30
 _EXPORT_SHARD = 2**30
 _USABLE = 0.9  # of memory, since a need is only an estimate
