@@ -70,6 +70,10 @@ class _Tape:
         outputs = self._graph.add_node(op, [self._local(v) for v in operands], **attrs).outputs
         return outputs[0] if len(outputs) == 1 else outputs
 
+    def needs(self, value: Value) -> bool:
+        """Whether a gradient of this forward value is wanted. A rule may skip the others."""
+        return value in self._active
+
     def zeros(self, spec: Spec) -> Value:
         zero = torch.zeros((), dtype=spec.dtype.storage)
         return self(BROADCAST, Value(self._graph, Spec((), spec.dtype), data=zero), spec=spec)
