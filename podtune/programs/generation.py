@@ -1,6 +1,7 @@
 """The generation program: prompts in chunks, then a token at a time, over a key-value cache."""
 
 import functools
+import itertools
 from dataclasses import replace
 from typing import Callable, Dict, List, Mapping, Sequence, Tuple
 
@@ -14,6 +15,7 @@ from modelling.stages import Stage, StageGraph, stages_of
 from podtune.device import Device
 
 from .control import for_each, switch
+from .forking import Forking
 from .program import Program
 from .remote import RemoteTensors
 from .replicas import Replicas
@@ -47,7 +49,8 @@ class _Graphs:
             for batch in {batch for batch, _ in extents}
         }
         branches = [functools.partial(self._branch, e, traced[e]) for e in extents]
-        switch(self._replicas.receive(self.mode), branches)
+        self.forking = Forking(self._cache, config, first_mode=len(branches))
+        switch(self._replicas.receive(self.mode), [*branches, *self.forking.branches])
 
     def _trace(self, extent: _Extent) -> List[StageGraph]:
         places = TensorSpec(extent, popxl.int32)
@@ -95,7 +98,9 @@ class GenerationProgram(Program):
         own_slots = -(-slots // replicas.dp)
         self._batches = [batch for batch in _DECODE_BATCHES if batch < own_slots] + [own_slots]
         self._extents = [(batch, 1) for batch in self._batches] + [(1, n) for n in _PREFILL_CHUNKS]
-        self._lengths = [0] * slots
+        # A number for each filled place of each slot. Equal numbers mean equal keys and values.
+        self._places: List[List[int]] = [[] for _ in range(slots)]
+        self._numbers = itertools.count()
         ir = device.new_ir(replicas.count)
         with ir.main_graph, popxl.in_sequence():
             self._graphs = _Graphs(config, own_slots, self._extents)
@@ -113,9 +118,9 @@ class GenerationProgram(Program):
         """Start a slot afresh with a prompt. Returns the logits of the token after it."""
         if not len(token_ids):
             raise ValueError("A prompt needs at least one token.")
-        self._lengths[slot] = 0
-        while self._lengths[slot] < len(token_ids):
-            rest = token_ids[self._lengths[slot] :]
+        self._places[slot] = []
+        while len(self._places[slot]) < len(token_ids):
+            rest = token_ids[len(self._places[slot]) :]
             # The largest chunk of which at most a third is padding.
             size = max(
                 n for n in _PREFILL_CHUNKS if n <= 1.5 * len(rest) or n == _PREFILL_CHUNKS[0]
@@ -129,6 +134,17 @@ class GenerationProgram(Program):
         batch = next(batch for batch in self._batches if batch >= busiest)
         return self._extend((batch, 1), {slot: [token] for slot, token in tokens.items()})
 
+    def fork(self, parents: Mapping[int, int]) -> None:
+        """Make each slot go on from where its parent stands. Only what they differ in is copied.
+
+        A parent lies on the same copy of the model as its children, and is not itself replaced.
+        """
+        graphs = self._graphs
+        for mode, stream, rows in graphs.forking.runs(parents, self._places):
+            self._run({graphs.mode: mode, stream: rows})
+        for slot, parent in parents.items():
+            self._places[slot] = list(self._places[parent])
+
     def _extend(
         self, extent: _Extent, additions: Mapping[int, Sequence[int]]
     ) -> Dict[int, np.ndarray]:
@@ -137,13 +153,15 @@ class GenerationProgram(Program):
         feed[:, 1] = -1
         taken, places = [0] * dp, {}
         for slot, added in additions.items():
-            start, end = self._lengths[slot], self._lengths[slot] + len(added)
+            start = len(self._places[slot])
+            end = start + len(added)
             if end > self.config.max_positions:
                 raise ValueError(f"The model has {self.config.max_positions} positions, not {end}.")
             own_slot, copy = divmod(slot, dp)
             tokens, positions, slots = feed[copy, :, taken[copy]]
             tokens[: len(added)], positions[: len(added)] = added, range(start, end)
-            slots[:], self._lengths[slot] = own_slot, end
+            slots[:] = own_slot
+            self._places[slot] += itertools.islice(self._numbers, len(added))
             places[slot] = copy * extent[0] + taken[copy]
             taken[copy] += 1
         outputs = self._run({graphs.mode: self._extents.index(extent), graphs.feeds[extent]: feed})
