@@ -15,8 +15,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Callable, Dict, Iterator, List, NamedTuple, NoReturn, Optional, Sequence
 
-import jsonargparse
-
 from podtune import __version__, launch, worker
 from podtune.cluster import naming_lost_processes
 from podtune.console import printable, report_error, stderr
@@ -186,7 +184,7 @@ def _dispatch(argv: List[str]) -> None:
         if "--help" in arguments:
             print(parser.format_help(), end="")
         else:
-            flags = vars(parser.parse_args(arguments, defaults=False))
+            flags = vars(parser.parse_args(arguments))
             # Before Python 3.13, argparse turns the value "--" into an empty list.
             command.run({name: "--" if value == [] else value for name, value in flags.items()})
 
@@ -202,8 +200,8 @@ def _overview() -> str:
     return "\n".join(lines)
 
 
-class _Parser(jsonargparse.ArgumentParser):
-    def error(self, message: str, ex: Optional[Exception] = None) -> NoReturn:
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
         raise InputError(" ".join(message.split()))
 
 
@@ -213,6 +211,7 @@ def _parser(name: str, command: _Command) -> _Parser:
         usage=f"podtune {name} [FLAGS]",
         description=command.summary,
         epilog=f"Example:\n  podtune {name} {command.example}",
+        argument_default=argparse.SUPPRESS,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument(
@@ -224,9 +223,10 @@ def _parser(name: str, command: _Command) -> _Parser:
         title, kind, text = (setting.metadata[key] for key in ("group", "kind", "help"))
         if title not in groups:
             groups[title] = parser.add_argument_group(title)
-        if setting.default is not None and setting.default is not False:
+        if setting.default not in (None, ()) and setting.default is not False:
             text += f" Default: {str(setting.default).lower()}."
         switch = {"nargs": "?", "const": "true"} if kind.type is bool else {}
+        switch = {"action": "append"} if kind.many else switch
         groups[title].add_argument(f"--{setting.name}", metavar=kind.metavar, help=text, **switch)
     return parser
 
@@ -239,7 +239,12 @@ def _join_values(words: List[str], command: _Command) -> List[str]:
         name, equals, value = word.partition("=")
         flag = "--help" if word == "-h" else name[:2] + name[2:].replace("-", "_")
         last = arguments[-1] if arguments else ""
-        is_text = last == "--prompt" or not word.startswith("--")
+        is_text = last in (
+            "--prompt",
+            "--stop",
+            "--prompt_format",
+            "--completion_format",
+        ) or not word.startswith("--")
         if flag in known:
             arguments.append(flag + equals + value)
         elif last in known and last != "--help" and is_text:

@@ -15,7 +15,7 @@ from podtune.settings import FinetuneSettings
 
 # Any setting that is not listed here must stay as it was, so a new one is safe by default.
 _LOCAL = ("data", "output", "scratch_dir", "instances", "resume", "overwrite")
-_NAMES = ("model", "revision", "tokenizer")  # Their content counts instead.
+_NAMES = ("model", "revision", "tokenizer", "base_model")  # Their content counts instead.
 _FREE = (
     *("tp", "dp", "device", "precision", "offload", "recompute", "attention_serialisation"),
     *("micro_batch_size", "micro_batches_per_pass", "steps", "epochs"),
@@ -52,7 +52,7 @@ def starting_state(plan: Plan, earlier: Optional[State]) -> State:
     settings = {name: value for name, value in asdict(plan.settings).items() if name not in _LOCAL}
     if earlier is None:
         return State(settings, fingerprints, plan.steps)
-    settings.update({name: earlier.settings[name] for name in _NAMES})  # Where the run began.
+    settings.update({name: earlier.settings.get(name) for name in _NAMES})  # Where the run began.
     fingerprints["weights"] = earlier.fingerprints["weights"]
     counters = dict(earlier.counters)
     if earlier.settings["precision"] != plan.device.precision:
@@ -94,7 +94,7 @@ def _changed_settings(now: State, before: State) -> Iterator[str]:
         name = setting.name
         if name not in _LOCAL + _NAMES + _FREE:
             old, new = before.settings.get(name, setting.default), now.settings[name]
-            if old != new:
+            if digest(old) != digest(new):  # JSON has no tuples.
                 yield f"--{name} was {_spelt(old)} and is now {_spelt(new)}"
 
 

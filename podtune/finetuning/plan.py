@@ -45,6 +45,7 @@ class Plan:
             precision=self.device.precision,
             offload=self.choices.offload,
             sequence_length=self.sequence_length,
+            learning_rate=self.given.peak_learning_rate,
             micro_batch_size=self.choices.micro_batch_size,
             micro_batches_per_pass=self.choices.micro_batches_per_pass,
             recompute=self.choices.recompute,
@@ -56,7 +57,7 @@ class Plan:
         return learning_rate(
             self.given.schedule,
             step,
-            peak=self.given.learning_rate,
+            peak=self.given.peak_learning_rate,
             warmup_steps=self.given.warmup_steps,
             steps=steps or self.steps,
         )
