@@ -1,0 +1,33 @@
+"""The settings of every command."""
+
+from .declared import (
+    DEFAULT_NEW_TOKENS,
+    ConvertSettings,
+    DataSettings,
+    DecodingSettings,
+    EvaluateSettings,
+    FinetuneSettings,
+    GenerateSettings,
+    ModelSettings,
+    PlanSettings,
+    SourceSettings,
+    VerifySettings,
+)
+from .resolving import PathLike, resolve, suggest
+
+__all__ = [
+    "DEFAULT_NEW_TOKENS",
+    "ConvertSettings",
+    "DataSettings",
+    "DecodingSettings",
+    "EvaluateSettings",
+    "FinetuneSettings",
+    "GenerateSettings",
+    "ModelSettings",
+    "PathLike",
+    "PlanSettings",
+    "SourceSettings",
+    "VerifySettings",
+    "resolve",
+    "suggest",
+]

@@ -1,0 +1,78 @@
+"""The kinds of value that settings take, and how text becomes one."""
+
+import math
+import numbers
+import os
+from contextlib import suppress
+from dataclasses import Field
+from typing import Any, Callable, NamedTuple
+
+from podtune.errors import InputError
+
+
+class Kind(NamedTuple):
+    """The values that a setting takes."""
+
+    type: type
+    description: str
+    metavar: str
+    allows: Callable[[Any], bool] = lambda value: True
+    many: bool = False  # The flag may be repeated, and its values make a tuple.
+
+
+def one_of(*names: str) -> Kind:
+    return Kind(str, f"one of {', '.join(names)}", f"{{{','.join(names)}}}", names.__contains__)
+
+
+TEXT = Kind(str, "text", "TEXT")
+NAME = Kind(str, "a name", "NAME", lambda text: text != "" and "\0" not in text)
+PATH = NAME._replace(description="a path", metavar="PATH")
+BOOLEAN = Kind(bool, "true or false", "true|false")
+COUNT = Kind(int, "a whole number of 0 or more", "N", lambda n: n >= 0)
+SIZE = Kind(int, "a whole number of 1 or more", "N", lambda n: n >= 1)
+LENGTH = Kind(int, "a whole number of 2 or more", "N", lambda n: n >= 2)
+SEED = Kind(int, f"a whole number from 0 to {2**32 - 1}", "N", lambda n: 0 <= n < 2**32)
+AMOUNT = Kind(float, "a number of 0 or more", "X", lambda x: 0 <= x < math.inf)
+POSITIVE = Kind(float, "a number above 0", "X", lambda x: 0 < x < math.inf)
+BELOW_ONE = Kind(float, "a number of 0 or more and below 1", "X", lambda x: 0 <= x < 1)
+UP_TO_ONE = Kind(float, "a number above 0 and at most 1", "X", lambda x: 0 < x <= 1)
+EPSILON = Kind(float, "a number of 1e-30 or more", "X", lambda x: 1e-30 <= x < math.inf)
+FRACTION = Kind(float, "a number above 0 and below 1", "X", lambda x: 0 < x < 1)
+NUMBER = Kind(float, "a number", "X", math.isfinite)
+FORMAT = TEXT._replace(metavar="FORMAT")
+STOPS = Kind(str, "text that is not empty", "TEXT", bool, many=True)
+NAMES = Kind(str, "names with commas between them", "NAME,...", bool, many=True)
+CELLS = Kind(str, "COLUMN=VALUE", "COLUMN=VALUE", lambda text: text.find("=") > 0, many=True)
+_LARGEST_SIZE = 2**31 - 1
+
+
+def convert(setting: "Field[Any]", given: Any) -> Any:
+    kind: Kind = setting.metadata["kind"]
+    if not kind.many:
+        return _convert_one(setting, given)
+    items = given if isinstance(given, (list, tuple)) else () if given is None else [given]
+    values = [_convert_one(setting, item) for item in items]
+    if kind is NAMES:
+        values = [name for value in values for name in value.replace(",", " ").split()]
+    return tuple(values)
+
+
+def _convert_one(setting: "Field[Any]", given: Any) -> Any:
+    """Check a value. Text becomes a number or a boolean only where the setting asks for one."""
+    kind: Kind = setting.metadata["kind"]
+    value: Any = os.fspath(given) if isinstance(given, os.PathLike) else given
+    if kind.type is bool and isinstance(value, str):
+        value = {"true": True, "false": False}.get(value.lower())
+    elif kind.type in (int, float) and not isinstance(value, bool):
+        with suppress(ValueError, OverflowError):
+            if isinstance(value, (str, numbers.Integral if kind.type is int else numbers.Real)):
+                value = kind.type(given)
+    elif kind in (NAME, PATH) and isinstance(value, str) and kind.allows(value):
+        value = os.path.expanduser(value)
+    if kind in (COUNT, SIZE, LENGTH) and isinstance(value, int) and value > _LARGEST_SIZE:
+        raise InputError(f"--{setting.name} must be at most {_LARGEST_SIZE:,}.")
+    if isinstance(value, bool) is not (kind.type is bool) or not (
+        isinstance(value, kind.type) and kind.allows(value)
+    ):
+        raise InputError(f"--{setting.name} must be {kind.description}, not {given!r}.")
+    return value

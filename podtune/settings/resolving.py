@@ -1,0 +1,108 @@
+"""Settings from a preset or a YAML file, and from the flags that override it."""
+
+import difflib
+import os
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, Dict, Iterable, List, Optional, Tuple, Type, TypeVar, Union
+
+import yaml
+
+from podtune.errors import InputError
+
+from .declared import LORA_OPTIONS, RIVALS, GenerateSettings, PlanSettings, Settings
+from .kinds import convert
+
+PathLike = Union[str, "os.PathLike[str]"]
+S = TypeVar("S", bound=Settings)
+_IN_FILES = {each.name: each for each in fields(PlanSettings) + fields(GenerateSettings)}
+_LISTS = {name for name, setting in _IN_FILES.items() if setting.metadata["kind"].many}
+
+
+def resolve(settings_class: Type[S], config: Optional[PathLike] = None, **keywords: Any) -> S:
+    """The settings of a preset or YAML file, overridden by keywords."""
+    known = [setting.name for setting in fields(settings_class)]
+    for name in keywords:
+        if name not in known:
+            raise InputError(f"There is no setting {name}. {suggest(name, known)}")
+    saved = {} if config is None else _read_config(os.fspath(config))
+    if keywords.get("model") not in (None, saved.get("model")):
+        saved.pop("shape", None)  # It was that of the other model.
+    for pair in RIVALS:
+        if any(keywords.get(name) is not None for name in pair):
+            saved = {name: value for name, value in saved.items() if name not in pair}
+    if keywords.get("lora_rank") in (0, "0"):
+        saved = {name: value for name, value in saved.items() if name not in LORA_OPTIONS}
+    if keywords.get("job", saved.get("job")) == "generate":
+        saved.setdefault("batch_size", GenerateSettings.batch_size)
+    return settings_class(**{**{name: saved[name] for name in known if name in saved}, **keywords})
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that points from an unknown name to the nearest known one."""
+    known = list(known)
+    word = name.lstrip("-").lower()
+    initials = {"".join(part[0] for part in each.lstrip("-").split("_")): each for each in known}
+    nearest = difflib.get_close_matches(name.lower(), known, 1, cutoff=0.65)
+    nearest += [each for each in known if len(word) > 2 and word in each]
+    nearest += [initials[word]] if word in initials else []
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from {', '.join(known)}."
+
+
+def _read_config(config: str) -> Dict[str, Any]:
+    """The checked values of a preset or YAML file, for every command."""
+    package = Path(__file__).resolve().parents[1]
+    presets = package / "presets" if (package / "presets").is_dir() else package.parent / "config"
+    named = {path.stem: path for path in sorted(presets.glob("*.yaml"))}
+    path = Path(os.path.expanduser(config))
+    if config in named and not path.is_file():
+        path = named[config]
+    try:
+        entries = _read_yaml(path)
+    except OSError as error:
+        raise InputError(
+            f"Cannot read --config {config}: {error.strerror}. "
+            f"Give a YAML file or a preset: {', '.join(named)}."
+        ) from None
+    values: Dict[str, Any] = {}
+    for line, name, text in entries:
+        try:
+            if name not in _IN_FILES:
+                raise InputError(f"there is no setting {name}. {suggest(name, _IN_FILES)}")
+            if name in values:
+                raise InputError(f"{name} is set a second time. Keep one.")
+            values[name] = None if text is None else convert(_IN_FILES[name], text)
+        except InputError as error:
+            raise InputError(f"{path}, line {line}: {error}") from None
+    for name in ("data", "eval_data", "shape"):
+        if values.get(name) and path.resolve().parent == presets:
+            values[name] = os.path.normpath(presets / values[name])
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _read_yaml(path: Path) -> List[Tuple[int, str, Any]]:
+    """Line, key and text of each entry. YAML's own guesses would misread 5e-5, 0123 and no."""
+    try:
+        with path.open("rb") as file:
+            root = yaml.compose(file, yaml.SafeLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{path} holds no settings. Write lines such as `batch_size: 4`.")
+    entries = []
+    for key, value in root.value:
+        line = key.start_mark.line + 1
+        is_list = (
+            isinstance(value, yaml.SequenceNode) and str(key.value).replace("-", "_") in _LISTS
+        )
+        items = value.value if is_list else [value]
+        if not all(isinstance(node, yaml.ScalarNode) for node in (key, *items)):
+            raise InputError(
+                f"{path}, line {line}: a setting takes one value, not a list or a section. "
+                "If this is text, put it in quotes."
+            )
+        text = [item.value for item in items] if is_list else value.value
+        entries.append(
+            (line, key.value.replace("-", "_"), None if value.tag.endswith(":null") else text)
+        )
+    return entries
