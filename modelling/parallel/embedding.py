@@ -5,12 +5,18 @@ from popxl import Tensor, ops
 
 from .group import Replicas
 from .module import TPModule
-from .parameter import Parameter, Split, xavier_normal
+from .parameter import InitMethod, Parameter, Split, xavier_normal
 
 
-def vocabulary_table(vocab_size: int, hidden_size: int, shards: int) -> Parameter:
+def vocabulary_table(
+    vocab_size: int,
+    hidden_size: int,
+    shards: int,
+    multiple: int = 1,
+    init: InitMethod = xavier_normal,
+) -> Parameter:
     """Embeddings and heads are declared alike, so that they pad alike and can be tied."""
-    return Parameter((vocab_size, hidden_size), Split(0, shards), xavier_normal)
+    return Parameter((vocab_size, hidden_size), Split(0, shards, multiple), init)
 
 
 class VocabParallelEmbedding(TPModule):
@@ -23,10 +29,17 @@ class VocabParallelEmbedding(TPModule):
         replica_grouping: Replicas,
         *,
         dtype: popxl.dtype = popxl.float32,
+        pad_to_multiple: int = 1,
+        init_method: InitMethod = xavier_normal,
     ) -> None:
         super().__init__(replica_grouping)
         self._dtype = dtype
-        self.declare("weight", vocabulary_table(num_embeddings, embedding_dim, self.group.size))
+        self.declare(
+            "weight",
+            vocabulary_table(
+                num_embeddings, embedding_dim, self.group.size, pad_to_multiple, init_method
+            ),
+        )
 
     def build(self, ids: Tensor) -> Tensor:
         weight = self.parameter("weight", self._dtype)

@@ -15,21 +15,41 @@ Replicas = Union[popxl.ReplicaGrouping, int]
 
 
 class Group:
+    """Tokens are a tensor's first axis. Each replica's *share* is a run of ceil(tokens / size)."""
+
     def __init__(self, replicas: Replicas) -> None:
-        self._replicas = replicas
-        self.size = replicas if isinstance(replicas, int) else replicas.group_size
+        if isinstance(replicas, popxl.ReplicaGrouping):
+            if not replicas.is_const:
+                raise ValueError(
+                    f"Replicas that share a layer must be evenly spaced, unlike the groups "
+                    f"{replicas.assignment}. Use ir.replica_grouping(stride, group_size)."
+                )
+            self.size = replicas.group_size
+        elif isinstance(replicas, (int, np.integer)) and replicas >= 1:
+            replicas = self.size = int(replicas)
+        else:
+            raise ValueError(
+                "replica_grouping must be a popxl.ReplicaGrouping or a number of replicas, "
+                f"1 or more, not {replicas!r}."
+            )
+        self.replicas = replicas
 
     @property
     def grouping(self) -> popxl.ReplicaGrouping:
-        if not isinstance(self._replicas, int):
-            return self._replicas
         ir = popxl.gir()
         if ir.replication_factor % self.size:
             raise ValueError(
                 f"A layer split {self.size} ways needs a multiple of {self.size} replicas, "
                 f"but the Ir has {ir.replication_factor}."
             )
-        return ir.replica_grouping(stride=1, group_size=self.size)
+        if isinstance(self.replicas, int):
+            return ir.replica_grouping(stride=1, group_size=self.size)
+        if len(self.replicas.assignment) != ir.replication_factor:
+            raise ValueError(
+                f"The layer's grouping is of {len(self.replicas.assignment)} replicas, but the Ir "
+                f"has {ir.replication_factor}. Make it with this Ir's replica_grouping."
+            )
+        return ir.replica_grouping(stride=self.replicas.stride, group_size=self.size)
 
     def shard_index(self) -> Tensor:
         """This replica's position in the group, as an int32 scalar."""
@@ -57,7 +77,79 @@ class Group:
         return ops.collectives.replicated_all_reduce(t.detach(), "max", self.grouping)
 
     def gather(self, columns: Tensor) -> Tensor:
-        """Join the shards' last axes."""
+        """Join the shards' last axes. Every shard must go on to do the same with the result."""
         if self.size == 1:
             return columns
         return ops.collectives.replicated_all_gather(columns, columns.rank - 1, self.grouping)
+
+    def scatter(self, whole: Tensor, width: int) -> Tensor:
+        """This shard's `width` columns of a tensor that is equal on every shard, then zeros."""
+        padded = _resized(whole, width * self.size, whole.rank - 1)
+        if self.size == 1:
+            return padded
+        if width == 1:  # the SDK would drop the axis, which is sound only for the first
+            return self.share_of(padded.T).T
+        return ops.collectives.replicated_slice(padded, whole.rank - 1, self.grouping)
+
+    def share_size(self, tokens: int) -> int:
+        return -(-tokens // self.size)
+
+    def share_of(self, whole: Tensor) -> Tensor:
+        """This replica's share of a tensor that is equal on every shard, padded with zeros."""
+        if self.size == 1:
+            return whole
+        return self._own(self._padded(whole), whole)
+
+    def whole_of(self, share: Tensor, tokens: int) -> Tensor:
+        """The inverse of `share_of`. Every shard must go on to do the same with the result."""
+        self._check_share(share, tokens)
+        if self.size == 1:
+            return share
+        return _resized(ops.collectives.replicated_all_gather(share, 0, self.grouping), tokens)
+
+    def open_tokens(self, share: Tensor, tokens: int, fused: bool = False) -> Tensor:
+        """Begin a split region on all the tokens, from each replica's share.
+
+        If `fused`, the shares travel along an axis of their own. That changes no value, and lets
+        popxl_torch multiply each of them while the next is on its way.
+        """
+        self._check_share(share, tokens)
+        if self.size == 1:
+            return share
+        sent = share.reshape((1, *share.shape)) if fused else share
+        whole = self.open(ops.collectives.replicated_all_gather(sent, 0, self.grouping))
+        return _resized(whole.reshape((-1, *share.shape[1:])), tokens)
+
+    def close_tokens(self, partial: Tensor, fused: bool = False) -> Tensor:
+        """End a split region with this replica's share of the sum. `fused` is as for opening."""
+        if self.size == 1:
+            return partial
+        sent = self._padded(partial)
+        if fused:
+            sent = sent.reshape((self.size, -1, *partial.shape[1:]))
+        return self._own(self.close(sent), partial)
+
+    def _padded(self, whole: Tensor) -> Tensor:
+        return _resized(whole, self.share_size(whole.shape[0]) * self.size)
+
+    def _own(self, shares: Tensor, like: Tensor) -> Tensor:
+        share = ops.collectives.replicated_slice(shares, group=self.grouping)
+        return share.reshape((-1, *like.shape[1:]))  # an axis of one comes back dropped
+
+    def _check_share(self, share: Tensor, tokens: int) -> None:
+        if share.shape[0] != self.share_size(tokens):
+            raise ValueError(
+                f"Split {self.size} ways, {tokens} tokens make shares of "
+                f"{self.share_size(tokens)}, but this one has {share.shape[0]}."
+            )
+
+
+def _resized(t: Tensor, size: int, axis: int = 0) -> Tensor:
+    """Cut, or padded with zeros, at the end of an axis."""
+    missing = size - t.shape[axis]
+    if missing < 0:
+        return ops.split(t, [size, -missing], axis=axis)[0]
+    if missing > 0:
+        zeros = ops.init((*t.shape[:axis], missing, *t.shape[axis + 1 :]), t.dtype)
+        return ops.concat([t, zeros], axis=axis)
+    return t

@@ -1,7 +1,7 @@
 """How a parameter is split. Loading, exporting and initialising all derive from this."""
 
 from dataclasses import dataclass
-from typing import Callable, Optional, Sequence, Tuple
+from typing import Callable, List, Optional, Sequence, Tuple, Union
 
 import numpy as np
 import torch
@@ -16,19 +16,26 @@ def xavier_normal(shape: Shape) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Split:
-    """An axis of equal `sections`, each of which is dealt out in whole `unit`s, such as heads.
+    """An axis of `sections`, each of which is dealt out in whole `unit`s, such as heads.
 
-    The last shards are padded with zeros where the units do not divide evenly.
+    `sections` is how many equal ones there are, or their sizes. The last shards are padded with
+    zeros where the units do not divide evenly.
     """
 
     axis: int
     shards: int
     unit: int = 1
-    sections: int = 1
+    sections: Union[int, Tuple[int, ...]] = 1
 
-    def width(self, size: int) -> int:
-        """A shard's part of one section, for an axis of this size."""
-        return -(-size // (self.sections * self.unit * self.shards)) * self.unit
+    def sizes(self, size: int) -> List[int]:
+        """Of the sections, for an axis of this size."""
+        if isinstance(self.sections, int):
+            return [size // self.sections] * self.sections
+        return list(self.sections)
+
+    def widths(self, size: int) -> List[int]:
+        """A shard's part of each section."""
+        return [-(-part // (self.unit * self.shards)) * self.unit for part in self.sizes(size)]
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,10 @@ class Parameter:
     shape: Shape  # whole, and without padding
     split: Optional[Split] = None  # None: every replica holds all of it
     init: InitMethod = np.zeros
+    #: It is whole, but each replica applies it to other data, so its gradient is their sum.
+    summed: bool = False
+    #: PyTorch holds it the other way round, as it does the weight of a linear layer.
+    transposed: bool = False
 
     @property
     def shards(self) -> int:
@@ -45,26 +56,31 @@ class Parameter:
     def shard_shape(self) -> Shape:
         shape = list(self.shape)
         if self.split:
-            shape[self.split.axis] = self.split.width(shape[self.split.axis]) * self.split.sections
+            shape[self.split.axis] = sum(self.split.widths(shape[self.split.axis]))
         return tuple(shape)
 
     def shard(self, whole: torch.Tensor, index: int) -> torch.Tensor:
         """One shard, which is a view of `whole` where it can be."""
-        if not self.split or self.shards == 1:
+        if not self.split or (self.shards == 1 and self.shard_shape == self.shape):
             return whole
-        axis, width = self.split.axis, self.split.width(self.shape[self.split.axis])
-        sections = whole.movedim(axis, 0).unflatten(0, (self.split.sections, -1))
-        part = sections[:, index * width : (index + 1) * width]
-        if part.shape[1] < width:
-            padding = part.new_zeros((len(part), width - part.shape[1], *part.shape[2:]))
-            part = torch.cat([part, padding], 1)
-        return part.flatten(0, 1).movedim(0, axis)
+        axis, size = self.split.axis, self.shape[self.split.axis]
+        sections, parts = whole.movedim(axis, 0).split(self.split.sizes(size)), []
+        for section, width in zip(sections, self.split.widths(size)):
+            part = section[index * width : (index + 1) * width]
+            parts.append(part)
+            if len(part) < width:
+                parts.append(part.new_zeros((width - len(part), *part.shape[1:])))
+        return (torch.cat(parts) if len(parts) > 1 else parts[0]).movedim(0, axis)
 
     def join(self, shards: Sequence[torch.Tensor]) -> torch.Tensor:
         """The inverse of `shard`."""
-        if not self.split or self.shards == 1:
+        if not self.split or (self.shards == 1 and self.shard_shape == self.shape):
             return shards[0]
-        axis, sections = self.split.axis, self.split.sections
-        parts = [shard.movedim(axis, 0).unflatten(0, (sections, -1)) for shard in shards]
-        padded = torch.cat(parts, 1)
-        return padded[:, : self.shape[axis] // sections].flatten(0, 1).movedim(0, axis)
+        axis, size = self.split.axis, self.shape[self.split.axis]
+        by_shard = [shard.movedim(axis, 0).split(self.split.widths(size)) for shard in shards]
+        parts = [
+            part[: max(real - index * len(part), 0)]
+            for real, section in zip(self.split.sizes(size), zip(*by_shard))
+            for index, part in enumerate(section)
+        ]
+        return torch.cat(parts).movedim(0, axis)
