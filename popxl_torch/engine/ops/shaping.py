@@ -1,12 +1,15 @@
 """Ops that rearrange elements, at positions fixed when the graph is built."""
 
 import itertools
-from typing import Any, List, Tuple
+from typing import Any, Callable, Iterator, List, Tuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..graph import Flow, Node, Op, ProgramError, Result, Shape, Spec, Value
+from .specs import like_first
+
+_Held = TypeVar("_Held")
 
 
 def undo_view(op: Op, source: Spec, **attrs: Any) -> Any:
@@ -50,7 +53,21 @@ def _slice(t: Tensor, ranges: Tuple[range, ...]) -> Tensor:
     return t
 
 
-SLICE = Op("slice", _slice, Flow.PYTORCH, result=Result.VIEW)
+def _update_slice(t: Tensor, part: Tensor, ranges: Tuple[range, ...]) -> Tensor:
+    falling = [axis for axis, kept in enumerate(ranges) if kept.step < 0]
+    rising = tuple(kept if kept.step > 0 else kept[::-1] for kept in ranges)
+    _slice(t, rising).copy_(part.flip(falling) if falling else part)
+    return t
+
+
+SLICE = Op(
+    "slice",
+    _slice,
+    Flow.PYTORCH,
+    lambda t, ranges: [Spec((*map(len, ranges), *t.shape[len(ranges) :]), t.dtype)],
+    Result.VIEW,
+)
+_UPDATE_SLICE = Op("update_slice", _update_slice, infer=like_first, mutates=1)
 
 SPLIT = Op(
     "split",
@@ -60,11 +77,16 @@ SPLIT = Op(
 )
 
 
+def _pieces(concat: Node) -> List[Tuple[range, ...]]:
+    """Where each operand lies in the result."""
+    axis = concat.attrs["axis"]
+    whole = [range(size) for size in concat.outputs[0].shape[:axis]]
+    edges = [0, *itertools.accumulate(piece.shape[axis] for piece in concat.inputs)]
+    return [(*whole, range(start, stop)) for start, stop in zip(edges, edges[1:])]
+
+
 def _concat_gradient(tape: Any, node: Node, grad: Value) -> List[Value]:
-    axis = node.attrs["axis"]
-    whole = [range(size) for size in grad.shape[:axis]]
-    edges = [0, *itertools.accumulate(piece.shape[axis] for piece in node.inputs)]
-    return [tape(SLICE, grad, ranges=(*whole, range(a, b))) for a, b in zip(edges, edges[1:])]
+    return [tape(SLICE, grad, ranges=ranges) for ranges in _pieces(node)]
 
 
 def _concat_specs(*pieces: Spec, axis: int) -> List[Spec]:
@@ -90,3 +112,21 @@ def _pad_flat(t: Tensor, shape: Shape) -> Tensor:
 PAD_FLAT = Op(
     "pad_flat", _pad_flat, Flow.PYTORCH, lambda t, shape: [Spec(shape, t.dtype)], Result.VIEW
 )
+
+
+def write_back(
+    view: Node, written: _Held, read: Callable[[Value], _Held], add: Callable[..., _Held]
+) -> Iterator[Tuple[Value, _Held]]:
+    """Each base of a view, and what it holds once the view holds `written`.
+
+    `read(value)` is what a value holds now, and `add(op, operands, spec, **attrs)` applies an op.
+    """
+    base = view.inputs[0]
+    if view.op is CONCAT:
+        for piece, ranges in zip(view.inputs, _pieces(view)):
+            yield piece, add(SLICE, [written], piece.spec, ranges=ranges)
+    elif view.op is SLICE:
+        yield base, add(_UPDATE_SLICE, [read(base), written], base.spec, **view.attrs)
+    else:
+        undo = undo_view(view.op, base.spec, **view.attrs)
+        yield base, add(view.op, [written], base.spec, **undo)
