@@ -10,7 +10,8 @@ from podtune.place import is_first_process
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 stderr.quiet = not is_first_process()
 
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+# Control codes, those that reverse the direction of text among them, and halves of characters.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:

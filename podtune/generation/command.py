@@ -1,66 +1,82 @@
 """The body of `podtune generate`: prompts in, text or JSON out."""
 
-import json
+import os
+import stat
 import sys
-from dataclasses import asdict, replace
-from typing import List
+from contextlib import closing
+from dataclasses import replace
+from typing import Iterator, List, Optional
+
+from rich.progress import MofNCompleteColumn, Progress
 
 from podtune.cluster import join
-from podtune.console import printable, stderr
+from podtune.console import stderr, warn
 from podtune.data.records import read_prompts
 from podtune.errors import InputError
+from podtune.files.source import ModelSource
 from podtune.generation.continuation import Continuation
-from podtune.generation.model import Model
+from podtune.generation.generator import Generator, open_source
+from podtune.generation.interactive import converse
+from podtune.generation.output import print_json, print_text
 from podtune.settings import GenerateSettings
 
 
 def run(settings: GenerateSettings) -> None:
-    cluster = join(settings)
-    prompts = cluster.on_first(lambda: _gather_prompts(settings))
-    settings = replace(settings, batch_size=min(settings.batch_size, len(prompts)))
-    with Model(settings, expected_prompts=prompts) as model:
-        continuations = model.stream(prompts, settings)
-        if not cluster.is_first:
-            for continuation in continuations:
+    cluster, source = join(settings), open_source(settings)
+    prompts = cluster.on_first(lambda: _gather_prompts(settings, source))
+    for stop in settings.stop:
+        if "\\n" in stop:
+            warn(
+                f"--stop {stop} has a backslash and an n. For a line break, most shells take $'\\n'."
+            )
+    settings = replace(settings, batch_size=min(settings.batch_size, len(prompts or [""])))
+    with closing(Generator(settings, source, prompts or ())) as generator:
+        if prompts is None:
+            converse(generator, cluster)
+            return
+        continuations = generator.stream(prompts, settings)
+        # A reader wants each text from its start; a script that asked one question wants the answer.
+        show_prompts = not generator.has_encoder and (sys.stdout.isatty() or len(prompts) > 1)
+        for index, continuation in enumerate(_with_progress(continuations)):
+            if not cluster.is_first:
                 continuation.result()  # Every process takes part in every step.
-        elif settings.json:
-            for continuation in continuations:
-                print(json.dumps(asdict(continuation.result())), flush=True)
-        else:
-            _print_text(continuations)
+            elif settings.json:
+                print_json(continuation)
+            elif show_prompts:
+                print_text(continuation, opening=["\n" * bool(index), continuation.prompt])
+            else:
+                print_text(continuation)
 
 
-def _gather_prompts(settings: GenerateSettings) -> List[str]:
+def _gather_prompts(settings: GenerateSettings, source: ModelSource) -> Optional[List[str]]:
+    """None means that they will be typed, one at a time."""
     if settings.prompt is not None:
         return [settings.prompt]
     if settings.prompts is not None:
         return read_prompts(settings.prompts)
     if sys.stdin.isatty():
-        stderr.print("Type one prompt a line, then Ctrl-D on an empty line.")
-    try:
-        lines = sys.stdin.read().lstrip("\N{BYTE ORDER MARK}").split("\n")
-    except UnicodeDecodeError:
-        raise InputError("Standard input is not valid text. Convert it to UTF-8.") from None
+        return None
+    lines = sys.stdin.read().lstrip("\N{BYTE ORDER MARK}").split("\n")
     prompts = [line.rstrip("\r") for line in lines if line.strip()]
     if not prompts:
         raise InputError("There is no prompt. Give --prompt, --prompts FILE or standard input.")
     return prompts
 
 
-def _print_text(continuations: List[Continuation]) -> None:
-    # A reader wants each text from its start; a script that asked one question wants the answer.
-    show_prompts = sys.stdout.isatty() or len(continuations) > 1
-    for index, continuation in enumerate(continuations):
-        if index:
-            _write("\n")
-        if show_prompts:
-            _write(continuation.prompt)
-        for piece in continuation.pieces():
-            _write(piece)
-        _write("\n")
+def _with_progress(continuations: List[Continuation]) -> Iterator[Continuation]:
+    """A bar shows only where the results themselves do not."""
+    wanted = len(continuations) > 1 and stderr.is_terminal and _goes_to_a_file()
+    if not wanted:
+        yield from continuations
+        return
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=stderr, transient=True, redirect_stdout=False) as progress:
+        yield from progress.track(continuations, description="Prompts")
 
 
-def _write(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    sys.stdout.write(printable(text).encode(encoding, "backslashreplace").decode(encoding))
-    sys.stdout.flush()
+def _goes_to_a_file() -> bool:
+    """Whatever reads a pipe may print to the terminal too."""
+    try:
+        return stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode)
+    except (OSError, ValueError):
+        return False

@@ -1,24 +1,24 @@
-"""Turning a prompt's new tokens into text, as they arrive or all at once."""
+"""A prompt's new text, as it arrives or all at once."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Iterable, Iterator, List, Sequence
+from typing import Iterator, List
 
-from podtune.generation.sampling import Token
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
-_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+from podtune.generation.rules import Token
 
 
 @dataclass(frozen=True)
 class Result:
     """One prompt's continuation, with the fields of `podtune generate --json`."""
 
+    #: The prompt, as it was given.
     prompt: str
+    #: What follows the prompt, or an encoder-decoder's output. It ends before any stop string.
     text: str
+    #: The new tokens, with the end-of-text token or the one that completed a stop string.
     token_ids: List[int]
+    #: The model's own log-probability of each, before any penalty, temperature or filter.
     logprobs: List[float]
+    #: "eos", "stop" or "length".
     finish_reason: str
 
 
@@ -27,41 +27,17 @@ class Continuation:
     """A result in the making. It can be read once: piece by piece, or whole."""
 
     prompt: str
-    prompt_ids: Sequence[int]
     tokens: Iterator[Token]
-    tokenizer: "PreTrainedTokenizerBase"
 
     def pieces(self) -> Iterator[str]:
-        """The text as it comes. A character split over tokens waits until it is whole."""
-        return self._pieces(self.tokens)
+        return (token.text for token in self.tokens if token.text)
 
     def result(self) -> Result:
         tokens = list(self.tokens)
         return Result(
             prompt=self.prompt,
-            text="".join(self._pieces(tokens)),
+            text="".join(token.text for token in tokens),
             token_ids=[token.id for token in tokens],
             logprobs=[token.logprob for token in tokens],
             finish_reason=str(tokens[-1].finish_reason),
-        )
-
-    def _pieces(self, tokens: Iterable[Token]) -> Iterator[str]:
-        # Some tokenizers spell a token differently at the start of a text, so decode with context.
-        context = list(self.prompt_ids[-1:])
-        pending: List[int] = []
-        piece = ""
-        for token in tokens:
-            if token.finish_reason == "eos":
-                continue
-            pending.append(token.id)
-            piece = self._decode(context + pending)[len(self._decode(context)) :]
-            if piece and not piece.endswith(_INCOMPLETE):
-                yield piece
-                context, pending, piece = pending, [], ""
-        if piece:
-            yield piece
-
-    def _decode(self, ids: List[int]) -> str:
-        return str(
-            self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         )

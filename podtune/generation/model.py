@@ -1,81 +1,27 @@
-"""A loaded model that continues prompts: the object behind `podtune.load`."""
+"""`podtune.load`, and the model that it returns."""
 
-from contextlib import ExitStack
-from dataclasses import fields, replace
-from typing import Any, Iterable, List, Optional, Sequence, Union
+import os
+import threading
+from dataclasses import replace
+from typing import Any, Iterable, List, Mapping, NoReturn, Optional, Sequence, Union
 
-import numpy as np
-
-from modelling import ModelConfig
-from podtune.checkpoints.manifest import digest
-from podtune.cluster import join
-from podtune.console import stderr, warn
-from podtune.device import Device, choose_device
-from podtune.errors import InputError, RunError
-from podtune.files.source import open_model
-from podtune.fingerprints import of_model, of_weights
-from podtune.generation.continuation import Continuation, Result
-from podtune.generation.sampling import Limits, Sampler
-from podtune.generation.scheduler import Scheduler
+from podtune.errors import InputError
+from podtune.generation.continuation import Result
+from podtune.generation.generator import PER_CALL, Generator, open_source
 from podtune.launch import needs_launch
-from podtune.planning.choices import Choices, for_generation
-from podtune.programs.generation import GenerationProgram
-from podtune.settings import DecodingSettings, GenerateSettings, resolve, suggest
-
-_PER_CALL = [*(setting.name for setting in fields(DecodingSettings)), "seed", "batch_size"]
-_LAYOUT = ["tp", "dp", "precision", "offload"]
+from podtune.settings import GenerateSettings, resolve, suggest
 
 
 class Model:
-    """A model on its device. Use it in a `with` block, or call `close` to free its memory."""
+    """A model on its device, as `podtune.load` returns it.
 
-    def __init__(self, settings: GenerateSettings, expected_prompts: Sequence[str] = ()) -> None:
-        """Loads the weights, unless one of the expected prompts would be refused afterwards."""
-        self._settings = settings
-        self._cluster = cluster = join(settings)
-        device = cluster.on_all(lambda: choose_device(settings.device, settings.precision))
-        self._source = source = cluster.on_all(
-            lambda: open_model(settings.model, settings.revision, settings.tokenizer)
-        )
-        if cluster.count > 1:
-            flags = {f"--{name}": getattr(settings, name) for name in (*_LAYOUT, *_PER_CALL)}
-            cluster.require_same({**flags, "--device": device.name, **of_model(source)})
-        # Hosts may disagree on the fastest precision.
-        device = replace(device, precision=cluster.gather(device.precision)[0])
-        config = device.model_config(source.hf_config, settings.tp, dp=settings.dp)
-        self._limits = Limits(
-            config.max_positions,
-            self._source.eos_token_ids,
-            np.array(sorted(self._source.vocabulary)),
-        )
-        self._encode(expected_prompts)
-        device = self._with_offload(device, config)
-        weights = cluster.on_all(lambda: source.weights(config))
-        if cluster.count > 1:
-            sample = cluster.on_all(lambda: of_weights(weights, config))
-            cluster.require_same({"the model's weights": sample})
-        with ExitStack() as stack:
-            program = GenerationProgram(config, device, slots=settings.batch_size)
-            stack.enter_context(program)
-            weights.load_into(program)
-            self._resources = stack.pop_all()
-        self._program: Optional[GenerationProgram] = program
+    Use it in a `with` block, or call `close` to free its memory. Threads may share it: their calls
+    take turns.
+    """
 
-    def _with_offload(self, device: Device, config: ModelConfig) -> Device:
-        settings, cluster = self._settings, self._cluster
-        slots, local = settings.batch_size, cluster.local_count
-        choices = Choices(
-            *cluster.on_first(lambda: for_generation(settings, config, device, slots, local))
-        )
-        for note in choices.notes:
-            stderr.print(note)
-        for warning in choices.warnings:
-            warn(warning)
-        return cluster.on_all(
-            lambda: choose_device(
-                device.name, device.precision, choices.offload, settings.scratch_dir
-            )
-        )
+    def __init__(self, generator: Generator) -> None:
+        self._generator = generator
+        self._turn = threading.Lock()
 
     def __enter__(self) -> "Model":
         return self
@@ -84,68 +30,85 @@ class Model:
         self.close()
 
     def close(self) -> None:
-        self._program = None
-        self._resources.close()
+        """Frees the weights. Closing twice does no harm."""
+        with self._turn:
+            self._generator.close()
 
-    def generate(self, prompts: Union[str, Iterable[str]], **decoding: Any) -> List[Result]:
-        """Continues each prompt, and returns the results in the same order.
+    def generate(
+        self,
+        prompts: Union[str, Iterable[str]],
+        *,
+        max_new_tokens: Optional[int] = None,
+        min_new_tokens: Optional[int] = None,
+        stop: Union[str, Sequence[str], None] = None,
+        temperature: Optional[float] = None,
+        top_k: Optional[int] = None,
+        top_p: Optional[float] = None,
+        repetition_penalty: Optional[float] = None,
+        no_repeat_ngram_size: Optional[int] = None,
+        num_beams: Optional[int] = None,
+        length_penalty: Optional[float] = None,
+        early_stopping: Optional[bool] = None,
+        seed: Optional[int] = None,
+        batch_size: Optional[int] = None,
+        **unknown: NoReturn,
+    ) -> List[Result]:
+        """Continues each prompt, or for an encoder-decoder answers it.
 
-        Keywords are the decoding flags, `seed` and `batch_size`. They override those of `load`,
-        whose batch size is the most that is ever decoded together.
+        A keyword that is None keeps the value given to `load`, or else the model's default.
+
+        Args:
+            prompts: One text or many. Each is used exactly as given.
+            max_new_tokens: End after this many tokens.
+            min_new_tokens: Forbid end-of-text until this many have come.
+            stop: One string or several. The text ends just before the first to appear.
+            temperature: 0 takes the likeliest token, and more samples.
+            top_k: Sample from this many likeliest tokens. 0 means all.
+            top_p: Sample from the fewest tokens whose probabilities reach this.
+            repetition_penalty: Above 1, discourages tokens that have appeared.
+            no_repeat_ngram_size: Never repeat a run of this many tokens. 0 allows any.
+            num_beams: The width of a beam search. `load` makes room for its own `batch_size`
+                times its own `num_beams`, so a wider search here takes fewer prompts at once.
+            length_penalty: Divide a beam's score by its length to this power.
+            early_stopping: End a search as soon as `num_beams` beams have ended.
+            seed: With a prompt's place in `prompts`, decides its random draws.
+            batch_size: The most prompts to decode together, within the room that `load` made.
+
+        Returns:
+            A list with one result for each prompt, in the same order.
+
+        Raises:
+            InputError: A prompt or keyword cannot be used. The model stays usable.
+            RunError: The model is closed, or its logits are not finite.
         """
-        for name in decoding:
-            if name not in _PER_CALL:
-                raise InputError(f"generate has no keyword {name}. {suggest(name, _PER_CALL)}")
-        texts = [prompts] if isinstance(prompts, str) else list(prompts)
-        continuations = self.stream(texts, replace(self._settings, **decoding))
-        return [continuation.result() for continuation in continuations]
-
-    def stream(self, texts: Sequence[str], settings: GenerateSettings) -> List[Continuation]:
-        """Continuations that are computed as they are read. A later call takes over their slots."""
-        if self._program is None:
-            raise RunError("This model is closed. Call podtune.load again.")
-        if settings.temperature == 0 and (settings.top_k > 1 or settings.top_p < 1):
-            warn("--top_k and --top_p have no effect on greedy decoding. Set --temperature too.")
-        prompts = self._cluster.on_all(lambda: self._encode(texts))
-        if self._cluster.count > 1:
-            flags = {f"--{name}": getattr(settings, name) for name in _PER_CALL}
-            self._cluster.require_same({**flags, "the prompts": digest(prompts)})
-        scheduler = Scheduler(
-            self._program,
-            min(settings.batch_size, self._settings.batch_size),
-            prompts,
-            lambda index: Sampler(prompts[index], settings, self._limits, (settings.seed, index)),
-        )
-        return [
-            Continuation(
-                text, prompts[index], scheduler.continuation(index), self._source.tokenizer
-            )
-            for index, text in enumerate(texts)
-        ]
-
-    def _encode(self, texts: Sequence[str]) -> List[List[int]]:
-        prompts = []
-        for number, text in enumerate(texts, 1):
-            label = f"Prompt {number}" if len(texts) > 1 else "The prompt"
-            if not isinstance(text, str):
-                raise InputError(f"{label} must be text, not {type(text).__name__}.")
-            try:
-                text.encode()
-            except UnicodeEncodeError:
-                raise InputError(f"{label} is not valid text. Convert it to UTF-8.") from None
-            ids = self._source.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-            if len(ids) >= self._limits.max_positions:
-                raise InputError(
-                    f"{label} has {len(ids)} tokens, but {self._source.name} holds "
-                    f"{self._limits.max_positions}, new ones included. Shorten it."
-                )
-            prompts.append(ids or [self._source.bos_token_id])
-        return prompts
+        given = {name: value for name, value in locals().items() if name in PER_CALL}
+        for name in unknown:
+            raise InputError(f"generate has no keyword {name}. {suggest(name, PER_CALL)}")
+        chosen = {name: value for name, value in given.items() if value is not None}
+        settings = replace(self._generator.settings, **chosen)
+        is_one = isinstance(prompts, (str, bytes, Mapping)) or not isinstance(prompts, Iterable)
+        texts: List[Any] = [prompts] if is_one else list(prompts)
+        with self._turn:
+            return [each.result() for each in self._generator.stream(texts, settings)]
 
 
-def load(model: Optional[str] = None, config: Optional[str] = None, **keywords: Any) -> Model:
-    """Loads a Hub model, a folder or `tiny`. Keywords are the flags of `podtune generate`."""
-    for name in ("prompt", "prompts", "json"):
+def load(
+    model: Union[str, "os.PathLike[str]", None] = None,
+    config: Optional[str] = None,
+    **keywords: Any,
+) -> Model:
+    """Puts a model on its device, ready to generate.
+
+    Args:
+        model: A name on the Hub, a model, checkpoint or adapter folder, or `tiny`.
+        config: A preset or YAML file of settings.
+        **keywords: The flags of `podtune generate`, such as `tp`, `device` and `precision`. Those
+            that `Model.generate` also takes become its defaults.
+
+    Raises:
+        InputError: A setting or the model cannot be used.
+    """
+    for name in ("prompt", "prompts", "prompt_format", "json"):
         if name in keywords:
             raise InputError(f"load takes no {name}. Pass prompts to the model's generate method.")
     if model is not None:
@@ -157,4 +120,4 @@ def load(model: Optional[str] = None, config: Optional[str] = None, **keywords: 
             f"and run the script with `torchrun --nproc-per-node {settings.instances}`, or use "
             f"`podtune generate --instances {settings.instances}`."
         )
-    return Model(settings)
+    return Model(Generator(settings, open_source(settings)))

@@ -1,101 +1,76 @@
-"""Choosing each next token from the model's logits, by the rules of Transformers."""
+"""Choosing tokens from scores, without ever sorting the vocabulary."""
 
-import math
-from typing import NamedTuple, Optional, Sequence, Tuple
+from typing import Sequence
 
 import numpy as np
 
-from podtune.errors import RunError
-from podtune.settings import DecodingSettings
+from podtune.generation.defaults import Decoding
+from podtune.generation.rules import Rules, log_softmax
+from podtune.generation.scheduler import Step
 
-
-class Token(NamedTuple):
-    id: int
-    logprob: float  # The model's own, before any penalty, temperature or filter.
-    finish_reason: Optional[str]  # "eos" or "length" on the last token of a continuation.
-
-
-class Limits(NamedTuple):
-    """What the model and its tokenizer allow."""
-
-    max_positions: int
-    eos_ids: Sequence[int]
-    decodable_ids: np.ndarray
+_BLOCK = 256
+_COLDEST = 1e-30  # Any colder, and scores overflow. Draws are long since greedy.
 
 
 class Sampler:
     """Continues one prompt. It has its own random generator, so no neighbour can affect it."""
 
-    def __init__(
-        self, prompt: Sequence[int], settings: DecodingSettings, limits: Limits, seed: Sequence[int]
-    ) -> None:
-        self._settings = settings
-        self._limits = limits
+    def __init__(self, rules: Rules, seed: Sequence[int]) -> None:
+        self._rules, self._draft = rules, rules.empty
         self._random = np.random.default_rng(seed)
-        self._seen = set(prompt)
-        self._count = 0
-        self._max_count = min(settings.max_new_tokens, limits.max_positions - len(prompt))
 
-    def choose(self, logits: np.ndarray) -> Token:
-        best = int(logits.argmax())  # NaN counts as the largest.
-        peak = float(logits[best])
-        if not math.isfinite(peak):
-            raise RunError(
-                "The model's logits are not finite. Try --precision float32; if they still are "
-                "not, its weights are damaged."
-            )
-        scores = self._penalise(logits)
-        if self._settings.temperature > 0:
-            ids, probabilities = self._distribution(scores)
-            token = int(self._random.choice(ids, p=probabilities))
-        else:
-            token = best if scores is logits else int(scores.argmax())
-
-        self._seen.add(token)
-        self._count += 1
-        logprob = float(logits[token]) - peak - math.log(np.exp(logits - peak).sum())
-        return Token(token, logprob, self._finish_reason(token))
-
-    def _finish_reason(self, token: int) -> Optional[str]:
-        if token in self._limits.eos_ids:
-            return "eos"
-        return "length" if self._count == self._max_count else None
-
-    def _penalise(self, logits: np.ndarray) -> np.ndarray:
-        penalty = self._settings.repetition_penalty
-        must_go_on = self._count < self._settings.min_new_tokens
-        if penalty == 1 and not must_go_on:
-            return logits
-        scores = logits.copy()
-        if penalty != 1:
-            seen = list(self._seen)
-            repeats = scores[seen]
-            scores[seen] = np.where(repeats < 0, repeats * penalty, repeats / penalty)
-        if must_go_on:
-            scores[list(self._limits.eos_ids)] = -np.inf
-        return scores
-
-    def _distribution(self, scores: np.ndarray) -> Tuple[np.ndarray, np.ndarray]:
-        """The ids that may be drawn, in rising order, and their probabilities."""
-        top_k, top_p = self._settings.top_k, self._settings.top_p
-        ids = self._limits.decodable_ids
-        scores = scores[ids]
-        if 0 < top_k < len(ids):
-            kept = scores >= np.partition(scores, -top_k)[-top_k]
-            ids, scores = ids[kept], scores[kept]
-        weights = np.exp((scores - scores.max()).astype(np.float64) / self._settings.temperature)
-        if top_p < 1:
-            kept = _nucleus(weights, top_p)
-            ids, weights = ids[kept], weights[kept]
-        return ids, weights / weights.sum()
+    def advance(self, logits: Sequence[np.ndarray]) -> Step:
+        rules, logprobs = self._rules, log_softmax(logits[0])
+        scores = rules.apply(self._draft, logits[0])
+        if rules.decoding.temperature:
+            scores = perturbed(filtered(scores, rules.decoding), self._random)
+        token = int(scores.argmax())
+        self._draft = draft = rules.extend(self._draft, token, float(logprobs[token]))
+        return Step(draft.tokens[-1:], [] if draft.is_finished else [(0, token)])
 
 
-def _nucleus(weights: np.ndarray, top_p: float) -> np.ndarray:
-    """Marks the fewest weights that make up `top_p` of the sum."""
+def filtered(scores: np.ndarray, decoding: Decoding, at_least: int = 1) -> np.ndarray:
+    """Scores over the temperature, and minus infinity outside top-k and top-p."""
+    tempered = scores.astype(np.float64) / max(decoding.temperature, _COLDEST)
+    if 0 < decoding.top_k < len(scores):
+        tempered[scores < scores[highest(scores, max(decoding.top_k, at_least))[-1]]] = -np.inf
+    if decoding.top_p == 1:
+        return tempered
+    kept = _nucleus(tempered, decoding.top_p)
+    if len(kept) < at_least:
+        kept = highest(tempered, at_least)
+    result = np.full_like(tempered, -np.inf)
+    result[kept] = tempered[kept]
+    return result
+
+
+def perturbed(scores: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Scores plus Gumbel noise, whose order is then a draw from their softmax without replacement.
+
+    A token keeps its noise whatever the others score, so the rounding that another batch size brings
+    hardly ever changes the winner. It would shift every boundary of a cumulative sum.
+    """
+    return scores - np.log(random.standard_exponential(len(scores)))
+
+
+def highest(scores: np.ndarray, count: int) -> np.ndarray:
+    """The places of up to `count` highest finite scores, best first, and ties in rising order."""
+    peaks = np.maximum.reduceat(scores, np.arange(0, len(scores), _BLOCK))
+    # Each of the best `count` blocks holds a score that reaches the floor.
+    sample = peaks if count <= len(peaks) else scores
+    floor = np.partition(sample, -count)[-count] if count <= len(sample) else -np.inf
+    places = np.flatnonzero(scores >= floor if floor > -np.inf else scores > floor)
+    return places[np.argsort(-scores[places], kind="stable")[:count]]
+
+
+def _nucleus(scores: np.ndarray, top_p: float) -> np.ndarray:
+    """The fewest ids whose probabilities make up `top_p`."""
+    weights = np.exp(scores - scores.max())
+    total = weights.sum()
+    # The others together weigh less than what may be left out.
+    ids = np.flatnonzero(weights >= min(1.0, (1 - top_p) * total / len(weights)))
+    weights = weights[ids]
     falling = np.sort(weights)[::-1]
-    totals = falling.cumsum()
-    count = int(totals.searchsorted(top_p * totals[-1])) + 1
-    kept = weights > falling[count - 1]
-    ties = np.flatnonzero(weights == falling[count - 1])
-    kept[ties[: count - kept.sum()]] = True
-    return kept
+    count = min(len(ids), int(falling.cumsum().searchsorted(top_p * total)) + 1)
+    above, ties = ids[weights > falling[count - 1]], ids[weights == falling[count - 1]]
+    return np.concatenate([above, ties[: count - len(above)]])

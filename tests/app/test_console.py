@@ -9,3 +9,7 @@ def test_a_warning_is_neither_interpreted_nor_wrapped(capsys):
     text = "[red]a[/b] :smile: " * 20 + "end"
     warn(text)
     assert capsys.readouterr() == ("", f"Warning: {text}\n")
+
+
+def test_text_cannot_be_shown_in_another_order():
+    assert printable("a\N{RIGHT-TO-LEFT OVERRIDE}b שלום") == "a\\u202eb שלום"

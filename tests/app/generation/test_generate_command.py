@@ -62,7 +62,7 @@ def test_one_prompt_prints_its_continuation_from_one_slot(generate, repeating, m
         slot_counts.append(slots)
         return GenerationProgram(config, device, slots=slots)
 
-    monkeypatch.setattr("podtune.generation.model.GenerationProgram", build)
+    monkeypatch.setattr("podtune.generation.generator.GenerationProgram", build)
     assert generate("--prompt", "a", model=repeating(ord("z"))) == (0, "zzzz\n", "")
     assert slot_counts == [1]
 

@@ -1,10 +1,10 @@
 import numpy as np
+from generation_rules import rules
 from hypothesis import given
 from hypothesis import strategies as st
 
-from podtune.generation.sampling import Limits, Sampler
-from podtune.generation.scheduler import Scheduler
-from podtune.settings import DecodingSettings
+from podtune.generation.sampling import Sampler
+from podtune.generation.scheduler import Scheduler, lanes_of, slots_for
 
 SIZE = 10
 
@@ -33,13 +33,8 @@ class Countdown:
 
 def schedule(program, slots, starts):
     prompts = [[start] for start in starts]
-    limits = Limits(100, [0], np.arange(SIZE))
-    return Scheduler(
-        program,
-        slots,
-        prompts,
-        lambda index: Sampler(prompts[index], DecodingSettings(), limits, [0]),
-    )
+    lanes = lanes_of(slots, beams=1, copies=1)
+    return Scheduler(program, lanes, prompts, lambda i: Sampler(rules(prompts[i], [0]), [0]))
 
 
 @given(st.lists(st.integers(1, SIZE - 1), max_size=12), st.integers(1, 5))
@@ -61,3 +56,13 @@ def test_a_token_is_handed_over_before_the_next_is_computed():
     program = Countdown()
     assert next(schedule(program, 2, [5, 5]).continuation(0)).id == 4
     assert program.calls == [0]
+
+
+@given(st.integers(1, 9), st.integers(1, 5), st.integers(1, 4))
+def test_lanes_share_no_slot_and_each_lies_on_one_copy(prompts, beams, copies):
+    slots = slots_for(prompts, beams, copies)
+    lanes = lanes_of(slots, beams, copies)
+    assert prompts <= len(lanes) < prompts + copies
+    assert sorted(slot for lane in lanes for slot in lane) == list(range(slots))
+    for number, lane in enumerate(lanes):
+        assert [slot % copies for slot in lane] == beams * [number % copies]
