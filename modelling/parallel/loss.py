@@ -13,17 +13,44 @@ IMPOSSIBLE = -1e30
 
 
 def vocab_parallel_cross_entropy(
-    logits: Tensor, labels: Tensor, replica_grouping: Replicas, *, vocab_size: Optional[int] = None
+    logits: Tensor,
+    labels: Tensor,
+    replica_grouping: Replicas,
+    *,
+    vocab_size: Optional[int] = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
 ) -> Tensor:
-    """Each row's loss in float32, equal on every shard, and 0 where the label is negative.
+    """Each label's loss in float32, equal on every shard, and 0 if it is negative or ignored.
 
-    `logits` is (rows, this shard's classes), and `labels` holds ordinary ids. Classes from
-    `vocab_size` on are padding, and a label among them gives a meaningless loss.
+    `logits` has this shard's classes on a last axis, and `labels` holds ordinary ids. Classes from
+    `vocab_size` on are padding. A label among them or beyond has an infinite loss.
     """
-    group, width = Group(replica_grouping), logits.shape[1]
-    labels, first_class = ops.cast(labels, popxl.int32), group.shard_index() * width
-    statistics = shard_statistics(logits, labels, first_class, vocab_size or width * group.size)
-    return losses_from_statistics(*statistics, labels, group)
+    group = Group(replica_grouping)
+    if not logits.shape or logits.shape[:-1] != labels.shape or labels.dtype.is_floating_point:
+        raise ValueError(
+            f"Logits of shape {logits.shape} need integer labels of shape {logits.shape[:-1]}, "
+            f"not {labels.dtype} of shape {labels.shape}."
+        )
+    shape, width = labels.shape, logits.shape[-1]
+    vocab_size = width * group.size if vocab_size is None else vocab_size
+    if not 0 < vocab_size <= width * group.size:
+        raise ValueError(f"{group.size} shards of {width} logits cannot hold {vocab_size} classes.")
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}.")
+
+    logits = ops.cast(logits, popxl.float32).reshape((-1, width))
+    labels, first_class = ops.cast(labels, popxl.int32).flatten(), group.shard_index() * width
+    labels = ops.where(ops.equal(labels, popxl.constant(ignore_index)), popxl.constant(-1), labels)
+    total, picked = shard_statistics(logits, labels, first_class, vocab_size)
+    if label_smoothing:
+        classes = popxl.constant(np.arange(width)) + first_class
+        is_real = ops.greater(popxl.constant(vocab_size), classes)
+        mean = ops.sum(ops.where(is_real, logits, popxl.constant(0.0)), axis=1) / vocab_size
+        picked = picked * (1 - label_smoothing) + mean * label_smoothing
+    losses = losses_from_statistics(total, picked, labels, group)
+    is_known = ops.greater(popxl.constant(vocab_size), labels)
+    return ops.where(is_known, losses, popxl.constant(np.inf)).reshape(shape)
 
 
 def shard_statistics(

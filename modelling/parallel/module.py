@@ -1,57 +1,138 @@
 """The base of every split layer."""
 
-from typing import Dict, Iterator
+from typing import Any, Dict, Iterator, Mapping, Optional, Tuple, Type, TypeVar
 
 import numpy as np
 import popxl
 import popxl_addons as addons
 import torch
+from popxl import ops
 
 from .group import Group, Replicas
 from .parameter import Parameter
+from .transfer import State, Transfer, modules_of
+
+_Layer = TypeVar("_Layer", bound="TPModule")
 
 
 class TPModule(addons.Module):
-    """Declares its parameters when it is made, so that they are known without a graph."""
+    """A layer that knows how its parameters are split, and so how to import and export them.
+
+    A subclass either makes split layers in `__init__`, or names the parts of a PyTorch module in
+    `splits` and is made by `import_module`. What it does not declare is copied whole.
+    """
+
+    #: Dotted names or patterns, each with `Columns`, `Rows`, `Vocabulary`, `Summed` or a subclass.
+    splits: Mapping[str, Any] = {}
+    #: The PyTorch module that `import_module` made this from, whose settings `build` may read.
+    original: Any = None
 
     def __init__(self, replica_grouping: Replicas) -> None:
         super().__init__()
         self.group = Group(replica_grouping)
         self._declared: Dict[str, Parameter] = {}
+        self._ties: Dict[str, Tuple[TPModule, str]] = {}
+        self._inputs: Dict[str, Tuple[popxl.Graph, popxl.Tensor]] = {}
+        self._summed_over = self.group
         self._initialises = True
 
+    @classmethod
+    def import_module(
+        cls: Type[_Layer], module: Any, replica_grouping: Replicas, **options: Any
+    ) -> _Layer:
+        """The split form of a PyTorch module, whose variables start with that module's weights.
+
+        `sequence_parallel`, `fuse_sequence_parallel` and `dtype` apply to every part that takes
+        them. Other options go to `__init__`.
+        """
+        from .dense import import_module  # it makes subclasses of this one
+
+        return import_module(cls, module, replica_grouping, options)
+
+    def import_weights(
+        self, variables: addons.NamedTensors, module: State
+    ) -> Dict[popxl.Tensor, np.ndarray]:
+        """For `Session.write_variables_data`, from a PyTorch module or its state dictionary."""
+        return Transfer(self).host_arrays(variables, module)
+
+    def import_shard(self, module: State, index: int) -> Dict[str, torch.Tensor]:
+        """One replica's part of each declared parameter. Nothing else of `module` is read."""
+        if not 0 <= index < self.group.size:
+            raise ValueError(f"A layer split {self.group.size} ways has no shard {index}.")
+        return Transfer(self).shard(module, index)
+
+    def export_weights(
+        self, variables: addons.NamedTensors, data: Mapping[popxl.Tensor, np.ndarray]
+    ) -> Dict[str, torch.Tensor]:
+        """A PyTorch state dictionary, from `session.get_tensors_data(variables.tensors)`."""
+        return Transfer(self).state_dict(variables, data)
+
     def declare(self, name: str, parameter: Parameter) -> None:
+        """In `__init__`, so that parameters are known without a graph."""
         self._declared[name] = parameter
+
+    def tie(self, name: str, owner: "TPModule", owners_name: str = "weight") -> None:
+        """Use another layer's parameter in place of one's own, as a head does an embedding's."""
+        own, other = self._declared[name], owner._declared[owners_name]
+        if own.in_pytorch() != other.in_pytorch():
+            raise ValueError(
+                f"Tied parameters must be split alike, but {name} is {own.in_pytorch()} and the "
+                f"{owners_name} of {type(owner).__name__} is {other.in_pytorch()}."
+            )
+        self._ties[name] = owner, owners_name
 
     def parameters(self) -> Dict[str, Parameter]:
         """Its own and its children's, by the dotted names that their variables have."""
-        found = {
-            f"{prefix}.{name}": parameter
-            for prefix, child in self._children().items()
-            for name, parameter in child.parameters().items()
+        return {
+            prefix + name: parameter
+            for prefix, module in modules_of(self)
+            if isinstance(module, TPModule)
+            for name, parameter in module._declared.items()
+            if name not in module._ties
         }
-        return {**found, **self._declared}
 
     def skip_initialisation(self) -> None:
         """Draw no initial values, and take no memory for them, since weights will be loaded."""
-        self._initialises = False
-        for child in self._children().values():
-            child.skip_initialisation()
+        for _, module in modules_of(self):
+            if isinstance(module, TPModule):
+                module._initialises = False
 
     def parameter(self, name: str, dtype: popxl.dtype) -> popxl.Tensor:
         """This replica's shard of a declared parameter, as an input of the current graph."""
+        if name not in self._declared:
+            raise ValueError(
+                f"{type(self).__name__} has no parameter {name}, only {list(self._declared)}."
+            )
+        shard = self._input(name, dtype)
+        shard = shard if shard.dtype == dtype else ops.cast(shard, dtype)
+        return self._summed_over.open(shard) if self._declared[name].summed else shard
+
+    @classmethod
+    def _like(cls: Type[_Layer], module: Any, replicas: Replicas, **options: Any) -> _Layer:
+        """A layer of `module`'s sizes, to which `import_module` adds whatever it lacks."""
+        return cls(replica_grouping=replicas, **options)
+
+    def _input(self, name: str, dtype: popxl.dtype) -> popxl.Tensor:
+        """One for each graph, however often the parameter is used there."""
         declared = self._declared[name]
-        # A variable's group is the replicas that hold the same shard: those that do not talk.
-        holders = self.group.grouping.transpose() if declared.split else None
-        shards = self._initial_shards(declared, dtype)
-        return self.add_variable_input(name, shards, dtype, replica_grouping=holders)
+        if name in self._ties:
+            owner, owners_name = self._ties[name]
+            shard = owner._input(owners_name, dtype)
+            flipped = declared.transposed != owner._declared[owners_name].transposed
+            return shard.T if flipped else shard
+        made: Optional[Tuple[popxl.Graph, popxl.Tensor]] = self._inputs.get(name)
+        if made is None or made[0] is not popxl.gcg():
+            # A variable's group is the replicas that hold the same shard: those that do not talk.
+            holders = self.group.grouping.transpose() if declared.split else None
+            shards = _initial_shards(declared, dtype, self._initialises)
+            shard = self.add_variable_input(name, shards, dtype, replica_grouping=holders)
+            made = self._inputs[name] = popxl.gcg(), shard
+        return made[1]
 
-    def _children(self) -> Dict[str, "TPModule"]:
-        return {name: child for name, child in vars(self).items() if isinstance(child, TPModule)}
 
-    def _initial_shards(self, declared: Parameter, dtype: popxl.dtype) -> Iterator[np.ndarray]:
-        while not self._initialises:
-            yield np.broadcast_to(dtype.as_numpy()(0), declared.shard_shape)
-        while True:
-            whole = torch.from_numpy(declared.init(declared.shape).astype(dtype.as_numpy()))
-            yield from (declared.shard(whole, index).numpy() for index in range(declared.shards))
+def _initial_shards(declared: Parameter, dtype: popxl.dtype, draws: bool) -> Iterator[np.ndarray]:
+    while not draws:
+        yield np.broadcast_to(dtype.as_numpy()(0), declared.shard_shape)
+    while True:
+        whole = torch.from_numpy(declared.init(declared.shape).astype(dtype.as_numpy()))
+        yield from (declared.shard(whole, index).numpy() for index in range(declared.shards))

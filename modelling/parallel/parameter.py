@@ -84,3 +84,13 @@ class Parameter:
             for index, part in enumerate(section)
         ]
         return torch.cat(parts).movedim(0, axis)
+
+    def in_pytorch(self) -> str:
+        """How it is dealt out, in words and in PyTorch's layout."""
+        order = -1 if self.transposed else 1
+        shape, shard = self.shape[::order], self.shard_shape[::order]
+        if not self.split or (self.shards == 1 and shard == shape):
+            return f"{shape}, whole"
+        sizes = self.split.sizes(self.shape[self.split.axis])
+        sections = f", in sections of {sizes}" if len(sizes) > 1 else ""
+        return f"{shape} as {self.shards} of {shard}{sections}"
