@@ -10,9 +10,10 @@ from typing import Iterator
 class DurableFolder:
     """Entries are built and taken apart out of sight, so that no name points at half of one."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, hidden: str = ".partial") -> None:
+        """`hidden` names the entry in which that happens."""
         self.path = path
-        self._hidden = path / ".partial"
+        self._hidden = path / hidden
         self._new, self._replaced, self._removed = (
             self._hidden / name for name in ("new", "replaced", "removed")
         )
@@ -25,15 +26,18 @@ class DurableFolder:
         shutil.rmtree(self._hidden, ignore_errors=True)
 
     @contextmanager
-    def building(self, name: str) -> Iterator[Path]:
-        """Yields a path to make a file or folder at, which takes the name if all goes well."""
+    def building(self, name: str, overwrite: bool = True) -> Iterator[Path]:
+        """Yields a path to make a file or folder at, which takes the name if all goes well.
+
+        Without `overwrite`, a folder of that name that is not empty stays, and OSError is raised.
+        """
         new, final = self._new / name, self.path / name
         try:
             self._new.mkdir(parents=True, exist_ok=True)
             yield new
             for path in (*new.rglob("*"), new):
                 flush(path)
-            if final.is_dir():  # A rename cannot replace a folder.
+            if overwrite and final.is_dir():  # A rename cannot replace a folder.
                 self._replaced.mkdir(exist_ok=True)
                 final.rename(self._replaced / name)
             new.replace(final)

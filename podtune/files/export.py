@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any, Dict, Iterable, Iterator, List, Optional, Tuple
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from modelling import ModelConfig
-from podtune.errors import InputError, RunError
-from podtune.files.atomic import replacing_folder
+from podtune.errors import InputError
+from podtune.files.record import Record, write_record
 from podtune.files.source import ModelSource
 from podtune.files.tokenizer import write_tokenizer
 
@@ -28,9 +27,8 @@ def export_model(
     config: ModelConfig,
     tensors: _NamedTensors,
     precision: Optional[str],
-    overwrite: bool = True,
 ) -> None:
-    """Writes the model with the given tensors. An existing folder stays until that is done.
+    """Makes the folder, and writes the model there with the given tensors.
 
     Without a `precision`, each tensor keeps its own.
     """
@@ -41,16 +39,13 @@ def export_model(
         "bos_token_id": source.bos_token_id,
         "eos_token_id": eos[0] if len(eos) == 1 else eos,
     }
-    try:
-        with replacing_folder(folder, overwrite) as partial:
-            _write_json(partial / "generation_config.json", generation_config)
-            write_tokenizer(source.tokenizer, partial)
-            dtype = _write_weights(partial, _group_in_shards(tensors, precision))
-            # The second is the spelling of Transformers 4.
-            hf_config.update(dtype=dtype, torch_dtype=dtype)
-            _write_json(partial / "config.json", hf_config)
-    except (OSError, SafetensorError) as error:
-        raise RunError(f"The model could not be written to {folder}: {error}") from error
+    folder.mkdir(parents=True)
+    _write_json(folder / "generation_config.json", generation_config)
+    write_tokenizer(source.tokenizer, folder)
+    write_record(folder, Record(source.formats))
+    dtype = _write_weights(folder, _group_in_shards(tensors, precision))
+    hf_config.update(dtype=dtype, torch_dtype=dtype)  # The second is that of Transformers 4.
+    _write_json(folder / "config.json", hf_config)
 
 
 def _group_in_shards(

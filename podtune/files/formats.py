@@ -6,7 +6,7 @@ import zipfile
 from abc import ABC, abstractmethod
 from pathlib import Path
 from pickle import UnpicklingError
-from typing import Any, Dict, Optional, Tuple
+from typing import Any, Callable, Dict, Optional, Tuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -31,6 +31,16 @@ class TensorFile(ABC):
 
     def release(self) -> None:  # noqa: B027
         """Gives back any memory that reading has taken."""
+
+
+class ComputedTensors(TensorFile):
+    """Tensors that no file holds."""
+
+    def __init__(self, shapes: Dict[str, Shape], compute: Callable[[str], torch.Tensor]) -> None:
+        self.shapes, self._compute = shapes, compute
+
+    def read(self, name: str) -> torch.Tensor:
+        return self._compute(name)
 
 
 class SafetensorsFile(TensorFile):

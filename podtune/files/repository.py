@@ -4,7 +4,7 @@ import json
 import os
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any, Dict, Optional
+from typing import Any, Dict, Optional, Tuple
 
 from podtune.errors import InputError, RunError
 
@@ -12,12 +12,18 @@ _HUB_TIMEOUT_SECONDS = 10
 
 
 class Repository(ABC):
+    is_folder = False
+
     def __init__(self, name: str) -> None:
         self.name = name
 
     @abstractmethod
     def find(self, file: str) -> Optional[Path]:
         """Where the file lies on this machine, downloaded if need be; None if there is none."""
+
+    @abstractmethod
+    def reference(self) -> Tuple[str, Optional[str]]:
+        """A name and a revision that will find these same files, from any directory."""
 
     def has(self, file: str) -> bool:
         """Downloads nothing."""
@@ -80,6 +86,11 @@ def _open_hub(flag: str, name: str, revision: Optional[str]) -> Repository:
 
 
 class _Folder(Repository):
+    is_folder = True
+
+    def reference(self) -> Tuple[str, Optional[str]]:
+        return os.path.abspath(self.name), None
+
     def find(self, file: str) -> Optional[Path]:
         path = Path(self.name, file)
         return path if os.path.isfile(path) else None  # Path.is_file raises on impossible names.
@@ -91,6 +102,9 @@ class _Hub(Repository):
         self._revision = revision
         self._commit = info.sha
         self._files = {sibling.rfilename for sibling in info.siblings}
+
+    def reference(self) -> Tuple[str, Optional[str]]:
+        return self.name, self._commit
 
     def has(self, file: str) -> bool:
         return file in self._files
@@ -118,6 +132,10 @@ class _HubCache(Repository):
     def __init__(self, name: str, revision: Optional[str]) -> None:
         super().__init__(name)
         self._revision = revision
+
+    def reference(self) -> Tuple[str, Optional[str]]:
+        config = self.find("config.json")  # The cache names its folders after their commits.
+        return self.name, config.parent.name if config else self._revision
 
     def find(self, file: str) -> Optional[Path]:
         from huggingface_hub import try_to_load_from_cache

@@ -2,20 +2,31 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Dict, FrozenSet, List, Optional
+from typing import TYPE_CHECKING, Any, Dict, FrozenSet, List, Optional, Tuple
 
 from modelling import ModelConfig, checkpoint_shapes
-from modelling.families.finetuneanon import is_finetuneanon, official_config
+from podtune.data.formats import Formats
 from podtune.errors import InputError
-from podtune.files import magma, tiny
-from podtune.files.layouts import PIECES_INDEX, has_weights, open_tensor_files
-from podtune.files.repository import Repository, open_repository
-from podtune.files.tokenizer import read_tokenizer
+from podtune.files import tiny
+from podtune.files.layouts import open_tensor_files
+from podtune.files.location import Location, locate
+from podtune.files.record import read_record
+from podtune.files.repository import open_repository
+from podtune.files.tokenizer import has_tokenizer, read_tokenizer
 from podtune.files.weights import Weights
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+#: Models from before generation_config.json keep these in config.json.
+_GENERATION_KEYS = (
+    *("max_length", "min_length", "max_new_tokens", "min_new_tokens", "do_sample", "num_beams"),
+    *("early_stopping", "length_penalty", "no_repeat_ngram_size", "repetition_penalty"),
+    *("temperature", "top_k", "top_p", "typical_p", "num_beam_groups", "diversity_penalty"),
+    *("encoder_no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens"),
+    *("forced_bos_token_id", "forced_eos_token_id", "decoder_start_token_id", "pad_token_id"),
+)
+_UNCHOSEN_MAX_LENGTH = 20  # Old releases of Transformers wrote their default into every config.
 
 
 @dataclass(frozen=True)
@@ -24,7 +35,8 @@ class ModelSource:
     hf_config: Dict[str, Any]
     generation_config: Dict[str, Any]
     tokenizer: "PreTrainedTokenizerBase"
-    repository: Optional[Repository]  # The built-in model has none.
+    location: Location
+    formats: Formats = Formats()
 
     @cached_property
     def eos_token_ids(self) -> List[int]:
@@ -54,72 +66,82 @@ class ModelSource:
     @cached_property
     def vocabulary(self) -> FrozenSet[int]:
         """The ids that the tokenizer can decode. An embedding may have further rows."""
-        return frozenset(self.tokenizer.get_vocab().values())
+        ids = frozenset(self.tokenizer.get_vocab().values())
+        mask = self.tokenizer.mask_token_id
+        # Fine-tuned BARTs have dropped the last row, that of <mask>, but not its token.
+        return ids - {mask} if mask == self.hf_config.get("vocab_size") else ids
+
+    @property
+    def reference(self) -> Tuple[str, Optional[str]]:
+        """A name and revision that find the model again. For an adapter, those of its base."""
+        name, repository, _ = self.location
+        return repository.reference() if repository else (name, None)
 
     def weights(self, config: ModelConfig) -> Weights:
-        """Downloads the weights if need be, and checks their names and shapes."""
+        """Downloads the weights if need be, and checks them. An adapter's come merged."""
+        adapter = self.location.adapter
+        if adapter is None:
+            return self.base_weights(config)
+        merger, weights = adapter.merger(config), self.base_weights(config)
+        adapter.require_own_base(weights.fingerprint)
+        return weights.changed(merger.merge)
+
+    def base_weights(self, config: ModelConfig) -> Weights:
+        """The same, without any adapter."""
+        self.require_embedded_vocabulary(config)
+        name, repository, _ = self.location
+        if repository is None:
+            return Weights(name, [tiny.initial_tensors(checkpoint_shapes(config))], config)
+        return Weights(name, open_tensor_files(repository), config)
+
+    def require_embedded_vocabulary(self, config: ModelConfig) -> None:
         needed = max(self.vocabulary) + 1
         if needed > config.vocab_size:
             raise InputError(
-                f"The tokenizer has {needed} tokens, but {self.name} embeds only "
+                f"The tokenizer has {needed} tokens, but {self.location.name} embeds only "
                 f"{config.vocab_size}. Pass the --tokenizer that the model was trained with."
             )
-        if self.repository is None:
-            return Weights(self.name, [tiny.InitialTensors(checkpoint_shapes(config))], config)
-        return Weights(self.name, open_tensor_files(self.repository), config)
 
 
 def open_model(
-    model: str, revision: Optional[str] = None, tokenizer: Optional[str] = None
+    model: str,
+    revision: Optional[str] = None,
+    tokenizer: Optional[str] = None,
+    base_model: Optional[str] = None,
 ) -> ModelSource:
-    """Reads the config and tokenizer of a folder, a Hub model or `tiny`, but no weights."""
-    if _is_built_in(model):
-        if revision is not None:
-            raise InputError(f"--revision is for models on the Hub, but {model} is built in.")
-        return ModelSource(
-            model, dict(tiny.HF_CONFIG), {}, _open_tokenizer(tokenizer or model), None
-        )
-
-    if Path(model).name == magma.FILE:
-        raise magma.file_error(model)
-    repository = open_repository("--model", model, revision)
-    if repository.has(magma.FILE) and not has_weights(repository):
-        raise magma.file_error(model)
+    """Reads the config and tokenizer of a model or an adapter, but no weights."""
+    location = locate(model, revision, base_model)
+    _, repository, adapter = location
+    hf_config = location.read_config()
+    generation_config = repository.read_json("generation_config.json") if repository else None
+    if generation_config is None:
+        generation_config = _generation_options(hf_config)
+    own = adapter.repository if adapter else repository
     return ModelSource(
         model,
-        _read_config(repository),
-        repository.read_json("generation_config.json") or {},
-        _open_tokenizer(tokenizer) if tokenizer else read_tokenizer(repository),
-        repository,
+        hf_config,
+        generation_config,
+        _open_tokenizer(tokenizer) if tokenizer else _own_tokenizer(location, hf_config),
+        location,
+        read_record(own).formats if own else Formats(),
     )
 
 
-def _read_config(repository: Repository) -> Dict[str, Any]:
-    """A config of finetuneanon's comes back as that of the GPT-J which it describes."""
-    hf_config = repository.read_json("config.json")
-    if hf_config is None:
-        advice = "Pass a model in the Hugging Face layout."
-        if repository.has("model/config.json"):
-            advice = f"Did you mean --model {Path(repository.name, 'model')}?"
-        elif repository.has(PIECES_INDEX):
-            advice = (
-                f"If the folder above {PIECES_INDEX} has one, pass that folder. "
-                "Otherwise, for GPT-J 6B, copy in the one of EleutherAI/gpt-j-6b."
-            )
-        raise repository.lacks("config.json", advice)
-    if not is_finetuneanon(hf_config):
-        return hf_config
-    try:
-        return official_config(hf_config)
-    except (TypeError, ValueError, ZeroDivisionError) as error:
-        raise InputError(f"The config.json of {repository.name} cannot be used: {error}") from None
+def _generation_options(hf_config: Dict[str, Any]) -> Dict[str, Any]:
+    options = {key: hf_config[key] for key in _GENERATION_KEYS if hf_config.get(key) is not None}
+    if options.get("max_length") == _UNCHOSEN_MAX_LENGTH:
+        del options["max_length"]
+    return options
+
+
+def _own_tokenizer(location: Location, hf_config: Dict[str, Any]) -> "PreTrainedTokenizerBase":
+    name, repository, adapter = location
+    if adapter and has_tokenizer(adapter.repository):
+        return read_tokenizer(adapter.repository, hf_config)
+    return read_tokenizer(repository) if repository else tiny.tokenizer(name)
 
 
 def _open_tokenizer(name: str) -> "PreTrainedTokenizerBase":
-    if _is_built_in(name):
-        return tiny.byte_tokenizer()
+    if tiny.is_built_in(name):
+        return tiny.tokenizer(name)
     return read_tokenizer(open_repository("--tokenizer", name))
-
-
-def _is_built_in(name: str) -> bool:
-    return name == tiny.NAME and not Path(name).is_dir()

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Dict
+from typing import TYPE_CHECKING, Any, Dict, Optional
 
 from podtune.errors import InputError
 from podtune.files.repository import Repository
@@ -10,14 +10,26 @@ from podtune.files.repository import Repository
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
+_VOCABULARIES = (
+    ("tokenizer.json",),
+    ("merges.txt", "vocab.json"),
+    ("source.spm", "target.spm", "vocab.json"),  # These two kinds need sentencepiece.
+    ("spiece.model",),
+)
 _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
 
-def read_tokenizer(repository: Repository) -> "PreTrainedTokenizerBase":
-    vocabulary = repository.find("tokenizer.json") or (
-        repository.find("merges.txt") and repository.find("vocab.json")
-    )
-    if not vocabulary:
+def has_tokenizer(repository: Repository) -> bool:
+    return any(all(map(repository.has, files)) for files in _VOCABULARIES)
+
+
+def read_tokenizer(
+    repository: Repository, hf_config: Optional[Dict[str, Any]] = None
+) -> "PreTrainedTokenizerBase":
+    """`hf_config` is for an adapter, which has no config.json of its own."""
+    files = next((files for files in _VOCABULARIES if all(map(repository.has, files))), ())
+    paths = [path for path in map(repository.find, files) if path]
+    if not paths:
         raise repository.lacks(
             "tokenizer",
             "Name the one that the model was trained with: for GPT-J and GPT-Neo, "
@@ -25,13 +37,13 @@ def read_tokenizer(repository: Repository) -> "PreTrainedTokenizerBase":
         )
     for file in _SETTINGS_FILES:
         repository.find(file)
-    hf_config = repository.read_json("config.json") or {}
+    hf_config = hf_config or repository.read_json("config.json") or {}
 
     from transformers import AutoTokenizer
 
     try:
         return AutoTokenizer.from_pretrained(
-            vocabulary.parent,
+            paths[0].parent,
             config=_tokenizer_choice(hf_config),
             local_files_only=True,
             trust_remote_code=False,

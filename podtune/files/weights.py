@@ -1,25 +1,28 @@
 """A model's stored tensors, matched against the ones that its config calls for."""
 
+import copy
+import hashlib
 from contextlib import contextmanager
-from typing import Callable, Dict, Iterator, List, NamedTuple, Optional, Protocol
+from typing import Callable, Dict, Iterator, List, NamedTuple, Protocol, Tuple
 
 import torch
 from rich.progress import Progress
 
 from modelling import ModelConfig, checkpoint_shapes
-from modelling.families import FINETUNEANON
 from modelling.families.finetuneanon import official_name
 from modelling.families.gptj import GPTJ
 from podtune.console import stderr
 from podtune.errors import InputError
-from podtune.files.formats import TensorFile
+from podtune.files.formats import ComputedTensors, TensorFile
+from podtune.files.names import Names, list_some
 
 #: Gives a tensor by its name in `checkpoint_shapes`.
 Reader = Callable[[str], torch.Tensor]
+#: Takes a tensor's name and value, and gives a new value.
+Change = Callable[[str, torch.Tensor], torch.Tensor]
 
-#: What Transformers 5 calls the head's weight in every family, whatever older files say.
-LM_HEAD = "lm_head.weight"
-_NAMES_SHOWN = 3
+# Checkpoints and adapters hold fingerprints, so this must not change.
+_SAMPLED_VALUES = 1024
 
 
 class _Program(Protocol):
@@ -37,14 +40,29 @@ class Weights:
     def __init__(self, model: str, files: List[TensorFile], config: ModelConfig) -> None:
         self._model, self._files, self._config = model, files, config
         self._shapes = checkpoint_shapes(config)
-        self._embedding = config.family.stored("embeddings.word.weight").names[0]
         self._places: Dict[str, _Place] = {}
-        self._tied_copy: Optional[_Place] = None
+        self._copies: Dict[str, List[_Place]] = {}  # Of shared tensors, until they are compared.
+        self._changes: Tuple[Change, ...] = ()
         self._match()
+
+    def changed(self, change: Change) -> "Weights":
+        """These weights with a change, which is made to each tensor as it is read."""
+        weights = copy.copy(self)
+        weights._changes += (change,)
+        return weights
 
     def load_into(self, program: _Program) -> None:
         with self.reading("Loading weights") as read:
             program.load(read)
+
+    def fingerprint(self) -> str:
+        """A checksum of the first values of every tensor, whatever the format of their files."""
+        total = hashlib.sha256()
+        with self.reading("Sampling weights") as read:
+            for name in sorted(self._shapes):
+                values = read(name).flatten()[:_SAMPLED_VALUES].float()
+                total.update(values.numpy().astype("<f4").tobytes())
+        return total.hexdigest()
 
     @contextmanager
     def reading(self, description: str, passes: int = 1) -> Iterator[Reader]:
@@ -68,56 +86,46 @@ class Weights:
                 f"{self._model} stores {stored_name} as {tensor.dtype}. "
                 "Use a model with floating-point weights, not quantised ones."
             )
-        if name == self._embedding and self._tied_copy:
-            head = self._tied_copy.file.read(self._tied_copy.stored_name)
-            if not torch.equal(head.to(tensor.dtype), tensor):
+        for other in self._copies.get(name, []):
+            if not torch.equal(other.file.read(other.stored_name).to(tensor.dtype), tensor):
                 raise InputError(
                     f"The config.json of {self._model} ties the head to the embedding, but "
-                    f"{self._tied_copy.stored_name} differs from {stored_name}. If the head was "
+                    f"{other.stored_name} differs from {stored_name}. If they were "
                     "trained apart, set tie_word_embeddings to false there."
                 )
-            self._tied_copy = None
+        self._copies.pop(name, None)
+        for change in self._changes:
+            tensor = change(name, tensor)
         return tensor
 
     def _match(self) -> None:
-        family, shapes = self._config.family, dict(self._shapes)
-        shapes.setdefault(family.head, shapes[self._embedding])  # A tied one may be stored too.
+        names = Names(self._config)
+        found: Dict[str, _Place] = {}
         unexpected = []
         for file in self._files:
             for stored_name, shape in file.shapes.items():
-                name = next((n for n in self._spellings(stored_name) if n in shapes), None)
-                if name is None:
-                    unexpected += [] if self._is_stale(stored_name) else [stored_name]
-                elif name in self._places:
-                    raise InputError(f"{self._model} stores {name} twice. Keep one copy.")
-                elif shape != shapes[name]:
+                spelling, name = names.spell(stored_name), names.find(stored_name)
+                if spelling is None or name is None:
+                    unexpected += [] if names.is_stale(stored_name) else [stored_name]
+                elif spelling in found:
+                    raise InputError(f"{self._model} stores {spelling} twice. Keep one copy.")
+                elif shape != self._shapes[name]:
                     raise InputError(
                         f"{self._model} stores {stored_name} with shape {shape}, but its "
-                        f"config.json implies {shapes[name]}. "
+                        f"config.json implies {self._shapes[name]}. "
                         "Use the config that belongs to these weights."
                     )
                 else:
-                    self._places[name] = _Place(file, stored_name)
-        if self._config.tied_head and family.head in self._places:
-            head = self._places.pop(family.head)
-            if self._places.setdefault(self._embedding, head) is not head:
-                self._tied_copy = head
+                    found[spelling] = _Place(file, stored_name)
+        self._places = {name: found.pop(name) for name in self._shapes if name in found}
+        for spelling, place in found.items():
+            name = names.find(spelling) or spelling
+            if self._places.setdefault(name, place) is not place:
+                self._copies.setdefault(name, []).append(place)
+        zeros = ComputedTensors(self._shapes, lambda name: torch.zeros(self._shapes[name]))
+        for name in self._shapes.keys() & set(getattr(self._config.family, "zero_if_missing", ())):
+            self._places.setdefault(name, _Place(zeros, name))
         self._refuse([name for name in self._shapes if name not in self._places], unexpected)
-
-    def _spellings(self, stored_name: str) -> List[str]:
-        """What `checkpoint_shapes` may call a tensor."""
-        family = self._config.family
-        if stored_name == LM_HEAD:
-            return [family.head]
-        name = official_name(stored_name) if family is GPTJ else stored_name
-        return [name, family.prefix + name]
-
-    def _is_stale(self, stored_name: str) -> bool:
-        family = self._config.family
-        names = (stored_name, family.prefix + stored_name)
-        return any(map(family.is_stale, names)) or (
-            family is GPTJ and FINETUNEANON.is_stale(stored_name)
-        )
 
     def _refuse(self, missing: List[str], unexpected: List[str]) -> None:
         family = self._config.family
@@ -130,7 +138,7 @@ class Weights:
                 "Use the original download, or save the model's state_dict() with torch.save."
             )
         faults = [
-            f"{fault} {_list_some(names)}"
+            f"{fault} {list_some(names)}"
             for fault, names in (("missing", missing), ("unexpected", unexpected))
             if names
         ]
@@ -139,8 +147,3 @@ class Weights:
                 f"The weights of {self._model} do not fit the {family.name} in its config.json: "
                 f"{'; '.join(faults)}."
             )
-
-
-def _list_some(names: List[str]) -> str:
-    shown = ", ".join(names[:_NAMES_SHOWN])
-    return f"{shown} and {len(names) - _NAMES_SHOWN} more" if names[_NAMES_SHOWN:] else shown

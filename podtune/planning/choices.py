@@ -1,13 +1,13 @@
 """What `finetune` and `generate` ask of the plan before they load any weights."""
 
 from dataclasses import fields, replace
-from typing import Any, List, NamedTuple
+from typing import Any, List, NamedTuple, Optional
 
 import torch.distributed
 
 from modelling import ModelConfig
 from podtune.device import Device, scratch_root
-from podtune.settings import FinetuneSettings, GenerateSettings, ModelSettings
+from podtune.settings import DEFAULT_NEW_TOKENS, FinetuneSettings, GenerateSettings, ModelSettings
 
 from .advice import advice, changes_that_fit, shortages, spelled
 from .defaults import settle
@@ -54,9 +54,9 @@ def for_generation(
     return choose(job, this_machine(device.name, scratch_root(settings.scratch_dir)))
 
 
-def typical_length(config: ModelConfig, new_tokens: int) -> int:
+def typical_length(config: ModelConfig, new_tokens: Optional[int]) -> int:
     """The tokens of a prompt and its continuation, before the prompts are known."""
-    return min(config.max_positions, _TYPICAL_PROMPT + new_tokens)
+    return min(config.max_positions, _TYPICAL_PROMPT + (new_tokens or DEFAULT_NEW_TOKENS))
 
 
 def job_of(

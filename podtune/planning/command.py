@@ -5,14 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Dict, Tuple
 
-from modelling.families.finetuneanon import is_finetuneanon, official_config
 from podtune.console import printable
 from podtune.device import Device, choose_device, scratch_root
 from podtune.errors import InputError
-from podtune.files import tiny
+from podtune.files.location import locate, read_config
 from podtune.files.repository import open_repository
 from podtune.place import require_fit
-from podtune.settings import DecodingSettings, PlanSettings
+from podtune.settings import PlanSettings
 
 from .choices import job_of, typical_length
 from .job import Job
@@ -58,7 +57,7 @@ def _job(settings: PlanSettings, device: Device, machine: Machine) -> Job:
     length = settings.sequence_length or (
         min(_DEFAULT_SEQUENCE_LENGTH, config.max_positions)
         if training
-        else typical_length(config, DecodingSettings.max_new_tokens)
+        else typical_length(config, None)
     )
     if length > config.max_positions:
         raise InputError(
@@ -78,20 +77,9 @@ def _default_instances(settings: PlanSettings, device: Device, machine: Machine)
 
 
 def _hf_config(settings: PlanSettings) -> Dict[str, Any]:
-    if settings.shape:
-        path = Path(settings.shape)
-        if not path.is_file():
-            raise InputError(f"--shape {path} is not a file. Give a model's config.json.")
-        repository, file = open_repository("--shape", str(path.parent)), path.name
-    elif settings.model == tiny.NAME and not Path(settings.model).is_dir():
-        return dict(tiny.HF_CONFIG)
-    else:
-        repository = open_repository("--model", settings.model, settings.revision)
-        file = "config.json"
-    options = repository.read_json(file)
-    if options is None:
-        raise repository.lacks(file, "Pass a model in the Hugging Face layout, or --shape.")
-    try:
-        return official_config(options) if is_finetuneanon(options) else options
-    except (TypeError, ValueError, ZeroDivisionError) as error:
-        raise InputError(f"The {file} of {repository.name} cannot be used: {error}") from None
+    if not settings.shape:
+        return locate(settings.model, settings.revision, settings.base_model).read_config()
+    path = Path(settings.shape)
+    if not path.is_file():
+        raise InputError(f"--shape {path} is not a file. Give a model's config.json.")
+    return read_config(open_repository("--shape", str(path.parent)), path.name)

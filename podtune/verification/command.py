@@ -40,7 +40,7 @@ def verify(settings: VerifySettings) -> Report:
     # Offloading a whole model for one step is too slow and large to do unasked.
     offload = "none" if settings.offload == "auto" else settings.offload
     device = choose_device(settings.device, settings.precision, offload, settings.scratch_dir)
-    source = open_model(settings.model, settings.revision, settings.tokenizer)
+    source = open_model(settings.model, settings.revision, settings.tokenizer, settings.base_model)
     config = device.model_config(source.hf_config, settings.tp, dropout=0.0)
     sample = draw_sample(source, config, settings.sequence_length, settings.seed)
     weights = source.weights(config)

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from podtune.errors import InputError
-from podtune.files.weights import LM_HEAD, Reader
+from podtune.files.names import LM_HEAD
+from podtune.files.weights import Reader
 
 
 class Result(NamedTuple):

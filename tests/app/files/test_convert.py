@@ -118,3 +118,19 @@ def test_nor_is_what_appears_during_the_conversion(tmp_path, monkeypatch):
     with pytest.raises(RunError, match="not empty"):
         command.run(ConvertSettings(model="tiny", output=str(output)))
     assert list(tmp_path.rglob("*")) == [output, output / "notes.txt"]
+
+
+@pytest.mark.parametrize(
+    "fault, raised",
+    [(OSError(28, "No space left"), RunError), (KeyboardInterrupt(), KeyboardInterrupt)],
+)
+def test_a_failed_conversion_leaves_nothing(tmp_path, monkeypatch, fault, raised):
+    def fail(*_):
+        raise fault
+
+    (tmp_path / ".out.partial" / "new" / "out").mkdir(parents=True)  # A killed one left this.
+    (tmp_path / ".partial").mkdir()
+    monkeypatch.setattr(export, "_name_shards", fail)
+    with pytest.raises(raised):
+        command.run(ConvertSettings(model="tiny", output=str(tmp_path / "out")))
+    assert list(tmp_path.iterdir()) == [tmp_path / ".partial"]

@@ -1,4 +1,3 @@
-import errno
 import json
 import weakref
 
@@ -8,7 +7,6 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from podtune.errors import RunError
 from podtune.files import export
 from podtune.files.source import open_model
 
@@ -25,10 +23,6 @@ def write(model_folder, configure):
 def parameters(family="gptj", seed=1):
     model = tiny_models.build(family, seed)
     return {name: parameter.detach() for name, parameter in model.named_parameters()}
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize("family", tiny_models.FAMILIES)
@@ -80,36 +74,3 @@ def test_only_one_shard_is_held(write, tmp_path, monkeypatch):
 
     write(tmp_path / "model", tensors())
     assert max(held) == 4
-
-
-def test_an_old_model_is_replaced_whole(write, read_model, tmp_path):
-    folder = tmp_path / "model"
-    write(folder, parameters(seed=1).items())
-    (folder / "pytorch_model.bin").touch()
-    write(folder, parameters(seed=2).items())
-    assert_close(read_model(folder), parameters(seed=2), rtol=0, atol=0)
-    assert list(tmp_path.iterdir()) == [folder]
-    assert not (folder / "pytorch_model.bin").exists()
-
-
-@pytest.mark.parametrize(
-    "fault, raised",
-    [(OSError(errno.ENOSPC, "No space left"), RunError), (KeyboardInterrupt(), KeyboardInterrupt)],
-)
-@pytest.mark.parametrize("killed_between_renames", [False, True])
-def test_a_failed_export_keeps_the_old_model(
-    write, tmp_path, monkeypatch, fault, raised, killed_between_renames
-):
-    def failing():
-        yield from parameters(seed=2).items()
-        raise fault
-
-    monkeypatch.setattr(export, "_SHARD_BYTES", 20_000)
-    write(tmp_path / "model", parameters().items())
-    before = contents(tmp_path)
-    if killed_between_renames:
-        (tmp_path / "model").rename(tmp_path / ".model.previous")
-        (tmp_path / ".model.partial").mkdir()
-    with pytest.raises(raised):
-        write(tmp_path / "model", failing())
-    assert contents(tmp_path) == before

@@ -1,0 +1,103 @@
+"""An adapter's folder, as PEFT writes and reads it."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any, Callable, Dict, Iterable, List, Optional, Tuple
+
+import torch
+from safetensors.torch import save_file
+
+from modelling import ModelConfig, checkpoint_shapes
+from modelling.families.gpt2 import GPT2
+from podtune.console import warn
+from podtune.errors import InputError
+from podtune.files.adapter_options import FILE, AdapterOptions, ends_with_any
+from podtune.files.formats import PickleFile, SafetensorsFile, TensorFile
+from podtune.files.merging import PREFIX, Merger
+from podtune.files.record import read_record
+from podtune.files.repository import Repository
+
+TENSORS = "adapter_model.safetensors"
+_FORMATS = {TENSORS: SafetensorsFile, "adapter_model.bin": PickleFile}
+
+
+class Adapter:
+    """Reads no tensors until they are asked for."""
+
+    def __init__(self, repository: Repository, base_model: Optional[str]) -> None:
+        self.repository, self.name = repository, repository.name
+        self.options = AdapterOptions(self.name, repository.read_json(FILE) or {})
+        self.record = read_record(repository)
+        self._is_base_given = base_model is not None
+        # As in Transformers, a model that lies beside its adapter is the base.
+        is_beside = repository.is_folder and repository.has("config.json")
+        base = base_model or (self.name if is_beside else self.options.base)
+        if base is None:
+            raise InputError(f"The {FILE} of {self.name} names no base model. Give --base_model.")
+        self.base = base
+
+    def merger(self, config: ModelConfig) -> Merger:
+        return Merger(self.name, self.base, self.options, self._open_tensors(), config)
+
+    def require_own_base(self, fingerprint: Callable[[], str]) -> None:
+        """An adapter of ours knows its base. On other weights it would give nonsense in silence."""
+        expected = self.record.base_fingerprint
+        if expected is None or fingerprint() == expected:
+            return
+        fact = f"{self.base} has other weights than those that {self.name} was trained on."
+        if not self._is_base_given:
+            raise InputError(
+                f"{fact} Give the original as --base_model, or to use these all the same, "
+                f"--base_model {self.base}."
+            )
+        warn(fact)
+
+    def _open_tensors(self) -> TensorFile:
+        for file, open_file in _FORMATS.items():
+            path = self.repository.find(file)
+            if path:
+                return open_file(path)
+        raise self.repository.lacks("adapter weights", f"Expected {' or '.join(_FORMATS)}.")
+
+
+def peft_config(
+    config: ModelConfig, modules: List[str], base: Tuple[str, Optional[str]]
+) -> Dict[str, Any]:
+    """Only options that every release of PEFT since 0.4 knows. `base` is a name and a revision."""
+    assert config.lora is not None
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM" if getattr(config, "encoder", None) is None else "SEQ_2_SEQ_LM",
+        "base_model_name_or_path": base[0],
+        "revision": base[1],
+        "r": config.lora.rank,
+        "lora_alpha": int(config.lora.alpha) if config.lora.alpha % 1 == 0 else config.lora.alpha,
+        "lora_dropout": config.lora.dropout,
+        "target_modules": target_names(config, modules),
+        "fan_in_fan_out": config.family is GPT2,
+        "bias": "none",
+        "inference_mode": True,
+    }
+
+
+def write_adapter_files(
+    folder: Path, options: Dict[str, Any], tensors: Dict[str, torch.Tensor]
+) -> None:
+    (folder / FILE).write_text(json.dumps(options, indent=2) + "\n")
+    stored = {PREFIX + name: tensor for name, tensor in tensors.items()}
+    save_file(stored, str(folder / TENSORS), metadata={"format": "pt"})
+    shutil.copymode(folder / FILE, folder / TENSORS)  # safetensors makes its files private.
+
+
+def target_names(config: ModelConfig, modules: Iterable[str]) -> List[str]:
+    """The shortest endings with which PEFT finds these modules of the model, and no others."""
+    wanted = set(modules)
+    others = {name.rpartition(".")[0] for name in checkpoint_shapes(config)} - wanted
+
+    def shortest(module: str) -> str:
+        parts = module.split(".")
+        endings = (".".join(parts[start:]) for start in reversed(range(len(parts))))
+        return next(e for e in endings if not any(ends_with_any(other, [e]) for other in others))
+
+    return sorted(set(map(shortest, wanted)))
