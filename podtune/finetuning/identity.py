@@ -42,7 +42,7 @@ def shared_content(plan: Plan, state: State) -> Dict[str, Any]:
 def starting_state(plan: Plan, earlier: Optional[State]) -> State:
     """A new run's lacks the fingerprint of the weights, which may yet have to be downloaded."""
     data = hashlib.sha256()
-    for tokens, labels in plan.corpus.examples:
+    for tokens, labels, _ in plan.corpus.examples:
         data.update(len(tokens).to_bytes(4, "little"))
         data.update(tokens.astype("<i4").tobytes() + labels.astype("<i4").tobytes())
     fingerprints = {

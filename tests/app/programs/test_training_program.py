@@ -152,7 +152,7 @@ def test_copies_of_the_model_draw_different_dropout_masks():
     for rows in (1, 2):  # the second copy is idle, and then has the same row as the first
         with program_for(model, dp=2, dropout=0.5, micro_batch_size=1) as program:
             program.load(model.state_dict().__getitem__)
-            repeated = type(batch)(*(np.repeat(field, rows, axis=0) for field in batch))
+            repeated = type(batch)(*(np.repeat(field, rows, axis=0) for field in batch[:4]))
             losses.append(program.step(repeated, 1, 0.0).loss)
     assert abs(losses[0] - losses[1]) > 1e-3
 

@@ -1,0 +1,106 @@
+"""Folders that are built once, named by a key, and dropped when they have long been unused."""
+
+import fcntl
+import json
+import os
+import shutil
+import tempfile
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Callable, Dict, Iterator, Optional, TypeVar
+
+from podtune.checkpoints.durable import flush
+from podtune.console import stderr
+
+T = TypeVar("T")
+Manifest = Dict[str, Any]
+
+LIMIT_BYTES = 10 * 2**30
+_LEAST_BYTES = 2**21  # What even a small entry counts as, which bounds their number too.
+_MANIFEST = "manifest.json"
+_PARTIAL = ".partial"
+_ENTRIES = "[0-9a-f]" * 32
+
+
+class Cache:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def get(
+        self, key: str, build: Callable[[Path], Manifest], load: Callable[[Path, Manifest], T]
+    ) -> T:
+        """`key` has 32 hexadecimal digits. `build` fills an empty folder, unless it has before."""
+        entry = self.folder / key
+        # A complete entry needs no lock, and so no folder that can be written to.
+        with suppress(OSError):
+            if manifest := _manifest(entry):
+                return load(entry, manifest)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with self._lock(key, wait=True):
+            manifest = _manifest(entry) or self._build(entry, build)
+            result = load(entry, manifest)
+        self._trim(keep=entry)
+        return result
+
+    def _build(self, entry: Path, build: Callable[[Path], Manifest]) -> Manifest:
+        """The name never points at half of an entry, even where the file system has no locks."""
+        partial = Path(tempfile.mkdtemp(_PARTIAL, f"{entry.name}.", self.folder))
+        try:
+            manifest = build(partial)
+            manifest["sizes"] = {path.name: path.stat().st_size for path in partial.iterdir()}
+            (partial / _MANIFEST).write_text(json.dumps(manifest))
+            for path in (*partial.iterdir(), partial):
+                flush(path)
+            if not _manifest(entry):
+                shutil.rmtree(entry, ignore_errors=True)
+                partial.rename(entry)
+            return manifest
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def _trim(self, keep: Path) -> None:
+        """A run that has mapped an entry's files keeps them, even once they have no name."""
+        unwanted = list(self.folder.glob(f"{_ENTRIES}.*{_PARTIAL}"))  # Those of killed processes.
+        uses = []
+        for entry in self.folder.glob(_ENTRIES):
+            with suppress(OSError):
+                size = sum(path.stat().st_size for path in entry.iterdir())
+                uses.append((entry == keep, entry.stat().st_mtime, max(size, _LEAST_BYTES), entry))
+        total = 0
+        for is_kept, _, size, entry in sorted(uses, reverse=True):
+            total += size
+            if total > LIMIT_BYTES and not is_kept:
+                unwanted.append(entry)
+        for folder in unwanted:
+            with suppress(OSError), self._lock(folder.name, wait=False) as is_held:
+                if is_held:
+                    shutil.rmtree(folder)
+
+    @contextmanager
+    def _lock(self, key: str, wait: bool) -> Iterator[bool]:
+        """Keys share a few lock files, which therefore need never be removed."""
+        with (self.folder / f"{key[:2]}.lock").open("ab") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                is_held = True
+            except BlockingIOError:
+                is_held = wait
+                if wait:
+                    stderr.print("Waiting for another process that is tokenising.")
+                    fcntl.flock(file, fcntl.LOCK_EX)
+            except OSError:  # The file system has no locks.
+                is_held = False
+            yield is_held
+
+
+def _manifest(entry: Path) -> Optional[Manifest]:
+    """That of an entry which is whole. Asking counts as using it."""
+    try:
+        manifest = json.loads((entry / _MANIFEST).read_bytes())
+        if any((entry / name).stat().st_size != size for name, size in manifest["sizes"].items()):
+            return None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    with suppress(OSError):
+        os.utime(entry)
+    return manifest

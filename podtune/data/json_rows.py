@@ -1,0 +1,182 @@
+"""JSON Lines, arrays of objects and indented JSON, all read a record at a time."""
+
+import json
+import re
+from typing import IO, Any, Iterator, List, Optional, Tuple
+
+from podtune.data.decoding import TextFile
+from podtune.data.layouts import Layouts
+from podtune.data.limits import NESTING, RECORD_CHARACTERS, too_large
+from podtune.data.rows import Row, excerpt, row_of
+from podtune.data.tally import Event, Place, Tally
+from podtune.errors import InputError
+
+_SHAPE = (
+    'Write one object a line, as in {"prompt": "...", "completion": "..."}, or an array of them.'
+)
+_BLOCK = 2**18
+_LONGEST_TOKEN = 16  # An error this near the buffer's end may come from its ending there.
+_SPACE = re.compile("[ \t\n\ufeff\x1a\x1e]*")
+_START = re.compile(r'[\s\ufeff]*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+# Numbers stay as they were typed. NaN is how Python's libraries write a missing value.
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=tuple,
+    parse_int=str,
+    parse_float=str,
+    parse_constant=lambda name: None if name == "NaN" else name,
+    strict=False,
+)
+
+
+def looks_like_json(start: str) -> bool:
+    return bool(_START.match(start))
+
+
+def read_json(text: TextFile, layouts: Layouts, tally: Tally) -> Iterator[Row]:
+    with text.open() as stream:
+        scanner = _Scanner(text.name, stream)
+        is_first = True
+        while next_character := scanner.peek():
+            if next_character == "[":
+                yield from _rows(scanner.items(), tally)
+            else:
+                place, value = scanner.value()
+                if scanner.peek() == ",":  # As in lines that were copied from an array.
+                    scanner.advance(1)
+                is_alone = is_first and not scanner.peek()
+                inner = _unwrapped(place, value, layouts) if is_alone else None
+                yield from _rows(iter(inner or [(place, value)]), tally)
+            is_first = False
+
+
+def _rows(values: Iterator[Tuple[Place, Any]], tally: Tally) -> Iterator[Row]:
+    for place, value in values:
+        if value is None or value == ():
+            tally.add(Event.EMPTY_ROW, place)
+        elif isinstance(value, tuple):
+            yield row_of(place, value)
+        else:
+            found = excerpt(value) if isinstance(value, str) else "this"
+            raise InputError(f"{place}: {found} is not a JSON object. {_SHAPE}")
+
+
+def _unwrapped(place: Place, value: Any, layouts: Layouts) -> Optional[List[Tuple[Place, Any]]]:
+    """The records of a file that is one object: under a key, by column, or by id."""
+    if not (isinstance(value, tuple) and value):
+        return None
+    _, names, parts = row_of(place, value)
+
+    def is_record(item: Any) -> bool:
+        return isinstance(item, tuple) and bool(layouts.fitting(row_of(place, item).names))
+
+    records: List[Any]
+    if layouts.fitting(names):
+        if not all(isinstance(part, (list, tuple)) for part in parts):
+            return None
+        columns = [dict(part if isinstance(part, tuple) else enumerate(part)) for part in parts]
+        if not all(column.keys() == columns[0].keys() for column in columns) or not all(
+            str(key).isdigit() and not isinstance(columns[index][key], (list, tuple))
+            for index in layouts.used(names)
+            for key in columns[0]
+        ):
+            return None
+        records = [tuple(zip(names, (column[key] for column in columns))) for key in columns[0]]
+    elif all(map(is_record, parts)):
+        records = list(parts)
+    else:
+        lists = {
+            n: part for n, part in value if isinstance(part, list) and any(map(is_record, part))
+        }
+        if len(lists) > 1:
+            raise InputError(
+                f"{place}: there are records under each of {', '.join(map(excerpt, lists))}. "
+                "Save the ones to use in a file of their own."
+            )
+        records = next(iter(lists.values()), [])
+    return [(Place(place.file, n, "record"), record) for n, record in enumerate(records, start=1)]
+
+
+class _Scanner:
+    """Decodes values one by one from a buffer that holds little more than the current one."""
+
+    def __init__(self, name: str, stream: IO[str]) -> None:
+        self._name, self._stream = name, stream
+        self._buffer, self._at, self._line = "", 0, 1
+
+    def peek(self) -> str:
+        """The next character that is not white space, or nothing at the end."""
+        while True:
+            space = _SPACE.match(self._buffer, self._at)
+            assert space
+            self.advance(space.end() - self._at)
+            if self._at < len(self._buffer) or not self._read_more():
+                return self._buffer[self._at : self._at + 1]
+
+    def advance(self, count: int) -> None:
+        self._line += self._buffer.count("\n", self._at, self._at + count)
+        self._at += count
+
+    def items(self) -> Iterator[Tuple[Place, Any]]:
+        """Those of the array that starts here."""
+        self.advance(1)
+        while self.peek() != "]":
+            if not self.peek():
+                raise self._invalid("the array is never closed", self._at)
+            yield self.value()
+            if self.peek() == ",":
+                self.advance(1)
+            elif self.peek() not in ("]", ""):
+                raise self._invalid("expecting a comma", self._at)
+        self.advance(1)
+
+    def value(self) -> Tuple[Place, Any]:
+        place = Place(self._name, self._line)
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._buffer, self._at)
+                break
+            except RecursionError:
+                raise _too_deep(place) from None
+            except json.JSONDecodeError as error:
+                is_cut = error.pos > len(self._buffer) - _LONGEST_TOKEN or "Unterm" in error.msg
+                if is_cut and len(self._buffer) - self._at > RECORD_CHARACTERS:
+                    raise too_large(place, _SHAPE) from None
+                if not (is_cut and self._read_more()):
+                    raise self._invalid(
+                        re.sub("( starting)? at$", "", error.msg), error.pos
+                    ) from None
+        openings = sum(self._buffer.count(bracket, self._at, end) for bracket in "[{")
+        if openings > NESTING and _depth(value) > NESTING:
+            raise _too_deep(place)
+        self.advance(end - self._at)
+        return place, value
+
+    def _read_more(self) -> bool:
+        kept = len(self._buffer) - self._at
+        more = self._stream.read(min(max(kept, _BLOCK), RECORD_CHARACTERS + 1 - kept))
+        if more:
+            self._buffer, self._at = self._buffer[self._at :] + more, 0
+        return bool(more)
+
+    def _invalid(self, problem: str, at: int) -> InputError:
+        line = self._line + self._buffer.count("\n", self._at, at)
+        near = " ".join(self._buffer[max(at - 20, 0) : at + 20].split())
+        where = "" if line == self._line else f" on line {line}"
+        return InputError(
+            f"{Place(self._name, self._line)}: not valid JSON near `{near}`{where} "
+            f"({problem[0].lower()}{problem[1:]}). {_SHAPE}"
+        )
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [each for each in level if isinstance(each, (list, tuple))]:
+        depth += 1
+        level = [item if isinstance(each, list) else item[1] for each in level for item in each]
+    return depth
+
+
+def _too_deep(place: Place) -> InputError:
+    return InputError(
+        f"{place}: a record is nested more than {NESTING} levels deep, which is the limit. {_SHAPE}"
+    )

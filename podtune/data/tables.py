@@ -1,0 +1,168 @@
+"""CSV and TSV. The header is the first line that has the wanted columns, under any separator."""
+
+import csv
+import re
+from itertools import islice
+from typing import Any, Dict, Iterable, Iterator, List, NamedTuple, Optional, Tuple
+
+from podtune.data.decoding import TextFile
+from podtune.data.layouts import Layouts
+from podtune.data.limits import RECORD_CHARACTERS, too_large
+from podtune.data.rows import Names, Row, excerpt, folded, listed
+from podtune.data.tally import Event, Place, Tally
+from podtune.errors import InputError
+
+_SEPARATORS = ",\t;|"
+_NO_SEPARATOR = "\ud800"  # No decoded text holds this.
+_HEADER_LINES = 30  # The header is among these.
+_LONGEST_HEADER = 100_000
+_SAMPLED_LINES = 100_000
+_QUOTING = 'Put such a cell in double quotes, and write each quote within it twice ("").'
+
+
+class Header(NamedTuple):
+    names: Names
+    separator: str
+    start: int  # The lines above it.
+    end: int  # Those above the first row.
+
+
+def find_header(text: TextFile, layouts: Layouts, *, is_sure: bool) -> Optional[Header]:
+    """Unless the file `is_sure` to be a table, one wanted name is too little."""
+    widest_title = 0
+    for headers in _possible_headers(text):
+        for header in (each for each in headers if layouts.fitting(each.names)):
+            # A lone word such as "text" may well be a cell of another table, or part of a story.
+            if len(layouts.used(header.names)) > 1:
+                return header
+            if is_sure and widest_title < max(_width(header), 2):
+                return header
+            if header.separator == "\t" and not header.start:  # A spreadsheet's "Unicode text".
+                return header
+        widest_title = max([widest_title, *map(_width, headers)])
+    return None
+
+
+def missing_header(text: TextFile, layouts: Layouts) -> InputError:
+    """Names the line that looks most like one: the first to be as wide as most lines are."""
+    lines = [headers for headers in _possible_headers(text) if headers]
+    if not lines:
+        return InputError(f"{text.name} has no header in its first {_HEADER_LINES} lines.")
+    shapes = [(header.separator, _width(header)) for headers in lines for header in headers]
+    usual = max(shapes, key=lambda shape: (shape[1] > 1) * shapes.count(shape))
+    header = next(h for headers in lines for h in headers if (h.separator, _width(h)) == usual)
+    return layouts.mismatch(Place(text.name, header.start + 1), header.names)
+
+
+def read_table(text: TextFile, header: Header, layouts: Layouts, tally: Tally) -> Iterator[Row]:
+    for number, line in enumerate(islice(text.lines(), header.start), start=1):
+        event = Event.TITLE_LINE if line.strip(f'{_SEPARATORS}" \n') else Event.EMPTY_ROW
+        tally.add(event, Place(text.name, number))
+    names, width = header.names, len(header.names)
+    needed, first_name = max(layouts.used(names)) + 1, names[0].strip()
+    for number, cells in _split(text, header, _quoting(text, header)):
+        place = Place(text.name, number)
+        if not any(map(str.strip, cells)):
+            tally.add(Event.EMPTY_ROW, place)
+            continue
+        if len(cells) < needed or any(map(str.strip, cells[width:])):
+            raise _misshapen(place, cells, names)
+        if width > 1 and cells[0].strip() == first_name and _repeats(cells, names):
+            tally.add(Event.REPEATED_HEADER, place)
+            continue
+        if len(cells) < width:
+            tally.add(Event.SHORT_ROW, place)
+        yield Row(place, names, cells)
+
+
+def _possible_headers(text: TextFile) -> Iterator[List[Header]]:
+    """For each of the first lines, how it splits under each separator, the widest first."""
+    csv.field_size_limit(max(csv.field_size_limit(), RECORD_CHARACTERS))
+    lines = [line[:_LONGEST_HEADER] for line in islice(text.lines(), _HEADER_LINES)]
+    for start in range(len(lines)):
+        headers = []
+        for separator in _SEPARATORS:
+            reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
+            try:
+                names = next(reader)
+            except csv.Error:
+                continue
+            # A comma in the only column is part of its text.
+            separator = separator if len(names) > 1 else _NO_SEPARATOR
+            while names and not names[-1].strip():
+                names.pop()
+            if names:
+                headers.append(Header(tuple(names), separator, start, start + reader.line_num))
+        yield sorted(headers, key=_width, reverse=True)
+
+
+def _width(header: Header) -> int:
+    return sum(bool(name.strip()) for name in header.names)
+
+
+def _quoting(text: TextFile, header: Header) -> Dict[str, Any]:
+    """Quotes are as spreadsheets write them, unless only another reading makes a table."""
+
+    def sample() -> Iterable[str]:
+        return islice(text.lines(), header.end, header.end + _SAMPLED_LINES)
+
+    def is_table(**quoting: Any) -> bool:
+        rows = _split(text, header, quoting)
+        try:
+            return all(
+                len(cells) >= len(header.names) and not any(cells[len(header.names) :])
+                for _, cells in islice(rows, _SAMPLED_LINES)
+                if any(map(str.strip, cells))
+            )
+        except InputError:
+            return False
+
+    separator = re.escape(header.separator)
+    spaced_quote = re.compile(f'"{separator} +"|{separator} +"[^"]*{separator}')
+    if header.separator == "\t":  # Programs that write tabs often quote nothing.
+        if not is_table() and is_table(quoting=csv.QUOTE_NONE):
+            return {"quoting": csv.QUOTE_NONE}
+    elif any(map(spaced_quote.search, sample())):
+        # Typed as "a", "b". Elsewhere, a space after the separator belongs to the cell.
+        rows = islice(csv.reader(sample(), delimiter=header.separator), _HEADER_LINES)
+        is_spaced = all(cell[:1] in ("", " ") for cells in rows for cell in cells[1:])
+        if (is_spaced or not is_table()) and is_table(skipinitialspace=True):
+            return {"skipinitialspace": True}
+    return {}
+
+
+def _split(
+    text: TextFile, header: Header, quoting: Dict[str, Any]
+) -> Iterator[Tuple[int, List[str]]]:
+    """The cells of each row, and the line on which it starts."""
+    lines = islice(text.lines(), header.end, None)
+    reader = csv.reader(lines, delimiter=header.separator, strict=True, **quoting)
+    number = header.end + 1
+    try:
+        for cells in reader:
+            yield number, cells
+            number = header.end + reader.line_num + 1
+    except csv.Error as error:
+        place = Place(text.name, number)
+        if "limit" in str(error):
+            raise too_large(place, "Is a closing quote missing?") from None
+        problem = "is never closed" if "end of data" in str(error) else "is followed by more text"
+        if "NUL" in str(error):
+            raise InputError(f"{place}: there is a zero byte. Remove it.") from None
+        raise InputError(
+            f"{place}: a cell starts with a quote that {problem}. {_QUOTING} "
+            f"The columns are {listed(header.names)}."
+        ) from None
+
+
+def _repeats(cells: List[str], names: Names) -> bool:
+    return list(map(folded, cells[: len(names)])) == list(map(folded, names))
+
+
+def _misshapen(place: Place, cells: List[str], names: Names) -> InputError:
+    cause = "a separator" if len(cells) > len(names) else "a line break"
+    return InputError(
+        f"{place}: the row that starts with {excerpt(cells[0])} has {len(cells)} "
+        f"cell{'' if len(cells) == 1 else 's'}, but the columns are {listed(names)}. "
+        f"Does a cell hold {cause}? {_QUOTING}"
+    )
