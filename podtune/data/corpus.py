@@ -10,7 +10,7 @@ from typing import Dict, Iterable, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
-from podtune.data.tally import Tally
+from podtune.data.tally import Place, Tally
 from podtune.errors import InputError
 
 UNSUPERVISED = -1
@@ -43,6 +43,7 @@ class Piece(NamedTuple):
     length: int  # All the ids are fed, or all but the last, which is then only a label.
     given: int  # The ids at the start that are not predicted: at least one.
     record: int
+    place: Place
     prompt: Optional[str] = None
     source: Sequence[int] = ()
 

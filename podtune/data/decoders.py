@@ -40,7 +40,7 @@ def decoder_pieces(
             pieces = _pair(record, number, encoding, framing, tally)
         else:
             ids = waiting + encoding.ids + ([] if record.continues else ending)
-            pieces, waiting = _text(ids, number, length, record.continues)
+            pieces, waiting = _text(record, number, ids, length)
         yield from pieces
         rows += len(pieces)
         if not record.continues:
@@ -64,14 +64,15 @@ def _bare(tokenizer: Any) -> Tokenizer:
 
 
 def _text(
-    ids: List[int], number: int, length: int, continues: bool
+    record: Record, number: int, ids: List[int], length: int
 ) -> Tuple[List[Piece], List[int]]:
-    """The rows that are complete, and the ids left over. Each row's end predicts the next's start."""
-    starts = range(0, len(ids) - (length if continues else 1), length)
+    """The complete rows, each of which predicts the next one's start, and the ids left over."""
+    starts = range(0, len(ids) - (length if record.continues else 1), length)
     pieces = [
-        Piece(ids[at : at + length + 1], min(len(ids) - at, length), 1, number) for at in starts
+        Piece(ids[at : at + length + 1], min(len(ids) - at, length), 1, number, record.place)
+        for at in starts
     ]
-    return pieces, ids[len(pieces) * length :] if continues else []
+    return pieces, ids[len(pieces) * length :] if record.continues else []
 
 
 def _pair(
@@ -98,4 +99,4 @@ def _pair(
     if len(ids) - dropped > length:
         tally.add(Event.CUT_ANSWER, record.place)
     ids = ids[dropped : dropped + length]
-    return [Piece(ids, len(ids), given - dropped, number, record.prompt)]
+    return [Piece(ids, len(ids), given - dropped, number, record.place, record.prompt)]

@@ -37,7 +37,8 @@ def encoder_decoder_pieces(
         if len(target) > length:
             tally.add(Event.CUT_ANSWER, record.place)
         ids = [framing.decoder_start, *target[:length]]
-        yield Piece(ids, len(ids) - 1, 1, number, record.prompt, source or [framing.bos])
+        source = source or [framing.bos]
+        yield Piece(ids, len(ids) - 1, 1, number, record.place, record.prompt, source)
 
 
 def _pair(record: Record) -> Record:

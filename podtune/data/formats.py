@@ -36,7 +36,8 @@ class Template:
             else:
                 raise InputError(
                     f"{flag} {text!r} has a {match[0]} that names no column, at character "
-                    f"{match.start() + 1}. Write {{name}} for a column, and {{{{ or }}}} for a brace."
+                    f"{match.start() + 1}. "
+                    "Write {name} for a column, and {{ or }} for a brace."
                 )
         self._literals[-1] += text[end:]
         if not _is_unicode(text):
@@ -67,9 +68,9 @@ def _fault(column: str, value: Any) -> str:
     if isinstance(value, str):
         half = next(character for character in value if not _is_unicode(character))
         return f"holds {half!a}, which is half of a character. Remove it or restore the other half."
-    if isinstance(value, list) and value and isinstance(value[0], tuple):
-        if {"role", "from"} & {name for name, _ in value[0]}:
-            return "holds chat messages, which are not supported. Write them as text."
+    turn = value[0] if isinstance(value, list) and value else None
+    if isinstance(turn, tuple) and {"role", "from"} & {name for name, _ in turn}:
+        return "holds chat messages, which are not supported. Write them as text."
     kind, part = ("a list", "0") if isinstance(value, list) else ("an object", "NAME")
     return f"is {kind}, not text. In a format, {{{column}.{part}}} takes one part of it."
 

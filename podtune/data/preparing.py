@@ -5,12 +5,12 @@ import json
 import os
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, List, Optional, Sequence, Tuple
+from typing import TYPE_CHECKING, Any, Iterator, List, Optional, Sequence, Tuple
 
 import tokenizers
 
 from podtune.data.cache import Cache, Manifest
-from podtune.data.corpus import Corpus, map_pieces, write_pieces
+from podtune.data.corpus import Corpus, Piece, map_pieces, write_pieces
 from podtune.data.decoders import Framing, decoder_pieces
 from podtune.data.encoder_decoders import encoder_decoder_pieces
 from podtune.data.files import DataFile, find_files
@@ -62,6 +62,8 @@ def prepare(
         )
         with closing(read_with_progress(reader, files)) as records:
             pieces = to_pieces(records, source.tokenizer, framing, reader.tally)
+            if max(source.vocabulary) >= config.vocab_size:
+                pieces = _embeddable(pieces, source, config.vocab_size)
             count, digest = write_pieces(pieces, folder, token_type)
         if not count:
             raise no_records(path, reader.tally)
@@ -77,6 +79,7 @@ def prepare(
     key = _key(
         [(file.suffix, file.digest()) for file in files],
         [formats_of(settings), recorded or Formats(), settings.text_split, framing],
+        config.vocab_size,
         _describe(source.tokenizer),
     )
     cache = Cache(scratch_root(settings.scratch_dir) / "tokens")
@@ -87,6 +90,18 @@ def prepare(
             f"Cannot keep the tokens of {path} in {cache.folder}: {error.strerror or error}. "
             "Make room there, or give another --scratch_dir."
         ) from None
+
+
+def _embeddable(pieces: Iterator[Piece], source: "ModelSource", size: int) -> Iterator[Piece]:
+    for piece in pieces:
+        largest = max(max(piece.ids), max(piece.source, default=0))
+        if largest >= size:
+            raise InputError(
+                f"{piece.place}: {source.tokenizer.decode([largest])!r} is token {largest}, but "
+                f"{source.name} embeds only {size}. Remove it, or pass the --tokenizer that the "
+                "model was trained with."
+            )
+        yield piece
 
 
 def _key(*parts: Any) -> str:

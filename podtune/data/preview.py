@@ -1,4 +1,4 @@
-"""What a run tells its user about the data. A file's text is never passed to a terminal as it is."""
+"""What a run tells its user about the data. No text from a file can steer the terminal."""
 
 import json
 from typing import Any, Iterator, List
