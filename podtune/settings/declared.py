@@ -37,6 +37,7 @@ _DEVICES = ("cpu", "cuda", "ipu_model", "ipu_hw")
 RIVALS = [("steps", "epochs"), ("prompt", "prompts"), ("eval_data", "eval_fraction")]
 LORA_OPTIONS = ("lora_alpha", "lora_targets", "lora_dropout")
 
+_DEFAULT_SEQUENCE_LENGTH = 512
 DEFAULT_NEW_TOKENS = 128
 
 
@@ -121,6 +122,16 @@ class DataSettings(Settings):
     sequence_length: Optional[int] = _data(
         None, LENGTH, "Tokens in one packed row. Default: 512, or the model's limit if lower."
     )
+
+    def row_length(self, max_positions: int) -> int:
+        """The tokens in a row, for a model that can take so many."""
+        length = self.sequence_length or min(_DEFAULT_SEQUENCE_LENGTH, max_positions)
+        if length > max_positions:
+            raise InputError(
+                f"--sequence_length {length} is more than the model can take. "
+                f"Give at most {max_positions}."
+            )
+        return length
 
     def _require_data(self) -> None:
         _require(self.data, "--data", "a file, folder or glob of text, JSON, CSV, TSV or Parquet")

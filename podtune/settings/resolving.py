@@ -16,6 +16,7 @@ from .kinds import convert
 PathLike = Union[str, "os.PathLike[str]"]
 S = TypeVar("S", bound=Settings)
 _IN_FILES = {each.name: each for each in fields(PlanSettings) + fields(GenerateSettings)}
+_OF_ONE_MODEL = ("shape", "revision", "base_model")
 _LISTS = {name for name, setting in _IN_FILES.items() if setting.metadata["kind"].many}
 
 
@@ -26,8 +27,8 @@ def resolve(settings_class: Type[S], config: Optional[PathLike] = None, **keywor
         if name not in known:
             raise InputError(f"There is no setting {name}. {suggest(name, known)}")
     saved = {} if config is None else _read_config(os.fspath(config))
-    if keywords.get("model") not in (None, saved.get("model")):
-        saved.pop("shape", None)  # It was that of the other model.
+    if "model" in saved and keywords.get("model") not in (None, saved["model"]):
+        saved = {name: value for name, value in saved.items() if name not in _OF_ONE_MODEL}
     for pair in RIVALS:
         if any(keywords.get(name) is not None for name in pair):
             saved = {name: value for name, value in saved.items() if name not in pair}

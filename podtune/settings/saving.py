@@ -1,0 +1,31 @@
+"""A run's settings as YAML that `--config` reads back."""
+
+import glob
+import math
+import os
+from dataclasses import asdict
+
+import yaml
+
+from .declared import FinetuneSettings
+
+
+def as_yaml(settings: FinetuneSettings) -> str:
+    """Settings that mean the same from any directory, and never touch a run unasked."""
+    values = {name: value for name, value in asdict(settings).items() if value not in (None, ())}
+    del values["overwrite"], values["resume"], values["dry_run"]
+    for name in values.keys() & {"output", "scratch_dir", "word_vectors"}:
+        values[name] = os.path.abspath(values[name])
+    for name in values.keys() & {"data", "eval_data"}:
+        values[name] = _absolute_pattern(values[name])
+    for name in values.keys() & {"model", "tokenizer", "base_model"}:
+        if os.path.isdir(values[name]):
+            values[name] = os.path.abspath(values[name])
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=math.inf)
+
+
+def _absolute_pattern(path: str) -> str:
+    """Brackets in the working directory's name must not become part of a glob."""
+    if os.path.exists(path) or glob.escape(path) == path:
+        return os.path.abspath(path)
+    return os.path.normpath(os.path.join(glob.escape(os.getcwd()), path))
