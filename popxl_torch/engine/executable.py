@@ -13,6 +13,7 @@ from .compiler import emit, flatten, layouts, ownership, placement, replicas, re
 from .graph import Graph
 from .kernels.allocator import keep_freed_memory, release_freed_memory
 from .memory import HOST, Home
+from .ops.control import REMOTE_STORE
 from .ops.shaping import PAD_FLAT
 from .processes import Processes
 from .state import Buffer, Stream, Variable
@@ -54,6 +55,8 @@ class Executable:
         ownership.insert_copies(program, self._sharing, in_place=not target.strict)
 
         attrs = [step.attrs for step in program.walk()]
+        #: The buffers that a run may change.
+        self.changing = {s.attrs["buffer"] for s in program.walk() if s.op is REMOTE_STORE}
         resident = {variable.buffer for variable in variables if variable.value}
         self._resources: Dict[Tuple[Any, int], Any] = {}
         for buffer in bound | {a["buffer"] for a in attrs if "buffer" in a}:
@@ -64,7 +67,7 @@ class Executable:
             self._resources.update({(stream, r): Queue(stream) for r in processes.local})
         for grouping in dict.fromkeys(s.attrs["group"] for s in program.walk() if s.op.collective):
             processes.connect(grouping)
-        self._run = emit.emit(program, self._sharing, self._resources, processes)
+        self._run = emit.emit(program, self._sharing, self._resources, processes, target.strict)
 
     def run(self, arrays: Mapping[Stream, np.ndarray]) -> None:
         """Run once. Each array is (transfers, local replicas, ...); outputs are filled in."""

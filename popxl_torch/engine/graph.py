@@ -1,17 +1,15 @@
 """The recorded program: graphs of nodes, each of which applies an op to values."""
 
 import enum
-import sys
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence, Set, Tuple, Union
 
 import torch
 
 from .dtypes import dtype
+from .notices import user_location
 
 Shape = Tuple[int, ...]
-_RUNTIME_FOLDER = str(Path(__file__).parent.parent)
 
 
 class ProgramError(Exception):
@@ -29,6 +27,17 @@ class Spec:
     def __str__(self) -> str:
         whole = f" of {self.meta_shape}" if self.meta_shape else ""
         return f"{self.dtype.name} {self.shape}{whole}"
+
+
+@dataclass(frozen=True)
+class Place:
+    """One of a replica's IPUs, and either its compute tiles or those reserved for transfers."""
+
+    ipu: int = 0
+    io: bool = False
+
+    def __str__(self) -> str:
+        return f"the {'IO' if self.io else 'compute'} tiles of IPU {self.ipu}"
 
 
 class Flow(enum.Enum):
@@ -69,6 +78,10 @@ class Op:
     steered_by: Tuple[int, ...] = ()
     #: The SDK has nothing like it.
     fast_only: bool = False
+    #: It does more than give results, so it runs whenever the program says.
+    has_effects: bool = False
+    #: Why the SDK cannot run it, though fast mode can.
+    sdk_fault: str = ""
 
     def specs(self, operands: Sequence[Spec], attrs: Dict[str, Any]) -> Sequence[Spec]:
         if self.infer:
@@ -96,6 +109,7 @@ class Value:
     name: str = "t"
     data: Optional[torch.Tensor] = field(default=None, repr=False)  # a constant's
     handle: Any = field(default=None, repr=False)  # the API's object for this value
+    place: Optional[Place] = field(default=None, repr=False)  # None until an op decides it
 
     @property
     def shape(self) -> Shape:
@@ -111,7 +125,7 @@ class Alias(enum.Enum):
 
     NONE = "a new tensor"
     WRITE = "the operand, overwritten"
-    VIEW = "another view of the operand"
+    VIEW = "another view of the operand, or of all the operands"
 
 
 @dataclass(eq=False, repr=False)
@@ -125,6 +139,7 @@ class Node:
     callees: Tuple["Graph", ...] = ()
     by_ref: Set[int] = field(default_factory=set)  # operands that a call copies back
     after: Sequence["Node"] = ()  # ordering constraints, beyond the data's
+    fault: str = ""  # why the SDK, which accepts the node when it is made, cannot compile it
 
     @property
     def written(self) -> List[Value]:
@@ -140,6 +155,7 @@ class Graph:
     nodes: List[Node] = field(default_factory=list)
     by_ref: Set[Value] = field(default_factory=set)
     calls: List[Node] = field(default_factory=list)  # plain calls of this graph, from anywhere
+    is_branch: bool = False  # of a conditional, whose outputs cannot grow
     handle: Any = None
 
     def add_input(self, spec: Spec, name: str) -> Value:
@@ -160,7 +176,7 @@ class Graph:
     def add_node(self, op: Op, inputs: Sequence[Value], **attrs: Any) -> Node:
         specs = op.specs([value.spec for value in inputs], attrs)
         outputs = [Value(self, spec, op.name) for spec in specs]
-        self.nodes.append(Node(op, list(inputs), outputs, attrs, _user_location()))
+        self.nodes.append(Node(op, list(inputs), outputs, attrs, user_location()))
         return self.nodes[-1]
 
     def reachable(self) -> Iterator["Graph"]:
@@ -173,10 +189,3 @@ class Graph:
                 if callee not in seen:
                     seen.add(callee)
                     pending.append(callee)
-
-
-def _user_location() -> str:
-    frame = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_RUNTIME_FOLDER):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -47,6 +47,7 @@ class Variable:
     buffer: Buffer
     entry: int
     grouping: Grouping  # the replicas of a group start with the same data
+    location: str  # the line of the user's program that made it
     shards: int = 1  # above 1, each holds only a flat slice of it
     value: Optional[Value] = None  # its tensor in the main graph, unless it is remote
 

@@ -61,7 +61,10 @@ class Slots:
 
     def _checked(self, entry: int) -> int:
         if not 0 <= entry < self._entries:
-            raise IndexError(f"Offset {entry} is outside a buffer of {self._entries} entries.")
+            raise IndexError(
+                f"Offset {entry} is outside a remote buffer of {self._entries} entries. "
+                "Give the buffer more entries, or wrap the offset."
+            )
         return entry
 
     def _initial(self, entry: int) -> Tensor:

@@ -1,5 +1,7 @@
 """What a launcher tells a process. Here the processes are those of `torch.distributed`."""
 
+import os
+
 from popxl_torch.engine.processes import world
 
 
@@ -13,3 +15,12 @@ def getInstanceIndex() -> int:
 
 def getNumInstances() -> int:
     return world()[1]
+
+
+def getNumTotalReplicas() -> int:
+    """torchrun says nothing of replicas: each process has one, unless this variable sets more."""
+    return int(os.environ.get("POPDIST_NUM_TOTAL_REPLICAS", getNumInstances()))
+
+
+def getNumLocalReplicas() -> int:
+    return getNumTotalReplicas() // getNumInstances()

@@ -15,7 +15,9 @@ from .tensor import Variable
 def require_streams(kind: str, expected: AbstractSet[Stream], given: Mapping[Any, Any]) -> None:
     if given.keys() != expected:
         missing, extra = list(expected - given.keys()), list(given.keys() - expected)
-        raise ValueError(f"The {kind} lack {missing}, and the program has no use for {extra}.")
+        faults = [f"Add {stream!r} to the {kind}." for stream in missing]
+        faults += [f"No op uses {stream!r}, so leave it out of the {kind}." for stream in extra]
+        raise ValueError(" ".join(faults))
 
 
 def blank(shape: Shape, stream: Stream, poisoned: bool) -> np.ndarray:
@@ -28,13 +30,19 @@ def blank(shape: Shape, stream: Stream, poisoned: bool) -> np.ndarray:
 def by_replica(stream: Stream, array: np.ndarray, transfers: int, replicas: int) -> np.ndarray:
     """A view of `array` as (transfers, replicas, *stream.shape)."""
     if array.dtype != stream.dtype.as_numpy():
-        raise ProgramError(f"{stream!r} was given {array.dtype} data. Streams do not convert.")
+        raise ProgramError(
+            f"{stream!r} was given {array.dtype} data. Streams do not convert, "
+            f"so use astype({np.dtype(stream.dtype.as_numpy()).name!r})."
+        )
     leading = tuple(count for count in (transfers, replicas) if count > 1)
     expected = leading + stream.shape
     rows = array[:transfers] if transfers > 1 and array.ndim else array
     scalars = rows.shape[: len(leading)] == leading and rows.size == transfers * replicas
     if rows.shape != expected and not (scalars and np.prod(stream.shape) == 1):
-        raise ValueError(f"{stream!r} needs an array of shape {expected}, not {array.shape}.")
+        raise ValueError(
+            f"{stream!r} needs an array of shape {expected}, not {array.shape}. It has an axis of "
+            "transfers and one of replicas, but each is left out when its size is 1."
+        )
     return rows.reshape((transfers, replicas, *stream.shape))
 
 
@@ -49,7 +57,10 @@ def checked(variable: Any, data: Any) -> np.ndarray:
         given = getattr(data, "dtype", type(data).__name__)
         raise TypeError(f"{variable!r} needs a NumPy array of its own dtype, not {given}.")
     if data.shape != variable.shape_on_host:
-        raise ValueError(f"{variable!r} needs shape {variable.shape_on_host}, not {data.shape}.")
+        fault = f"{variable!r} needs shape {variable.shape_on_host}, not {data.shape}."
+        if data.shape == (1, *variable.shape_on_host):
+            fault += " With one group there is no group axis: pass data[0]."
+        raise ValueError(fault)
     return np.asarray(data)
 
 

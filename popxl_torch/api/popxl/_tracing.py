@@ -1,7 +1,9 @@
 """Runs a Python function in the current graph, turning its tensor arguments into inputs."""
 
 import inspect
-from typing import Any, Callable, Dict, Iterable, Tuple, get_args
+from typing import Any, Callable, Dict, Iterable, Tuple, get_args, get_origin
+
+from popxl_torch.engine.notices import warn
 
 from .module import Module
 from .tensor import Tensor, TensorByRef, TensorSpec, graph_input, graph_output
@@ -10,8 +12,16 @@ from .tensor import Tensor, TensorByRef, TensorSpec, graph_input, graph_output
 def traced_function(fn: Any) -> Callable[..., Any]:
     function = fn.build if isinstance(fn, Module) else fn
     if not callable(function) or not hasattr(function, "__qualname__"):
-        raise TypeError(f"A graph is made from a function or a popxl.Module, not from {fn!r}.")
+        raise TypeError(
+            f"A graph is made from a function or a popxl.Module, not from {fn!r}. "
+            "Give create_graph the function itself, followed by all of its arguments."
+        )
     return function
+
+
+def graph_name(fn: Any) -> str:
+    named = type(fn) if isinstance(fn, Module) else traced_function(fn)
+    return named.__qualname__.replace(".<locals>", "")
 
 
 def trace(fn: Any, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> None:
@@ -37,6 +47,11 @@ def trace(fn: Any, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> None:
 def _with_inputs(parameter: inspect.Parameter, argument: Any) -> Any:
     annotation = parameter.annotation
     by_ref = annotation is TensorByRef
+    if isinstance(annotation, str) and "TensorByRef" in annotation:
+        warn(
+            f"{parameter.name} is passed by value, because its annotation is only the text "
+            f"{annotation!r}. Remove the quotes, or `from __future__ import annotations`."
+        )
 
     def as_input(name: str, like: Any) -> Tensor:
         return graph_input(like.shape, like.dtype, name, by_ref, like.meta_shape)
@@ -46,7 +61,8 @@ def _with_inputs(parameter: inspect.Parameter, argument: Any) -> Any:
     if parameter.kind is parameter.VAR_KEYWORD and _holds_tensors(parameter, argument.values()):
         return {key: as_input(key, item) for key, item in argument.items()}
     if isinstance(argument, (list, tuple)) and _holds_tensors(parameter, argument):
-        by_ref = by_ref or get_args(annotation)[:1] == (TensorByRef,)
+        if get_origin(annotation) in (list, tuple):
+            by_ref = get_args(annotation)[:1] == (TensorByRef,)
         return [as_input(f"{parameter.name}_{i}", item) for i, item in enumerate(argument)]
     return argument
 
@@ -54,5 +70,8 @@ def _with_inputs(parameter: inspect.Parameter, argument: Any) -> Any:
 def _holds_tensors(parameter: inspect.Parameter, items: Iterable[Any]) -> bool:
     kinds = {isinstance(item, (Tensor, TensorSpec)) for item in items}
     if len(kinds) > 1:
-        raise TypeError(f"The argument {parameter.name} mixes tensors with other values.")
+        raise TypeError(
+            f"The argument {parameter.name} mixes tensors with other values. "
+            "Pass them as separate arguments."
+        )
     return kinds == {True}

@@ -5,6 +5,7 @@ from typing import Any, Iterable, Optional, Tuple
 
 from popxl_torch.engine import state
 from popxl_torch.engine.graph import ProgramError, Shape, Spec, Value
+from popxl_torch.engine.notices import user_location
 
 from . import dtypes
 from .context import _scoped, get_current_graph, get_ir
@@ -133,7 +134,7 @@ def _handle(
     grouping = grouping or graph.ir.replica_grouping()
     array = _snapshot(data, dtype, downcast, log2_scale=log2_scale, nan_on_overflow=nan_on_overflow)
     spec = Spec(_without_group_axis(array.shape, grouping), dtype or dtypes.dtype.as_dtype(array))
-    core = state.Variable(spec.shape, state.Buffer(spec), 0, grouping._core)
+    core = state.Variable(spec.shape, state.Buffer(spec), 0, grouping._core, user_location())
     value = Value(graph._core, spec, _scoped(name))
     return Variable(value, core, array, grouping, retrieval_mode or "one_per_group")
 
@@ -142,13 +143,18 @@ def _without_group_axis(shape: Shape, grouping: ReplicaGrouping) -> Shape:
     if grouping.num_groups == 1:
         return shape
     if shape[:1] != (grouping.num_groups,):
-        raise ProgramError(f"Data of shape {shape} needs a row for {grouping.num_groups} groups.")
+        raise ProgramError(
+            f"Data of shape {shape} needs a leading axis of {grouping.num_groups}, with a row "
+            "for each group. Stack the groups' data."
+        )
     return shape[1:]
 
 
 def _sharded(handle: Variable, buffer: RemoteBuffer, offset: int) -> Variable:
     if handle.ir.replication_factor == 1:
-        raise ValueError("A variable cannot be sharded over a single replica.")
+        raise ValueError(
+            "A variable cannot be sharded over a single replica. Use variable or remote_variable."
+        )
     if buffer.meta_shape not in ((), handle.shape):
         raise ValueError(f"The buffer holds slices of {buffer.meta_shape}, not of {handle.shape}.")
     size = handle.replica_grouping.group_size

@@ -1,9 +1,26 @@
-"""The state that governs ops as they are made: the current graph, names and ordering."""
+"""The state that governs ops as they are made: the current graph, names, places and ordering."""
 
+import functools
+import itertools
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Dict, Iterator, List, Optional, Union
+from dataclasses import replace
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Callable,
+    ContextManager,
+    Dict,
+    Iterator,
+    List,
+    NamedTuple,
+    Optional,
+    Union,
+)
 
-from popxl_torch.engine.graph import Node
+from popxl_torch.engine.graph import Node, Place
+from popxl_torch.engine.notices import user_location
+
+from ._placement import place
 
 if TYPE_CHECKING:
     from .graph import Graph
@@ -12,8 +29,29 @@ if TYPE_CHECKING:
 _Mode = Union[bool, str, None]
 
 
-class Context:
+class _Hooks:
+    """Functions that are shown each new op."""
+
+    _handles = itertools.count()
+
     def __init__(self) -> None:
+        self._hooks: Dict[int, Callable[[Node], Any]] = {}
+
+    def register_op_created_hook(self, fn: Callable[[Node], Any]) -> int:
+        handle = next(self._handles)
+        self._hooks[handle] = fn
+        return handle
+
+    def remove_op_created_hook(self, handle: int) -> None:
+        del self._hooks[handle]
+
+
+class Context(_Hooks):
+    def __init__(self) -> None:
+        super().__init__()
+        self._place = Place()
+        self._destination: Optional[Place] = None  # of the copy that is being made
+        self._frame_offset = 0
         self._graphs: List[Graph] = []
         self._name_scopes: List[str] = []
         self._mode: _Mode = None
@@ -43,6 +81,14 @@ class Context:
         return self._graphs.pop()
 
     @property
+    def ipu_id(self) -> int:
+        return self._place.ipu
+
+    @property
+    def io_tile_set(self) -> bool:
+        return self._place.io
+
+    @property
     def name_scopes(self) -> List[str]:
         return list(self._name_scopes)
 
@@ -66,11 +112,43 @@ class Context:
         self._mode = mode
 
     def _order(self, node: Node) -> None:
-        node.after = self._barrier.get(self.graph, [])
+        """Give a node that was just made its place and its turn."""
+        graph = self.graph
+        self._locate(node)
+        graph.ir._last_ipu = max(graph.ir._last_ipu, (self._destination or self._place).ipu)
+        node.after = self._barrier.get(graph, ())
         if self._mode is True:
-            self._barrier[self.graph] = [node]
+            self._barrier[graph] = [node]
         elif self._mode is False:
-            self._unordered.setdefault(self.graph, []).append(node)
+            self._unordered.setdefault(graph, []).append(node)
+        for hook in (*self._hooks.values(), *graph._hooks.values()):
+            hook(node)
+
+    def _locate(self, node: Node) -> None:
+        if self._frame_offset:
+            node.location = user_location(self._frame_offset)
+        if self._destination:
+            for value in node.outputs:
+                value.place = self._destination
+            return
+        try:
+            place(node, self._place)
+        except ValueError:
+            self.graph._core.nodes.remove(node)
+            raise
+
+    def _moving_to(self, destination: Place) -> ContextManager[None]:
+        """Ops made inside take operands from anywhere, and leave their results there."""
+        return self._setting("_destination", destination)
+
+    @contextmanager
+    def _setting(self, name: str, value: Any) -> Iterator[None]:
+        outer = getattr(self, name)
+        setattr(self, name, value)
+        try:
+            yield
+        finally:
+            setattr(self, name, outer)
 
 
 _CONTEXT = Context()
@@ -97,11 +175,8 @@ def in_sequence(mode: Union[bool, str] = True) -> Iterator[None]:
     """Run ops in the order in which they are made. False frees a block within a sequence."""
     if mode not in (True, False, "pass"):
         raise TypeError(f"in_sequence takes True, False or 'pass', not {mode!r}.")
-    outer, _CONTEXT.in_sequence = _CONTEXT.in_sequence, mode
-    try:
+    with _CONTEXT._setting("in_sequence", mode if mode == "pass" else bool(mode)):
         yield
-    finally:
-        _CONTEXT.in_sequence = outer
 
 
 @contextmanager
@@ -118,13 +193,49 @@ def ipu(ipu: int) -> Iterator[int]:
     """Place ops on one of a replica's IPUs. Placement never changes a value."""
     if ipu < 0:
         raise ValueError(f"An IPU's index cannot be {ipu}.")
-    yield ipu
+    with _CONTEXT._setting("_place", replace(_CONTEXT._place, ipu=ipu)):
+        yield ipu
 
 
 @contextmanager
 def io_tiles() -> Iterator[None]:
     """Place ops on the tiles reserved for transfers. Placement never changes a value."""
-    yield
+    with _CONTEXT._setting("_place", replace(_CONTEXT._place, io=True)):
+        yield
+
+
+@contextmanager
+def debug_context_frame_offset(i: int) -> Iterator[None]:
+    """Messages about the ops made inside point `i` calls further out."""
+    with _CONTEXT._setting("_frame_offset", _CONTEXT._frame_offset + i):
+        yield
+
+
+class _SourceLocation(NamedTuple):
+    file_name: str
+    line_number: int
+
+
+def get_source_location(offset: int) -> _SourceLocation:
+    """The line that calls this, or one `offset` calls further out."""
+    file, _, line = user_location(offset).rpartition(":")
+    return _SourceLocation(file, int(line))
+
+
+def op_debug_context(name: Any) -> Any:
+    """Decorates a function that makes ops, so that messages about them point at its caller.
+
+    It is used bare, or called with a name, which only Graphcore's profiler shows.
+    """
+    if not callable(name):
+        return op_debug_context
+
+    @functools.wraps(name)
+    def decorated(*args: Any, **kwargs: Any) -> Any:
+        with debug_context_frame_offset(1):
+            return name(*args, **kwargs)
+
+    return decorated
 
 
 def _scoped(name: Optional[str]) -> str:

@@ -3,18 +3,20 @@
 from typing import TYPE_CHECKING, Any, Dict, List, Set, Tuple
 
 from popxl_torch.engine import graph as engine
+from popxl_torch.engine.notices import add_location
 
-from .context import get_current_context
+from .context import _Hooks, get_current_context
 from .tensor import Constant, Tensor, Variable
 
 if TYPE_CHECKING:
     from .ir import Ir
 
 
-class Graph:
+class Graph(_Hooks):
     """Made by `Ir.create_graph` and `Ir.create_empty_graph`."""
 
     def __init__(self, ir: "Ir", core: engine.Graph) -> None:
+        super().__init__()
         self._ir, self._core = ir, core
         self._tensors: Dict[str, Tensor] = {}
         core.handle = self
@@ -77,7 +79,10 @@ class Graph:
         self._core.remove_output(t._value)
 
     def get_tensor(self, tensor_id: str) -> Tensor:
-        return {tensor.id: tensor for tensor in self.tensors}[tensor_id]
+        prefix = f"{self.name}/" if self.name else ""
+        if not tensor_id.startswith(prefix) or tensor_id[len(prefix) :] not in self._tensors:
+            raise engine.ProgramError(f"{self!r} has no tensor with the id {tensor_id!r}.")
+        return self._tensors[tensor_id[len(prefix) :]]
 
     def __contains__(self, value: Any) -> bool:
         return isinstance(value, Tensor) and value._value.graph is self._core
@@ -86,8 +91,10 @@ class Graph:
         get_current_context().push_graph(self)
         return self
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, exc_type: Any, exc: Any, traceback: Any) -> None:
         get_current_context().pop_graph()
+        if exc is not None:
+            add_location(exc)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Graph):

@@ -2,13 +2,17 @@
 
 import itertools
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Dict, List, Optional, Sequence, Set, Union
+
+import popdist
 
 from popxl_torch.engine import graph as engine
 from popxl_torch.engine.ops import control
 from popxl_torch.engine.processes import world
 
-from ._tracing import trace, traced_function
+from ._dot import as_dot
+from ._tracing import graph_name, trace
 from .graph import Graph
 from .replica_grouping import ReplicaGrouping
 from .streams import DeviceToHostStream, HostToDeviceStream, Stream
@@ -43,16 +47,19 @@ class Ir:
     def __init__(self, replication: Union[int, str] = 1) -> None:
         self._id = next(self._ids)
         self._frozen = False
+        self._host_is_stale = False  # from a run until the next download
         self._pb_ir = _Bindings()
         self._graphs: List[Graph] = []
         self._main_graph = Graph(self, engine.Graph(""))
         self._graph_count = 0
+        self._last_ipu = 0
+        self._buffer_ids = itertools.count(1)
+        self._stream_names: Set[str] = set()
         self._variables: List[Variable] = []
         self._streams: Dict[Any, Stream] = {}
-        self._simplified: Set[engine.Node] = set()  # nodes that the addons' patterns have seen
-        # Under torchrun, which says nothing of replicas, each process starts with one.
-        self._instance, self._instances = world() if replication == "popdist" else (0, 1)
-        self.replication_factor = self._instances if replication == "popdist" else int(replication)
+        is_launched = replication == "popdist"
+        self._instance, self._instances = world() if is_launched else (0, 1)
+        self.replication_factor = popdist.getNumTotalReplicas() if is_launched else int(replication)
         self.num_host_transfers = 1
 
     @property
@@ -69,6 +76,7 @@ class Ir:
 
     @replication_factor.setter
     def replication_factor(self, value: int) -> None:
+        self._require_open()
         if value % self._instances:
             raise ValueError(f"{self._instances} processes cannot share out {value} replicas.")
         self._replicas = self._changeable("replication_factor", value)
@@ -87,8 +95,7 @@ class Ir:
 
     def create_graph(self, fn: Any, *args: Any, **kwargs: Any) -> Graph:
         """Run `fn` once in a new graph, whose inputs stand for the tensors among the arguments."""
-        name = traced_function(fn).__qualname__.replace(".<locals>", "")
-        with self.create_empty_graph(name) as graph:
+        with self.create_empty_graph(graph_name(fn)) as graph:
             trace(fn, args, kwargs)
         return graph
 
@@ -105,6 +112,12 @@ class Ir:
     def replica_grouping_from_assignments(self, assignment: Sequence[int]) -> ReplicaGrouping:
         return ReplicaGrouping(self, assignment)
 
+    def dot_checkpoint(self, check: str, save_dir: Union[Path, str, None] = None) -> None:
+        """Write the graphs as they now are to `<check>.dot`, for Graphviz."""
+        folder = Path(save_dir or ".")
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"{check}.dot").write_text(as_dot(g._core for g in self._graphs), "utf-8")
+
     def get_all_h2d_streams(self) -> Set[HostToDeviceStream]:
         return self._streams_of(control.HOST_LOAD)
 
@@ -119,7 +132,7 @@ class Ir:
 
     def _require_open(self) -> None:
         if self._frozen:
-            raise RuntimeError("An Ir cannot change once it has a Session.")
+            raise RuntimeError("An Ir cannot change once it has a Session. Make the Session last.")
 
     def _changeable(self, name: str, value: int) -> int:
         self._require_open()

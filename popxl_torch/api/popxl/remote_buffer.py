@@ -1,6 +1,5 @@
 """Memory off the chip, in which each replica has its own slots."""
 
-import itertools
 from dataclasses import replace
 from typing import Iterable, Optional
 
@@ -13,16 +12,24 @@ from .tensor import Tensor, _as_shape
 
 
 class RemoteBuffer:
-    _ids = itertools.count(1)
-
     def __init__(
         self, tensor_shape: Iterable[int], tensor_dtype: dtypes.dtype, entries: int
     ) -> None:
-        get_ir()._require_open()
-        self.remote_buffer_id = next(self._ids)
+        self._ir = get_ir()
+        self._id = next(self._ir._buffer_ids)
         self._core = Buffer(Spec(_as_shape(tensor_shape), tensor_dtype))
         self._shards: Optional[int] = None
         self.entries = entries
+
+    def set_remote_buffer_info(
+        self, tensor_dtype: dtypes.dtype, tensor_shape: Iterable[int], entries: int
+    ) -> None:
+        self.entries = entries
+        self._core.spec = Spec(_as_shape(tensor_shape), tensor_dtype, self.meta_shape)
+
+    @property
+    def remote_buffer_id(self) -> int:
+        return self._id
 
     @property
     def tensor_shape(self) -> Shape:
@@ -38,6 +45,7 @@ class RemoteBuffer:
 
     @entries.setter
     def entries(self, entries: int) -> None:
+        self._ir._require_open()
         if entries < 1:
             raise ValueError(f"A remote buffer needs at least 1 entry, not {entries}.")
         self._core.entries = entries

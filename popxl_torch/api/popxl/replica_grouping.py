@@ -62,6 +62,21 @@ class ReplicaGrouping:
             raise NotImplementedError(f"{self!r} has no constant stride.")
         return self._first_gap()
 
+    @property
+    def const_rg(self) -> "ReplicaGrouping":
+        """The grouping of constant stride with the largest groups that each lie in one of these."""
+        if self.is_const:
+            return self
+        own, replicas = self.assignment, len(self.assignment)
+        candidates = (
+            _assign(replicas, stride, size)
+            for size in range(self.group_size, 0, -1)
+            for stride in range(1, replicas + 1)
+            if not replicas % (stride * size)
+        )
+        finer = next(c for c in candidates if len(set(zip(c, own))) == len(set(c)))
+        return ReplicaGrouping(self._ir, finer)
+
     def transpose(self) -> "ReplicaGrouping":
         """Group together the replicas that have the same position in their groups."""
         replicas = range(len(self.assignment))

@@ -17,8 +17,9 @@ class Stream:
         ir = get_ir()
         ir._require_open()
         name = _scoped(name)
-        if any(stream.name == name for stream in ir._streams):
+        while name in ir._stream_names:
             name += f"__t{len(ir._streams)}"
+        ir._stream_names.add(name)
         self._core = state.Stream(Spec(_as_shape(shape), dtype), name)
         ir._streams[self._core] = self
 

@@ -1,25 +1,49 @@
 """Writes a program as one Python function, with a line for each step on each distinct replica."""
 
 import functools
+import traceback
 from typing import Any, Callable, Dict, List, Mapping, Sequence, Tuple
 
 import torch
 
+from ..graph import ProgramError
+from ..notices import add_location
 from ..ops import control
-from ..ops.collectives import POSITION
+from ..ops.collectives import ALL_GATHER, POSITION
 from ..processes import Processes
+from ..state import Grouping
 from .program import Block, Register, Step
 from .replicas import Sharing
 
+_FILE = "<popxl_torch program>"
+
 
 def emit(
-    program: Block, sharing: Sharing, resources: Mapping[Tuple[Any, int], Any], processes: Processes
+    program: Block,
+    sharing: Sharing,
+    resources: Mapping[Tuple[Any, int], Any],
+    processes: Processes,
+    strict: bool,
 ) -> Callable[[], None]:
     """`resources` holds each buffer's slots and each stream's queue, by replica."""
     writer = _Writer(sharing, resources, processes)
-    source = "\n".join(["def run():", *_indent(writer.block(program))])
-    exec(compile(source, "<popxl_torch program>", "exec"), writer.namespace)
-    return writer.namespace.pop("run")  # or a cycle would keep the weights until a collection
+    if strict:
+        writer.compare_conditions_across_processes(program)
+    lines = ["def run():", *_indent(writer.block(program))]
+    exec(compile("\n".join(lines), _FILE, "exec"), writer.namespace)
+    run = writer.namespace.pop("run")  # or a cycle would keep the weights until a collection
+    return functools.partial(_run_located, run, lines, writer.locations)
+
+
+def _run_located(run: Callable[[], None], lines: List[str], locations: List[str]) -> None:
+    """A line's comment gives the number of the user's line behind it."""
+    try:
+        run()
+    except Exception as error:
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            if frame.f_code.co_filename == _FILE and "#" in lines[line - 1]:
+                add_location(error, locations[int(lines[line - 1].partition("#")[2])])
+        raise
 
 
 def _indent(lines: Sequence[str]) -> List[str]:
@@ -29,8 +53,16 @@ def _indent(lines: Sequence[str]) -> List[str]:
 def _agreed(*conditions: torch.Tensor) -> bool:
     choices = {bool(condition) for condition in conditions}
     if len(choices) > 1:
-        raise NotImplementedError("popxl_torch needs all replicas to take the same branch.")
+        raise ProgramError(
+            "Replicas that share a collective in a conditional take different branches, so they "
+            "would wait for each other for ever. Give them one condition, such as the result of "
+            "an all-reduce, or move the collective out of the branches."
+        )
     return choices.pop()
+
+
+def _agreed_across(gather: Callable[..., torch.Tensor], *conditions: torch.Tensor) -> bool:
+    return _agreed(*gather([condition.reshape(1) for condition in conditions]))
 
 
 class _Writer:
@@ -39,22 +71,42 @@ class _Writer:
     ) -> None:
         self._sharing, self._resources, self._processes = sharing, resources, processes
         self._names: Dict[Register, str] = {}
+        self._active: Sequence[int] = processes.local  # the replicas that run the current block
+        self._judges: Dict[Tuple[Step, int], str] = {}  # by conditional and party
         self.namespace: Dict[str, Any] = {"agreed": _agreed}
+        self.locations: List[str] = []
+
+    def compare_conditions_across_processes(self, program: Block) -> None:
+        """Costs a message for each conditional, and turns a deadlock into an error."""
+        if self._processes.count == 1:
+            return
+        for step in program.walk():
+            if step.op is control.CONDITIONAL:
+                parties = self._sharing.parties(step)
+                firsts = sorted(set(parties))
+                grouping = Grouping(tuple(map(firsts.index, parties)))
+                self._processes.connect(grouping)
+                for first in {parties[replica] for replica in self._processes.local}:
+                    members = grouping.peers(first)
+                    gather = self._processes.collective(ALL_GATHER, members, group=grouping, axis=0)
+                    judge = functools.partial(_agreed_across, gather)
+                    self._judges[step, first] = self._global("agreed", judge)
 
     def block(self, block: Block, targets: Sequence[Register] = ()) -> List[str]:
         """The block's lines, which end by assigning its results to `targets`."""
         last = {}
         for place, step in enumerate(block.steps):
             last.update(dict.fromkeys([*step.outputs, *step.reads()], place))
+        results, kept = set(block.results), set(targets)
         dying: Dict[int, List[Register]] = {}
         for register in block.parameters + [out for step in block.steps for out in step.outputs]:
-            if register in last and register not in block.results:
+            if register in last and register not in results:
                 dying.setdefault(last[register], []).append(register)
         lines = []
         for place, step in enumerate(block.steps):
             lines += self._step(step) + self._delete(dying.get(place, []))
         lines += self._assign(targets, block.results)
-        return lines + self._delete([result for result in block.results if result not in targets])
+        return lines + self._delete([result for result in block.results if result not in kept])
 
     def _global(self, kind: str, value: Any) -> str:
         name = f"{kind}_{len(self.namespace)}"
@@ -72,7 +124,7 @@ class _Writer:
         return self._names[register] + suffix
 
     def _leaders(self, item: Any) -> List[int]:
-        return sorted({self._sharing[item][replica] for replica in self._processes.local})
+        return sorted({self._sharing[item][replica] for replica in self._active})
 
     def _all_names(self, registers: Sequence[Register]) -> str:
         return ", ".join(self._name(r, leader) for r in registers for leader in self._leaders(r))
@@ -95,20 +147,37 @@ class _Writer:
                 *self._delete(body.parameters),
             ]
         if step.op is control.CONDITIONAL:
-            then, otherwise = (_indent(self.block(body, step.outputs)) for body in step.bodies)
-            return [f"if agreed({self._all_names(step.inputs)}):", *then, "else:", *otherwise]
+            return self._conditional(step)
         if step.op.collective:
             return self._collective(step)
         if step.op is control.REMOTE_STORE:
             replicas: Sequence[int] = self._leaders(step.attrs["buffer"])
         elif step.op is control.HOST_STORE:
-            replicas = self._processes.local
+            replicas = self._active
         else:
             replicas = self._leaders(step.outputs[0])
-        lines = []
+        lines, comment = [], self._comment(step)
         for replica in replicas:
             outputs = ", ".join(self._name(register, replica) for register in step.outputs)
-            lines.append(f"{outputs or '_'} = {self._expression(step, replica)}")
+            lines.append(f"{outputs or '_'} = {self._expression(step, replica)}{comment}")
+        return lines
+
+    def _comment(self, step: Step) -> str:
+        if not step.location:
+            return ""
+        self.locations.append(step.location)
+        return f"  # {len(self.locations) - 1}"
+
+    def _conditional(self, step: Step) -> List[str]:
+        """Each party takes its own branch, in an order on which all processes agree."""
+        parties, everyone, lines = self._sharing.parties(step), self._active, []
+        for first in sorted({parties[replica] for replica in everyone}):
+            self._active = [replica for replica in everyone if parties[replica] == first]
+            judge = self._judges.get((step, first), "agreed")
+            then, otherwise = (_indent(self.block(body, step.outputs)) for body in step.bodies)
+            lines.append(f"if {judge}({self._all_names(step.inputs)}):{self._comment(step)}")
+            lines += [*then, "else:", *otherwise]
+        self._active = everyone
         return lines
 
     def _collective(self, step: Step) -> List[str]:

@@ -11,10 +11,10 @@ from .. import dtypes
 from ..graph import Alias, Graph, Node, Op, Spec, Value
 from ..ops import control
 from ..ops.elementwise import CAST, DETACH, IDENTITY, UNSIGNED_MASKS, WRAP
-from ..ops.shaping import undo_view
 from ..ops.updates import ASSIGN
 from ..state import Variable
 from .program import Block, Register, Step
+from .tensors import Tensors
 
 
 def flatten(main: Graph, variables: Sequence[Variable]) -> Block:
@@ -23,64 +23,53 @@ def flatten(main: Graph, variables: Sequence[Variable]) -> Block:
     frame = _Frame(block, constants={})
     first = frame.constant(Spec((), dtypes.int32), torch.tensor(0, dtype=torch.int32))
     resident = {variable.value: variable.buffer for variable in variables if variable.value}
+    loaded = {}
     for value, buffer in resident.items():
-        frame.held[value] = frame.add(control.REMOTE_LOAD, [first], value.spec, buffer=buffer)
-    loaded = dict(frame.held)
+        loaded[value] = frame.add(control.REMOTE_LOAD, [first], value.spec, buffer=buffer)
+        frame.tensors.write(value, loaded[value])
     frame.run(main)
     for value, buffer in resident.items():
-        if frame.read(value) is not loaded[value]:
-            store = Step(control.REMOTE_STORE, [first, frame.read(value)], [], {"buffer": buffer})
-            block.steps.append(store)
+        final = frame.tensors.read(value)
+        if final is not loaded[value]:
+            block.steps.append(Step(control.REMOTE_STORE, [first, final], [], {"buffer": buffer}))
     return block
 
 
 class _Frame:
-    """One execution of one graph: the register that each of its tensors holds by now."""
+    """One execution of one graph, which adds its steps to a block."""
 
     def __init__(self, block: Block, constants: Dict[Any, Register]) -> None:
         self._block, self._constants = block, constants
-        self._aliases: Dict[Value, Node] = {}
-        self.held: Dict[Value, Register] = {}
+        self._location = ""
+        self.tensors = Tensors(self.add, self._literal)
 
     def add(self, op: Op, inputs: List[Register], output: Spec, **attrs: Any) -> Register:
-        self._block.steps.append(Step(op, inputs, [Register(output)], attrs))
-        return self._block.steps[-1].outputs[0]
+        return self._append(op, inputs, [Register(output)], attrs)[0]
+
+    def _append(
+        self, op: Op, inputs: List[Register], outputs: List[Register], attrs: Any, *bodies: Block
+    ) -> List[Register]:
+        self._block.steps.append(Step(op, inputs, outputs, attrs, list(bodies), self._location))
+        return outputs
 
     def constant(self, spec: Spec, data: torch.Tensor) -> Register:
         # Equal integers share a register, so that two offsets can be seen to be the same.
         key = (spec, data.item() if spec.shape == () and spec.dtype.is_int else id(data))
         return self._constants.setdefault(key, Register(spec, data))
 
-    def read(self, value: Value) -> Register:
-        if value in self.held:
-            return self.held[value]
-        if value.data is not None:
-            return self.constant(value.spec, value.data)
-        node = self._aliases[value]
-        base = self.read(node.inputs[0])
-        if node.alias is Alias.WRITE:
-            return base
-        return self.add(node.op, [base], value.spec, **node.attrs)
-
-    def write(self, value: Value, register: Register) -> None:
-        node = self._aliases.get(value)
-        if node is None:
-            self.held[value] = register
-            return
-        base = node.inputs[0]
-        if node.alias is Alias.VIEW:
-            undo = undo_view(node.op, base.spec, **node.attrs)
-            register = self.add(node.op, [register], base.spec, **undo)
-        self.write(base, register)
+    def _literal(self, value: Value) -> Register:
+        assert value.data is not None
+        return self.constant(value.spec, value.data)
 
     def run(self, graph: Graph) -> None:
         for node in graph.nodes:
+            self._location = node.location
             if node.alias is not Alias.NONE:
-                self._aliases[node.outputs[0]] = node
+                self.tensors.note_alias(node)
             if node.alias is not Alias.VIEW:
-                results = self._results(node, [self.read(value) for value in node.inputs])
+                results = self._results(node, list(map(self.tensors.read, node.inputs)))
                 for value, register in zip(node.outputs, results):
-                    self.write(value, register)
+                    self.tensors.write(value, register)
 
     def _results(self, node: Node, operands: List[Register]) -> List[Register]:
         unchanged = node.op is CAST and node.inputs[0].dtype is node.outputs[0].dtype
@@ -98,10 +87,10 @@ class _Frame:
             )
             for index in sorted(node.by_ref):
                 if finals[index] is not operands[index]:
-                    self.write(node.inputs[index], finals[index])
+                    self.tensors.write(node.inputs[index], finals[index])
             return results
         outputs = [Register(value.spec) for value in node.outputs]
-        self._block.steps.append(Step(node.op, operands, outputs, dict(node.attrs)))
+        self._append(node.op, operands, outputs, dict(node.attrs))
         if node.op.run is None:
             return outputs
         return [self._wrapped(register) for register in outputs]
@@ -115,9 +104,11 @@ class _Frame:
     ) -> Tuple[List[Register], List[Register]]:
         """The graph's outputs, and its inputs as they end up."""
         frame = _Frame(block, self._constants)
-        frame.held.update(zip(graph.inputs, operands))
+        for value, operand in zip(graph.inputs, operands):
+            frame.tensors.write(value, operand)
         frame.run(graph)
-        return [frame.read(v) for v in graph.outputs], [frame.read(v) for v in graph.inputs]
+        read = frame.tensors.read
+        return list(map(read, graph.outputs)), list(map(read, graph.inputs))
 
     def _loop(self, node: Node, operands: List[Register]) -> Tuple[List[Register], List[Register]]:
         body, count = Block(), len(node.outputs)  # autodiff may since have added outputs
@@ -131,10 +122,11 @@ class _Frame:
         carried = [i for i in sorted(following) if following[i] is not parameters[i]]
         body.parameters = [parameters[index] for index in carried]
         body.results = [following[index] for index in carried]
-        body.rename({p: o for p, o in zip(parameters, operands) if p not in body.parameters})
-        ends = [Register(o.spec) if i in carried else o for i, o in enumerate(operands)]
+        varying = set(body.parameters)
+        body.rename({p: o for p, o in zip(parameters, operands) if p not in varying})
+        ends = [Register(o.spec) if p in varying else o for p, o in zip(parameters, operands)]
         starts, attrs = [operands[index] for index in carried], {"count": node.attrs["count"]}
-        self._block.steps.append(Step(node.op, starts, [ends[i] for i in carried], attrs, [body]))
+        self._append(node.op, starts, [ends[index] for index in carried], attrs, body)
         return ends[:count], ends
 
     def _branch(self, node: Node, operands: List[Register]) -> List[Register]:
@@ -145,5 +137,4 @@ class _Frame:
             body.results = results[: len(node.outputs)]
             del arguments[: len(graph.inputs)]
         outputs = [Register(value.spec) for value in node.outputs]
-        self._block.steps.append(Step(node.op, [condition], outputs, {}, bodies))
-        return outputs
+        return self._append(node.op, [condition], outputs, {}, *bodies)

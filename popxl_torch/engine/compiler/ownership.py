@@ -6,7 +6,7 @@ itself updated in place. A consumed operand is copied unless nothing else can re
 A value loaded from a slot qualifies if that slot is stored again before anything else looks at it.
 """
 
-from typing import Dict, List, Optional, Set, Union
+from typing import Counter, Dict, List, Mapping, Optional, Set, Union
 
 import torch
 
@@ -18,9 +18,12 @@ from .replicas import Sharing
 
 COPY = Op("copy", lambda t: t.clone(memory_format=torch.contiguous_format))
 
+#: For each buffer, how many of the values that a block has loaded from it are still to be read.
+_LiveLoads = Mapping[Optional[Buffer], int]
+
 
 def insert_copies(program: Block, sharing: Sharing, in_place: bool) -> None:
-    _Memory(program, sharing, in_place).protect(program, outputs=[], pinned=set())
+    _Memory(program, sharing, in_place).protect(program, outputs=[], around=[])
 
 
 def _overwritten(step: Step) -> int:
@@ -60,8 +63,18 @@ class _Memory:
         """Whether a store needs memory of its own, or can merely refer to its operand's."""
         return bool({store.attrs["buffer"], self._source(store.inputs[1])} & self._mutable)
 
-    def protect(self, block: Block, outputs: List[Register], pinned: Set[Optional[Buffer]]) -> None:
-        """The block's results become `outputs`. Loads from `pinned` buffers are live around it."""
+    def _next_uses(self, steps: List[Step]) -> Dict[Register, int]:
+        """For each loaded value, the place of the next step that touches its buffer, if any."""
+        upcoming: Dict[Buffer, int] = {}
+        uses = {}
+        for place, step in reversed(list(enumerate(steps))):
+            if step.op is REMOTE_LOAD and step.attrs["buffer"] in upcoming:
+                uses[step.outputs[0]] = upcoming[step.attrs["buffer"]]
+            upcoming.update({s.attrs["buffer"]: place for s in step.walk() if "buffer" in s.attrs})
+        return uses
+
+    def protect(self, block: Block, outputs: List[Register], around: List[_LiveLoads]) -> None:
+        """The block's results become `outputs`. `around` describes the blocks that enclose it."""
         steps, end = block.steps, len(block.steps)
         born = dict.fromkeys(block.parameters, -1)
         last: Dict[Register, int] = {}
@@ -69,53 +82,54 @@ class _Memory:
             born.update(dict.fromkeys(step.outputs, place))
             last.update(dict.fromkeys(map(self._root, step.reads()), place))
         last.update(dict.fromkeys(map(self._root, block.results), end))
-        loads = [root for root in born if root in self._loads and root in last]
+        next_uses = self._next_uses(steps)
+        live: Counter[Optional[Buffer]] = Counter()
+        expiring: Dict[int, List[Buffer]] = {}
         copies: Dict[int, List[Step]] = {}
-
-        def live_loads(place: int) -> List[Register]:
-            return [root for root in loads if born[root] < place <= last[root]]
 
         def slot_is_free(root: Register, place: int) -> bool:
             buffer = self._source(root)
-            rivals = {self._source(other) for other in live_loads(place) if other is not root}
-            if buffer not in self._mutable or buffer in pinned | rivals:
+            rivals = live[buffer] - 1 + sum(outer[buffer] for outer in around)
+            if buffer not in self._mutable or rivals or next_uses.get(root, -1) < place:
                 return False
-            for index in range(born[root] + 1, end):
-                if any(inner.attrs.get("buffer") is buffer for inner in steps[index].walk()):
-                    store, offset = steps[index], self._loads[root].inputs[0]
-                    return index >= place and store.op is REMOTE_STORE and store.inputs[0] is offset
-            return False
+            store = steps[next_uses[root]]
+            return store.op is REMOTE_STORE and store.inputs[0] is self._loads[root].inputs[0]
 
         def consume(
-            operands: List[Register], index: int, place: int, owner: Union[Register, Buffer]
+            operands: List[Register], owners: Mapping[int, Union[Register, Buffer]], place: int
         ) -> None:
-            register, root = operands[index], self._root(operands[index])
             bodies = steps[place].bodies if place < end else []
-            beside = operands[:index] + operands[index + 1 :]
-            beside += [read for body in bodies for read in body.reads()]
-            if (
-                self._in_place
-                and root in born
-                and last[root] == place
-                and root not in self._lent
-                and register not in self._repeating
-                and self._sharing[root] == self._sharing[owner]
-                and root not in map(self._root, beside)
-                and (root not in self._loads or slot_is_free(root, place))
-            ):
-                return
-            operands[index] = Register(register.spec)
-            self._sharing.separate(operands[index], self._sharing[owner])
-            copies.setdefault(place, []).append(Step(COPY, [register], [operands[index]]))
+            readers = Counter(map(self._root, operands))
+            readers.update(self._root(read) for body in bodies for read in body.reads())
+            for index, owner in owners.items():
+                register, root = operands[index], self._root(operands[index])
+                if (
+                    self._in_place
+                    and root in born
+                    and last[root] == place
+                    and root not in self._lent
+                    and register not in self._repeating
+                    and self._sharing[root] == self._sharing[owner]
+                    and readers[root] == 1
+                    and (root not in self._loads or slot_is_free(root, place))
+                ):
+                    continue
+                readers[root] -= 1
+                operands[index] = Register(register.spec)
+                self._sharing.separate(operands[index], self._sharing[owner])
+                copies.setdefault(place, []).append(Step(COPY, [register], [operands[index]]))
 
         for place, step in enumerate(steps):
-            for index in range(_overwritten(step)):
-                consume(step.inputs, index, place, step.outputs[index])
+            if _overwritten(step):
+                consume(step.inputs, dict(enumerate(step.outputs[: _overwritten(step)])), place)
             if step.op is REMOTE_STORE and self._takes(step):
-                consume(step.inputs, 1, place, step.attrs["buffer"])
+                consume(step.inputs, {1: step.attrs["buffer"]}, place)
             for body in step.bodies:
-                self.protect(body, step.outputs, pinned | set(map(self._source, live_loads(place))))
-        for index, output in enumerate(outputs):
-            consume(block.results, index, end, output)
+                self.protect(body, step.outputs, [*around, live])
+            live.subtract(expiring.get(place, ()))
+            if step.op is REMOTE_LOAD and step.outputs[0] in last:
+                live[step.attrs["buffer"]] += 1
+                expiring.setdefault(last[step.outputs[0]], []).append(step.attrs["buffer"])
+        consume(block.results, dict(enumerate(outputs)), end)
         block.steps = [s for i, step in enumerate(steps) for s in (*copies.get(i, ()), step)]
         block.steps += copies.get(end, ())

@@ -23,6 +23,7 @@ class Step:
     outputs: List[Register]
     attrs: Dict[str, Any] = field(default_factory=dict)
     bodies: List["Block"] = field(default_factory=list)
+    location: str = ""  # the line of the user's program behind it, if there is one
 
     def walk(self) -> Iterator["Step"]:
         yield self

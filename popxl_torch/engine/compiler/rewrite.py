@@ -24,8 +24,10 @@ def drop_dead_steps(program: Block, read_by_host: Set[Buffer]) -> None:
     def matters(step: Step) -> bool:
         if step.op is control.REMOTE_STORE:
             return step.attrs["buffer"] in observed
-        has_effects = step.bodies or step.op in (control.HOST_LOAD, control.HOST_STORE)
-        return bool(has_effects or live.intersection(step.outputs))
+        is_transfer = step.op in (control.HOST_LOAD, control.HOST_STORE)
+        return bool(
+            step.bodies or is_transfer or step.op.has_effects or live.intersection(step.outputs)
+        )
 
     def sweep(block: Block) -> None:
         live.update(block.results)
@@ -51,7 +53,7 @@ def hoist_invariants(block: Block) -> None:
             (body,) = step.bodies
             varying, kept = set(body.parameters), []
             for inner in body.steps:
-                is_pure = inner.op.run is not None or inner.op is POSITION
+                is_pure = (inner.op.run and not inner.op.has_effects) or inner.op is POSITION
                 is_small = all(math.prod(r.spec.shape) <= _MOST_HOISTED for r in inner.outputs)
                 if is_pure and is_small and varying.isdisjoint(inner.inputs):
                     steps.append(inner)
@@ -65,8 +67,11 @@ def hoist_invariants(block: Block) -> None:
 
 def fuse(program: Block) -> None:
     """Add biases and gradients inside the ops that make their other term."""
-    for step in [step for step in program.walk() if step.op is SUM_BACKWARDS]:
-        program.rename({step.outputs[0]: step.inputs[0]})
+    sources: Dict[Register, Register] = {}
+    for step in program.walk():
+        if step.op is SUM_BACKWARDS:
+            sources[step.outputs[0]] = sources.get(step.inputs[0], step.inputs[0])
+    program.rename(sources)
     uses = Counter(register for step in program.walk() for register in step.inputs)
     uses.update(register for block in program.blocks() for register in block.results)
     for block in program.blocks():

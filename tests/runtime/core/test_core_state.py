@@ -177,7 +177,7 @@ def test_cursors_wrap_and_start_afresh_and_inputs_are_checked(device):
         sinks = [store(ops.host_load(source)) for _ in range(3)]
     data = random(3, 2).astype(np.float16)
     with popxl.Session(ir, device) as session:
-        assert session.expected_inputs() == [source]
+        assert session.expected_inputs() == {source}
         for _ in range(2):
             outputs = session.create_host_outputs()
             session.run_with_outputs({source: data}, outputs)

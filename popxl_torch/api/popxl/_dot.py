@@ -1,0 +1,35 @@
+"""Graphs in Graphviz's language."""
+
+import json
+from typing import Dict, Iterable, Union
+
+from popxl_torch.engine.graph import Graph, Node, Value
+
+
+def as_dot(graphs: Iterable[Graph]) -> str:
+    """A cluster for each graph, with boxes for its ops and ovals for its tensors."""
+    lines = ["digraph ir {"]
+    numbers: Dict[Union[Node, Value], int] = {}
+
+    def vertex(item: Union[Node, Value]) -> int:
+        if item not in numbers:
+            numbers[item] = len(numbers)
+            if isinstance(item, Node):
+                shape, words = "box", [item.op.name, *(callee.name for callee in item.callees)]
+            else:
+                shape, words = "oval", [item.name, str(item.spec)]
+            lines.append(f"{numbers[item]} [shape={shape}, label={_quoted(*words)}]")
+        return numbers[item]
+
+    for index, graph in enumerate(graphs):
+        lines += [f"subgraph cluster_{index} {{", f"label={_quoted(graph.name or 'main')}"]
+        for node in graph.nodes:
+            edges = [(v, node) for v in node.inputs], [(node, v) for v in node.outputs]
+            for start, end in (*edges[0], *edges[1]):
+                lines.append(f"{vertex(start)} -> {vertex(end)}")
+        lines.append("}")
+    return "\n".join([*lines, "}\n"])
+
+
+def _quoted(*lines: str) -> str:
+    return json.dumps("\n".join(lines), ensure_ascii=False)

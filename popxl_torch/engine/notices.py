@@ -1,0 +1,60 @@
+"""Points errors and warnings at the line of the user's program that caused them."""
+
+import contextlib
+import os
+import re
+import sys
+import traceback
+import warnings
+from pathlib import Path
+from types import FrameType
+from typing import Any, Dict, Iterator, Optional
+
+_OURS = (str(Path(__file__).parent.parent) + os.sep, contextlib.__file__)
+_LOCATION = re.compile(r"(\.py|>):\d+")
+_shown: Dict[Any, Any] = {}
+
+
+class PortabilityWarning(UserWarning):
+    """The SDK would accept this, but probably not do what the program means."""
+
+
+def user_location(skip: int = 0) -> str:
+    """The file and line that called into the runtime, or one `skip` calls further out."""
+    frame = sys._getframe()
+    while frame.f_back and (_is_ours(frame) or skip > 0):
+        skip -= not _is_ours(frame)
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def warn(message: str, location: Optional[str] = None) -> None:
+    file, _, line = (location or user_location()).rpartition(":")
+    warnings.warn_explicit(message, PortabilityWarning, file, int(line), registry=_shown)
+
+
+def add_location(error: BaseException, location: Optional[str] = None) -> None:
+    """Say where the user's program caused an error of the runtime's, unless it says so already."""
+    if isinstance(error, (KeyError, AttributeError)) or [type(a) for a in error.args] != [str]:
+        return
+    if location is None:
+        frames = list(traceback.walk_tb(error.__traceback__))
+        if not frames or not _is_ours(frames[-1][0]):
+            return
+        theirs = [f"{f.f_code.co_filename}:{line}" for f, line in frames if not _is_ours(f)]
+        location = theirs[-1] if theirs else user_location()
+    if not _LOCATION.search(error.args[0]):
+        error.args = (f"{error.args[0]} (at {location})",)
+
+
+@contextlib.contextmanager
+def located() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        add_location(error)
+        raise
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_OURS)
