@@ -6,17 +6,22 @@ import popxl_torch
 
 popxl_torch.activate()
 
-from .config import Dropout, Execution, ModelConfig
+from .config import Dropout, Encoder, Execution, ModelConfig
 from .layers.attention import GPTJSelfAttentionTP
-from .layers.block import GPTJDecoderBlockTP
+from .layers.block import EncoderBlockTP, GPTJDecoderBlockTP
 from .layers.embeddings import GPTJEmbeddingsTP
 from .layers.feed_forward import GPTJFeedForwardTP
-from .model import GPTJLMHeadModelTP, GPTJModelTP, checkpoint_shapes
+from .lora import LoRA
+from .model import EncoderDecoderModelTP, GPTJLMHeadModelTP, GPTJModelTP
+from .tensors import adapter_shapes, checkpoint_shapes, initial_tensors, trained_shapes
 
 GPTJConfig = ModelConfig
 
 __all__ = [
     "Dropout",
+    "Encoder",
+    "EncoderBlockTP",
+    "EncoderDecoderModelTP",
     "Execution",
     "GPTJConfig",
     "GPTJDecoderBlockTP",
@@ -25,6 +30,10 @@ __all__ = [
     "GPTJLMHeadModelTP",
     "GPTJModelTP",
     "GPTJSelfAttentionTP",
+    "LoRA",
     "ModelConfig",
+    "adapter_shapes",
     "checkpoint_shapes",
+    "initial_tensors",
+    "trained_shapes",
 ]

@@ -1,14 +1,15 @@
 """A model's shape, in the same terms for every family, and how it is to be run."""
 
-from dataclasses import dataclass
-from typing import Any, Mapping, Tuple
+from dataclasses import dataclass, replace
+from typing import Any, Mapping, Optional, Tuple
 
 import popxl
 from popxl import ops
 
 from .families import Family, family_of
-from .families.family import Heads
+from .families.family import Heads, Stored
 from .families.options import refuse_unimplemented
+from .lora import ADAPTER, LoRA, is_adapter
 
 ACTIVATIONS = {
     "gelu": ops.geluerf,
@@ -29,6 +30,10 @@ class Execution:
     data_parallel: int = 1
     #: Plain attention takes its queries in this many pieces, so that few scores are live at once.
     attention_serialisation: int = 1
+    #: Between split regions, each shard holds only its share of the tokens.
+    sequence_parallel: bool = False
+    #: Their gathers and reduce-scatters overlap with the neighbouring products.
+    fuse_sequence_parallel: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,16 @@ class Dropout:
     embedding: float = 0.0
     attention: float = 0.0
     residual: float = 0.0
+    activation: float = 0.0
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """The sizes in which an encoder may differ from its decoder."""
+
+    layers: int
+    heads: int
+    ff_size: int
 
 
 @dataclass(frozen=True)
@@ -70,6 +85,28 @@ class ModelConfig:
     scores_shrink_with_depth: bool = False
     #: A token's logits share so large an offset that half precision would round them together.
     offset_logits: bool = False
+    #: A norm comes before each branch, not after the residual sum.
+    norm_first: bool = True
+    final_norm: bool = True
+    embedding_norm: bool = False
+    #: Token vectors are multiplied by the root of the width.
+    scaled_embeddings: bool = False
+    sinusoidal_positions: bool = False
+    #: The row of the learned positions that the first token takes.
+    position_offset: int = 0
+    #: A token whose embedding gets no gradient from being looked up.
+    padding_id: Optional[int] = None
+    #: Each shard's part of the vocabulary is padded to a multiple of this.
+    vocab_multiple: int = 1
+    frozen_head_bias: bool = False
+    #: With one, the other fields describe the decoder, whose blocks have cross-attention.
+    encoder: Optional[Encoder] = None
+    shared_embeddings: bool = True
+    decoder_start_id: Optional[int] = None
+    #: A token sees none after it. False in an encoder.
+    causal: bool = True
+    #: With it, only the adapters are trained.
+    lora: Optional[LoRA] = None
     dropout: Dropout = Dropout()
     dtype: popxl.dtype = popxl.float32
     execution: Execution = Execution()
@@ -85,9 +122,11 @@ class ModelConfig:
         """Translate a Transformers config, or the dictionary in a `config.json`."""
         options = hf_config if isinstance(hf_config, Mapping) else hf_config.to_dict()
         family = family_of(options)
-        refuse_unimplemented(options)
+        refuse_unimplemented(options, family.has_encoder)
         fields = family.translate(options)
         fields["dropout"] = Dropout(*fields["dropout"])
+        if family.has_encoder:
+            fields["encoder"] = Encoder(*fields["encoder"])
         return cls(family, **fields, dtype=dtype, execution=Execution(tensor_parallel, fused))
 
     @property
@@ -99,10 +138,56 @@ class ModelConfig:
         """Also that of a head which gives logits, unless it is tied."""
         return popxl.float32 if self.offset_logits else self.dtype
 
+    @property
+    def draws_masks(self) -> bool:
+        return any(vars(self.dropout).values()) or bool(self.lora and self.lora.dropout)
+
+    def of_encoder(self) -> "ModelConfig":
+        if self.encoder is None:
+            raise ValueError(f"This {self.family.name} has no encoder.")
+        return replace(self, **vars(self.encoder), encoder=None, causal=False)
+
+    def trains(self, parameter: str) -> bool:
+        """`parameter` is a name in the whole model, here and in `stored`."""
+        if self.lora:
+            return is_adapter(parameter)
+        return not (self.frozen_head_bias and parameter == "head.bias")
+
+    def stored(self, parameter: str, within: str = "") -> Stored:
+        """Where a checkpoint, or PEFT's adapter, keeps it."""
+        if not self.lora or not is_adapter(parameter):
+            return self.family.stored(parameter, within)
+        linear, _, matrix = parameter.partition(f".{ADAPTER}.")
+        return self.lora.stored(self.family.stored(f"{linear}.weight", within), matrix)
+
     def __post_init__(self) -> None:
         self._check()
+        self._check_options()
+        family = self.family if self.shared_embeddings else self.family.unshared or self.family
         heads = Heads(self.heads, self.head_size, self.rotary_dim)
-        object.__setattr__(self, "family", self.family.with_heads(heads))
+        object.__setattr__(self, "family", family.with_heads(heads))
+
+    def _check_options(self) -> None:
+        if self.shared_norm and not self.parallel_block:
+            raise ValueError("Only a parallel block can share its norm.")
+        if self.parallel_block and (self.encoder or not self.norm_first):
+            raise ValueError("A parallel block has its norm first, and no cross-attention.")
+        if self.rotary_dim and self.sinusoidal_positions:
+            raise ValueError(f"Sinusoidal positions clash with a rotary_dim of {self.rotary_dim}.")
+        if self.execution.fuse_sequence_parallel and not self.execution.sequence_parallel:
+            raise ValueError("fuse_sequence_parallel needs sequence_parallel.")
+        tokens = {"padding": self.padding_id, "decoder's start": self.decoder_start_id}
+        for name, token in tokens.items():
+            if token is not None and token not in range(self.vocab_size):
+                raise ValueError(
+                    f"The {name} token, {token!r}, is not among the model's {self.vocab_size}."
+                )
+        if self.lora:
+            self.lora.check(self.family)
+        if self.encoder:
+            if self.decoder_start_id is None:
+                raise ValueError("A model with an encoder needs a decoder_start_token_id.")
+            self.of_encoder()
 
     def _check(self) -> None:
         for name in ("vocab_size", "hidden_size", "ff_size", "layers", "heads", "max_positions"):
@@ -125,8 +210,6 @@ class ModelConfig:
             )
         if not self.rotary_base > 0:
             raise ValueError(f"The rotary base must be positive, not {self.rotary_base}.")
-        if self.shared_norm and not self.parallel_block:
-            raise ValueError("Only a parallel block can share its norm.")
         if self.windows and (len(self.windows) != self.layers or min(self.windows) < 1):
             raise ValueError(f"The windows {self.windows} do not suit {self.layers} layers.")
         if self.activation not in ACTIVATIONS:

@@ -28,28 +28,33 @@ def attention(
     dropout: Optional[Tuple[Tensor, float]],
     fused: bool,
     pieces: int = 1,
+    key_segments: Optional[Tensor] = None,
 ) -> Tensor:
     """Each token attends to the last `window` of its segment. `dropout` is a seed and a rate.
 
     Query, key and value are (batch, length, heads, features); `segments` is (batch, length).
+    With `key_segments`, a token attends to every key that has its segment, wherever that stands.
     The plain form takes the queries in `pieces`. The fused one never holds all scores anyway.
     """
     if fused and dropout is None:  # PyTorch's fused attention takes no seed
-        return _fast().attention(*qkv, segments, window, scale)
+        return _fast().attention(*qkv, segments, window, scale, key_segments)
     seed, rate = dropout or (None, 0.0)
     q, k, v = qkv
+    causal, keys = key_segments is None, segments if key_segments is None else key_segments
     if pieces == 1:
-        return _attend_packed(q, k, v, segments, window, scale, seed, rate)
+        return _attend_packed(q, k, v, segments, keys, window, scale, seed, rate, causal)
     length = segments.shape[1]
     size = -(-length // pieces)
     results: List[Tensor] = []
     for start in range(0, length, size):
-        end = min(start + size, length)  # later keys are hidden anyway
-        inputs = [q[:, start:end], *(t[:, :end] for t in (k, v, segments)), window, scale]
+        own = slice(start, min(start + size, length))
+        seen = slice(own.stop if causal else keys.shape[1])  # later keys are hidden anyway
+        inputs = [q[:, own], k[:, seen], v[:, seen], segments[:, own], keys[:, seen], window, scale]
         if seed is not None:
             own_seed, seed = ops.split_random_seed(seed)
             inputs.append(own_seed)
-        results += ops.call(popxl.gir().create_graph(_attend_packed, *inputs, rate=rate), *inputs)
+        graph = popxl.gir().create_graph(_attend_packed, *inputs, rate=rate, causal=causal)
+        results += ops.call(graph, *inputs)
     return ops.concat(results, axis=1)
 
 
@@ -68,22 +73,49 @@ def _attend_packed(
     k: Tensor,
     v: Tensor,
     segments: Tensor,
+    key_segments: Tensor,
     window: Tensor,
     scale: Tensor,
     seed: Optional[Tensor] = None,
     rate: float = 0.0,
+    causal: bool = True,
 ) -> Tensor:
-    """The queries are those of the last tokens."""
-    (batch, length), count = segments.shape, q.shape[1]
-    own = segments[:, length - count :].reshape((batch, 1, count, 1))
-    same = ops.equal(own, segments.reshape((batch, 1, 1, length)))
-    places = popxl.constant(np.arange(length))
-    visible = same & _within(places[length - count :].reshape((count, 1)) - places, window)
+    (batch, count), length = segments.shape, key_segments.shape[1]
+    own = segments.reshape((batch, 1, count, 1))
+    visible = ops.equal(own, key_segments.reshape((batch, 1, 1, length)))
+    if causal:  # The queries are those of the last tokens.
+        places = popxl.constant(np.arange(length))
+        visible = visible & _within(places[length - count :].reshape((count, 1)) - places, window)
     return _attend([q, k, v], visible, scale, None if seed is None else (seed, rate))
 
 
-def cached_attention(
-    qkv: Sequence[Tensor],
+def write_cache(
+    cache: Sequence[Tensor], new: Sequence[Tensor], slots: Tensor, positions: Tensor, fused: bool
+) -> Sequence[Tensor]:
+    """Write keys and values into `cache`, in place. Read from the result, which comes after that.
+
+    The cache is keys and values, each (slots, capacity, heads, features). Each sequence names its
+    slot and its consecutive positions. A position of -1 is padding, which takes the last place.
+    """
+    if fused:
+        return _fast().write_cache_(cache, new, slots, positions)
+    (batch, length), (_, capacity, heads, features) = positions.shape, cache[0].shape
+    places = ops.where(
+        ops.greater(positions, popxl.constant(-1)), positions, popxl.constant(capacity - 1)
+    )
+    rows = (slots.reshape((batch, 1)) * capacity + places).reshape((-1, 1))
+    indices = rows + ops.init((batch * length, heads * features), popxl.int32)
+    written = []
+    for stored, added in zip(cache, new):
+        flat = stored.reshape((-1, heads * features))
+        updated = ops.scatter(flat, indices, added.reshape(indices.shape)).reshape(stored.shape)
+        ops.var_updates.copy_var_update_(stored, updated)
+        written.append(updated)
+    return written
+
+
+def read_cache(
+    query: Tensor,
     cache: Sequence[Tensor],
     slots: Tensor,
     positions: Tensor,
@@ -91,31 +123,17 @@ def cached_attention(
     scale: Tensor,
     fused: bool,
 ) -> Tensor:
-    """Write the keys and values into `cache`, in place, and attend to what it then holds.
-
-    The cache is keys and values, each (slots, capacity, heads, features). Each sequence names its
-    slot and its consecutive positions. A position of -1 is padding, which takes the last place.
-    """
+    """Each token attends to the last `window` places of its slot, up to its own position."""
     if fused:
-        return _fast().cached_attention_(*qkv, cache, slots, positions, window, scale)
-    (batch, length), (_, capacity, heads, features) = positions.shape, cache[0].shape
-    places = ops.where(
-        ops.greater(positions, popxl.constant(-1)), positions, popxl.constant(capacity - 1)
-    )
-    rows = (slots.reshape((batch, 1)) * capacity + places).reshape((-1, 1))
-    indices = rows + ops.init((batch * length, heads * features), popxl.int32)
+        return _fast().read_cache(query, cache, slots, positions, window, scale)
+    (batch, length), capacity = positions.shape, cache[0].shape[1]
     held = popxl.constant(np.arange(capacity))
     # What was never written may be anything, and a weight of zero would not cancel a NaN.
     filled = ops.greater(ops.max(positions, axis=1, keepdims=True) + 1, held)
-    seen: List[Tensor] = []
-    for stored, new in zip(cache, qkv[1:]):
-        flat = stored.reshape((-1, heads * features))
-        updated = ops.scatter(flat, indices, new.reshape(indices.shape)).reshape(stored.shape)
-        ops.var_updates.copy_var_update_(stored, updated)
-        own, zero = ops.gather(updated, slots), popxl.constant(0, new.dtype)
-        seen.append(ops.where(filled.reshape((batch, capacity, 1, 1)), own, zero))
+    filled, zero = filled.reshape((batch, capacity, 1, 1)), popxl.constant(0, query.dtype)
+    seen = [ops.where(filled, ops.gather(stored, slots), zero) for stored in cache]
     visible = _within(positions.reshape((batch, 1, length, 1)) - held, window)
-    return _attend([qkv[0], *seen], visible, scale, dropout=None)
+    return _attend([query, *seen], visible, scale, dropout=None)
 
 
 def _within(distance: Tensor, window: Tensor) -> Tensor:
@@ -151,6 +169,28 @@ def head_statistics(
     if fused:
         return _fast().head_statistics(x, weight, bias, labels, first_class, vocab_size)
     return shard_statistics(head_logits(x, weight, bias), labels, first_class, vocab_size)
+
+
+def head_scores(
+    x: Tensor,
+    weight: Tensor,
+    bias: Optional[Tensor],
+    labels: Tensor,
+    first_class: Tensor,
+    vocab_size: int,
+    fused: bool,
+) -> Tuple[Tensor, ...]:
+    """The same, and then each row's largest logit here, and the first class that has it."""
+    if fused:
+        return _fast().head_scores(x, weight, bias, labels, first_class, vocab_size)
+    logits = ops.cast(head_logits(x, weight, bias), popxl.float32)
+    classes = popxl.constant(np.arange(weight.shape[0])) + first_class
+    real = ops.where(
+        ops.greater(popxl.constant(vocab_size), classes), logits, popxl.constant(IMPOSSIBLE)
+    )
+    choice = ops.cast(ops.argmax(real, dim=1), popxl.int32) + first_class
+    statistics = shard_statistics(logits, labels, first_class, vocab_size)
+    return (*statistics, ops.max(real, axis=1), choice)
 
 
 def adamw(

@@ -1,9 +1,9 @@
 """The whole model as one module."""
 
-from typing import Dict, Optional, Tuple
+from typing import Any, Dict, Optional
 
 import popxl
-from popxl import Tensor
+from popxl import Tensor, ops
 from popxl_addons import NamedTensors
 
 from .config import ModelConfig
@@ -11,7 +11,7 @@ from .layers.branches import split_seed
 from .layers.embeddings import default_positions
 from .layers.layer import Layer
 from .parallel.parameter import Parameter
-from .stages import stages_of
+from .stages import SOURCE, stages_of, through
 
 
 class GPTJModelTP(Layer):
@@ -43,31 +43,48 @@ class GPTJModelTP(Layer):
         seed: Optional[Tensor] = None,
     ) -> Tensor:
         """`ids` is (batch, length) or (length,). Without positions, each row is one sequence."""
-        return self._through_stages(ids, positions, seed, segments=segments)
+        return self._through_stages(self._fields(ids, positions, segments), seed)
 
-    def _through_stages(
-        self,
-        ids: Tensor,
-        positions: Optional[Tensor],
-        seed: Optional[Tensor],
-        **others: Optional[Tensor],
-    ) -> Tensor:
-        if positions is None and others["segments"] is not None:
+    def _fields(
+        self, ids: Tensor, positions: Optional[Tensor], segments: Optional[Tensor], prefix: str = ""
+    ) -> Dict[str, Any]:
+        if positions is None and segments is not None:
             raise ValueError("Segments need positions, which start again in each of them.")
-        others["positions"] = (
-            default_positions(self.config, ids) if positions is None else positions
-        )
-        x, earlier = ids, {}
-        for stage in self._stages:
-            traced = stage.create_graph(x, seed=seed, **others)
+        places = default_positions(self.config, ids) if positions is None else positions
+        return {
+            f"{prefix}tokens": ids,
+            f"{prefix}positions": places,
+            f"{prefix}segments": ops.init(places.shape, popxl.int32)
+            if segments is None
+            else segments,
+        }
+
+    def _through_stages(self, inputs: Dict[str, Any], seed: Optional[Tensor]) -> Tensor:
+        if self.config.encoder and f"{SOURCE}tokens" not in inputs:
+            raise ValueError("This model has an encoder. Build it with EncoderDecoderModelTP.")
+        earlier: Dict[str, Tensor] = {}
+
+        def apply(number: int, x: Tensor, arguments: Dict[str, Any]) -> Tensor:
+            nonlocal seed
+            stage = self._stages[number]
+            traced = stage.create_graph(x, seed=seed, **arguments)
             for index, prefix in enumerate(stage.names):
-                own = self.add_variable_inputs(prefix, traced.factories, overwrite=True).to_dict()
+                own = self._adopt(prefix, traced.factories)
                 earlier.update({f"{prefix}.{name}": tensor for name, tensor in own.items()})
                 own.update({name: earlier[owner] for name, owner in stage.tied.items()})
                 own_seed, seed = split_seed(seed, 2)
                 scalars = stage.scalars_of(popxl.constant(index))
-                x = traced.call(x, NamedTensors.from_dict(own), seed=own_seed, **scalars, **others)
-        return x
+                variables = NamedTensors.from_dict(own)
+                x = traced.call(x, variables, seed=own_seed, **scalars, **arguments)
+            return x
+
+        y, tokens = through(self._stages, inputs, apply), inputs["tokens"].nelms
+        return y[:tokens] if y.shape[0] > tokens else y  # Shares of the tokens may be padded.
+
+    def _adopt(self, prefix: str, factories: Any) -> Dict[str, Tensor]:
+        if not factories.to_dict():  # all of the stage's parameters are tied
+            return {}
+        return self.add_variable_inputs(prefix, factories, overwrite=True).to_dict()
 
 
 class GPTJLMHeadModelTP(GPTJModelTP):
@@ -91,12 +108,30 @@ class GPTJLMHeadModelTP(GPTJModelTP):
 
         A label is the token to predict at its place, or negative for none.
         """
-        return self._through_stages(ids, positions, seed, segments=segments, labels=labels)
+        inputs = {**self._fields(ids, positions, segments), "labels": labels}
+        return self._through_stages(inputs, seed)
 
 
-def checkpoint_shapes(config: ModelConfig) -> Dict[str, Tuple[int, ...]]:
-    """Every tensor that a checkpoint of this model must hold, by its name there."""
-    shapes: Dict[str, Tuple[int, ...]] = {}
-    for name, parameter in GPTJLMHeadModelTP(config).parameters().items():
-        shapes.update(config.family.stored(name).shapes(parameter.shape))
-    return shapes
+class EncoderDecoderModelTP(GPTJLMHeadModelTP):
+    """An encoder, a decoder that attends to its output, and the head."""
+
+    def build(  # type: ignore[override]
+        self,
+        ids: Tensor,
+        source_ids: Tensor,
+        positions: Optional[Tensor] = None,
+        segments: Optional[Tensor] = None,
+        source_positions: Optional[Tensor] = None,
+        source_segments: Optional[Tensor] = None,
+        seed: Optional[Tensor] = None,
+        labels: Optional[Tensor] = None,
+    ) -> Tensor:
+        """`ids` are the decoder's. A token sees the source in its own row that has its segment."""
+        if not self.config.encoder:
+            raise ValueError(f"A {self.config.family.name} has no encoder. Use GPTJLMHeadModelTP.")
+        inputs = {
+            **self._fields(ids, positions, segments),
+            **self._fields(source_ids, source_positions, source_segments, SOURCE),
+            "labels": labels,
+        }
+        return self._through_stages(inputs, seed)

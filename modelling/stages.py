@@ -1,8 +1,8 @@
 """A model as a list of stages, from which the whole model, training and generation derive."""
 
 import inspect
-from dataclasses import dataclass, field
-from typing import Any, Dict, List, Mapping, NamedTuple, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Callable, Dict, List, Mapping, NamedTuple, Sequence, Type
 
 import numpy as np
 import popxl
@@ -17,6 +17,10 @@ from .layers.head import Head
 from .layers.layer import Layer
 from .layers.norm import Norm
 from .parallel.parameter import Parameter
+
+#: What a model takes for each token. An encoder's have the same names after `SOURCE`.
+TOKEN_FIELDS = ("tokens", "positions", "segments")
+SOURCE = "source_"
 
 
 class StageGraph(NamedTuple):
@@ -51,9 +55,21 @@ class Stage:
     def repeat(self) -> int:
         return len(self.names)
 
+    @property
+    def embeds(self) -> bool:
+        """Whether it starts from token ids, not from the stage before."""
+        return isinstance(self.layer, GPTJEmbeddingsTP)
+
+    @property
+    def encodes(self) -> bool:
+        return not self.layer.config.causal
+
     def parameters(self) -> Dict[str, Parameter]:
         """Those that each repeat owns."""
         return {k: v for k, v in self.layer.parameters().items() if k not in self.tied}
+
+    def trains(self, parameter: str) -> bool:
+        return self.layer.config.trains(f"{self.names[0]}.{parameter}")
 
     def takes(self, argument: str) -> bool:
         return argument in self._arguments()
@@ -69,24 +85,54 @@ class Stage:
         factories, graph = self.layer.create_graph(x, **taken)
         rest = iter(graph.graph.inputs[1:])
         inputs = {name: [next(rest) for _ in _as_list(given)] for name, given in taken.items()}
-        owned = {name: factories[name] for name in self.parameters()}
+        owned = {name: f for name, f in factories.to_dict().items() if name not in self.tied}
         return StageGraph(NamedVariableFactories.from_dict(owned), graph, inputs)
 
     def _arguments(self) -> List[str]:
         return list(inspect.signature(self.layer.build).parameters)[1:]
 
 
-def stages_of(config: ModelConfig) -> List[Stage]:
+def stages_of(config: ModelConfig, head: Type[Head] = Head) -> List[Stage]:
+    """An encoder's come first, if there is one. The last is the head."""
+    encoder = _stack(config.of_encoder(), "encoder.") if config.encoder else []
+    decoder, table = _stack(config, ""), "embeddings.word.weight"
+    if encoder and config.shared_embeddings:
+        table = f"encoder.{table}"
+        decoder[0] = replace(decoder[0], tied={"word.weight": table})
+    tied = {"weight": table} if config.tied_head else {}
+    return [*encoder, *decoder, Stage(head(config), ["head"], tied=tied)]
+
+
+def through(
+    stages: Sequence[Stage],
+    inputs: Mapping[str, Any],
+    apply: Callable[[int, Any, Dict[str, Any]], Any],
+) -> Any:
+    """Wires the stages together. `apply(number, x, arguments)` gives one's output.
+
+    `inputs` has the token fields, and whatever else a decoder's stages may take. They may be
+    tensors or anything that stands for them, such as specs.
+    """
+    source = {name: inputs.get(SOURCE + name) for name in TOKEN_FIELDS}
+    x = memory = None
+    for number, stage in enumerate(stages):
+        own = source if stage.encodes else inputs
+        if stage.embeds:
+            memory, x = x, own["tokens"]
+        x = apply(number, x, {**own, "memory": memory})
+    return x
+
+
+def _stack(config: ModelConfig, prefix: str) -> List[Stage]:
+    layers = range(config.layers)
     scalars = {
-        "window": np.array([window_size(config, n) for n in range(config.layers)], np.int32),
-        "scale": np.array([score_scale(config, n) for n in range(config.layers)], np.float32),
+        "window": np.array([window_size(config, n) for n in layers], np.int32),
+        "scale": np.array([score_scale(config, n) for n in layers], np.float32),
     }
-    tied = {"weight": "embeddings.word.weight"} if config.tied_head else {}
     return [
-        Stage(GPTJEmbeddingsTP(config), ["embeddings"]),
-        Stage(GPTJDecoderBlockTP(config), [f"blocks.{n}" for n in range(config.layers)], scalars),
-        Stage(Norm(config), ["norm"]),
-        Stage(Head(config), ["head"], tied=tied),
+        Stage(GPTJEmbeddingsTP(config), [f"{prefix}embeddings"]),
+        Stage(GPTJDecoderBlockTP(config), [f"{prefix}blocks.{n}" for n in layers], scalars),
+        *([Stage(Norm(config), [f"{prefix}norm"])] if config.final_norm else []),
     ]
 
 

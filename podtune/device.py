@@ -55,6 +55,7 @@ class Device:
         dropout: Optional[float] = None,
         dp: int = 1,
         attention_serialisation: int = 1,
+        sequence_parallel: bool = False,
     ) -> ModelConfig:
         """A `dropout` replaces all of the model's own rates."""
         dtype = getattr(_fast() if self.precision == "bfloat16" else popxl, self.precision)
@@ -67,10 +68,16 @@ class Device:
                 f"The model's config.json has a value of the wrong kind: {error}"
             ) from None
         execution = replace(
-            config.execution, data_parallel=dp, attention_serialisation=attention_serialisation
+            config.execution,
+            data_parallel=dp,
+            attention_serialisation=attention_serialisation,
+            sequence_parallel=sequence_parallel and tp > 1,
         )
         config = replace(config, execution=execution)
-        return config if dropout is None else replace(config, dropout=Dropout(*[dropout] * 3))
+        if dropout is None:
+            return config
+        # Only the encoder-decoders have dropout after the activation.
+        return replace(config, dropout=Dropout(*[dropout] * (4 if config.encoder else 3)))
 
     def new_ir(self, replicas: int, training: bool = False) -> popxl.Ir:
         """The replicas are shared out among the job's processes."""

@@ -8,8 +8,8 @@ from typing import Callable, List, Optional, Sequence, Tuple
 import popxl
 import torch
 from popxl import Tensor
-from popxl._devices import _FastDevice as Device
 from popxl.ops._record import apply_many
+from popxl.session import _FastDevice as Device
 
 from .engine.dtypes import bfloat16
 from .engine.kernels import head
@@ -21,10 +21,12 @@ __all__ = [
     "adamw_",
     "attention",
     "bfloat16",
-    "cached_attention_",
     "has_native_bfloat16",
+    "head_scores",
     "head_statistics",
+    "read_cache",
     "read_variable",
+    "write_cache_",
     "write_variable",
 ]
 
@@ -53,35 +55,46 @@ def read_variable(session: popxl.Session, variable: popxl.Variable) -> List[torc
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, segments: Tensor, window: Tensor, scale: Tensor
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    segments: Tensor,
+    window: Tensor,
+    scale: Tensor,
+    key_segments: Optional[Tensor] = None,
 ) -> Tensor:
     """Each token attends to the last `window` of its segment, itself included.
 
     `q`, `k` and `v` are (batch, length, heads, features), and `segments` is (batch, length).
+    With `key_segments`, a token attends to every key that has its segment, wherever that stands.
     """
-    return apply_many(fused.ATTENTION, q, k, v, segments, window, scale)[0]
+    keys = [] if key_segments is None else [key_segments]
+    return apply_many(fused.ATTENTION, q, k, v, segments, window, scale, *keys)[0]
 
 
-def cached_attention_(
+def write_cache_(
+    cache: Sequence[Tensor], new: Sequence[Tensor], slots: Tensor, positions: Tensor
+) -> Sequence[Tensor]:
+    """Write new keys and values into the two tensors of `cache`, and return what they then hold.
+
+    Those are (slots, capacity, heads, features). Each sequence of the batch names its slot, and its
+    consecutive positions, which end in -1 where it is padded.
+    """
+    written = apply_many(fused.WRITE_CACHE, *cache, *new, slots, positions)
+    _assign(cache, written)
+    return written
+
+
+def read_cache(
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
     cache: Sequence[Tensor],
     slots: Tensor,
     positions: Tensor,
     window: Tensor,
     scale: Tensor,
 ) -> Tensor:
-    """Write `k` and `v` into the two tensors of `cache`, and attend to what they then hold.
-
-    Those are (slots, capacity, heads, features). Each sequence of the batch names its slot, and its
-    consecutive positions, which end in -1 where it is padded.
-    """
-    *written, out = apply_many(
-        fused.CACHED_ATTENTION, *cache, q, k, v, slots, positions, window, scale
-    )
-    _assign(cache, written)
-    return out
+    """Each token attends to the last `window` places of its slot, up to its own position."""
+    return apply_many(fused.READ_CACHE, q, *cache, slots, positions, window, scale)[0]
 
 
 def head_statistics(
@@ -101,6 +114,19 @@ def head_statistics(
     operands = [x, weight, labels, first_class] + ([] if bias is None else [bias])
     total, picked, _ = apply_many(fused.HEAD, *operands, classes=classes, keep=keep)
     return total, picked
+
+
+def head_scores(
+    x: Tensor,
+    weight: Tensor,
+    bias: Optional[Tensor],
+    labels: Tensor,
+    first_class: Tensor,
+    classes: int,
+) -> Tuple[Tensor, ...]:
+    """The same without a gradient, then the largest logit, and the first class that has it."""
+    operands = [x, weight, labels, first_class] + ([] if bias is None else [bias])
+    return tuple(apply_many(fused.HEAD_SCORES, *operands, classes=classes))
 
 
 def adamw_(

@@ -20,6 +20,17 @@ settings.register_profile(
 settings.load_profile("podtune")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keeps token caches out of the user's own, while downloads stay where they are."""
+    from huggingface_hub.constants import HF_HOME
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(params=["ipu_model", "cpu"])
 def device(request):
     """What `popxl.Session` takes for strict mode, then for fast mode."""

@@ -7,6 +7,7 @@ from podtune.files.tiny import byte_tokenizer
 
 FAMILIES = ("gptj", "gpt_neo")
 ALL_FAMILIES = (*FAMILIES, "gpt_neox", "gpt2", "codegen")
+SEQ2SEQ_FAMILIES = ("bart", "marian", "pegasus")
 EOS = 256
 
 _SHARED = {
@@ -18,7 +19,20 @@ _SHARED = {
     "bos_token_id": EOS,
     "eos_token_id": EOS,
 }
+_SEQ2SEQ = {
+    "decoder_layers": 2,
+    "decoder_attention_heads": 4,
+    "decoder_ffn_dim": 96,
+    "encoder_ffn_dim": 128,
+    "dropout": 0.0,
+    "pad_token_id": 1,
+    "decoder_start_token_id": EOS,
+    "forced_eos_token_id": None,
+}
 _OWN = {
+    "bart": _SEQ2SEQ,
+    "marian": {**_SEQ2SEQ, "scale_embedding": True, "activation_function": "swish"},
+    "pegasus": {**_SEQ2SEQ, "scale_embedding": True, "activation_function": "relu"},
     "gptj": {"rotary_dim": 4},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 8},
     "gpt_neox": {"intermediate_size": 128, "rotary_pct": 0.5},
@@ -32,14 +46,17 @@ def build(family, seed=0, **config_overrides):
     config_class = transformers.CONFIG_MAPPING[family]
     options = {**_SHARED, **_OWN[family], **config_overrides}
     options = {config_class.attribute_map.get(key, key): value for key, value in options.items()}
-    model = transformers.AutoModelForCausalLM.from_config(
-        config_class(**options), attn_implementation="eager"
-    )
+    is_seq2seq = family in SEQ2SEQ_FAMILIES
+    loader = transformers.AutoModelForSeq2SeqLM if is_seq2seq else transformers.AutoModelForCausalLM
+    model = loader.from_config(config_class(**options), attn_implementation="eager")
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             is_norm_scale = parameter.dim() == 1 and name.endswith(".weight")
-            parameter.normal_(1.0 if is_norm_scale else 0.0, 0.2, generator=generator)
+            if not (family in ("marian", "pegasus") and "embed_positions" in name):  # sinusoids
+                parameter.normal_(1.0 if is_norm_scale else 0.0, 0.2, generator=generator)
+        if is_seq2seq:
+            model.final_logits_bias.normal_(0.0, 0.2, generator=generator)
     return model.eval()
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any, Mapping
 
+from .bart import BART, MARIAN, PEGASUS
 from .codegen import CODEGEN
 from .family import Family
 from .finetuneanon import FINETUNEANON, is_finetuneanon
@@ -18,6 +19,9 @@ _BY_MODEL_TYPE = {
     "gpt_neox": GPT_NEOX,
     "gpt2": GPT2,
     "codegen": CODEGEN,
+    "bart": BART,
+    "marian": MARIAN,
+    "pegasus": PEGASUS,
 }
 
 

@@ -27,20 +27,28 @@ class Stored:
     transposed: bool = False
     order: Optional[Order] = None
     heads: Heads = field(default_factory=Heads)
+    #: A vector that is kept as a matrix of one row.
+    as_row: bool = False
 
     def assemble(self, pieces: Sequence[torch.Tensor]) -> torch.Tensor:
         whole = torch.cat(list(pieces)) if len(pieces) > 1 else pieces[0]
         if self.order:
             whole = whole[self._rows(self.order, whole)]
+        if self.as_row:
+            return whole.squeeze(0)
         return whole.T if self.transposed else whole
 
     def take_apart(self, parameter: torch.Tensor) -> Dict[str, torch.Tensor]:
+        if self.as_row:
+            parameter = parameter[None]
         whole = parameter.T if self.transposed else parameter
         if self.order:
             whole = whole[self._rows(self.order, whole).argsort()]
         return dict(zip(self.names, whole.chunk(len(self.names))))
 
     def shapes(self, parameter_shape: Sequence[int]) -> Dict[str, Tuple[int, ...]]:
+        if self.as_row:
+            parameter_shape = (1, *parameter_shape)
         rows, *rest = parameter_shape[::-1] if self.transposed else parameter_shape
         return dict.fromkeys(self.names, (rows // len(self.names), *rest))
 
@@ -77,6 +85,11 @@ class Family:
     stale: Tuple[str, ...] = field(repr=False)
     #: Tensors that the live modules of Transformers 5 call otherwise than its files do.
     live_names: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
+    #: Copies of a tied tensor that a checkpoint may hold, and that tensor's name.
+    aliases: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
+    zero_if_missing: Tuple[str, ...] = field(default=(), repr=False)
+    #: The same family, for a model whose encoder and decoder have embeddings of their own.
+    unshared: Optional["Family"] = field(default=None, repr=False, compare=False)
     #: A `ModelConfig` fills in its own, through `with_heads`.
     heads: Heads = field(default_factory=Heads, repr=False, compare=False)
 
@@ -84,6 +97,10 @@ class Family:
     def prefix(self) -> str:
         """What the names of a checkpoint without a head lack."""
         return self.scopes["model"]
+
+    @property
+    def has_encoder(self) -> bool:
+        return "encoder.embeddings" in self.scopes
 
     @property
     def head(self) -> str:

@@ -5,11 +5,10 @@ from typing import Any, Dict, Mapping
 #: Options that change the computation unless they are empty or false, and what they ask for.
 _UNIMPLEMENTED = {
     "add_cross_attention": "cross-attention",
-    "is_encoder_decoder": "an encoder",
     "pruned_heads": "pruned heads",
     "quantization_config": "quantised weights",
 }
-_MODEL_CLASSES = ("AutoModel", "AutoModelForCausalLM")
+_MODEL_CLASSES = ("AutoModel", "AutoModelForCausalLM", "AutoModelForSeq2SeqLM")
 
 
 def unimplemented(option: str, feature: str) -> ValueError:
@@ -19,7 +18,10 @@ def unimplemented(option: str, feature: str) -> ValueError:
     )
 
 
-def refuse_unimplemented(options: Mapping[str, Any]) -> None:
+def refuse_unimplemented(options: Mapping[str, Any], has_encoder: bool = False) -> None:
+    if options.get("is_encoder_decoder") not in (None, has_encoder):
+        feature = f"this family {'without' if has_encoder else 'with'} an encoder"
+        raise unimplemented(f"is_encoder_decoder to {str(not has_encoder).lower()}", feature)
     for option, feature in _UNIMPLEMENTED.items():
         if options.get(option):
             raise unimplemented(option, feature)

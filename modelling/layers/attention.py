@@ -14,6 +14,7 @@ from ..parallel.linear import ColumnParallelLinear, RowParallelLinear
 from ..parallel.parameter import Parameter
 from .branches import Branch, merge, split_seed
 from .layer import Layer
+from .linears import adapted, project
 
 
 class Context(NamedTuple):
@@ -37,6 +38,11 @@ def window_size(config: ModelConfig, layer: int = 0) -> int:
 def score_scale(config: ModelConfig, layer: int = 0) -> float:
     scale = config.head_size**-0.5 if config.scaled_scores else 1.0
     return scale / (layer + 1) if config.scores_shrink_with_depth else scale
+
+
+def attention_dropout(layer: Layer, seed: Optional[Tensor]) -> Optional[Tuple[Tensor, float]]:
+    rate = layer.config.dropout.attention
+    return None if seed is None or not rate else (layer.own_seed(seed), rate)
 
 
 class _QueryKeyValue(ColumnParallelLinear):
@@ -66,8 +72,9 @@ class GPTJSelfAttentionTP(Layer):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         width, shards, head = config.hidden_size, self.group.size, config.head_size
-        self.qkv = _QueryKeyValue(config)
-        self.output = RowParallelLinear(width, width, shards, bias=False, unit=head)
+        output = RowParallelLinear(width, width, shards, bias=False, unit=head)
+        self.qkv = adapted(config, "attention.qkv", _QueryKeyValue(config))
+        self.output = adapted(config, "attention.output", output)
         if config.attention_output_bias:
             self.declare("bias", Parameter((width,)))
 
@@ -90,13 +97,15 @@ class GPTJSelfAttentionTP(Layer):
     ) -> Tensor:
         inner_seed, output_seed = split_seed(seed, 2)
         context = Context(positions, segments, window, scale, cache)
-        return merge(self, [self.branch(self.group.open(x), context, inner_seed)], output_seed)
+        branch = self.branch(self.enter(x, positions), context, inner_seed)
+        return merge(self, [branch], output_seed)
 
     def branch(self, x: Tensor, context: Context, seed: Optional[Tensor]) -> Branch:
         """The part that lies inside a split region."""
         config, fused = self.config, self.config.execution.fused
         positions, segments, window, scale = self._with_defaults(context, x)
-        by_head = self.qkv.local(x).reshape((*positions.shape, -1, config.head_size))
+        input_seed, score_seed, output_seed = split_seed(seed, 3)
+        by_head = project(self.qkv, x, input_seed).reshape((*positions.shape, -1, config.head_size))
         qkv = ops.split(by_head, 3, axis=2)
         if config.rotary_dim:
             tables = trig_table_constants(
@@ -106,20 +115,22 @@ class GPTJSelfAttentionTP(Layer):
             qkv[:2] = [rotary_pos_embed(t, sin, cos, config.rotary_dim) for t in qkv[:2]]
         if context.cache:
             slots = segments[:, 0]
-            y = kernels.cached_attention(qkv, context.cache, slots, positions, window, scale, fused)
+            cache = kernels.write_cache(context.cache, qkv[1:], slots, positions, fused)
+            y = kernels.read_cache(qkv[0], cache, slots, positions, window, scale, fused)
         else:
             y = kernels.attention(
                 qkv,
                 segments,
                 window,
                 scale,
-                self._dropout(seed),
+                attention_dropout(self, score_seed),
                 fused,
                 config.execution.attention_serialisation,
+                key_segments=None if config.causal else segments,
             )
-        partial = self.output.local(y.reshape((x.shape[0], -1)))
+        partial = project(self.output, y.reshape((x.shape[0], -1)), output_seed)
         return Branch(
-            partial, self.parameter("bias", x.dtype) if config.attention_output_bias else None
+            partial, self.unsplit("bias", x.dtype) if config.attention_output_bias else None
         )
 
     def _with_defaults(self, context: Context, x: Tensor) -> Tuple[Tensor, ...]:
@@ -150,10 +161,3 @@ class GPTJSelfAttentionTP(Layer):
             popxl.constant(window_size(config)) if window is None else window,
             popxl.constant(score_scale(config)) if scale is None else scale,
         )
-
-    def _dropout(self, seed: Optional[Tensor]) -> Optional[Tuple[Tensor, float]]:
-        if seed is None or not self.config.dropout.attention:
-            return None
-        # Shards hold different heads, so each needs a mask of its own.
-        shard = ops.cast(self.group.shard_index(), popxl.uint32)
-        return seed + shard, self.config.dropout.attention

@@ -1,19 +1,27 @@
-"""A decoder block."""
+"""A block of an encoder or of a decoder."""
 
-from typing import List, Optional
+from typing import Callable, List, Optional
 
-from popxl import Tensor, TensorByRef
+import popxl
+from popxl import Tensor, TensorByRef, ops
 
 from ..config import ModelConfig
 from .attention import Context, GPTJSelfAttentionTP
-from .branches import merge, split_seed
+from .branches import Branch, merge, split_seed
+from .cross_attention import CrossAttention, Source
 from .feed_forward import GPTJFeedForwardTP
 from .layer import Layer
 from .norm import Norm
 
+#: From an open split region's input and a seed.
+_BranchOf = Callable[[Tensor, Optional[Tensor]], Branch]
+
 
 class GPTJDecoderBlockTP(Layer):
-    """Attention and feed-forward: side by side with one all-reduce, or in turn with two."""
+    """Attention and feed-forward: side by side with one all-reduce, or in turn with one each.
+
+    In a model that has an encoder, cross-attention comes between them.
+    """
 
     scope = "blocks.#"
 
@@ -21,6 +29,9 @@ class GPTJDecoderBlockTP(Layer):
         super().__init__(config)
         self.norm = Norm(config)
         self.attention = GPTJSelfAttentionTP(config)
+        if config.encoder:
+            self.cross_norm = Norm(config)
+            self.cross_attention = CrossAttention(config)
         if not config.shared_norm:
             self.second_norm = Norm(config)
         self.feed_forward = GPTJFeedForwardTP(config)
@@ -35,15 +46,81 @@ class GPTJDecoderBlockTP(Layer):
         seed: Optional[Tensor] = None,
         # Optional would hide from PopXL that these come by reference.
         cache: List[TensorByRef] = None,  # type: ignore[assignment]  # noqa: RUF013
+        memory: Optional[Tensor] = None,
+        source_positions: Optional[Tensor] = None,
+        source_segments: Optional[Tensor] = None,
     ) -> Tensor:
-        """`Context` describes the arguments. Without a seed there is no dropout."""
-        attention_seed, first_seed, second_seed = split_seed(seed, 3)
-        context = Context(positions, segments, window, scale, cache)
-        normed = self.group.open(self.norm(x))
-        attended = self.attention.branch(normed, context, attention_seed)
+        """`Context` and `Source` describe the arguments. Without a seed there is no dropout.
+
+        A cache is self-attention's keys and values, and then cross-attention's.
+        """
+        seeds = split_seed(seed, 3)
+        context = Context(positions, segments, window, scale, cache and cache[:2])
         if self.config.parallel_block:
-            if not self.config.shared_norm:
-                normed = self.group.open(self.second_norm(x))
-            return x + merge(self, [attended, self.feed_forward.branch(normed)], first_seed)
-        x = x + merge(self, [attended], first_seed)
-        return x + self.feed_forward(self.second_norm(x), second_seed)
+            return x + self._side_by_side(x, context, seeds[0])
+
+        def attend(normed: Tensor, seed: Optional[Tensor]) -> Branch:
+            return self.attention.branch(normed, context, seed)
+
+        x = self._residual(x, self.norm, attend, positions, seeds[0])
+        if self.config.encoder:
+            source = self._source(memory, source_segments, source_positions, cache and cache[2:])
+            x = self._residual(x, self.cross_norm, self._to(source, segments), positions, seeds[1])
+        elif memory is not None:
+            raise ValueError("This block has no cross-attention, so it takes no memory.")
+        return self._residual(x, self.second_norm, self.feed_forward.branch, positions, seeds[2])
+
+    def _side_by_side(self, x: Tensor, context: Context, seed: Optional[Tensor]) -> Tensor:
+        attention_seed, feed_forward_seed, output_seed = split_seed(seed, 3)
+        normed = self.enter(self.norm(x), context.positions)
+        attended = self.attention.branch(normed, context, attention_seed)
+        if not self.config.shared_norm:
+            normed = self.enter(self.second_norm(x), context.positions)
+        branches = [attended, self.feed_forward.branch(normed, feed_forward_seed)]
+        return merge(self, branches, output_seed)
+
+    def _residual(
+        self,
+        x: Tensor,
+        norm: Norm,
+        branch: _BranchOf,
+        positions: Optional[Tensor],
+        seed: Optional[Tensor],
+    ) -> Tensor:
+        inner_seed, output_seed = split_seed(seed, 2)
+        entered = self.enter(norm(x) if self.config.norm_first else x, positions)
+        y = x + merge(self, [branch(entered, inner_seed)], output_seed)
+        return y if self.config.norm_first else norm(y)
+
+    def _source(
+        self,
+        memory: Optional[Tensor],
+        segments: Optional[Tensor],
+        positions: Optional[Tensor],
+        cache: Optional[List[Tensor]],
+    ) -> Source:
+        if memory is None and not cache:
+            raise ValueError("A block with cross-attention needs `memory`, the encoder's output.")
+        entered = None if memory is None else self.enter(memory, segments)
+        return Source(entered, _or_one_sequence(segments, entered), positions, cache)
+
+    def _to(self, source: Source, segments: Optional[Tensor]) -> _BranchOf:
+        return lambda x, seed: self.cross_attention.branch(
+            x, _or_one_sequence(segments, x), source, seed
+        )
+
+
+class EncoderBlockTP(GPTJDecoderBlockTP):
+    """A block in which each token sees its whole segment. It takes the whole model's config."""
+
+    scope = "encoder.blocks.#"
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config.of_encoder())
+
+
+def _or_one_sequence(segments: Optional[Tensor], x: Optional[Tensor]) -> Tensor:
+    if segments is not None:
+        return segments
+    assert x is not None
+    return ops.init((1, x.shape[0]), popxl.int32)

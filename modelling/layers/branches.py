@@ -23,12 +23,16 @@ def merge(layer: Layer, branches: Sequence[Branch], seed: Optional[Tensor]) -> T
     A mask is the same on every shard, so it can be applied to the terms before they are summed.
     """
     rate = layer.config.dropout.residual
+    if len(branches) == 1:
+        ((partial, bias),) = branches
+        total = layer.leave(partial) if bias is None else layer.leave(partial) + bias
+        return layer.dropout(total, partial.shape[0], seed, rate)
     partials: List[Tensor] = []
     biases: List[Tensor] = []
     for (partial, bias), own_seed in zip(branches, split_seed(seed, len(branches))):
         if own_seed is not None and rate:
             mask = ops.dropout(ops.init(partial.shape, partial.dtype) + 1, own_seed, rate)
-            partial, bias = partial * mask, None if bias is None else bias * mask
+            partial, bias = partial * mask, None if bias is None else bias * layer.own_tokens(mask)
         partials.append(partial)
         biases += [] if bias is None else [bias]
-    return functools.reduce(ops.add, biases, layer.group.close(functools.reduce(ops.add, partials)))
+    return functools.reduce(ops.add, biases, layer.leave(functools.reduce(ops.add, partials)))

@@ -2,13 +2,14 @@
 
 from typing import Optional
 
-from popxl import Tensor
+from popxl import Tensor, ops
 
 from ..config import ACTIVATIONS, ModelConfig
 from ..parallel.linear import ColumnParallelLinear, RowParallelLinear
 from ..parallel.parameter import Parameter
-from .branches import Branch, merge
+from .branches import Branch, merge, split_seed
 from .layer import Layer
+from .linears import adapted, project
 
 
 class GPTJFeedForwardTP(Layer):
@@ -19,15 +20,23 @@ class GPTJFeedForwardTP(Layer):
 
     def __init__(self, config: ModelConfig, ff_size: Optional[int] = None) -> None:
         super().__init__(config)
-        width, units = config.hidden_size, ff_size or config.ff_size
-        self.intermediate = ColumnParallelLinear(width, units, self.group.size)
-        self.output = RowParallelLinear(units, width, self.group.size, bias=False)
+        width, units, shards = config.hidden_size, ff_size or config.ff_size, self.group.size
+        self.intermediate = adapted(
+            config, "feed_forward.intermediate", ColumnParallelLinear(width, units, shards)
+        )
+        self.output = adapted(
+            config, "feed_forward.output", RowParallelLinear(units, width, shards, bias=False)
+        )
         self.declare("bias", Parameter((width,)))
 
     def build(self, x: Tensor, seed: Optional[Tensor] = None) -> Tensor:
-        return merge(self, [self.branch(self.group.open(x))], seed)
+        inner_seed, output_seed = split_seed(seed, 2)
+        return merge(self, [self.branch(self.enter(x), inner_seed)], output_seed)
 
-    def branch(self, x: Tensor) -> Branch:
+    def branch(self, x: Tensor, seed: Optional[Tensor]) -> Branch:
         """The part that lies inside a split region."""
-        hidden = ACTIVATIONS[self.config.activation](self.intermediate.local(x))
-        return Branch(self.output.local(hidden), self.parameter("bias", x.dtype))
+        first_seed, hidden_seed, last_seed = split_seed(seed, 3)
+        hidden = ACTIVATIONS[self.config.activation](project(self.intermediate, x, first_seed))
+        if hidden_seed is not None and self.config.dropout.activation:
+            hidden = ops.dropout(hidden, self.own_seed(hidden_seed), self.config.dropout.activation)
+        return Branch(project(self.output, hidden, last_seed), self.unsplit("bias", x.dtype))

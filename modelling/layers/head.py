@@ -1,6 +1,6 @@
 """From the residual stream to logits, or straight to losses."""
 
-from typing import Optional, Tuple
+from typing import Any, Optional, Tuple
 
 import popxl
 from popxl import Tensor, ops
@@ -9,7 +9,8 @@ from .. import kernels
 from ..config import ModelConfig
 from ..parallel.embedding import vocabulary_table
 from ..parallel.loss import losses_from_statistics
-from ..parallel.parameter import Parameter, Split
+from ..parallel.parameter import Parameter
+from .embeddings import initial_vectors
 from .layer import Layer
 
 
@@ -20,14 +21,15 @@ class Head(Layer):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        shards = self.group.size
-        self.declare("weight", vocabulary_table(config.vocab_size, config.hidden_size, shards))
+        shape, multiple = (config.vocab_size, config.hidden_size), config.vocab_multiple
+        table = vocabulary_table(*shape, self.group.size, multiple, initial_vectors(config))
+        self.declare("weight", table)
         if config.head_bias:
-            self.declare("bias", Parameter((config.vocab_size,), Split(0, shards)))
+            self.declare("bias", Parameter((config.vocab_size,), table.split))
 
     def build(self, x: Tensor, labels: Optional[Tensor] = None) -> Tensor:
         """All the logits, gathered and without padding, or with `labels` each token's loss."""
-        x = self.group.open(x)
+        x = self.enter(x, labels)
         return (
             self._logits(x)
             if labels is None
@@ -43,15 +45,16 @@ class Head(Layer):
         return self.group.gather(logits)[:, : config.vocab_size]
 
     def _losses(self, x: Tensor, labels: Tensor) -> Tensor:
+        statistics = kernels.head_statistics(*self._operands(x, labels))
+        return losses_from_statistics(*statistics, labels, self.group)
+
+    def _operands(self, x: Tensor, labels: Tensor) -> Tuple[Any, ...]:
         config = self.config
         weight, bias = self._weights(x.dtype)
         if config.offset_logits and x.dtype != popxl.float32:
             weight = self._centred(weight)
         first_class = self.group.shard_index() * weight.shape[0]
-        statistics = kernels.head_statistics(
-            x, weight, bias, labels, first_class, config.vocab_size, config.execution.fused
-        )
-        return losses_from_statistics(*statistics, labels, self.group)
+        return x, weight, bias, labels, first_class, config.vocab_size, config.execution.fused
 
     def _weights(self, dtype: popxl.dtype) -> Tuple[Tensor, Optional[Tensor]]:
         weight = self.parameter("weight", dtype)
@@ -61,6 +64,20 @@ class Head(Layer):
         """Less the mean row. That takes the offset from the logits, and changes no loss."""
         own_mean = ops.mean(weight.detach(), axis=0)
         return weight - self.group.close(own_mean / self.group.size).detach()
+
+
+class ScoringHead(Head):
+    """With labels, gives two rows: each token's loss, and 1 if its label is the first choice."""
+
+    def _losses(self, x: Tensor, labels: Tensor) -> Tensor:
+        total, picked, top, choice = kernels.head_scores(*self._operands(x, labels))
+        losses = losses_from_statistics(total, picked, labels, self.group)
+        # Of equal logits the first wins, as in greedy decoding.
+        is_top = ops.equal(top, self.group.largest(top))
+        beyond = popxl.constant(self.config.vocab_size)
+        first = -self.group.largest(-ops.where(is_top, choice, beyond))
+        hits = ops.cast(ops.equal(first, labels), popxl.float32)
+        return ops.concat([losses, hits]).reshape((2, -1))
 
 
 def _as(t: Tensor, dtype: popxl.dtype) -> Tensor:

@@ -1,17 +1,19 @@
-"""The base of the model's layers, which maps their weights to and from checkpoints."""
+"""The base of the model's layers: their split regions, and their weights' place in checkpoints."""
 
 from dataclasses import replace
-from typing import Any, Collection, Dict, Mapping
+from typing import Any, Collection, Dict, Mapping, Optional
 
 import numpy as np
 import popxl
 import torch
+from popxl import Tensor, ops
 from popxl.utils import to_numpy
 from popxl_addons import NamedTensors
 
 from ..config import ModelConfig
 from ..families import FINETUNEANON, Family
 from ..families.family import Stored
+from ..lora import is_adapter
 from ..parallel.module import TPModule
 
 
@@ -26,6 +28,46 @@ class Layer(TPModule):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config.execution.tensor_parallel)
         self.config = config
+
+    def enter(self, x: Tensor, per_token: Optional[Tensor] = None) -> Tensor:
+        """Open a split region on the residual stream. The result has a row for every token.
+
+        A share may be padded, so `per_token`, which has an element for each, tells their number.
+        """
+        execution = self.config.execution
+        if not execution.sequence_parallel:
+            return self.group.open(x)
+        tokens = x.shape[0] * self.group.size if per_token is None else per_token.nelms
+        return self.group.open_tokens(x, tokens, execution.fuse_sequence_parallel)
+
+    def leave(self, partial: Tensor) -> Tensor:
+        """Close a split region. The result has the rows that the residual stream has here."""
+        execution = self.config.execution
+        if not execution.sequence_parallel:
+            return self.group.close(partial)
+        return self.group.close_tokens(partial, execution.fuse_sequence_parallel)
+
+    def own_tokens(self, whole: Tensor) -> Tensor:
+        """Those rows, of a tensor that is equal on every shard."""
+        return self.group.share_of(whole) if self.config.execution.sequence_parallel else whole
+
+    def unsplit(self, name: str, dtype: popxl.dtype) -> Tensor:
+        """A parameter that works on the residual stream, so that each share adds to its gradient."""
+        parameter = self.parameter(name, dtype)
+        return self.group.open(parameter) if self.config.execution.sequence_parallel else parameter
+
+    def dropout(self, x: Tensor, tokens: int, seed: Optional[Tensor], rate: float) -> Tensor:
+        """On the residual stream, with a mask that does not depend on how tokens are shared out."""
+        if seed is None or not rate:
+            return x
+        if not self.config.execution.sequence_parallel:
+            return ops.dropout(x, seed, rate)
+        mask = ops.dropout(ops.init((tokens, x.shape[1]), x.dtype) + 1, seed, rate)
+        return x * self.group.share_of(mask)
+
+    def own_seed(self, seed: Tensor) -> Tensor:
+        """For a tensor that is split, each of whose shards needs a mask of its own."""
+        return seed + ops.cast(self.group.shard_index(), popxl.uint32)
 
     @classmethod
     def hf_mapping(
@@ -67,7 +109,7 @@ class Layer(TPModule):
     def _stored(self, family: Family, name: str, state: Mapping[str, Any]) -> Stored:
         """With a live module's names, where those are what `state` has."""
         whole_name = name if self.scope in ("", "model") else f"{self.scope}.{name}"
-        stored = family.stored(whole_name, within=self.scope)
+        stored = (self.config if is_adapter(name) else family).stored(whole_name, self.scope)
         live = {own: other for own, other in family.live_names.items() if other in state}
         return replace(stored, names=tuple(live.get(own, own) for own in stored.names))
 

@@ -17,5 +17,5 @@ class Norm(Layer):
         self.declare("bias", Parameter((config.hidden_size,)))
 
     def build(self, x: Tensor) -> Tensor:
-        weight, bias = self.parameter("weight", x.dtype), self.parameter("bias", x.dtype)
+        weight, bias = self.unsplit("weight", x.dtype), self.unsplit("bias", x.dtype)
         return ops.layer_norm(x, weight, bias, self.config.norm_eps)

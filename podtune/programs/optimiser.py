@@ -30,10 +30,11 @@ class Optimiser:
     def __init__(
         self, config: ModelConfig, stages: Sequence[Stage], settings: AdamW, keeps_masters: bool
     ) -> None:
-        self._config, self._stages, self._settings = config, stages, settings
+        self._config, self._settings = config, settings
+        self._stages = [stage for stage in stages if any(map(stage.trains, stage.parameters()))]
         self._replicas = Replicas(config)
         remote = functools.partial(RemoteTensors, sliced=self._replicas.dp > 1)
-        self.weights = remote("weights")
+        self.weights = remote("weights", frozen_too=True)
         self.masters = remote("masters", popxl.float32) if keeps_masters else self.weights
         self.gradients = remote("gradients", popxl.float32, on_host=False)
         self.moments = {kind: remote(kind, popxl.float32) for kind in MOMENTS}
@@ -72,7 +73,8 @@ class Optimiser:
     def _update(self, stage: Stage, index: Tensor, scalars: Tensor) -> List[Tensor]:
         settings = self._settings
         state = [tensors.load(stage, index) for tensors in self._state]
-        for name, parameter in stage.parameters().items():
+        parameters = stage.parameters()
+        for name in filter(stage.trains, parameters):
             kernels.adamw(
                 [loaded[name] for loaded in state],
                 rate=scalars[0],
@@ -80,7 +82,7 @@ class Optimiser:
                 divisor=scalars[2],
                 betas=(settings.beta1, settings.beta2),
                 eps=settings.eps,
-                decay=settings.weight_decay if len(parameter.shape) > 1 else 0.0,
+                decay=settings.weight_decay if len(parameters[name].shape) > 1 else 0.0,
                 fused=self._config.execution.fused,
             )
         if self.masters is not self.weights:

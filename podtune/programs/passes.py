@@ -13,23 +13,32 @@ from popxl import Tensor, TensorSpec, ops
 from popxl_addons import GraphWithNamedArgs, NamedTensors
 from popxl_addons.transforms.batch_serialisation import BatchSerialResult, RemoteHandle
 
-from modelling import ModelConfig, kernels
-from modelling.stages import Stage, StageGraph
+from modelling import ModelConfig
+from modelling.stages import Stage, StageGraph, through
 
 from .control import for_each
+from .forward import trace
+from .gradients import accumulating_gradient
+from .micro_batches import MicroBatches
 from .remote import RemoteTensors
 from .replicas import Replicas
 
-#: The parts of a micro-batch, in the order in which the host stacks them.
-FIELDS = ("tokens", "labels", "positions", "segments")
 _SEED = TensorSpec((2,), popxl.uint32)
 
 
 class _Phase(NamedTuple):
     stage: Stage
+    seeded: bool
     forward: BatchSerialResult
-    backward: BatchSerialResult
-    traced: StageGraph
+    backward: Optional[BatchSerialResult]  # None if neither it nor an earlier stage learns
+
+
+class _Output(NamedTuple):
+    """Where a stage leaves its last repeat's output, and finds that output's gradient."""
+
+    row: int
+    gradient: RemoteHandle
+    needs_gradient: bool
 
 
 class Pass:
@@ -39,41 +48,29 @@ class Pass:
         stages: Sequence[Stage],
         weights: RemoteTensors,
         gradients: RemoteTensors,
-        extent: Tuple[int, int, int],
+        batches: MicroBatches,
         recompute: bool,
     ) -> None:
-        """`extent` is the micro-batches of a pass, their rows, and the tokens of a row."""
-        self._replicas = Replicas(config)
+        self._replicas, self._stages, self._batches = Replicas(config), stages, batches
         self._io_mode = "io" if popxl.gir()._pb_ir.getSessionOptions().numIOTiles else "compute"
         self._weights, self._gradients, self._recompute = weights, gradients, recompute
-        self._steps, field = extent[0], TensorSpec(extent[1:], popxl.int32)
-        self.batches = popxl.h2d_stream((len(FIELDS), *field.shape), popxl.int32, "batches")
         self.seed = popxl.h2d_stream(_SEED.shape, _SEED.dtype, "seed")
         self.loss_weight = popxl.h2d_stream((), popxl.float32, "loss_weight")
         self.loss = popxl.d2h_stream((), popxl.float32, "loss")
-
-        seeded = any(vars(config.dropout).values())
-        offered = dict.fromkeys(FIELDS[1:], field)
-        x, self.traced = field, []
-        for stage in stages:
-            self.traced.append(stage.create_graph(x, seed=_SEED if seeded else None, **offered))
-            x = self.traced[-1].graph.graph.outputs[0].spec
+        self.traced = trace(stages, batches.specs, seed=_SEED if config.draws_masks else None)
 
         hidden = self.traced[0].graph.graph.outputs[0]
+        # Unless they share out the tokens, all shards hold the same activations. On IPUs each
+        # stores only a slice, which moves traffic from remote memory to the faster links. Fast
+        # mode holds them once anyway.
+        tp, execution = self._replicas.tp, config.execution
+        is_sliced = not (execution.fused or execution.sequence_parallel or hidden.nelms % tp)
+        self._shards = self._replicas.shards if is_sliced and tp > 1 else None
         rows = sum(stage.repeat for stage in stages[:-1])
-        # All shards hold the same activations. On IPUs each stores only a slice, which moves
-        # traffic from remote memory to the faster links. Fast mode holds them once anyway.
-        is_sliced = not config.execution.fused and hidden.nelms % self._replicas.tp == 0
-        shards = self._replicas.shards if is_sliced and self._replicas.tp > 1 else None
-        activations = addons.batch_serial_buffer(hidden, self._steps, rows, shards)
-        self._activations = lambda row: RemoteHandle(activations, row, shards)
-        self._hidden_gradient = self._one_row(hidden, shards)
-        self._receive, self._fields = self._serialise_receiving()
-        self._phases, row = [], -1
-        for stage, traced in zip(stages[:-1], self.traced):
-            self._phases.append(self._serialise_stage(stage, traced, row))
-            row += stage.repeat
-        self._head, self._head_loop = stages[-1], self._serialise_head(self.traced[-1], row)
+        self._activations = addons.batch_serial_buffer(hidden, batches.steps, rows, self._shards)
+        self._receive, fields = self._serialise_receiving()
+        self._phases: List[_Phase] = []
+        self._head_loop = through(stages, fields, self._serialise_stage)
 
     def run(self) -> None:
         """Sends the host the sum of the tokens' losses. Each counts `loss_weight` in gradients."""
@@ -83,24 +80,22 @@ class Pass:
             (seed,) = for_each(phase.stage.repeat, functools.partial(self._forward, phase), seed)
         loss, zero = ops.init((), popxl.float32), popxl.constant(0)
         weight = self._replicas.receive(self.loss_weight)
-        self._add_gradients(self._head, self._head_loop, zero, weight, loss)
+        self._add_gradients(self._stages[-1], self._head_loop, zero, weight, loss)
         ops.host_store(self.loss, self._replicas.sum_over_copies(loss))
-        for phase in reversed(self._phases):
-            for_each(phase.stage.repeat, functools.partial(self._backward, phase), backwards=True)
+        for stage, _, _, backward in reversed(self._phases):
+            if backward:
+                layer = functools.partial(self._add_gradients, stage, backward)
+                for_each(stage.repeat, layer, backwards=True)
 
     def _forward(self, phase: _Phase, index: Tensor, seed: Tensor) -> List[Tensor]:
         own_seed, seed = ops.split_random_seed(seed)
-        seeds = [own_seed] if "seed" in phase.traced.inputs else []
+        seeds = [own_seed] if phase.seeded else []
         phase.forward.graph.bind(self._shared(phase.stage, index)).call(index, *seeds)
         return [seed]
 
-    def _backward(self, phase: _Phase, index: Tensor) -> List[Tensor]:
-        self._add_gradients(phase.stage, phase.backward, index)
-        return []
-
     def _add_gradients(
         self, stage: Stage, loop: BatchSerialResult, index: Tensor, *inputs: Tensor
-    ) -> None:
+    ) -> List[Tensor]:
         gradients, alone = self._gradients, self._replicas.dp == 1
         named = self._shared(stage, index)
         # A single model adds straight into the stored totals. Copies first sum theirs.
@@ -111,6 +106,7 @@ class Pass:
             gradients.store(stage, index, totals, tied=True)
         else:
             gradients.add_sum(stage, index, totals, over=self._replicas.copies)
+        return []
 
     def _shared(self, stage: Stage, index: Tensor) -> NamedTensors:
         """What all the micro-batches of a phase have in common."""
@@ -118,95 +114,113 @@ class Pass:
         named.update(NamedTensors(**stage.scalars_of(index)))
         return named
 
+    def _rows_from(self, row: int) -> RemoteHandle:
+        return RemoteHandle(self._activations, row, self._shards)
+
     def _one_row(
         self, like: Tensor, shards: Optional[popxl.ReplicaGrouping] = None
     ) -> RemoteHandle:
         """A place for one tensor of each micro-batch, whichever layer asks."""
-        return RemoteHandle(addons.batch_serial_buffer(like, self._steps, 1, shards), None, shards)
+        buffer = addons.batch_serial_buffer(like, self._batches.steps, 1, shards)
+        return RemoteHandle(buffer, None, shards)
 
-    def _serialise(self, graph: GraphWithNamedArgs, loads: Any, stores: Any) -> BatchSerialResult:
-        return addons.batch_serialise(graph, self._steps, loads, {}, stores, io_mode=self._io_mode)
+    def _serialise(
+        self, graph: GraphWithNamedArgs, loads: Any, stores: Any, *seed_and_rows: Any
+    ) -> BatchSerialResult:
+        return addons.batch_serialise(
+            graph, self._batches.steps, loads, {}, stores, *seed_and_rows, io_mode=self._io_mode
+        )
 
     def _serialise_receiving(self) -> Tuple[BatchSerialResult, Dict[str, RemoteHandle]]:
-        def receive(batch: Tensor) -> List[Tensor]:
-            parts = ops.split(self._replicas.agreed(batch), len(FIELDS))
-            return [part.reshape(batch.shape[1:]) for part in parts]
-
-        graph = popxl.gir().create_graph(receive, self.batches.spec)
+        batches = self._batches
+        graph = popxl.gir().create_graph(
+            lambda streamed: list(batches.fields(streamed).values()), batches.stream.spec
+        )
         stores = {output: self._one_row(output) for output in graph.outputs}
-        loop = self._serialise(GraphWithNamedArgs(graph), {graph.inputs[0]: self.batches}, stores)
-        return loop, dict(zip(FIELDS, stores.values()))
+        loop = self._serialise(GraphWithNamedArgs(graph), {graph.inputs[0]: batches.stream}, stores)
+        return loop, dict(zip(batches.names, stores.values()))
 
-    def _serialise_stage(self, stage: Stage, traced: StageGraph, row: int) -> _Phase:
-        """The stage reads `row` of the activations, or the tokens if that is -1."""
-        forward = traced.graph
+    def _serialise_stage(self, number: int, source: Any, arguments: Dict[str, Any]) -> Any:
+        """`source` is the tokens' handle or an `_Output`. The head gives its loop instead."""
+        stage, traced, memory = self._stages[number], self.traced[number], arguments["memory"]
+        if stage is self._stages[-1]:
+            return self._serialise_head(traced, source, arguments["labels"], memory)
+        forward, row = traced.graph, sum(earlier.repeat for earlier in self._stages[:number])
         x, y = forward.graph.inputs[0], forward.graph.outputs[0]
-        backward = _accumulating_gradient(forward, of_input=row >= 0)
+        loads = {t: arguments[name] for name, (t,) in traced.inputs.items() if name in arguments}
+        loads[x] = source if stage.embeds else self._rows_from(source.row)
+        stores = {y: self._rows_from(row)}
+        gradient = self._one_row(y, self._shards) if stage.embeds else source.gradient
+        # Each input that is differentiated, and where its gradient goes.
+        inputs = {} if stage.embeds else {x: gradient}
+        learns = any(map(stage.trains, stage.layer.parameters()))
+        learns = learns or (not stage.embeds and source.needs_gradient)
+        if "memory" in traced.inputs:
+            (t,) = traced.inputs["memory"]
+            loads[t] = RemoteHandle(self._activations, lambda n: n * 0 + memory.row, self._shards)
+            inputs[t] = memory.gradient
+
+        backward = self._gradient(stage, forward, inputs, loads, stores) if learns else None
+        forward.args.update(NamedTensors(**{n: traced.inputs[n][0] for n in stage.scalars}))
+        seed = traced.inputs["seed"][0] if "seed" in traced.inputs else None
+        if backward is None:
+            loops = self._serialise(forward, loads, stores, seed, stage.repeat), None
+        else:
+            loads[backward.graph.inputs[0]] = gradient
+            tables = loads, {}, stores
+            loops = addons.batch_serialise_fwd_and_grad(
+                forward,
+                backward,
+                forward.args,
+                self._batches.steps,
+                *tables,
+                seed,
+                stage.repeat,
+                self._io_mode,
+            )
+        self._phases.append(_Phase(stage, seed is not None, *loops))
+        return _Output(row + stage.repeat - 1, gradient, learns)
+
+    def _gradient(
+        self,
+        stage: Stage,
+        forward: GraphWithNamedArgs,
+        inputs: Dict[Tensor, RemoteHandle],
+        loads: Dict[Tensor, Any],
+        stores: Dict[Tensor, Any],
+    ) -> GraphWithNamedArgs:
+        """Also enters in `loads` and `stores` how the gradients of `inputs` travel."""
+        backward = accumulating_gradient(stage, forward, list(inputs))
         if self._recompute:
             backward = addons.recompute_graph(backward)
-        forward.args.update(
-            NamedTensors(**{name: traced.inputs[name][0] for name in stage.scalars})
-        )
+        for place, (gradient, handle) in enumerate(zip(backward.graph.outputs, inputs.values())):
+            if place:  # Every block of a decoder adds to the gradient of the memory.
+                with backward.graph:
+                    so_far = popxl.graph_input(gradient.shape, gradient.dtype, "memory_gradient")
+                    popxl.graph_output(so_far + gradient)
+                loads[so_far], gradient = handle, backward.graph.outputs[-1]
+            stores[gradient] = handle
+        return backward
 
-        loads = {t: self._fields[name] for name in FIELDS for t in traced.inputs.get(name, ())}
-        loads[x] = self._activations(row) if row >= 0 else self._fields["tokens"]
-        loads[backward.graph.inputs[0]] = self._hidden_gradient
-        stores = {y: self._activations(row + 1)}
-        if row >= 0:
-            stores[backward.graph.outputs[0]] = self._hidden_gradient
-        seed: Optional[Tensor] = traced.inputs["seed"][0] if "seed" in traced.inputs else None
-        loops = addons.batch_serialise_fwd_and_grad(
-            forward,
-            backward,
-            forward.args,
-            self._steps,
-            loads,
-            {},
-            stores,
-            seed,
-            stage.repeat,
-            self._io_mode,
-        )
-        return _Phase(stage, *loops, traced)
-
-    def _serialise_head(self, traced: StageGraph, row: int) -> BatchSerialResult:
+    def _serialise_head(
+        self, traced: StageGraph, source: _Output, labels: RemoteHandle, memory: Optional[_Output]
+    ) -> BatchSerialResult:
         """Forwards and backwards together, so that no micro-batch's logits are ever stored."""
         forward = traced.graph
-        backward = _accumulating_gradient(forward, of_input=True)
+        backward = accumulating_gradient(self._stages[-1], forward, forward.graph.inputs[:1])
         with popxl.gir().create_empty_graph("head") as graph:
-            x, labels = (popxl.graph_input(**t.spec) for t in forward.graph.inputs[:2])
+            x, targets = (popxl.graph_input(**t.spec) for t in forward.graph.inputs[:2])
             weight = popxl.graph_input((), popxl.float32, "loss_weight")
             loss = popxl.graph_input((), popxl.float32, "loss", by_ref=True)
             named = forward.args.map(lambda t: popxl.graph_input(**t.spec))
             named.update(backward.args.map(lambda t: popxl.graph_input(**t.spec, by_ref=True)))
-            call = forward.bind(named).call_with_info(x, labels)
+            call = forward.bind(named).call_with_info(x, targets)
             losses, saved = call.outputs[0], backward.grad_graph_info.inputs_dict(call)
             ops.add_(loss, ops.sum(losses))
             weights = ops.init(losses.shape, losses.dtype) + weight
             popxl.graph_output(backward.bind(named).call(weights, args=saved)[0])
-        loads = {x: self._activations(row), labels: self._fields["labels"]}
-        stores = {graph.outputs[0]: self._hidden_gradient}
+            if memory:  # The backward pass starts here, and so does the memory's gradient.
+                popxl.graph_output(ops.init(x.shape, x.dtype))
+        loads = {x: self._rows_from(source.row), targets: labels}
+        stores = dict(zip(graph.outputs, [source.gradient, memory and memory.gradient]))
         return self._serialise(GraphWithNamedArgs(graph, named), loads, stores)
-
-
-def _accumulating_gradient(forward: GraphWithNamedArgs, of_input: bool) -> GraphWithNamedArgs:
-    """A gradient graph that adds the weights' gradients to float32 inputs named `totals`.
-
-    The addons' own accumulators are running means in the weights' precision: they would weigh
-    micro-batches equally, however few tokens they supervise, and lose small terms.
-    """
-    names, weights = forward.args.unpack()
-    required = [forward.graph.inputs[0]] * of_input + list(weights)
-    pieces = kernels.recomputed_attention_pieces(forward.graph)
-    backward = addons.autodiff(forward, forward.graph.outputs[:1], required, pieces)
-    if pieces:  # or the gradients of keys and values from every piece would be live at once
-        popxl.transforms.decompose_sum(backward.graph)
-    with backward.graph:
-        gradients = backward.graph.outputs[of_input:]
-        totals = [
-            popxl.graph_input(g.shape, popxl.float32, "total", by_ref=True) for g in gradients
-        ]
-        for total, gradient in zip(totals, gradients):
-            ops.var_updates.accumulate_(total, gradient)
-    backward.args = NamedTensors(totals=NamedTensors.pack(names, totals))
-    return backward

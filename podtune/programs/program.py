@@ -49,10 +49,10 @@ class Program:
         """Fill the variables that `copies` lists for each parameter, from a checkpoint."""
 
         def readers() -> Iterator[Tuple[Variable, ShardReader]]:
-            for name, parameter in self._parameters.items():
-                stored = self.config.family.stored(name)
+            for name, variables in copies.items():
+                parameter, stored = self._parameters[name], self.config.stored(name)
                 whole = stored.assemble([read(piece) for piece in stored.names])
-                for variable in copies[name]:
+                for variable in variables:
                     yield variable, functools.partial(parameter.shard, whole)
 
         self._device.write(self._session, readers())

@@ -28,31 +28,37 @@ class RemoteTensors:
         *,
         on_host: bool = True,
         sliced: bool = False,
+        frozen_too: bool = False,
     ) -> None:
         """They start as zeros, in the parameters' dtype unless another is given.
 
         Unless they are `on_host`, they have no variables, and start undefined. If `sliced`, the
         replicas that would hold equal copies each hold a flat slice, where the size divides.
+        Parameters that are not trained have a tensor only with `frozen_too`.
         """
         self._label, self._dtype, self._on_host, self._sliced = label, dtype, on_host, sliced
+        self._frozen_too = frozen_too
         # These three are keyed by the parameter's name in the whole model.
         self._buffers: Dict[str, popxl.RemoteBuffer] = {}
         self._holders: Dict[str, popxl.ReplicaGrouping] = {}
         self.variables: Dict[str, Variable] = {}
 
     def add(self, stage: Stage, factories: NamedVariableFactories) -> None:
-        zeros = {name: self._zeros_like(factory) for name, factory in factories.to_dict().items()}
-        slices = {name: self._slices(factory) for name, factory in zeros.items()}
+        owners = _owners(stage, tied=False, frozen=self._frozen_too)
+        if not owners:
+            return
+        zeros = {name: self._zeros_like(factories[name]) for name in owners}
+        slices = {name: self._slices(stage, name, factory) for name, factory in zeros.items()}
         tree = NamedVariableFactories.from_dict(zeros)
         buffers = addons.named_variable_buffers(tree, stage.repeat, slices)
-        for name, owner in _owners(stage, tied=False).items():
+        for name, owner in owners.items():
             self._buffers[owner], self._holders[owner] = buffers[name], zeros[name].replica_grouping
         for entry, prefix in enumerate(stage.names if self._on_host else ()):
             variables: Any = tree.init_remote(buffers, entry, f"{self._label}.{prefix}")
             self.variables.update({f"{prefix}.{k}": v for k, v in variables.to_dict().items()})
 
     def load(self, stage: Stage, entry: _Entry, tied: bool = False) -> NamedTensors:
-        """This replica's part of what the stage owns, and with `tied` of all that it uses."""
+        """This replica's part of what the stage trains: its own, and with `tied` also others'."""
         return load_remote(self._buffers_of(stage, tied), entry)
 
     def store(self, stage: Stage, entry: _Entry, parts: NamedTensors, tied: bool = False) -> None:
@@ -65,16 +71,16 @@ class RemoteTensors:
 
     def gather(self, stage: Stage, entry: _Entry) -> NamedTensors:
         """All that the stage uses, with slices joined."""
-        parts = self.load(stage, entry, tied=True)
+        parts = load_remote(self._buffers_of(stage, tied=True, frozen=True), entry)
         return NamedTensors.from_dict(
             {
                 name: gather_replica_sharded_tensor(parts[name], replica_group=self._holders[owner])
-                for name, owner in _owners(stage, tied=True).items()
+                for name, owner in _owners(stage, tied=True, frozen=True).items()
             }
         )
 
     def zeros(self, stage: Stage) -> NamedTensors:
-        """Fresh tensors like those that `gather` gives."""
+        """Fresh tensors like the trained ones that `gather` gives."""
         return NamedTensors.from_dict(
             {
                 name: ops.init(buffer.meta_shape or buffer.tensor_shape, buffer.tensor_dtype)
@@ -92,13 +98,15 @@ class RemoteTensors:
             ops.var_updates.accumulate_(totals[name], part)
         self.store(stage, entry, totals, tied=True)
 
-    def _buffers_of(self, stage: Stage, tied: bool) -> NamedRemoteBuffers:
-        owners = _owners(stage, tied)
+    def _buffers_of(self, stage: Stage, tied: bool, frozen: bool = False) -> NamedRemoteBuffers:
+        owners = _owners(stage, tied, frozen)
         return NamedRemoteBuffers.from_dict({k: self._buffers[v] for k, v in owners.items()})
 
-    def _slices(self, factory: addons.VariableFactory) -> int:
+    def _slices(self, stage: Stage, name: str, factory: addons.VariableFactory) -> int:
+        # Only an IPU is so short of memory that joining frozen weights at each use pays.
+        pays = stage.trains(name) or not stage.layer.config.execution.fused
         holders = factory.replica_grouping.group_size
-        return holders if self._sliced and math.prod(factory.shape) % holders == 0 else 1
+        return holders if self._sliced and pays and math.prod(factory.shape) % holders == 0 else 1
 
     def _zeros_like(self, factory: addons.VariableFactory) -> addons.VariableFactory:
         dtype = self._dtype or factory.dtype
@@ -108,7 +116,8 @@ class RemoteTensors:
         )
 
 
-def _owners(stage: Stage, tied: bool) -> Mapping[str, str]:
+def _owners(stage: Stage, tied: bool, frozen: bool = False) -> Mapping[str, str]:
     """From a stage's names for its parameters to the model's, in the stage's first repeat."""
-    own = {name: f"{stage.names[0]}.{name}" for name in stage.parameters()}
-    return {**own, **stage.tied} if tied else own
+    owners = {name: f"{stage.names[0]}.{name}" for name in stage.parameters()}
+    owners.update(stage.tied if tied else {})
+    return {name: owner for name, owner in owners.items() if frozen or stage.trains(name)}

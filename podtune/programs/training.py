@@ -1,6 +1,7 @@
 """The training program, and the host's part in a step."""
 
 import enum
+import functools
 import math
 from typing import Any, Callable, Dict, Iterator, Mapping, NamedTuple, Tuple
 
@@ -14,11 +15,13 @@ from podtune.data.batches import Batch
 from podtune.device import Device
 
 from .control import switch
+from .micro_batches import MicroBatches
 from .optimiser import AdamW, Optimiser
-from .passes import FIELDS, Pass
+from .passes import Pass
 from .program import Program
 from .remote import RemoteTensors
 from .replicas import Replicas
+from .scoring import Scorer, Scores
 
 __all__ = ["AdamW", "StepResult", "TrainingProgram"]
 
@@ -27,7 +30,7 @@ _STEPS_BEFORE_DOUBLING = 500
 
 
 class _Mode(enum.IntEnum):
-    ACCUMULATE, MEASURE, UPDATE, DISCARD = range(4)
+    ACCUMULATE, MEASURE, UPDATE, DISCARD, SCORE = range(5)
 
 
 class StepResult(NamedTuple):
@@ -48,9 +51,13 @@ class TrainingProgram(Program):
         seed: int,
         recompute: bool = False,
         micro_batches_per_pass: int = 1,
+        scores: bool = False,
     ) -> None:
-        """More micro-batches in a pass load the weights less often, and keep more activations."""
-        self._extent = (micro_batches_per_pass, micro_batch_size, sequence_length)
+        """More micro-batches in a pass load the weights less often, and keep more activations.
+
+        Only with `scores` does it have the branch that `score` runs.
+        """
+        extent = (micro_batch_size, sequence_length)
         self._seed, self._max_norm = seed, optimiser.max_grad_norm
         self._updates = self._steady_steps = 0
         self._gradients_are_zero = False
@@ -58,8 +65,6 @@ class TrainingProgram(Program):
         self._loss_scale = _FIRST_LOSS_SCALE if self._scales_loss else 1.0
 
         stages = stages_of(config)
-        for stage in stages:
-            stage.layer.skip_initialisation()
         replicas = Replicas(config)
         ir = device.new_ir(replicas.count, training=True)
         ir.num_host_transfers = micro_batches_per_pass
@@ -67,22 +72,32 @@ class TrainingProgram(Program):
             self._optimiser = state = Optimiser(
                 config, stages, optimiser, device.keeps_master_weights
             )
+            self._batches = MicroBatches(config, micro_batches_per_pass, *extent)
             self._pass = Pass(
-                config, stages, state.weights, state.gradients, self._extent, recompute
+                config, stages, state.weights, state.gradients, self._batches, recompute
             )
             for stage, traced in zip(stages, self._pass.traced):
                 for tensors in state.tensors:
                     tensors.add(stage, traced.factories)
             self._mode = popxl.h2d_stream((), popxl.int32, "mode")
-            mode = replicas.receive(self._mode)
-            switch(mode, [self._pass.run, state.measure, state.update, state.discard])
+            branches = [self._pass.run, state.measure, state.update, state.discard]
+            if scores:
+                self._scorer = Scorer(config, state.weights, *extent)
+                branches.append(self._scorer.branch)
+            switch(replicas.receive(self._mode), branches)
         super().__init__(config, device, device.compile(ir, training=True))
 
     def load(self, read: Callable[[str], torch.Tensor], kind: str = "weights") -> None:
-        """Fill the weights, or one kind of their moments, asking for each tensor by its name."""
-        targets = [self._remote(kind)] + [self._optimiser.weights] * (kind == "weights")
+        """Fill one kind of tensor, asking for each by its name.
+
+        The kinds are the trained `weights`, their two moments, and the `frozen` weights.
+        """
+        weights = self._optimiser.weights
+        targets = [weights] if kind == "frozen" else [self._remote(kind)]
+        targets += [weights] * (kind == "weights")
         variables = [tensors.variables for tensors in dict.fromkeys(targets)]
-        self._write(read, {name: [v[name] for v in variables] for name in self._parameters})
+        names = [n for n in self._parameters if self.config.trains(n) != (kind == "frozen")]
+        self._write(read, {name: [v[name] for v in variables] for name in names})
 
     @property
     def counters(self) -> Dict[str, Any]:
@@ -119,11 +134,14 @@ class TrainingProgram(Program):
             self._loss_scale *= 2
         return StepResult(loss, norm, skipped=False)
 
+    def score(self, batch: Batch) -> Scores:
+        return self._scorer.score(batch, functools.partial(self._run_mode, _Mode.SCORE))
+
     def tensors(self, kind: str = "weights") -> Iterator[Tuple[str, torch.Tensor]]:
-        """The weights, or moments, as whole float32 tensors, by their names in a checkpoint."""
-        for name, parameter in self._parameters.items():
+        """The trained weights, or moments, as whole float32 tensors, by their names in a file."""
+        for name in filter(self.config.trains, self._parameters):
             shards = self._device.read(self._session, self._remote(kind).variables[name])
-            pieces = self.config.family.stored(name).take_apart(parameter.join(shards))
+            pieces = self.config.stored(name).take_apart(self._parameters[name].join(shards))
             for stored_name, piece in pieces.items():
                 yield stored_name, torch.empty(piece.shape).copy_(piece)
 
@@ -137,29 +155,19 @@ class TrainingProgram(Program):
         self._gradients_are_zero = False
         count = max(1, int((batch.labels >= 0).sum()))
         total = 0.0
-        for index, micro_batches in enumerate(self._passes(batch)):
+        for index, micro_batches in enumerate(self._batches.cut(batch)[1]):
             seeds = [
                 np.random.SeedSequence([self._seed, number, index, copy]).generate_state(2)
                 for copy in range(self._replicas.dp)
             ]
             inputs = {
-                self._pass.batches: micro_batches,
+                self._batches.stream: micro_batches,
                 self._pass.seed: seeds,
                 self._pass.loss_weight: self._loss_scale / count,
             }
             total += float(self._run_mode(_Mode.ACCUMULATE, inputs)[self._pass.loss])
         squared_norm = self._run_mode(_Mode.MEASURE)[self._optimiser.squared_norm]
         return total / count, math.sqrt(squared_norm) / self._loss_scale
-
-    def _passes(self, batch: Batch) -> np.ndarray:
-        """The rows that teach anything, padded: (passes, steps, dp, fields, rows, length)."""
-        fields = np.stack([getattr(batch, field) for field in FIELDS], 1)
-        rows = fields[(batch.labels >= 0).any(axis=1)]
-        (steps, size, length), dp = self._extent, self._replicas.dp
-        padding = np.zeros((-len(rows) % (steps * dp * size), len(FIELDS), length), np.int32)
-        padding[:, FIELDS.index("labels")] = -1
-        shape = (-1, steps, dp, size, len(FIELDS), length)
-        return np.concatenate([rows, padding]).reshape(shape).swapaxes(3, 4)
 
     def _run_mode(self, mode: _Mode, inputs: Any = ()) -> Dict[Any, np.ndarray]:
         return self._run({self._mode: mode, **dict(inputs)})

@@ -61,6 +61,18 @@ def test_attention(length, window):
     assert_forms_agree(build, *qkv, segments, window, 0.7, differentiate=3)
 
 
+@pytest.mark.parametrize("pieces", [1, 2])
+def test_attention_to_other_keys(pieces):
+    segments, keys = np.array([[1, 1, 2, 2, 2], [1, 1, 1, 0, 0]]), np.array([[1, 2, 2], [1, 1, 1]])
+    qkv = [normal(2, length, 3, 4, seed=seed) for seed, length in enumerate((5, 3, 3))]
+
+    def build(fused, *inputs):
+        out = kernels.attention(inputs[:3], *inputs[3:6], None, fused, pieces, inputs[6])
+        return out * popxl.constant((segments > 0)[..., None, None], out.dtype)
+
+    assert_forms_agree(build, *qkv, segments, 1, 0.7, keys, differentiate=3)
+
+
 @pytest.mark.parametrize("window", [100, 2])
 @pytest.mark.parametrize("positions", [[[2, 3, 4], [0, 1, -1]], [[5], [0]], [[3], [-1]]], ids=str)
 def test_cached_attention(positions, window):
@@ -69,7 +81,8 @@ def test_cached_attention(positions, window):
     cache = [normal(3, 8, 3, 4, seed=seed) for seed in range(2)]
 
     def build(fused, *inputs):
-        out = kernels.cached_attention(inputs[:3], inputs[3:5], *inputs[5:], fused)
+        written = kernels.write_cache(inputs[3:5], inputs[1:3], *inputs[5:7], fused)
+        out = kernels.read_cache(inputs[0], written, *inputs[5:], fused)
         real = popxl.constant((positions >= 0)[..., None, None], out.dtype)
         return [out * real, *(written[:, :7] for written in inputs[3:5])]
 
@@ -91,6 +104,18 @@ def test_head_statistics(labels, kept, monkeypatch):
     assert_forms_agree(
         build, normal(7, 5), normal(200, 5), normal(200), labels, 100, differentiate=3
     )
+
+
+def test_head_scores_prefer_the_first_of_equal_logits(monkeypatch):
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 1)
+    weight = np.round(normal(100, 5))
+    weight = np.concatenate([weight, weight])  # whole numbers, so that ties are exact
+    weight[190:] = 9  # padding
+
+    def build(fused, *inputs):
+        return kernels.head_scores(*inputs[:2], None, *inputs[2:], 290, fused)
+
+    assert_forms_agree(build, np.round(normal(7, 5)), weight, [3, 0, 100, 163, 164, 289, 5], 100)
 
 
 @pytest.mark.parametrize("decay", [0.0, 0.1])

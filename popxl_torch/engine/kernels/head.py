@@ -4,7 +4,7 @@ Only labelled rows are computed. Logits are kept for the backward pass up to a b
 computed again beyond it.
 """
 
-from typing import Iterator, Optional, Tuple
+from typing import Any, Callable, Iterator, Optional, Tuple
 
 import torch
 from torch import Tensor
@@ -49,6 +49,10 @@ class _Chunks:
         fits = chunk.stop * count <= len(kept)
         return kept[chunk.start * count : chunk.stop * count].view(count, -1) if fits else None
 
+    def spread(self, by_row: Tensor, count: int) -> Tensor:
+        """With zeros for the rows that have no label, of `count` in all."""
+        return by_row.new_zeros((count, *by_row.shape[1:])).index_copy_(0, self.rows, by_row)
+
     def labelled(self, chunk: slice) -> Tuple[Tensor, Tensor]:
         """The rows whose label lies in the chunk, and those labels' columns."""
         rows = ((self._labels >= chunk.start) & (self._labels < chunk.stop)).nonzero().flatten()
@@ -68,23 +72,54 @@ def statistics(
     """Each row's log-sum-exp and its label's logit, both 0 without a label, and kept logits."""
     chunks = _Chunks(x, weight, labels, first_class, bias, classes)
     kept = zeros_in_huge_pages((keep,), x.dtype) if x.is_cpu else x.new_empty(keep)
-    results = x.new_zeros((2, len(x)), dtype=torch.float32)
-    total, picked = results.new_full(chunks.rows.shape, _NEVER), results.new_zeros(len(chunks.rows))
-    for chunk in chunks:
-        logits, place = chunks.logits(chunk), chunks.place_in(kept, chunk)
+
+    def keep_logits(chunk: slice, logits: Tensor) -> None:
+        place = chunks.place_in(kept, chunk)
         if place is not None:
             place.copy_(logits)
+
+    total, picked = _reduce(chunks, keep_logits)
+    return chunks.spread(total, len(x)), chunks.spread(picked, len(x)), kept
+
+
+def scores(
+    x: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    first_class: Tensor,
+    bias: Optional[Tensor] = None,
+    *,
+    classes: int,
+) -> Tuple[Tensor, ...]:
+    """The same two statistics, each row's largest logit, and the first class that has it."""
+    chunks = _Chunks(x, weight, labels, first_class, bias, classes)
+    top = x.new_full(chunks.rows.shape, _NEVER, dtype=torch.float32)
+    choice = torch.zeros_like(top, dtype=torch.int32)
+
+    def compare(chunk: slice, logits: Tensor) -> None:
+        own_top, column = logits.max(1)
+        choice.copy_(torch.where(own_top > top, column + int(first_class) + chunk.start, choice))
+        top.copy_(torch.maximum(top, own_top))
+
+    return tuple(chunks.spread(t, len(x)) for t in (*_reduce(chunks, compare), top, choice))
+
+
+def _reduce(chunks: _Chunks, visit: Callable[[slice, Tensor], None]) -> Tuple[Tensor, Tensor]:
+    total = chunks.x.new_full(chunks.rows.shape, _NEVER, dtype=torch.float32)
+    picked = torch.zeros_like(total)
+    for chunk in chunks:
+        logits = chunks.logits(chunk)
+        visit(chunk, logits)
         logits = logits.float()
         rows, columns = chunks.labelled(chunk)
         picked[rows] = logits[rows, columns]
         top = logits.amax(1)
         total = total.logaddexp(logits.sub_(top[:, None]).exp_().sum(1).log_().add_(top))
-    results[0, chunks.rows], results[1, chunks.rows] = total, picked
-    return results[0].clone(), results[1].clone(), kept
+    return total, picked
 
 
 def add_gradients(
-    weight_total: Tensor,
+    weight_total: Optional[Tensor],
     total_grad: Tensor,
     picked_grad: Tensor,
     total: Tensor,
@@ -96,8 +131,8 @@ def add_gradients(
     bias: Optional[Tensor] = None,
     *,
     classes: int,
-) -> Tuple[Tensor, Tensor, Tensor]:
-    """Add the weight's gradient to `weight_total`. Also returns those of `x` and of a bias."""
+) -> Tuple[Any, Tensor, Tensor]:
+    """Add the weight's gradient to `weight_total`, if given. Also gives `x`'s and a bias's."""
     chunks = _Chunks(x, weight, labels, first_class, bias, classes)
     total, total_grad, picked_grad = (t[chunks.rows] for t in (total, total_grad, picked_grad))
     rows_grad = torch.zeros_like(chunks.x, dtype=torch.float32)
@@ -112,6 +147,6 @@ def add_gradients(
             bias_grad[chunk] = grad.sum(0)
         grad = grad.to(chunks.x.dtype)
         add_product(rows_grad, grad, weight[chunk])
-        add_product(weight_total[chunk], grad.T, chunks.x)
-    x_grad = x.new_zeros(x.shape).index_copy_(0, chunks.rows, rows_grad.to(x.dtype))
-    return weight_total, x_grad, bias_grad
+        if weight_total is not None:
+            add_product(weight_total[chunk], grad.T, chunks.x)
+    return weight_total, chunks.spread(rows_grad.to(x.dtype), len(x)), bias_grad

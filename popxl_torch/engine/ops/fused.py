@@ -19,7 +19,7 @@ _ATTENTION_GRADIENTS = Op(
     "attention_gradients",
     attention.attend_backward,
     Flow.REFUSED,
-    lambda grad, *others: [grad] * 3,
+    lambda grad, out, log_totals, *operands: operands[:3],
     steered_by=(7, 8),
     fast_only=True,
 )
@@ -31,13 +31,21 @@ ATTENTION = Op(
     steered_by=(4, 5),
     fast_only=True,
 )
-CACHED_ATTENTION = Op(
-    "cached_attention",
-    attention.attend_cached,
+WRITE_CACHE = Op(
+    "write_cache",
+    attention.write_cache,
     Flow.REFUSED,
-    lambda *operands: operands[:3],
+    lambda *operands: operands[:2],
     mutates=2,
-    steered_by=(5, 6, 7, 8),
+    steered_by=(4, 5),
+    fast_only=True,
+)
+READ_CACHE = Op(
+    "read_cache",
+    attention.read_cache,
+    Flow.REFUSED,
+    lambda q, *others: [q],
+    steered_by=(3, 4, 5, 6),
     fast_only=True,
 )
 
@@ -56,9 +64,11 @@ def _head_gradient_specs(*operands: Spec, classes: int) -> List[Spec]:
 
 def _head_gradient(tape: Any, node: Node, *grads: Value) -> List[Optional[Value]]:
     total, _, kept = node.outputs
-    weight_grad, x_grad, bias_grad = tape(
-        _HEAD_GRADIENTS, *grads[:2], total, kept, *node.inputs, classes=node.attrs["classes"]
-    )
+    operands, classes = (*grads[:2], total, kept, *node.inputs), node.attrs["classes"]
+    if not tape.needs(node.inputs[1]):
+        x_grad, bias_grad = tape(_FROZEN_HEAD_GRADIENTS, *operands, classes=classes)
+        return [x_grad, None, None, None, bias_grad]
+    weight_grad, x_grad, bias_grad = tape(_HEAD_GRADIENTS, *operands, classes=classes)
     return [x_grad, weight_grad, None, None, bias_grad]
 
 
@@ -75,11 +85,29 @@ _HEAD_GRADIENTS = Op(
     steered_by=(6, 7),
     fast_only=True,
 )
+_FROZEN_HEAD_GRADIENTS = Op(
+    "frozen_head_gradients",
+    lambda *operands, classes: head.add_gradients(None, *operands, classes=classes)[1:],
+    Flow.REFUSED,
+    lambda *operands, classes: _head_gradient_specs(*operands, classes=classes)[1:],
+    steered_by=(6, 7),
+    fast_only=True,
+)
 HEAD = Op(
     "head_statistics",
     head.statistics,
     _head_gradient,
     _head_specs,
+    steered_by=(2, 3),
+    fast_only=True,
+)
+HEAD_SCORES = Op(
+    "head_scores",
+    head.scores,
+    Flow.REFUSED,
+    lambda x, *others, classes: [
+        Spec(x.shape[:1], dtype) for dtype in (*[dtypes.float32] * 3, dtypes.int32)
+    ],
     steered_by=(2, 3),
     fast_only=True,
 )

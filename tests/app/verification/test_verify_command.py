@@ -113,11 +113,11 @@ def test_a_missing_backward_all_reduce(verify, model_folder, monkeypatch):
 
 
 def test_a_fault_in_decoding_alone(verify, model_folder, monkeypatch):
-    def without_window(qkv, cache, slots, positions, window, *rest):
-        return cached_attention(qkv, cache, slots, positions, window + 64, *rest)
+    def without_window(query, cache, slots, positions, window, *rest):
+        return read_cache(query, cache, slots, positions, window + 64, *rest)
 
-    cached_attention = kernels.cached_attention
-    monkeypatch.setattr(kernels, "cached_attention", without_window)
+    read_cache = kernels.read_cache
+    monkeypatch.setattr(kernels, "read_cache", without_window)
     status, report, _ = verify(model_folder("gpt_neo"))
     assert (status, parts(report, passed=False)) == (1, ["generate"])
 

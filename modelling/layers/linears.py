@@ -1,0 +1,69 @@
+"""The linears of a block, which LoRA may adapt."""
+
+from dataclasses import replace
+from typing import Optional, Tuple, Union
+
+import numpy as np
+import popxl
+from popxl import Tensor, ops
+
+from ..config import ModelConfig
+from ..lora import ADAPTER, LoRA
+from ..parallel.linear import ColumnParallelLinear, RowParallelLinear
+from ..parallel.module import TPModule
+from ..parallel.parameter import Parameter
+
+Linear = Union[ColumnParallelLinear, RowParallelLinear]
+
+
+def adapted(config: ModelConfig, name: str, linear: Linear) -> Linear:
+    """Gives the linear an adapter if LoRA targets it. `name` is its name within a block."""
+    weight = config.family.stored(f"blocks.0.{name}.weight")
+    chosen = config.lora.chosen(weight) if config.lora else []
+    if config.lora and chosen:
+        selection = np.eye(len(weight.names))[chosen]
+        setattr(linear, ADAPTER, _Adapter(config.lora, linear.parameters()["weight"], selection))
+    return linear
+
+
+def project(linear: Linear, x: Tensor, seed: Optional[Tensor]) -> Tensor:
+    """This shard's part of the product, and of its adapter's, inside an open split region."""
+    adapter = vars(linear).get(ADAPTER)
+    return linear.local(x) if adapter is None else linear.local(x) + adapter(x, seed)
+
+
+def _bounded_by_fan_in(shape: Tuple[int, ...]) -> np.ndarray:
+    return np.random.uniform(-1, 1, shape) / np.sqrt(shape[0])
+
+
+class _Adapter(TPModule):
+    """Adds no collective to the forward pass: the matrix on the weight's split side is split alike.
+
+    Where a checkpoint keeps the weight as several tensors, such as query, key and value, each has a
+    pair of its own. `selection` has a row for each pair, with a 1 at its tensor.
+    """
+
+    def __init__(self, lora: LoRA, weight: Parameter, selection: np.ndarray) -> None:
+        assert weight.split
+        super().__init__(weight.split.shards)
+        self._lora, self._selection, self._by_rows = lora, selection, weight.split.axis == 0
+        (inputs, outputs), (pairs, tensors) = weight.shape, selection.shape
+        split = replace(weight.split, sections=weight.split.sections // tensors * pairs)
+        down, up = (split, None) if self._by_rows else (None, split)
+        self.declare("down", Parameter((inputs, pairs * lora.rank), down, _bounded_by_fan_in))
+        self.declare("up", Parameter((lora.rank, pairs * outputs // tensors), up))
+
+    def build(self, x: Tensor, seed: Optional[Tensor]) -> Tensor:
+        lora, (pairs, tensors) = self._lora, self._selection.shape
+        down, up = self.parameter("down", x.dtype), self.parameter("up", x.dtype)
+        # Each shard gives the unsplit matrix only one term of its gradient.
+        down, up = (down, self.group.open(up)) if self._by_rows else (self.group.open(down), up)
+        if seed is not None and lora.dropout:
+            if self._by_rows:  # Shards hold different features, so each needs a mask of its own.
+                seed = seed + ops.cast(self.group.shard_index(), popxl.uint32)
+            x = ops.dropout(x, seed, lora.dropout)
+        # One block matrix lets one product serve all the pairs.
+        blocks = up.reshape((lora.rank, pairs, 1, -1)).transpose((1, 0, 2, 3))
+        scales = self._selection.reshape((pairs, 1, tensors, 1)) * lora.alpha / lora.rank
+        spread = (blocks * popxl.constant(scales, x.dtype)).reshape((pairs * lora.rank, -1))
+        return (x @ down) @ spread

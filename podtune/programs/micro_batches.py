@@ -1,0 +1,39 @@
+"""How the rows of a batch travel from the host to the copies of a model."""
+
+from typing import Dict, Tuple
+
+import numpy as np
+import popxl
+from popxl import Tensor, TensorSpec, ops
+
+from modelling import ModelConfig
+from modelling.stages import SOURCE, TOKEN_FIELDS
+from podtune.data.batches import Batch
+
+from .replicas import Replicas
+
+
+class MicroBatches:
+    """One stream carries all the fields of a micro-batch. Make it inside a graph."""
+
+    def __init__(self, config: ModelConfig, steps: int, rows: int, length: int) -> None:
+        """A run of the program takes `steps` micro-batches for each copy."""
+        sources = [SOURCE + name for name in TOKEN_FIELDS] if config.encoder else []
+        self.names = ("labels", *TOKEN_FIELDS, *sources)
+        self.specs = dict.fromkeys(self.names, TensorSpec((rows, length), popxl.int32))
+        self.stream = popxl.h2d_stream((len(self.names), rows, length), popxl.int32, "batches")
+        self.steps, self._replicas = steps, Replicas(config)
+
+    def fields(self, streamed: Tensor) -> Dict[str, Tensor]:
+        parts = ops.split(self._replicas.agreed(streamed), len(self.names))
+        return {name: t.reshape(streamed.shape[1:]) for name, t in zip(self.names, parts)}
+
+    def cut(self, batch: Batch) -> Tuple[np.ndarray, np.ndarray]:
+        """Which rows have any label, and those, padded: (runs, steps, dp, fields, rows, length)."""
+        (count, size, length), dp = self.stream.shape, self._replicas.dp
+        labelled = (batch.labels >= 0).any(axis=1)
+        rows = np.stack([getattr(batch, name) for name in self.names], 1)[labelled]
+        padding = np.zeros((-len(rows) % (self.steps * dp * size), count, length), np.int32)
+        padding[:, self.names.index("labels")] = -1
+        shape = (-1, self.steps, dp, size, count, length)
+        return labelled, np.concatenate([rows, padding]).reshape(shape).swapaxes(3, 4)
