@@ -1,7 +1,6 @@
 """What a run starts from: a model, an adapter on one, or random weights."""
 
 import math
-import os
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -160,10 +159,9 @@ def _token_tables(config: ModelConfig) -> List[str]:
 
 
 def _require_lasting_base(settings: FinetuneSettings, source: ModelSource) -> None:
-    base = source.location.name
-    if settings.output and os.path.isdir(base):
-        if Path(settings.output).resolve() in Path(base).resolve().parents:
-            raise InputError(
-                f"An adapter needs its base model for good, but {base} lies in --output, where this "
-                "run would replace it. Give another --output."
-            )
+    base, output = Path(source.location.name), settings.output
+    if output and base.is_dir() and Path(output).resolve() in base.resolve().parents:
+        raise InputError(
+            f"An adapter needs its base model for good, but {base} lies in --output, where this "
+            "run would replace it. Give another --output."
+        )

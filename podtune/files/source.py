@@ -36,7 +36,7 @@ class ModelSource:
     generation_config: Dict[str, Any]
     tokenizer: "PreTrainedTokenizerBase"
     location: Location
-    formats: Formats = Formats()
+    formats: Formats
 
     @cached_property
     def eos_token_ids(self) -> List[int]:
