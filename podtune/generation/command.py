@@ -1,6 +1,7 @@
 """The body of `podtune generate`: prompts in, text or JSON out."""
 
 import os
+import re
 import stat
 import sys
 from contextlib import closing
@@ -10,8 +11,9 @@ from typing import Iterator, List, Optional
 from rich.progress import MofNCompleteColumn, Progress
 
 from podtune.cluster import join
-from podtune.console import stderr, warn
-from podtune.data.records import read_prompts
+from podtune.console import printable, stderr, warn
+from podtune.data.formats import Formats
+from podtune.data.reading import read_piped_prompts, read_prompts
 from podtune.errors import InputError
 from podtune.files.source import ModelSource
 from podtune.generation.continuation import Continuation
@@ -24,18 +26,14 @@ from podtune.settings import GenerateSettings
 def run(settings: GenerateSettings) -> None:
     cluster, source = join(settings), open_source(settings)
     prompts = cluster.on_first(lambda: _gather_prompts(settings, source))
-    for stop in settings.stop:
-        if "\\n" in stop:
-            warn(
-                f"--stop {stop} has a backslash and an n. For a line break, most shells take $'\\n'."
-            )
+    _advise(settings, source.formats, prompts)
     settings = replace(settings, batch_size=min(settings.batch_size, len(prompts or [""])))
     with closing(Generator(settings, source, prompts or ())) as generator:
         if prompts is None:
             converse(generator, cluster)
             return
         continuations = generator.stream(prompts, settings)
-        # A reader wants each text from its start; a script that asked one question wants the answer.
+        # A reader wants each text from its start; a script with one question wants the answer.
         show_prompts = not generator.has_encoder and (sys.stdout.isatty() or len(prompts) > 1)
         for index, continuation in enumerate(_with_progress(continuations)):
             if not cluster.is_first:
@@ -50,17 +48,40 @@ def run(settings: GenerateSettings) -> None:
 
 def _gather_prompts(settings: GenerateSettings, source: ModelSource) -> Optional[List[str]]:
     """None means that they will be typed, one at a time."""
-    if settings.prompt is not None:
-        return [settings.prompt]
-    if settings.prompts is not None:
-        return read_prompts(settings.prompts)
-    if sys.stdin.isatty():
-        return None
-    lines = sys.stdin.read().lstrip("\N{BYTE ORDER MARK}").split("\n")
-    prompts = [line.rstrip("\r") for line in lines if line.strip()]
-    if not prompts:
-        raise InputError("There is no prompt. Give --prompt, --prompts FILE or standard input.")
-    return prompts
+    formats = (settings.prompt_format, source.formats.prompt)
+    if settings.prompts not in (None, "-"):
+        return read_prompts(str(settings.prompts), *formats)
+    is_typed = settings.prompt is None and sys.stdin is not None and sys.stdin.isatty()
+    if settings.prompt is None and not is_typed:
+        prompts = read_piped_prompts(sys.stdin.buffer.read() if sys.stdin else b"", *formats)
+        if not prompts:
+            raise InputError("There is no prompt. Give --prompt, --prompts FILE or standard input.")
+        return prompts
+    if settings.prompt_format is not None:
+        raise InputError(
+            "--prompt_format builds prompts from the columns of --prompts FILE or of a pipe. "
+            "A typed prompt has none: write it out in full, and leave --prompt_format out."
+        )
+    return None if settings.prompt is None else [settings.prompt]
+
+
+def _advise(settings: GenerateSettings, formats: Formats, prompts: Optional[List[str]]) -> None:
+    """Points out two slips that give poor text and no error."""
+    for stop in settings.stop:
+        if "\\n" in stop:
+            warn(f"--stop {stop} has a backslash and an n. For a line break, shells take $'\\n'.")
+    if formats.prompt is None or settings.prompt_format is not None:
+        return
+    wording = re.split(r"\{[^{}]*\}|[{}]", formats.prompt)
+    if settings.prompt is None and prompts and all(words in prompts[0] for words in wording):
+        return  # They were built from the format, or written to match it.
+    answers = "" if formats.completion is None else f", to answer {formats.completion!r}"
+    stderr.print(
+        printable(
+            f"{settings.model} was tuned on prompts of the form {formats.prompt!r}{answers}. "
+            "Yours go to it exactly as written."
+        )
+    )
 
 
 def _with_progress(continuations: List[Continuation]) -> Iterator[Continuation]:

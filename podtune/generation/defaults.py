@@ -45,7 +45,6 @@ _UNFOLLOWED = {
 }
 _SAMPLING_FLAGS = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}  # with Transformers' defaults
 _UNFOLLOWED_FILTERS = {"epsilon_cutoff": 0, "eta_cutoff": 0, "min_p": 0, "top_h": 1, "typical_p": 1}
-_BOILERPLATE_MAX_LENGTH = 20  # Transformers once wrote this into every config.json.
 
 
 @dataclass(frozen=True)
@@ -77,19 +76,18 @@ class Decoding:
         decoding = replace(self, **{name: v for name, v in given.items() if v is not None})
         if decoding.num_beams > MOST_BEAMS:
             raise InputError(f"--num_beams must be at most {MOST_BEAMS}, not {decoding.num_beams}.")
+        if settings.min_new_tokens and decoding.max_new_tokens:  # A flag outranks the model.
+            most = max(decoding.max_new_tokens, settings.min_new_tokens)
+            return replace(decoding, max_new_tokens=most)
         return decoding
 
 
 class GenerationConfig:
-    """As in Transformers, config.json serves where there is no generation_config.json."""
+    """What a model's authors chose for Transformers' `generate`."""
 
     def __init__(self, source: "ModelSource") -> None:
-        stored = source.generation_config or source.hf_config
-        self._stored = {key: value for key, value in stored.items() if value is not None}
-        self._source = source
-        self._file = f"The {'generation_' * bool(source.generation_config)}config.json"
-        if not source.generation_config and stored.get("max_length") == _BOILERPLATE_MAX_LENGTH:
-            del self._stored["max_length"]
+        self._stored = {key: v for key, v in source.generation_config.items() if v is not None}
+        self._source, self._title = source, f"The generation config of {source.name}"
 
     def defaults(self) -> Decoding:
         values: Dict[str, Any] = {key: self._flag(key) for key in _FLAGS if key in self._stored}
@@ -106,7 +104,7 @@ class GenerationConfig:
 
     def warnings(self, settings: DecodingSettings, decoder_start_id: Optional[int]) -> List[str]:
         """What the model asks for that will not happen."""
-        stored, start = self._stored, f"{self._file} of {self._source.name}"
+        stored = self._stored
         neutral: Mapping[str, Any] = _UNFOLLOWED
         if settings.temperature:
             neutral = {**neutral, **_UNFOLLOWED_FILTERS}
@@ -116,13 +114,13 @@ class GenerationConfig:
         warnings = []
         if unfollowed:
             warnings.append(
-                f"{start} sets {', '.join(unfollowed)}, which podtune does not follow. "
+                f"{self._title} sets {', '.join(unfollowed)}, which podtune does not follow. "
                 "Transformers may give other text."
             )
         if stored.get("do_sample") and not settings.temperature:
             flags = [f"--{key} {stored.get(key, value)}" for key, value in _SAMPLING_FLAGS.items()]
             warnings.append(
-                f"{start} asks for sampling, but only flags turn that on. To sample as it says, "
+                f"{self._title} asks for sampling, but only flags turn that on. To sample as it says, "
                 f"pass {' '.join(flags)}."
             )
         return warnings
@@ -145,4 +143,4 @@ class GenerationConfig:
         return ids
 
     def _error(self, key: str, fault: str) -> InputError:
-        return InputError(f"{self._file} of {self._source.name} cannot be used: {key} {fault}")
+        return InputError(f"{self._title} cannot be used: {key} {fault}")

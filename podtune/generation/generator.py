@@ -13,7 +13,7 @@ from podtune.console import counted, printable, stderr, warn
 from podtune.device import Device, choose_device
 from podtune.errors import InputError, RunError
 from podtune.files.source import ModelSource, open_model
-from podtune.fingerprints import of_model, of_weights
+from podtune.fingerprints import of_model
 from podtune.generation.beams import BeamSearch
 from podtune.generation.continuation import Continuation
 from podtune.generation.defaults import Decoding, GenerationConfig
@@ -33,7 +33,7 @@ _LAYOUT = ["tp", "dp", "precision", "offload"]
 
 def open_source(settings: GenerateSettings) -> ModelSource:
     """The config and tokenizer, which every process reads for itself."""
-    names = (settings.model, settings.revision, settings.tokenizer)
+    names = (settings.model, settings.revision, settings.tokenizer, settings.base_model)
     return join(settings).on_all(lambda: open_model(*names))
 
 
@@ -54,13 +54,15 @@ class Generator:
         self.has_encoder = getattr(config, "encoder", None) is not None
         unknown = np.setdiff1d(np.arange(config.vocab_size), list(source.vocabulary))
         self._limits = Limits(config.max_positions, source.eos_token_ids, unknown)
-        decoding = self._read_defaults().overridden(settings)
+        self._defaults = self._read_defaults()
+        decoding = self._defaults.overridden(settings)
+        source.require_embedded_vocabulary(config)
         encode(expected_prompts, source, config, decoding)
         self._slots = slots_for(settings.batch_size, decoding.num_beams, settings.dp)
         device = self._with_offload(device, config, decoding)
         weights = cluster.on_all(lambda: source.weights(config))
         if cluster.count > 1:
-            sample = cluster.on_all(lambda: of_weights(weights, config))
+            sample = cluster.on_all(weights.fingerprint)
             cluster.require_same({"the model's weights": sample})
         with ExitStack() as stack:
             program = GenerationProgram(config, device, slots=self._slots)
@@ -71,12 +73,12 @@ class Generator:
 
     def _read_defaults(self) -> Decoding:
         stored = GenerationConfig(self._source)
-        self._defaults = self._cluster.on_all(stored.defaults)
-        self._cluster.require_same({"the generation config": digest(repr(self._defaults))})
+        defaults = self._cluster.on_all(stored.defaults)
+        self._cluster.require_same({"the generation config": digest(repr(defaults))})
         start_id = self._config.decoder_start_id if self.has_encoder else None
         for warning in stored.warnings(self.settings, start_id):
             warn(warning)
-        return self._defaults
+        return defaults
 
     def _with_offload(self, device: Device, config: ModelConfig, decoding: Decoding) -> Device:
         cluster, slots, local = self._cluster, self._slots, self._cluster.local_count
@@ -138,9 +140,6 @@ class Generator:
 def _warn_of_idle_flags(settings: DecodingSettings, decoding: Decoding) -> None:
     if settings.temperature == 0 and (settings.top_k > 1 or settings.top_p < 1):
         warn("--top_k and --top_p have no effect without sampling. Set --temperature too.")
-    if decoding.num_beams == 1 and (
-        settings.early_stopping or settings.length_penalty not in (None, 1)
-    ):
-        warn(
-            "--length_penalty and --early_stopping have no effect on one beam. Set --num_beams too."
-        )
+    ranks_beams = settings.early_stopping or settings.length_penalty not in (None, 1)
+    if ranks_beams and decoding.num_beams == 1:
+        warn("--length_penalty and --early_stopping have no effect on one beam. Set --num_beams.")

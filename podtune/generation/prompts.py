@@ -25,6 +25,9 @@ def encode(
             raise InputError(f"{label} is not valid text. Convert it to UTF-8.") from None
         ids = source.tokenizer.encode(text, add_special_tokens=has_encoder, verbose=False)
         ids = ids or [source.bos_token_id]
+        if max(ids) >= config.vocab_size:
+            token = source.tokenizer.convert_ids_to_tokens(max(ids))
+            raise InputError(f"{label} holds {token}, which {source.name} cannot read. Remove it.")
         fault = _why_too_long(len(ids), source.name, config, decoding)
         if fault:
             clue = f" It starts {text[:30]!r}." if len(texts) > 1 else ""

@@ -60,10 +60,9 @@ class Rules:
         self.empty = Draft(np.array(start), (), Tail(tuple(start[-1:])))
         least, most = decoding.min_new_tokens, decoding.max_new_tokens
         self._least = decoding.min_length - len(start) if least is None else least
-        if most is None and decoding.max_length is not None:
-            most = decoding.max_length - len(start)
         if most is None:
-            most = max(DEFAULT_NEW_TOKENS, self._least)
+            limit = decoding.max_length
+            most = max(least or 0, limit - len(start) if limit else DEFAULT_NEW_TOKENS)
         self.most_tokens = min(most, limits.max_positions - len(start))
 
     def apply(self, draft: Draft, scores: np.ndarray) -> np.ndarray:
@@ -94,9 +93,8 @@ class Rules:
             rest, stopped = self._speller.flush(tail)
             text += rest
             # An end-of-text token that was forced means that the text ran out of room.
-            reason = (
-                "stop" if stopped else "eos" if is_eos and not self._forced(draft) else "length"
-            )
+            has_ended = is_eos and not self._forced(draft)
+            reason = "stop" if stopped else "eos" if has_ended else "length"
         tokens = (*draft.tokens, Token(token, logprob, text, reason))
         return Draft(np.append(draft.ids, token), tokens, tail)
 

@@ -47,7 +47,7 @@ def filtered(scores: np.ndarray, decoding: Decoding, at_least: int = 1) -> np.nd
 def perturbed(scores: np.ndarray, random: np.random.Generator) -> np.ndarray:
     """Scores plus Gumbel noise, whose order is then a draw from their softmax without replacement.
 
-    A token keeps its noise whatever the others score, so the rounding that another batch size brings
+    A token keeps its noise whatever the others score, so the rounding of another batch size
     hardly ever changes the winner. It would shift every boundary of a cumulative sum.
     """
     return scores - np.log(random.standard_exponential(len(scores)))

@@ -5,6 +5,7 @@ import sys
 import pytest
 import tiny_models
 
+import podtune
 from podtune.cli import main
 from podtune.programs.generation import GenerationProgram
 
@@ -31,6 +32,14 @@ def repeating(tmp_path):
         return tiny_models.save(model, tmp_path / "model")
 
     return folder
+
+
+def piped(content):
+    return io.TextIOWrapper(io.BytesIO(content))
+
+
+def prompts_of(out):
+    return [json.loads(line)["prompt"] for line in out.splitlines()]
 
 
 def test_json_lines_follow_the_prompts_file(generate, greedy_reference, tmp_path):
@@ -67,8 +76,9 @@ def test_one_prompt_prints_its_continuation_from_one_slot(generate, repeating, m
     assert slot_counts == [1]
 
 
-def test_standard_input_has_one_prompt_a_line(generate, repeating, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.StringIO("\ufeffone \r\n\n[bold]two\n"))
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_standard_input_has_one_prompt_a_line(generate, repeating, monkeypatch, encoding):
+    monkeypatch.setattr(sys, "stdin", piped("one \r\n\n[bold]two\n".encode(encoding)))
     assert generate(model=repeating(ord("z")))[:2] == (0, "one zzzz\n\n[bold]twozzzz\n")
 
 
@@ -93,7 +103,7 @@ def test_a_long_prompt_is_refused_before_the_weights_are_read(generate, repeatin
 
 
 def test_empty_standard_input(generate, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.StringIO("\n"))
+    monkeypatch.setattr(sys, "stdin", piped(b"\n"))
     status, _, err = generate()
     assert status == 2
     assert "--prompt" in err
@@ -103,3 +113,54 @@ def test_a_filter_without_a_temperature_is_pointed_out(generate):
     status, _, err = generate("--prompt", "", "--top_p", 0.5)
     assert status == 0
     assert "--temperature" in err
+
+
+@pytest.fixture(scope="module")
+def tuned(model_folder, tmp_path_factory):
+    """A table, and a model that has recorded the formats that it learnt the table in."""
+    folder = tmp_path_factory.mktemp("formats")
+    (folder / "rows.csv").write_text("country;city\nPeru;Lima\n{Chad};N'Djamena\n")
+    run = podtune.finetune(
+        model=model_folder("gptj"),
+        data=folder / "rows.csv",
+        prompt_format="Capital of {country}:",
+        completion_format=" {city}",
+        output=folder / "run",
+        steps=1,
+        scratch_dir=folder / "scratch",
+    )
+    return folder / "rows.csv", run.model
+
+
+def test_recorded_formats_apply_to_files_and_pipes(generate, tuned, monkeypatch):
+    table, model = tuned
+    expected = ["Capital of Peru:", "Capital of {Chad}:"]
+    _, out, err = generate("--prompts", table, "--json", model=model)
+    assert (prompts_of(out), err) == (expected, "")
+    monkeypatch.setattr(sys, "stdin", piped(table.read_bytes()))
+    assert prompts_of(generate("--json", model=model)[1]) == expected
+    _, out, err = generate("--prompts", table, "--prompt_format", "{city}?", "--json", model=model)
+    assert (prompts_of(out), err) == (["Lima?", "N'Djamena?"], "")
+
+
+@pytest.mark.parametrize("flags", [["--prompt", "Peru"], [], ["--prompts", "-"]])
+def test_a_bare_prompt_stays_as_it_is_and_brings_a_reminder(generate, tuned, monkeypatch, flags):
+    monkeypatch.setattr(sys, "stdin", piped(b"Peru\n"))
+    _, out, err = generate(*flags, "--json", model=tuned[1])
+    assert prompts_of(out) == ["Peru"]
+    assert "'Capital of {country}:', to answer ' {city}'" in err
+
+
+def test_a_format_is_refused_for_a_literal_prompt(generate):
+    status, _, err = generate("--prompt", "a", "--prompt_format", "{a}")
+    assert status == 2
+    assert "--prompts FILE" in err
+
+
+def test_stop_may_be_repeated(generate, repeating):
+    folder = repeating(ord("z"))
+    assert generate("--prompt", "a", "--stop", "zzy", model=folder)[:2] == (0, "zzzz\n")
+    _, out, err = generate("--prompt", "a", "--stop", "zz", "--stop", r"\n", "--json", model=folder)
+    result = json.loads(out)
+    assert (result["text"], result["token_ids"], result["finish_reason"]) == ("", [122] * 2, "stop")
+    assert r"$'\n'" in err

@@ -1,4 +1,6 @@
+import inspect
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tiny_models
@@ -7,6 +9,7 @@ from safetensors.torch import load_file
 
 import podtune
 from podtune.errors import InputError, RunError
+from podtune.generation.generator import PER_CALL
 
 SHORT, LONG = "Hi,", "A prompt that has exactly forty bytes, !"
 PROMPTS = [SHORT, LONG, "", "naïve 語"]
@@ -81,6 +84,8 @@ def test_generation_ends_at_the_models_limit(model, greedy_reference, family, le
     "prompts, options, message",
     [
         (["a", 64 * "a"], {}, "Prompt 2 has 64 tokens.* 64"),
+        (b"a", {}, "must be text, not bytes"),
+        (["a"], {"stop": ["b", ""]}, "stop must be text that is not empty"),
         ([None], {}, "must be text, not NoneType"),
         (["\udcff"], {}, "UTF-8"),
         (["a"], {"temprature": 1}, "Did you mean temperature"),
@@ -125,3 +130,15 @@ def test_stale_buffers_leave_the_output_unchanged(model, model_folder, family, t
     torch.save(tensors, folder / "pytorch_model.bin")
     with podtune.load(folder, tp=2, batch_size=3, max_new_tokens=12, **CPU) as old:
         assert old.generate([LONG]) == model.generate([LONG])
+
+
+def test_generate_names_and_documents_every_keyword(model):
+    parameters = inspect.signature(model.generate).parameters.values()
+    assert {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} == set(PER_CALL)
+    assert all(f"{name}: " in model.generate.__doc__ for name in PER_CALL)
+
+
+def test_threads_may_share_a_model(model):
+    expected = [model.generate(prompt) for prompt in PROMPTS]
+    with ThreadPoolExecutor(len(PROMPTS)) as threads:
+        assert list(threads.map(model.generate, PROMPTS)) == expected
