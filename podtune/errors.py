@@ -9,6 +9,10 @@ class RunError(RuntimeError):
     """A job that had started cannot go on. The command line exits with status 1."""
 
 
+class DivergedError(RunError):
+    """Training has blown up, so that going on with the same settings cannot help."""
+
+
 class Interrupted(KeyboardInterrupt):
     """SIGINT or SIGTERM stopped a job. The command line exits with 128 plus the signal's number."""
 

@@ -45,7 +45,7 @@ def _instances(settings: ModelSettings) -> int:
 
 
 def run(command_name: str, settings: ModelSettings) -> Any:
-    """Runs `finetune` or `generate` in workers, and raises what it would have raised here.
+    """Runs one of `worker.COMMANDS` in workers, and raises what it would have raised here.
 
     Returns the first worker's result as JSON holds it. For `finetune` that is the fields of its
     `Run` in a dictionary, with `settings` a dictionary too and paths as text.

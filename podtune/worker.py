@@ -17,7 +17,7 @@ from podtune import cluster
 from podtune.errors import InputError, Interrupted, RunError
 from podtune.lifelines import LostProcessError
 from podtune.place import find_place
-from podtune.settings import FinetuneSettings, GenerateSettings
+from podtune.settings import EvaluateSettings, FinetuneSettings, GenerateSettings
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _ERRORS = (InputError, LostProcessError, RunError, BrokenPipeError, OSError, MemoryError)
@@ -29,9 +29,16 @@ def _finetune(settings: FinetuneSettings) -> Dict[str, Any]:
     return asdict(finetune(**asdict(settings)))
 
 
+def _evaluate(settings: EvaluateSettings) -> Dict[str, Any]:
+    from podtune.evaluation.run import evaluate
+
+    return asdict(evaluate(**asdict(settings)))
+
+
 #: Each command's settings, and the module and name of the function that takes them.
 COMMANDS = {
     "finetune": (FinetuneSettings, __name__, "_finetune"),
+    "evaluate": (EvaluateSettings, __name__, "_evaluate"),
     "generate": (GenerateSettings, "podtune.generation.command", "run"),
 }
 

@@ -1,32 +1,35 @@
 """What makes a run the run that it is: to its later self, and to the job's other processes."""
 
-import hashlib
-import json
 import os
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, Dict, Iterator, List, Optional
 
 from podtune.checkpoints.manifest import Checkpoint, State, digest
+from podtune.checkpoints.tensors import saved_config
 from podtune.errors import InputError
 from podtune.finetuning.plan import Plan
-from podtune.fingerprints import of_model, of_weights
+from podtune.fingerprints import of_model
 from podtune.settings import FinetuneSettings
 
 # Any setting that is not listed here must stay as it was, so a new one is safe by default.
-_LOCAL = ("data", "output", "scratch_dir", "instances", "resume", "overwrite")
+_LOCAL = (
+    *("data", "eval_data", "word_vectors", "output", "scratch_dir"),
+    *("instances", "resume", "overwrite", "tensorboard"),
+)
 _NAMES = ("model", "revision", "tokenizer", "base_model")  # Their content counts instead.
 _FREE = (
     *("tp", "dp", "device", "precision", "offload", "recompute", "attention_serialisation"),
-    *("micro_batch_size", "micro_batches_per_pass", "steps", "epochs"),
-    *("save_every", "keep_checkpoints", "save_precision", "dry_run"),
+    *("micro_batch_size", "micro_batches_per_pass", "sequence_parallel", "steps", "epochs"),
+    *("save_every", "keep_checkpoints", "save_precision", "dry_run", "eval_every"),
 )
 
 
 def shared_settings(settings: FinetuneSettings) -> Dict[str, Any]:
     """Those that every process of a job must have been given, by flag."""
     values = asdict(settings)
-    return {f"--{name}": values[name] for name in values if name not in _LOCAL + _NAMES}
+    shared = {f"--{name}": values[name] for name in values if name not in _LOCAL + _NAMES}
+    return {**shared, "whether they validate": settings.validates}
 
 
 def shared_content(plan: Plan, state: State) -> Dict[str, Any]:
@@ -34,36 +37,31 @@ def shared_content(plan: Plan, state: State) -> Dict[str, Any]:
     return {
         "--device": plan.device.name,
         "--precision": plan.device.precision,
-        **of_model(plan.source),
+        **of_model(plan.start.source),
         "--data": state.fingerprints["data"],
+        "--eval_data": state.fingerprints.get("eval_data"),
     }
 
 
 def starting_state(plan: Plan, earlier: Optional[State]) -> State:
     """A new run's lacks the fingerprint of the weights, which may yet have to be downloaded."""
-    data = hashlib.sha256()
-    for tokens, labels, _ in plan.corpus.examples:
-        data.update(len(tokens).to_bytes(4, "little"))
-        data.update(tokens.astype("<i4").tobytes() + labels.astype("<i4").tobytes())
     fingerprints = {
-        "tokenizer": digest(plan.source.tokenizer.get_vocab()),
-        "data": data.hexdigest(),
+        "tokenizer": digest(plan.start.source.tokenizer.get_vocab()),
+        "data": plan.training.digest,
     }
+    if plan.validation is not None:
+        fingerprints["eval_data"] = plan.validation.digest
     settings = {name: value for name, value in asdict(plan.settings).items() if name not in _LOCAL}
     if earlier is None:
         return State(settings, fingerprints, plan.steps)
     settings.update({name: earlier.settings.get(name) for name in _NAMES})  # Where the run began.
-    fingerprints["weights"] = earlier.fingerprints["weights"]
+    fingerprints = {**earlier.fingerprints, **fingerprints}
     counters = dict(earlier.counters)
     if earlier.settings["precision"] != plan.device.precision:
         del counters["loss_scale"]  # That of float32 would let float16's gradients underflow.
     return replace(
         earlier, settings=settings, fingerprints=fingerprints, steps=plan.steps, counters=counters
     )
-
-
-def sample_weights(plan: Plan) -> str:
-    return of_weights(plan.source.weights(plan.config), plan.config)
 
 
 def require_same_run(plan: Plan, now: State, checkpoint: Optional[Checkpoint]) -> None:
@@ -80,6 +78,12 @@ def require_same_run(plan: Plan, now: State, checkpoint: Optional[Checkpoint]) -
             f"Cannot resume {checkpoint.folder}, since this would be a different run: "
             f"{'; '.join(differences)}. Put that back, or start a new run from the checkpoint's "
             "weights: give it as --model, with a new --output."
+        )
+    if "eval_data" in before and now.fingerprints["eval_data"] != before["eval_data"]:
+        raise InputError(
+            f"--eval_data {plan.given.eval_data} holds other examples than {checkpoint.folder} was "
+            "validated on, so the losses could not be compared. Put them back, or leave "
+            "--eval_data out and use `podtune evaluate` afterwards."
         )
     if plan.steps < checkpoint.state.step:
         flag = "--steps" if plan.given.steps else "--epochs"
@@ -99,15 +103,18 @@ def _changed_settings(now: State, before: State) -> Iterator[str]:
 
 
 def _spelt(value: Any) -> str:
+    if isinstance(value, (list, tuple)):
+        return ",".join(value) or "not given"
+    if isinstance(value, str):
+        return value if value.isalnum() else repr(value)
     return "not given" if value is None else str(value).lower()
 
 
 def _changed_model(plan: Plan, checkpoint: Checkpoint) -> List[str]:
     """Configs are compared as translated, since their spelling varies with Transformers."""
     settings, saved = plan.given, checkpoint.state
-    hf_config = json.loads((checkpoint.folder / "config.json").read_bytes())
-    config = plan.device.model_config(hf_config, 1, settings.dropout)
-    before = vars(replace(plan.config, execution=config.execution))
+    config = plan.device.model_config(saved_config(checkpoint), 1, settings.dropout)
+    before = vars(replace(plan.config, execution=config.execution, lora=None))
     changed = [name for name, value in vars(config).items() if value != before[name]]
     if changed:
         return [f"--model {settings.model} differs in {', '.join(changed)}"]
@@ -116,10 +123,11 @@ def _changed_model(plan: Plan, checkpoint: Checkpoint) -> List[str]:
     is_own_result = os.path.isdir(settings.model) and (
         Path(settings.output).resolve() in Path(settings.model).resolve().parents
     )
-    if is_same_name or is_own_result:
+    # LoRA's frozen weights have a stricter check, and a start from scratch took none.
+    if is_same_name or is_own_result or settings.lora_rank or settings.from_scratch:
         return []
     try:
-        is_same = sample_weights(plan) == saved.fingerprints["weights"]
+        is_same = plan.start.fingerprint() == saved.fingerprints["weights"]
     except InputError:
         return []  # A resume needs no weights but the checkpoint's.
     earlier = saved.settings["model"]

@@ -1,31 +1,27 @@
 """A run's folder. Nothing in it is removed unless podtune wrote it and was asked to replace it."""
 
-import json
-import math
 import os
 import shutil
 import tempfile
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Iterator, Mapping, Optional
-
-import yaml
 
 from podtune.checkpoints.durable import DurableFolder, flush
 from podtune.checkpoints.manifest import MANIFEST, Checkpoint, State, read_manifest
 from podtune.checkpoints.store import Store
-from podtune.errors import InputError, RunError
-from podtune.finetuning import saved_model
+from podtune.errors import DivergedError, InputError, RunError
+from podtune.finetuning import events, saved_model
 from podtune.finetuning.lock import Lock
-from podtune.finetuning.saved_model import MODEL
+from podtune.finetuning.metrics import METRICS, as_line, encode, read_metrics
+from podtune.finetuning.saved_model import ADAPTER, MODEL
 from podtune.settings import FinetuneSettings
+from podtune.settings.saving import as_yaml
 
 _SETTINGS = "settings.yaml"
-_METRICS = "metrics.jsonl"
 _MARK = ".podtune-run"  # Marks a folder as ours, and is locked while a run uses it.
 _REPLACEMENT = ".replacement"  # Holds a new run, checkpoints and all, until it replaces the old.
-_TELLTALES = {_SETTINGS: b"keep_checkpoints:", _METRICS: b'"grad_norm"'}
+_TELLTALES = {_SETTINGS: b"keep_checkpoints:", METRICS: b'"grad_norm"'}
 _CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
 
 
@@ -36,11 +32,12 @@ class RunFolder:
         self._settings = settings
         # Resolved, or missing/../run would pass for a new folder.
         self.path = Path(os.path.realpath(settings.output or os.curdir))
-        self._current = self.path  # Where this run's settings, metrics and checkpoints go.
+        self.current = self.path  # Where this run's settings, metrics and checkpoints go.
         self.store = Store(self.path)
         self.checkpoint: Optional[Checkpoint] = None  # This run's newest whole one.
         self._lock: Optional[Lock] = None
-        self._has_begun = self._has_steps = False
+        self._events: Optional[events.EventLog] = None
+        self.has_begun = self._has_steps = False
 
     def __enter__(self) -> "RunFolder":
         return self
@@ -48,24 +45,26 @@ class RunFolder:
     def __exit__(self, *_: object) -> None:
         if self._lock is None:
             return
-        if self._has_begun and not self.store.folders():
+        if self.has_begun and not self.store.folders():
             with suppress(OSError):
                 if self.is_replacing:
                     DurableFolder(self.path).remove(_REPLACEMENT)
                 elif not self._has_steps:
-                    for name in (_SETTINGS, _METRICS):
+                    for name in (_SETTINGS, METRICS):
                         (self.path / name).unlink()
         self._lock.release(leave_no_trace=not self._holds_run())
 
     @property
     def is_replacing(self) -> bool:
-        return self._current != self.path
+        return self.current != self.path
 
     @property
-    def has_model(self) -> bool:
-        """Whether `model/` is that of the newest checkpoint."""
-        return self.checkpoint is not None and saved_model.is_exported(
-            self.path, self.checkpoint, self._settings.save_precision
+    def has_results(self) -> bool:
+        """Whether `model/`, and with LoRA `adapter/`, are those of the newest checkpoint."""
+        checkpoint, settings = self.checkpoint, self._settings
+        return checkpoint is not None and all(
+            saved_model.is_exported(self.path / name, checkpoint, settings.save_precision)
+            for name in ([MODEL, ADAPTER] if settings.lora_rank else [MODEL])
         )
 
     def claim(self) -> None:
@@ -86,7 +85,7 @@ class RunFolder:
     def find_start(self) -> Optional[State]:
         """Decides where this run's files go, and which checkpoint it continues, if any."""
         settings, replacement = self._settings, self.path / _REPLACEMENT
-        has_model = (self.path / MODEL).exists()
+        result = next((name for name in (MODEL, ADAPTER) if (self.path / name).exists()), None)
         if settings.resume:
             is_under_way = settings.overwrite and (replacement / _SETTINGS).exists()
             if is_under_way or Store(replacement).folders():
@@ -94,12 +93,12 @@ class RunFolder:
             self.checkpoint = self.store.newest_whole()
         if self.checkpoint is not None:
             return self.checkpoint.state
-        if not self.is_replacing and (has_model or self.store.folders()):
+        if not self.is_replacing and (result or self.store.folders()):
             if not settings.overwrite:
                 raise InputError(
                     f"--output {settings.output} holds a model, but no checkpoint to resume. "
-                    f"To train it further, give --model {Path(settings.output, MODEL)} and a new "
-                    "--output. To replace it, add --overwrite true."
+                    f"To train it further, give --model {Path(settings.output, result or MODEL)} and "
+                    "a new --output. To replace it, add --overwrite true."
                 )
             self._write_to(replacement)
         return None
@@ -112,26 +111,38 @@ class RunFolder:
 
     def begin(self, resolved: FinetuneSettings) -> None:
         """Puts the folder as it was at the run's start, or at the checkpoint that it continues."""
-        self._has_begun = True
+        self.has_begun = True
         self.store.set_damaged_aside()
         if not self.is_replacing or self.checkpoint is None:
             DurableFolder(self.path).remove(_REPLACEMENT)
         if self.checkpoint:  # Ends a clean-up that a kill cut short. Only a new save removes more.
             kept = self.checkpoint.state.settings["keep_checkpoints"]
             self.store.keep_newest(max(kept, self._settings.keep_checkpoints))
-        files = DurableFolder(self._current)
-        files.write(_SETTINGS, _as_yaml(resolved).encode())
-        past = (self.checkpoint.folder / _METRICS).read_bytes() if self.checkpoint else b""
-        files.write(_METRICS, past)
+        DurableFolder(self.current).write(_SETTINGS, as_yaml(resolved).encode())
+        past = (self.checkpoint.folder / METRICS).read_bytes() if self.checkpoint else b""
+        self._rewrite_metrics(past)
         flush(self.path)
 
     def record(self, metrics: Mapping[str, Any]) -> None:
-        """Add a line to the metrics. JSON has no NaN or infinity, so those become null."""
-        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        path = self._current / _METRICS
-        with self._explaining(f"write {path}"), path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(finite) + "\n")
+        """Adds a line to the metrics."""
+        line, path = as_line(metrics), self.current / METRICS
+        with self._explaining(f"write {path}"), path.open("ab") as file:
+            file.write(encode(line))
         self._has_steps = True
+        if self._events:
+            with self._explaining("write the log for TensorBoard"):
+                self._events.add([line])
+
+    def amend(self, metrics: Mapping[str, Any]) -> None:
+        """Adds fields to the last line of the metrics."""
+        *earlier, last = read_metrics(self.current)
+        self._rewrite_metrics(b"".join(map(encode, [*earlier, {**last, **as_line(metrics)}])))
+
+    def _rewrite_metrics(self, content: bytes) -> None:
+        DurableFolder(self.current).write(METRICS, content)
+        if self._settings.tensorboard:
+            self._events = events.EventLog(self.current)
+            self._events.add(read_metrics(self.current))
 
     @contextmanager
     def adding_checkpoint(self, state: State) -> Iterator[Path]:
@@ -139,32 +150,38 @@ class RunFolder:
         action = f"save step {state.step} in {self.store.path}"
         with self._explaining(action), self.store.adding(state) as folder:
             yield folder
-            shutil.copyfile(self._current / _METRICS, folder / _METRICS)
+            shutil.copyfile(self.current / METRICS, folder / METRICS)
         self.checkpoint = read_manifest(self.store.path / folder.name)
         self.store.keep_newest(self._settings.keep_checkpoints)
 
     @contextmanager
-    def adding_model(self) -> Iterator[Path]:
-        """Yields a path to export the weights of the newest checkpoint to."""
+    def adding(self, result: str) -> Iterator[Path]:
+        """Yields a path to export the newest checkpoint to, as `model/` or `adapter/`."""
         assert self.checkpoint is not None
-        exporting = saved_model.exporting(self.path, self.checkpoint, self._settings.save_precision)
-        with self._explaining(f"write {self.path / MODEL}"), exporting as folder:
+        path, precision = self.path / result, self._settings.save_precision
+        exporting = saved_model.exporting(path, self.checkpoint, precision)
+        with self._explaining(f"write {path}"), exporting as folder:
             yield folder
 
     def finish(self) -> None:
         """A replacement follows its model into place. After a kill, a resume does so again."""
         if self.is_replacing:
             files = DurableFolder(self.path)
-            for name in (_SETTINGS, _METRICS):
-                files.write(name, (self._current / name).read_bytes())
+            for name in (_SETTINGS, METRICS):
+                files.write(name, (self.current / name).read_bytes())
+            events.replace_log(self.path, self.current)
+            if not self._settings.lora_rank:
+                saved_model.withdraw(self.path / ADAPTER)
             Store(self.path).replace_with(self.store)
             files.remove(_REPLACEMENT)
+            self._write_to(self.path)
 
     def _write_to(self, run: Path) -> None:
-        self._current, self.store = run, Store(run)
+        self.current, self.store = run, Store(run)
 
     def _holds_run(self) -> bool:
-        has_files = any((self.path / name).exists() for name in (MODEL, _METRICS, _REPLACEMENT))
+        names = (MODEL, ADAPTER, METRICS, _REPLACEMENT)
+        has_files = any((self.path / name).exists() for name in names)
         return has_files or bool(Store(self.path).folders())
 
     def _refuse_foreign_folder(self) -> None:
@@ -195,7 +212,7 @@ class RunFolder:
     def _explaining(self, action: str) -> Iterator[None]:
         try:
             yield
-        except MemoryError:
+        except (DivergedError, MemoryError):
             raise
         except Exception as error:  # On a full disk, the tokenizers library raises plain Exception.
             cause = error.__cause__ or error
@@ -209,15 +226,3 @@ class RunFolder:
 
 def _could_be_ours(path: Path) -> bool:
     return not path.exists() or _TELLTALES[path.name] in path.read_bytes()
-
-
-def _as_yaml(settings: FinetuneSettings) -> str:
-    """Settings that mean the same from any directory, and never touch a run unasked."""
-    values = {name: value for name, value in asdict(settings).items() if value is not None}
-    del values["overwrite"], values["resume"], values["dry_run"]
-    for name in values.keys() & {"data", "output", "scratch_dir"}:
-        values[name] = os.path.abspath(values[name])
-    for name in ("model", "tokenizer"):
-        if os.path.isdir(values.get(name, "")):
-            values[name] = os.path.abspath(values[name])
-    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=math.inf)

@@ -1,35 +1,43 @@
 """Everything about a run that can be checked and decided before any weights load."""
 
+import math
 from dataclasses import dataclass, replace
-from typing import Any, Mapping, Sequence, Tuple
+from typing import Any, Mapping, Optional, Tuple
 
 from modelling import ModelConfig
+from podtune.checkpoints.start import Start, find_start
 from podtune.cluster import Cluster
 from podtune.data.batches import Batches
-from podtune.data.examples import Corpus, tokenise
-from podtune.data.records import Record
+from podtune.data.corpus import Corpus
+from podtune.data.preparing import prepare
 from podtune.device import Device, choose_device
-from podtune.errors import InputError
-from podtune.files.source import ModelSource, open_model
+from podtune.files.source import open_model
 from podtune.finetuning.schedule import learning_rate
 from podtune.planning.choices import Choices, for_finetuning
 from podtune.settings import FinetuneSettings
 
 _DEFAULT_EPOCHS = 3
-_DEFAULT_SEQUENCE_LENGTH = 512
+_MOST_DEFAULT_VALIDATIONS = 10
 
 
 @dataclass(frozen=True)
 class Plan:
     given: FinetuneSettings
     device: Device
-    source: ModelSource
-    config: ModelConfig
-    records: Sequence[Record]
-    corpus: Corpus
+    start: Start
+    data: Corpus  # All of --data.
+    training: Corpus
+    validation: Optional[Corpus]
     batches: Batches
-    sequence_length: int
     choices: Choices
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.start.config
+
+    @property
+    def sequence_length(self) -> int:
+        return self.data.sequence_length
 
     @property
     def steps(self) -> int:
@@ -39,6 +47,7 @@ class Plan:
     @property
     def settings(self) -> FinetuneSettings:
         """The given settings, with the choices that they left open filled in."""
+        lora = self.config.lora
         return replace(
             self.given,
             device=self.device.name,
@@ -50,7 +59,18 @@ class Plan:
             micro_batches_per_pass=self.choices.micro_batches_per_pass,
             recompute=self.choices.recompute,
             epochs=None if self.given.steps else self.given.epochs or _DEFAULT_EPOCHS,
+            lora_alpha=lora.alpha if lora else None,
+            lora_targets=lora.targets if lora else (),
         )
+
+    @property
+    def eval_every(self) -> int:
+        epoch = self.batches.steps_per_epoch
+        epochs = math.ceil(self.steps / (epoch * _MOST_DEFAULT_VALIDATIONS))
+        return self.given.eval_every or epochs * epoch
+
+    def validates_after(self, step: int) -> bool:
+        return self.given.validates and (step == self.steps or step % self.eval_every == 0)
 
     def learning_rate(self, step: int, steps: int = 0) -> float:
         """The rate of a step in this run, or in one that had another number of `steps`."""
@@ -63,17 +83,13 @@ class Plan:
         )
 
 
-def make_plan(
-    settings: FinetuneSettings,
-    records: Sequence[Record],
-    cluster: Cluster,
-    earlier: Mapping[str, Any],
-) -> Plan:
+def make_plan(settings: FinetuneSettings, cluster: Cluster, earlier: Mapping[str, Any]) -> Plan:
     """`earlier` has the resolved settings of the checkpoint that is resumed, if one is."""
-    device, source, config, length = cluster.on_all(lambda: _open(settings))
-    corpus = cluster.on_all(lambda: _tokenise(settings, records, source, length))
+    device, start = cluster.on_all(lambda: _open(settings))
+    data, training, validation = cluster.on_all(lambda: _read(settings, start))
+    config, length = start.config, data.sequence_length
     batches = Batches(
-        corpus.examples, batch_size=settings.batch_size, sequence_length=length, seed=settings.seed
+        training, batch_size=settings.batch_size, sequence_length=length, seed=settings.seed
     )
     wanted = _with_earlier_micro_batches(settings, device, earlier)
     choices = Choices(
@@ -84,41 +100,34 @@ def make_plan(
     placed = cluster.on_all(
         lambda: choose_device(device.name, device.precision, choices.offload, settings.scratch_dir)
     )
-    return Plan(settings, placed, source, config, records, corpus, batches, length, choices)
+    return Plan(settings, placed, start, data, training, validation, batches, choices)
 
 
-def _open(settings: FinetuneSettings) -> Tuple[Device, ModelSource, ModelConfig, int]:
+def _open(settings: FinetuneSettings) -> Tuple[Device, Start]:
     device = choose_device(settings.device, settings.precision)
-    source = open_model(settings.model, settings.revision, settings.tokenizer)
+    source = open_model(settings.model, settings.revision, settings.tokenizer, settings.base_model)
     config = device.model_config(
         source.hf_config,
         settings.tp,
         settings.dropout,
         settings.dp,
         settings.attention_serialisation,
+        sequence_parallel=settings.sequence_parallel,
     )
-    length = settings.sequence_length or min(_DEFAULT_SEQUENCE_LENGTH, config.max_positions)
-    if length > config.max_positions:
-        raise InputError(
-            f"--sequence_length {length} is more than {settings.model} can take. "
-            f"Give at most {config.max_positions}."
-        )
-    return device, source, config, length
+    return device, find_start(settings, source, config)
 
 
-def _tokenise(
-    settings: FinetuneSettings, records: Sequence[Record], source: ModelSource, length: int
-) -> Corpus:
-    eos = source.eos_token_id if settings.append_eos else None
-    corpus = tokenise(
-        records, source.tokenizer, sequence_length=length, bos=source.bos_token_id, eos=eos
-    )
-    if not corpus.examples:
-        raise InputError(
-            f"{settings.data} has nothing to learn from. "
-            "A record needs a text of two tokens or more, or a prompt and a completion."
-        )
-    return corpus
+def _read(settings: FinetuneSettings, start: Start) -> Tuple[Corpus, Corpus, Optional[Corpus]]:
+    """All of --data, the part to train on, and what to validate on."""
+    length = settings.row_length(start.config.max_positions)
+
+    def read(path: str) -> Corpus:
+        return prepare(settings, path, start.source, start.config, length)
+
+    data = read(settings.data)
+    if settings.eval_fraction:
+        return (data, *data.hold_out(settings.eval_fraction, settings.seed))
+    return data, data, read(settings.eval_data) if settings.eval_data else None
 
 
 def _with_earlier_micro_batches(

@@ -1,69 +1,82 @@
 """Fine-tuning from start to finish, with the cheapest checks first."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Optional
+from typing import TYPE_CHECKING, Any, Dict, Optional
 
 from podtune import launch
 from podtune.checkpoints.manifest import State
 from podtune.cluster import Cluster, join, naming_lost_processes
 from podtune.console import counted, warn
-from podtune.data.records import read_records
+from podtune.data.reading import check_data
+from podtune.finetuning.closing import closing_summary
+from podtune.finetuning.events import require_tensorboard
+from podtune.finetuning.metrics import read_metrics
 from podtune.finetuning.output import RunFolder
-from podtune.finetuning.saved_model import MODEL
-from podtune.settings import FinetuneSettings, resolve
+from podtune.finetuning.result import Run, run_from_json
+from podtune.finetuning.saved_model import ADAPTER, MODEL
+from podtune.settings import FinetuneSettings, PathLike, resolve
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from podtune.finetuning.plan import Plan
+    from podtune.keywords import FinetuneKeywords
+
+_NOTABLY_WORSE = 1.05  # A ratio of validation losses that noise does not explain.
 
 
-@dataclass(frozen=True)
-class Run:
-    """What `finetune` did, together with any earlier part of the run that it resumed."""
-
-    settings: FinetuneSettings  # With the device, the precision and the sizes filled in.
-    steps: int
-    prompt: str  # One from the data, with which to try the model.
-    model: Optional[Path] = None  # None in a dry run, and in all but a job's first process.
-    loss: Optional[float] = None  # Of the last step that was not skipped.
-    skipped_steps: int = 0
-
-
-def finetune(config: Optional[str] = None, **keywords: Any) -> Run:
+def finetune(config: Optional[PathLike] = None, **keywords: "Unpack[FinetuneKeywords]") -> Run:
     """Fine-tune a model, as `podtune finetune` does. The keywords are that command's flags.
 
-    Raises `InputError` for unusable settings, data or models, and `RunError` if training fails.
-    SIGINT or SIGTERM saves a checkpoint, and then raises a kind of `KeyboardInterrupt`.
+    `config` is a preset or a YAML file, which the keywords override. Raises `InputError` for
+    unusable settings, data or models, and `RunError` if training fails. SIGINT or SIGTERM saves a
+    checkpoint, and then raises a kind of `KeyboardInterrupt`.
     """
-    settings = resolve(FinetuneSettings, config, **keywords)
+    return _finetune(resolve(FinetuneSettings, config, **keywords))
+
+
+def run(settings: FinetuneSettings) -> None:
+    result = _finetune(settings)
+    if result.model is not None:
+        print(closing_summary(result))
+
+
+def _finetune(settings: FinetuneSettings) -> Run:
     if launch.needs_launch(settings):
-        run = launch.run("finetune", settings)
-        model = run["model"] and Path(run["model"])
-        return Run(**{**run, "settings": FinetuneSettings(**run["settings"]), "model": model})
+        return run_from_json(launch.run("finetune", settings))
     cluster = join(settings)
     with naming_lost_processes(), RunFolder(settings) as folder:
-        return _finetune(settings, cluster, folder)
+        return _finetune_in(folder, settings, cluster)
 
 
-def _finetune(settings: FinetuneSettings, cluster: Cluster, folder: RunFolder) -> Run:
+def _finetune_in(folder: RunFolder, settings: FinetuneSettings, cluster: Cluster) -> Run:
+    cluster.on_first(lambda: require_tensorboard() if settings.tensorboard else None)
     cluster.on_first(folder.claim)
-    records = cluster.on_all(lambda: read_records(settings.data))
+    records = cluster.on_all(lambda: check_data(settings, settings.data))
+    cluster.on_all(lambda: settings.eval_data and check_data(settings, settings.eval_data))
 
     # These import PyTorch and Transformers, which takes seconds that a typing slip need not cost.
-    from podtune.finetuning import identity, summary
+    from podtune.finetuning import identity, summary, validation
     from podtune.finetuning.plan import make_plan
     from podtune.finetuning.space import require_space
-    from podtune.finetuning.training import Trainer
 
     cluster.require_same(identity.shared_settings(settings))
     found = cluster.on_first(lambda: (state := folder.find_start()) and vars(state))
     earlier = State(**found) if found else None
     settings = replace(settings, model=folder.surviving(settings.model))
-    plan = make_plan(settings, records, cluster, earlier.settings if earlier else {})
+    plan = make_plan(settings, cluster, earlier.settings if earlier else {})
     state = identity.starting_state(plan, earlier)
     cluster.require_same(identity.shared_content(plan, state))
     if earlier:
         cluster.on_first(lambda: identity.require_same_run(plan, state, folder.checkpoint))
+        saved = Path(cluster.on_first(lambda: str(folder.checkpoint and folder.checkpoint.folder)))
+        cluster.on_all(lambda: plan.start.require_same_base(state.fingerprints["weights"], saved))
     if cluster.is_first:
         summary.announce(plan, folder)
-    is_done = state.step == state.steps and cluster.on_first(lambda: folder.has_model)
+    is_done = state.step == state.steps and cluster.on_first(
+        lambda: folder.has_results and not validation.is_owed(plan, folder)
+    )
     if not is_done:
         local_share = cluster.local_count / cluster.count
         cluster.on_first(lambda: require_space(plan, folder, state.step, local_share))
@@ -72,14 +85,48 @@ def _finetune(settings: FinetuneSettings, cluster: Cluster, folder: RunFolder) -
         return Run(plan.settings, plan.steps, prompt)
 
     if not earlier:
-        state.fingerprints["weights"] = cluster.on_all(lambda: identity.sample_weights(plan))
+        state.fingerprints["weights"] = cluster.on_all(plan.start.fingerprint)
         cluster.require_same({"the model's weights": state.fingerprints["weights"]})
-    if is_done:
-        cluster.on_first(lambda: folder.begin(plan.settings))
-    else:
-        Trainer(plan, cluster, folder, state).run()
-    cluster.on_first(folder.finish)
+    _complete(plan, cluster, folder, state, is_done)
+    model = Path(settings.output, MODEL) if cluster.is_first else None
+    adapter = model.with_name(ADAPTER) if model and settings.lora_rank else None
+    scores = cluster.on_first(lambda: _review(folder, state))
+    outcome = (model, state.loss, state.skipped_steps, adapter)
+    return Run(plan.settings, plan.steps, prompt, *outcome, **scores)
+
+
+def _complete(
+    plan: "Plan", cluster: Cluster, folder: RunFolder, state: State, is_done: bool
+) -> None:
+    from podtune.finetuning.plot import save_plot
+    from podtune.finetuning.training import Trainer
+
+    try:
+        if is_done:
+            cluster.on_first(lambda: folder.begin(plan.settings))
+        else:
+            Trainer(plan, cluster, folder, state).run()
+        cluster.on_first(folder.finish)
+    finally:
+        if folder.has_begun:
+            save_plot(folder.current)
+
+
+def _review(folder: RunFolder, state: State) -> Dict[str, Any]:
+    """Warns of what went badly. Returns the first and the last validation, as fields of a `Run`."""
     if state.skipped_steps:
         warn(f"Skipped {counted(state.skipped_steps, 'step')} in all. metrics.jsonl says which.")
-    model = Path(settings.output, MODEL) if cluster.is_first else None
-    return Run(plan.settings, plan.steps, prompt, model, state.loss, state.skipped_steps)
+    metrics = read_metrics(folder.current)
+    first, last = metrics[0], metrics[-1]
+    losses = {line["step"]: line["eval_loss"] for line in metrics if line.get("eval_loss")}
+    best = min(losses, key=losses.__getitem__, default=None)
+    if last.get("eval_loss", 0) is None:
+        warn("The last validation loss was not finite. Try `podtune evaluate --precision float32`.")
+    elif best and last.get("eval_loss", 0) > losses[best] * _NOTABLY_WORSE:
+        warn(
+            f"The validation loss was lowest after step {best:,} ({losses[best]:.4f}), and has "
+            "risen since. A shorter run, or more data, may give a better model."
+        )
+    names = ("eval_loss", "eval_exact_match")
+    before = {f"initial_{name}": first.get(f"initial_{name}") for name in names}
+    return {**before, **{name: last.get(name) for name in names}}

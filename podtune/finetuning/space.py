@@ -3,8 +3,7 @@
 import math
 import shutil
 
-from modelling import checkpoint_shapes
-from podtune.checkpoints.tensors import FLOAT32_BYTES, KINDS
+from podtune.checkpoints.tensors import checkpoint_bytes, model_bytes, offloaded_bytes
 from podtune.console import counted
 from podtune.device import scratch_root
 from podtune.errors import InputError
@@ -13,8 +12,6 @@ from podtune.finetuning.plan import Plan
 from podtune.planning.machine import nearest_existing
 from podtune.planning.needs import amount
 
-_OFFLOADED_BYTES = 16  # For each parameter: its weight, its gradient and two moments.
-
 
 def require_space(plan: Plan, folder: RunFolder, done: int, local_share: float) -> None:
     """Counts the checkpoints that stay, one more that is being written, and the model.
@@ -22,9 +19,8 @@ def require_space(plan: Plan, folder: RunFolder, done: int, local_share: float) 
     `local_share` is the part of the job's processes that this host runs.
     """
     settings = plan.settings
-    parameters = sum(map(math.prod, checkpoint_shapes(plan.config).values()))
-    checkpoint = len(KINDS) * FLOAT32_BYTES * parameters
-    model = parameters * (FLOAT32_BYTES if settings.save_precision == "float32" else 2)
+    checkpoint = checkpoint_bytes(plan.config)
+    model = model_bytes(plan.config, settings.save_precision)
     saves = plan.steps - done  # By the clock, any step may be saved.
     if settings.save_every and saves:
         saves = math.ceil(plan.steps / settings.save_every) - done // settings.save_every
@@ -37,7 +33,7 @@ def require_space(plan: Plan, folder: RunFolder, done: int, local_share: float) 
     disk = nearest_existing(folder.store.path)
     scratch = nearest_existing(scratch_root(settings.scratch_dir))
     if plan.device.offload == "disk" and disk.stat().st_dev == scratch.stat().st_dev:
-        offloaded = int(_OFFLOADED_BYTES * parameters * local_share)
+        offloaded = int(offloaded_bytes(plan.config) * local_share)
         parts.append(f"{amount(offloaded)} in --scratch_dir, which is on the same disk")
         needed += offloaded
     free = shutil.disk_usage(disk).free

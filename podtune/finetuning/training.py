@@ -2,23 +2,28 @@
 
 import functools
 import time
-from typing import Any, Dict, Mapping
+from typing import Any, Dict, Iterable, Mapping, Tuple
+
+import torch
 
 from podtune.checkpoints.manifest import State
-from podtune.checkpoints.tensors import KINDS, Stream, write_tensors
+from podtune.checkpoints.tensors import KINDS, Stream, write_adapter, write_model, write_tensors
 from podtune.cluster import Cluster
-from podtune.console import counted, printable, stderr, warn
-from podtune.errors import Interrupted, RunError
-from podtune.files.export import export_model
+from podtune.console import printable, stderr, warn
+from podtune.errors import Interrupted
+from podtune.finetuning import divergence, validation
 from podtune.finetuning.interruption import DeferredSignals
 from podtune.finetuning.output import RunFolder
 from podtune.finetuning.plan import Plan
-from podtune.finetuning.progress import StepProgress
-from podtune.finetuning.transfer import restore, write_on_first
+from podtune.finetuning.plot import save_plot
+from podtune.finetuning.saved_model import ADAPTER, MODEL
+from podtune.finetuning.transfer import shared_reader, write_on_first
 from podtune.programs.training import AdamW, TrainingProgram
+from podtune.progress import Progress
 
-_LONGEST_STREAK = 25  # So many skipped steps in a row blame the weights, not one odd batch.
 _SECONDS_BETWEEN_SAVES = 30 * 60
+_SECONDS_BETWEEN_PLOTS = 2 * 60
+_PLAIN_LINES = 10
 
 
 class Trainer:
@@ -43,42 +48,63 @@ class Trainer:
             seed=settings.seed,
             recompute=plan.choices.recompute,
             micro_batches_per_pass=plan.choices.micro_batches_per_pass,
+            scores=True,
         )
+        self._validator = validation.Validator(plan, self._program) if settings.validates else None
+        self._initial_scores: Dict[str, float] = {}
+        self._signals = DeferredSignals(announce=cluster.is_first)
 
     def run(self) -> None:
         """Brings the state to the end of the run, and writes the model."""
         with self._program:
             self._load()
             self._cluster.on_first(lambda: self._folder.begin(self._settings))
+            self._validate_start()
             self._take_steps()
-            write_on_first(self._program, self._cluster, ["weights"], self._write_model)
+            write_on_first(self._program, self._cluster, ["weights"], self._write_results)
 
     def _load(self) -> None:
-        plan, program, state = self._plan, self._program, self._state
+        start, program, state = self._plan.start, self._program, self._state
         if state.step == 0:
-            self._cluster.on_all(lambda: plan.source.weights(plan.config).load_into(program))
+            self._cluster.on_all(lambda: start.load_into(program))
             return
+        reader = functools.partial(shared_reader, self._cluster, self._folder.checkpoint)
+        self._cluster.on_all(functools.partial(start.load_frozen, program, reader("weights")))
         for kind in KINDS if state.step < state.steps else ["weights"]:
-            restore(program, self._cluster, self._folder.checkpoint, kind)
+            program.load(reader(kind), kind=kind)
         program.counters = {**program.counters, **state.counters}
+
+    def _validate_start(self) -> None:
+        if self._validator is None:
+            return
+        if self._state.step == 0:
+            self._initial_scores = self._validator.before_steps("initial_")
+            validation.report(0, self._initial_scores, "initial_")
+        elif self._cluster.on_first(lambda: validation.is_owed(self._plan, self._folder)):
+            scores = self._validator.before_steps()
+            self._cluster.on_first(lambda: self._folder.amend(scores))
+            validation.report(self._state.step, scores)
 
     def _take_steps(self) -> None:
         state = self._state
-        self._saved_step, self._saved_at = self._state.step, time.monotonic()
-        signals = DeferredSignals(announce=self._cluster.is_first)
-        with signals, StepProgress(state.step, state.steps) as progress:
+        self._saved_step = state.step
+        self._saved_at = self._plotted_at = time.monotonic()
+        progress = Progress("Step", state.steps, done=state.step, lines=_PLAIN_LINES)
+        with self._signals, progress:
             while state.step < state.steps:
                 metrics = self._step()
+                if self._validator and self._plan.validates_after(state.step):
+                    metrics.update(
+                        self._validator.between_steps(state.step, progress, self._signal)
+                    )
                 is_due = self._cluster.on_first(functools.partial(self._record, metrics))
-                self._check_streak()
+                divergence.check_step(self._plan, state, self._program)
                 # Saving comes before printing: a Ctrl-C may also have ended the reader of a pipe.
-                if is_due or max(self._cluster.gather(signals.received)):
-                    progress.show_saving()
+                if is_due or self._signal():
+                    progress.show_pause("saving a checkpoint")
                     self._save()
-                    self._stop_if_asked(signals)
-                progress.show(state.step, metrics["loss"], metrics["tokens_per_second"])
-                if state.streak == 1:
-                    warn(f"Skipped step {state.step}, whose loss or gradients were not finite.")
+                    self._stop_if_asked()
+                self._show(metrics, progress)
 
     def _step(self) -> Dict[str, Any]:
         state = self._state
@@ -89,7 +115,8 @@ class Trainer:
         state.loss = state.loss if result.skipped else result.loss
         state.streak = state.streak + 1 if result.skipped else 0
         state.skipped_steps += result.skipped
-        tokens = int((batch.segments > 0).sum())
+        sides = (batch.segments, batch.source_segments)
+        tokens = sum(int((segments > 0).sum()) for segments in sides if segments is not None)
         return {
             "step": state.step,
             "loss": result.loss,
@@ -98,6 +125,7 @@ class Trainer:
             "tokens": tokens,
             "tokens_per_second": round(tokens / (time.perf_counter() - started), 1),
             "skipped": result.skipped,
+            **(self._initial_scores if state.step == 1 else {}),
         }
 
     def _record(self, metrics: Mapping[str, Any]) -> bool:
@@ -112,20 +140,23 @@ class Trainer:
             return state.step // every > self._saved_step // every
         return time.monotonic() - self._saved_at >= _SECONDS_BETWEEN_SAVES
 
-    def _check_streak(self) -> None:
-        step, steps, streak = self._state.step, self._state.steps, self._state.streak
-        # A short run cannot reach a long streak, but must not pass for a success either.
-        if streak >= _LONGEST_STREAK or (step == steps and streak >= steps / 2):
-            is_exact = self._settings.precision == "float32"
-            raise RunError(
-                f"Stopped at step {step} without saving a model: the loss or gradients were not "
-                f"finite for {counted(streak, 'step')} in a row. Lower --learning_rate or add "
-                f"--warmup_steps{'' if is_exact else ', or use --precision float32'}. "
-                "To use the same --output, add --overwrite true."
-            )
+    def _show(self, metrics: Dict[str, Any], progress: Progress) -> None:
+        step = self._state.step
+        speed = f"{metrics['tokens_per_second']:,.0f} tokens/s"
+        progress.show(step, f"loss {metrics['loss']:.4f}  {speed}")
+        validation.report(step, metrics)
+        if self._state.streak == 1:
+            warn(f"Skipped step {step}, whose loss or gradients were not finite.")
+        if self._cluster.is_first and time.monotonic() > self._plotted_at + _SECONDS_BETWEEN_PLOTS:
+            save_plot(self._folder.current)
+            self._plotted_at = time.monotonic()
 
-    def _stop_if_asked(self, signals: DeferredSignals) -> None:
-        number = max(self._cluster.gather(signals.received))
+    def _signal(self) -> int:
+        """The number of one that any process has received, or 0."""
+        return max(self._cluster.gather(self._signals.received))
+
+    def _stop_if_asked(self) -> None:
+        number = self._signal()
         if number:
             if self._folder.checkpoint is not None:
                 saved = printable(str(self._folder.checkpoint.folder))
@@ -138,10 +169,16 @@ class Trainer:
         self._saved_step, self._saved_at = self._state.step, time.monotonic()
 
     def _write_checkpoint(self, streams: Mapping[str, Stream]) -> None:
+        weights = divergence.checked(self._plan, self._state, streams["weights"])
         with self._folder.adding_checkpoint(self._state) as folder:
-            write_tensors(folder, self._plan.source, self._plan.config, streams)
+            write_tensors(folder, self._plan.start, {**streams, "weights": weights})
 
-    def _write_model(self, streams: Mapping[str, Stream]) -> None:
-        plan, precision = self._plan, self._settings.save_precision
-        with self._folder.adding_model() as folder:
-            export_model(folder, plan.source, plan.config, streams["weights"], precision)
+    def _write_results(self, streams: Mapping[str, Stream]) -> None:
+        start = self._plan.start
+        weights: Iterable[Tuple[str, torch.Tensor]] = streams["weights"]
+        if self._settings.lora_rank:
+            weights = list(weights)
+            with self._folder.adding(ADAPTER) as folder:
+                write_adapter(folder, start, weights)
+        with self._folder.adding(MODEL) as folder:
+            write_model(folder, start, weights, self._settings.save_precision)

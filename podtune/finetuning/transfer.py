@@ -10,16 +10,12 @@ from podtune.cluster import Cluster
 from podtune.programs.training import TrainingProgram
 
 
-def restore(
-    program: TrainingProgram, cluster: Cluster, checkpoint: Optional[Checkpoint], kind: str
-) -> None:
-    """Only the first process has the checkpoint."""
+def shared_reader(
+    cluster: Cluster, checkpoint: Optional[Checkpoint], kind: str
+) -> Callable[[str], torch.Tensor]:
+    """Only the first process has the checkpoint. All must ask for the same tensors in turn."""
     reader = cluster.on_all(lambda: checkpoint and tensor_reader(checkpoint, kind))
-
-    def read(name: str) -> torch.Tensor:
-        return cluster.share(cluster.on_all(lambda: reader and reader(name)))
-
-    program.load(read, kind=kind)
+    return lambda name: cluster.share(cluster.on_all(lambda: reader and reader(name)))
 
 
 def write_on_first(

@@ -1,0 +1,1 @@
+"""Measuring a model on data: for `podtune evaluate`, and for validation during a run."""

@@ -1,0 +1,27 @@
+"""`metrics.jsonl`, from which the plot, TensorBoard's log and the closing summary all derive."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any, Dict, List, Mapping
+
+METRICS = "metrics.jsonl"
+
+Line = Dict[str, Any]
+
+
+def as_line(values: Mapping[str, Any]) -> Line:
+    """JSON has no NaN or infinity, so those become null."""
+    return {
+        name: value if value is not None and math.isfinite(value) else None
+        for name, value in values.items()
+    }
+
+
+def encode(line: Line) -> bytes:
+    return json.dumps(line).encode() + b"\n"
+
+
+def read_metrics(folder: Path) -> List[Line]:
+    """Without a last line that a full disk or a kill has cut short."""
+    return [json.loads(line) for line in (folder / METRICS).read_bytes().split(b"\n")[:-1]]

@@ -1,0 +1,29 @@
+"""What a run gives back to its caller."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Mapping, Optional
+
+from podtune.settings import FinetuneSettings
+
+
+@dataclass(frozen=True)
+class Run:
+    """What `finetune` did, together with any earlier part of the run that it resumed."""
+
+    settings: FinetuneSettings  # With the device, the precision and the sizes filled in.
+    steps: int
+    prompt: str  # One from the data, with which to try the model.
+    model: Optional[Path] = None  # None in a dry run, and in all but a job's first process.
+    loss: Optional[float] = None  # Of the last step that was not skipped.
+    skipped_steps: int = 0
+    adapter: Optional[Path] = None  # Like `model`, and only with LoRA.
+    initial_eval_loss: Optional[float] = None  # With validation: before the first step,
+    initial_eval_exact_match: Optional[float] = None
+    eval_loss: Optional[float] = None  # and after the last.
+    eval_exact_match: Optional[float] = None
+
+
+def run_from_json(fields: Mapping[str, Any]) -> Run:
+    paths = {name: fields[name] and Path(fields[name]) for name in ("model", "adapter")}
+    return Run(**{**fields, **paths, "settings": FinetuneSettings(**fields["settings"])})

@@ -1,0 +1,14 @@
+"""The line with which a job names its model and where that runs."""
+
+from modelling import ModelConfig
+from podtune.console import printable
+from podtune.device import Device
+from podtune.settings import ModelSettings
+
+
+def describe_model(settings: ModelSettings, config: ModelConfig, device: Device) -> str:
+    copies = f" and dp {settings.dp}" if settings.dp > 1 else ""
+    return printable(
+        f"Model  {settings.model} ({config.family.name}) on {device.name} "
+        f"in {device.precision} at tp {settings.tp}{copies}"
+    )

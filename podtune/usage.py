@@ -1,0 +1,178 @@
+"""The commands, how their flags are spelt, and what `--help` says of them."""
+
+import argparse
+from dataclasses import Field, fields
+from typing import Any, Dict, List, NamedTuple, Optional, Tuple
+
+from podtune import settings
+from podtune.errors import InputError
+from podtune.settings import suggest
+from podtune.settings.kinds import FORMAT, NAME, STOPS, TEXT, Kind
+
+_GROUPS = [
+    *("Model", "Plan", "Data", "Prompts", "Decoding", "Run", "Validation", "LoRA"),
+    *("Optimiser (AdamW)", "Check", "Result", "Device", "Memory"),
+]
+_FORMATS = "--prompt_format '{question} =>' --completion_format ' {answer}'"
+
+
+class Command(NamedTuple):
+    settings: type
+    module: str  # Its `run` takes the settings, and prints the result.
+    summary: str
+    examples: Tuple[Tuple[str, str], ...]  # What each does, and its flags.
+
+
+COMMANDS = {
+    "finetune": Command(
+        settings.FinetuneSettings,
+        "podtune.finetuning.run",
+        "Fine-tune a model on examples.",
+        (
+            ("A trial that needs no network", "--config tiny"),
+            (
+                "See what a table would teach",
+                f"--model gpt2 --data faq.csv --output run --dry_run\n{_FORMATS}",
+            ),
+            (
+                "Train an adapter, and validate it on a tenth of the data",
+                "--model gpt2 --data train.jsonl --output run\n--lora_rank 8 --eval_fraction 0.1",
+            ),
+            ("Continue a run that was stopped", "--config run/settings.yaml --resume true"),
+        ),
+    ),
+    "generate": Command(
+        settings.GenerateSettings,
+        "podtune.generation.command",
+        "Continue one prompt or many.",
+        (
+            ("One prompt", "--model run/model --prompt 'Once upon a time' --temperature 0.8"),
+            (
+                "A line of JSON for each row of a table",
+                "--model run/model --prompts new.csv --json",
+            ),
+            ("Type prompts, with the model loaded once", "--model run/model"),
+        ),
+    ),
+    "evaluate": Command(
+        settings.EvaluateSettings,
+        "podtune.evaluation.run",
+        "Measure a model's loss, perplexity and accuracy on examples.",
+        (
+            (
+                "A tuned model, with the formats that it records",
+                "--model run/model --data test.csv",
+            ),
+            ("Another model, to compare", f"--model gpt2 --data test.csv --json\n{_FORMATS}"),
+        ),
+    ),
+    "verify": Command(
+        settings.VerifySettings,
+        "podtune.verification.command",
+        "Compare a model, as split, with Transformers.",
+        (("Split four ways", "--model EleutherAI/gpt-neo-125m --tp 4"),),
+    ),
+    "plan": Command(
+        settings.PlanSettings,
+        "podtune.planning.command",
+        "Show a job's layout and memory, without loading weights.",
+        (
+            ("GPT-J 6B on a pod", "--config pod16"),
+            ("LoRA on this machine", "--model EleutherAI/gpt-j-6b --lora_rank 8"),
+        ),
+    ),
+    "convert": Command(
+        settings.ConvertSettings,
+        "podtune.files.convert",
+        "Write any readable model or checkpoint as a Hugging Face folder.",
+        (
+            ("An older layout", "--model old-download --output gpt-j"),
+            ("Merge an adapter into its base", "--model run/adapter --output merged"),
+        ),
+    ),
+}
+
+
+def parse_flags(command: str, words: List[str]) -> Optional[Dict[str, Any]]:
+    """Values stay text, which the settings convert as they do a file's. None asks for help.
+
+    argparse would take a value that begins with a dash for a flag, and a prompt may be any text.
+    """
+    kinds: Dict[str, Kind] = {"--config": NAME}
+    kinds.update({f"--{s.name}": s.metadata["kind"] for s in fields(COMMANDS[command].settings)})
+    known = ["--help", *kinds]
+    pairs: List[List[str]] = []  # Each flag, and its value if it has one.
+    for word in words:
+        name, equals, value = word.partition("=")
+        flag = "--help" if word == "-h" else name[:2] + name[2:].replace("-", "_")
+        waiting = kinds.get(pairs[-1][0]) if pairs and len(pairs[-1]) == 1 else None
+        if flag in known:
+            pairs.append([flag, value] if equals else [flag])
+        elif waiting and (waiting in (TEXT, FORMAT, STOPS) or not word.startswith("--")):
+            pairs[-1].append(word)
+        elif word.startswith("-"):
+            raise InputError(f"There is no flag {name}. {suggest(flag, known)}")
+        else:
+            raise InputError(
+                f"{word!r} belongs to no flag. Put a flag before it, or put quotes around a glob "
+                "or text that has spaces."
+            )
+    if any(flag == "--help" for flag, *_ in pairs):
+        return None
+    flags: Dict[str, Any] = {}
+    for flag, *values in pairs:
+        kind, name = kinds[flag], flag[2:]
+        if not values and kind.type is not bool:
+            raise InputError(f"{flag} needs a value: {kind.description}.")
+        flags[name] = [*flags.get(name, []), *values] if kind.many else (*values, "true")[0]
+    return flags
+
+
+def overview() -> str:
+    lines = [
+        "usage: podtune COMMAND [FLAGS]\n",
+        "Fine-tune and run GPT-J-class language models with tensor parallelism.\n",
+        *(f"  {name:8}  {command.summary}" for name, command in COMMANDS.items()),
+        "\n`podtune COMMAND --help` has examples and flags. For a trial that needs no network:\n",
+        "  podtune finetune --config tiny",
+    ]
+    return "\n".join(lines)
+
+
+def help_on(name: str) -> str:
+    command = COMMANDS[name]
+    examples = [
+        f"  # {purpose}\n  podtune {name} " + flags.replace("\n", " \\\n    ")
+        for purpose, flags in command.examples
+    ]
+    parser = argparse.ArgumentParser(
+        usage=f"podtune {name} [FLAGS]",
+        description="\n".join([command.summary, "\nExamples:", *examples]),
+        formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, 2, 30),
+    )
+    parser.add_argument(
+        "--config", metavar="NAME_OR_FILE", help="A preset, or YAML whose keys are these flags."
+    )
+    for title, members in grouped(command.settings).items():
+        group = parser.add_argument_group(title)
+        for setting in members:
+            kind = setting.metadata["kind"]
+            metavar = f"[{kind.metavar}]" if kind.type is bool else kind.metavar
+            group.add_argument(f"--{setting.name}", metavar=metavar, help=explain(setting))
+    return parser.format_help()
+
+
+def grouped(settings_class: type) -> Dict[str, List["Field[Any]"]]:
+    """What a user must give comes first, and what can be left to podtune last."""
+    groups: Dict[str, List[Field[Any]]] = {title: [] for title in _GROUPS}
+    for setting in fields(settings_class):
+        groups[setting.metadata["group"]].append(setting)
+    return {title: members for title, members in groups.items() if members}
+
+
+def explain(setting: "Field[Any]") -> str:
+    text, default = setting.metadata["help"], setting.default
+    if default in (None, ()) or default is False:
+        return text
+    spelt = f"{default:g}" if isinstance(default, float) else str(default).lower()
+    return f"{text} Default: {spelt}."
