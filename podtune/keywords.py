@@ -77,7 +77,8 @@ class FinetuneKeywords(EvaluateKeywords, total=False):
 
 
 class PlanKeywords(FinetuneKeywords, total=False):
-    job: Literal["finetune", "generate"]
+    job: Literal["finetune", "evaluate", "generate"]
+    num_beams: Optional[int]
     shape: Optional[PathLike]
 
 

@@ -97,8 +97,8 @@ class RunFolder:
             if not settings.overwrite:
                 raise InputError(
                     f"--output {settings.output} holds a model, but no checkpoint to resume. "
-                    f"To train it further, give --model {Path(settings.output, result or MODEL)} and "
-                    "a new --output. To replace it, add --overwrite true."
+                    f"To train it further, give --model {Path(settings.output, result or MODEL)} "
+                    "and a new --output. To replace it, add --overwrite true."
                 )
             self._write_to(replacement)
         return None

@@ -1,4 +1,4 @@
-"""A run's `model/` and `adapter/`. Each is replaced whole, but keeps the files that a user added."""
+"""A run's `model/` and `adapter/`. Each is replaced whole, but keeps a user's added files."""
 
 import json
 import os

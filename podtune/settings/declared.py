@@ -312,7 +312,10 @@ class GenerateSettings(ModelSettings, DecodingSettings):
 class PlanSettings(FinetuneSettings):
     """The settings of `podtune plan`: those of the job, which needs no data or output yet."""
 
-    job: str = _plan("finetune", one_of("finetune", "generate"), "The command to plan for.")
+    job: str = _plan(
+        "finetune", one_of("finetune", "evaluate", "generate"), "The command to plan for."
+    )
+    num_beams: Optional[int] = _plan(None, SIZE, "With --job generate. Default: the model's, or 1.")
     shape: Optional[str] = _plan(None, PATH, "A config.json to plan from, in place of --model's.")
     json: bool = _plan(False, BOOLEAN, "Print the plan as JSON.")
 
