@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .compiler import emit, flatten, layouts, ownership, placement, replicas, rewrite
+from .compiler import emit, flatten, layouts, overlap, ownership, placement, replicas, rewrite
 from .graph import Graph
 from .kernels.allocator import keep_freed_memory, release_freed_memory
 from .memory import HOST, Home
@@ -51,6 +51,8 @@ class Executable:
             rewrite.drop_dead_steps(program, bound)
             rewrite.hoist_invariants(program)
         remote = set() if target.device == HOST else placement.place(program, bound, target.device)
+        if not target.strict:
+            overlap.overlap(program, processes)
         self._sharing = replicas.Sharing(program, variables, processes, share=not target.strict)
         ownership.insert_copies(program, self._sharing, in_place=not target.strict)
 

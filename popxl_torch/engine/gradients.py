@@ -4,13 +4,18 @@ from dataclasses import dataclass, replace
 from typing import Any, Dict, FrozenSet, List, Optional, Sequence, Set, Tuple
 
 import torch
-from torch import Tensor
 
-from .graph import Alias, Flow, Graph, Node, Op, ProgramError, Result, Spec, Value
-from .ops.control import CALL, CONDITIONAL, add_call
-from .ops.elementwise import ADD
+from . import gradient_limits
+from .graph import Alias, Flow, Graph, Node, Op, ProgramError, Spec, Value
+from .notices import warn
+from .ops import control
+from .ops.autograd import BY_PYTORCH
+from .ops.control import CALL, CONDITIONAL
+from .ops.elementwise import ADD, DETACH
 from .ops.reductions import SUM_TO
-from .ops.shaping import BROADCAST
+from .ops.shaping import BROADCAST, SLICE
+from .recomputation import recompute
+from .regathering import regathered
 
 #: A forward value, and whether its gradient is meant rather than the value itself.
 Connection = Tuple[Value, bool]
@@ -31,20 +36,45 @@ def differentiate(
     provided: Sequence[Value],
     required: Sequence[Value],
     known: Dict[Graph, Derivative],
+    whole_callees: bool = False,
 ) -> Derivative:
-    """Build the gradient graph. `known` supplies those of called graphs, and gains new ones."""
+    """Build the gradient graph. `known` supplies those of called graphs, and gains new ones.
+
+    A new one covers the inputs that its calls need, or with `whole_callees` all that it can.
+    """
+    gradient_limits.refuse_writes(forward, supplied=known)
+    if whole_callees:
+        _differentiate_callees(forward, known)
     tape = _Tape(forward, provided, required, known)
     for value in required:
         if value not in tape.gradients:
-            raise ProgramError(
-                f"No gradient reaches {value.name} in {forward.name}. "
-                "Leave indices, seeds and unused inputs out of grads_required."
-            )
+            advice = "Leave indices, seeds and unused inputs out of grads_required."
+            causes = " ".join([*tape.surprises.values(), advice])
+            raise ProgramError(f"No gradient reaches {value.name} in {forward.name}. {causes}")
     return tape.finish(required)
+
+
+def _differentiate_callees(caller: Graph, known: Dict[Graph, Derivative]) -> None:
+    for node in caller.nodes:
+        for callee in node.callees if node.op in (CALL, CONDITIONAL) else ():
+            if callee not in known:
+                _differentiate_callees(callee, known)
+                known[callee] = _callee_derivative(callee, frozenset(), known)
+
+
+def _callee_derivative(
+    callee: Graph, skipped: FrozenSet[Value], known: Dict[Graph, Derivative]
+) -> Derivative:
+    provided = [value for value in callee.outputs if value.dtype.is_floating_point]
+    required = [value for value in callee.inputs if value not in skipped]
+    tape = _Tape(callee, provided, required, known)
+    return replace(tape.finish([v for v in required if v in tape.gradients]), skipped=skipped)
 
 
 class _Tape:
     """Walks a graph backwards. Gradient rules call it to add ops, on forward values too."""
+
+    refusal = staticmethod(gradient_limits.refusal)
 
     def __init__(
         self,
@@ -56,14 +86,20 @@ class _Tape:
         self._forward, self._provided, self._known = forward, list(provided), known
         self._graph = Graph(f"{forward.name}_grad")
         self._saved: Dict[Value, Value] = {}
-        self._active = self._downstream_of(required)
+        self._regathered = regathered(forward)
+        self._replayed: Dict[Value, Value] = {}
+        self._active: Set[Value] = set(required)  # these, and what follows from them
+        self._needed_of: Dict[Graph, Set[Value]] = {}  # each callee's inputs that are active
+        for node in forward.nodes:
+            self._note_activity(node)
+        self.surprises: Dict[Node, str] = {}
         self.gradients: Dict[Value, Value] = {}
         for value in provided:
             self._receive(value, self._graph.add_input(value.spec, f"Gradient___{value.name}"))
         for node in reversed(forward.nodes):
-            if any(v in self.gradients for v in node.outputs) and self._is_active(node):
+            if any(v in self.gradients for v in node.outputs) and any(map(self.needs, node.inputs)):
                 for operand, gradient in zip(node.inputs, self._through(node)):
-                    if gradient is not None and operand in self._active:
+                    if gradient is not None and self.needs(operand):
                         self._receive(operand, gradient)
 
     def __call__(self, op: Op, *operands: Value, **attrs: Any) -> Any:
@@ -75,52 +111,56 @@ class _Tape:
         return value in self._active
 
     def zeros(self, spec: Spec) -> Value:
-        zero = torch.zeros((), dtype=spec.dtype.storage)
-        return self(BROADCAST, Value(self._graph, Spec((), spec.dtype), data=zero), spec=spec)
+        return _zeros(self._graph, spec)
 
     def finish(self, required: Sequence[Value]) -> Derivative:
         """Drop what no required gradient needs, and make the forward graph give the rest."""
         graph, forward = self._graph, self._forward
         graph.outputs = [self.gradients[value] for value in required]
-        needed, kept = set(graph.outputs), []
-        for node in reversed(graph.nodes):
-            if needed.intersection(node.outputs):
-                needed.update(node.inputs)
-                kept.append(node)
-        graph.nodes = kept[::-1]
-        saved = [value for value, local in self._saved.items() if local in needed]
+        at_hand, saved = {*forward.inputs, *forward.outputs}, self._prune()
+        if forward.is_branch:  # its outputs must stay like the other branch's
+            inner = {value: self._saved.pop(value) for value in saved if value not in at_hand}
+            recompute(forward, graph, inner, self._imported)
+            saved = self._prune()
         for value in saved:
             graph.inputs.append(self._saved[value])
-            if value not in forward.inputs and value not in forward.outputs:
+            if value not in at_hand:
                 forward.add_output(value)
+        for node, message in self.surprises.items():
+            warn(message, node.location)
         inputs = [(value, True) for value in self._provided] + [(value, False) for value in saved]
         return Derivative(graph, inputs, list(required))
 
-    def _downstream_of(self, required: Sequence[Value]) -> Set[Value]:
-        self._active = set(required)
-        for node in self._forward.nodes:
-            self._refuse_writes(node)
-            if self._is_active(node):
-                self._active.update(node.outputs)
-        return self._active
+    def _prune(self) -> List[Value]:
+        """Keep the nodes that lead to an output. Returns the forward values that those read."""
+        needed, kept = set(self._graph.outputs), []
+        for node in reversed(self._graph.nodes):
+            if needed.intersection(node.outputs):
+                needed.update(node.inputs)
+                kept.append(node)
+        self._graph.nodes = kept[::-1]
+        saved = [value for value, local in self._saved.items() if local in needed]
+        return sorted(saved, key=lambda value: value.name)
 
-    def _is_active(self, node: Node) -> bool:
-        return any(value in self._active for value in node.inputs)
-
-    def _refuse_writes(self, node: Node) -> None:
-        if node.written:
-            raise ProgramError(
-                f"The graph {self._forward.name} contains a modifying op, {node.op.name} at "
-                f"{node.location}, so it cannot be differentiated. Use the op's copying form."
-            )
-        for callee in node.callees:
-            if node.op is CALL and callee not in self._known:
-                for inner in callee.nodes:
-                    self._refuse_writes(inner)
+    def _note_activity(self, node: Node) -> None:
+        if node.op is not DETACH and any(map(self.needs, node.inputs)):
+            self._active.update(node.outputs)
+        for callee, passed in _by_callee(node):
+            needed = self._needed_of.setdefault(callee, set())
+            needed.update(inner for inner, outer in passed.items() if self.needs(outer))
 
     def _local(self, value: Value) -> Value:
         if value.graph is self._graph:
             return value
+        if value in self._regathered:
+            if value not in self._replayed:
+                node = self._regathered[value]
+                again = self._graph.add_node(node.op, [self._local(node.inputs[0])], **node.attrs)
+                self._replayed.update(zip(node.outputs, again.outputs))
+            return self._replayed[value]
+        return self._imported(value)
+
+    def _imported(self, value: Value) -> Value:
         if value.data is not None:
             return Value(self._graph, value.spec, value.name, value.data)
         return self._saved.setdefault(value, Value(self._graph, value.spec, value.name))
@@ -136,71 +176,90 @@ class _Tape:
 
     def _through(self, node: Node) -> Sequence[Optional[Value]]:
         rule = node.op.gradient
-        if node.op is CALL:
-            return self._through_call(node)
-        if node.op is CONDITIONAL:
-            raise NotImplementedError("popxl_torch cannot differentiate a conditional yet.")
+        if node.op in (CALL, CONDITIONAL):
+            return self._through_callees(node)
+        if rule is Flow.REFUSED or (node.op is SLICE and node.alias is Alias.VIEW):
+            raise self.refusal(node)
         if rule is Flow.STOPS or node.alias is Alias.VIEW:
+            if message := gradient_limits.surprise(node):
+                self.surprises[node] = message
             return ()
-        if rule is Flow.REFUSED:
-            raise ProgramError(f"A gradient reaches {node.op.name} at {node.location}.")
         gradients = [self._gradient_of(value) for value in node.outputs]
         if callable(rule):
             return rule(self, node, *gradients)
         return [
-            self(_BY_PYTORCH, *gradients, *node.inputs, of=node.op, attrs=node.attrs, index=index)
-            if operand.dtype.is_floating_point
+            self(BY_PYTORCH, *gradients, *node.inputs, of=node.op, attrs=node.attrs, index=index)
+            if operand.dtype.is_floating_point and self.needs(operand)
             else None
             for index, operand in enumerate(node.inputs)
         ]
 
-    def _through_call(self, call: Node) -> Sequence[Optional[Value]]:
-        (callee,) = call.callees
-        derivative = self._derivative_of(callee)
-        results = list(zip(callee.outputs, call.outputs))
-        outside = {**dict(results), **dict(zip(callee.inputs, call.inputs))}
-        arguments = []
-        for value, is_gradient in derivative.inputs:
-            if is_gradient:  # one value may leave the callee as several outputs
-                inner, outer = next(pair for pair in results if pair[0] is value)
-                results.remove((inner, outer))
-                arguments.append(self._gradient_of(outer))
-            else:
-                arguments.append(self._local(outside[value]))
-        outputs = add_call(self._graph, derivative.graph, arguments).outputs
-        found = dict(zip(derivative.outputs, outputs))
-        return [found.get(value) for value in callee.inputs]
+    def _through_callees(self, node: Node) -> Sequence[Optional[Value]]:
+        derivatives = [self._derivative_of(callee) for callee in node.callees]
+        arguments = [
+            argument
+            for derivative, (callee, passed) in zip(derivatives, _by_callee(node))
+            for argument in self._arguments(derivative, callee, passed, node.outputs)
+        ]
+        if node.op is CALL:
+            back = control.add_call(self._graph, derivatives[0].graph, arguments)
+        else:
+            branches = [_as_branch(derivatives, index) for index in (0, 1)]
+            condition = self._local(node.inputs[0])
+            back = control.add_conditional(self._graph, condition, branches, arguments)
+        results = iter(back.outputs)
+        gradients: List[Optional[Value]] = [] if node.op is CALL else [None]
+        for derivative, callee in zip(derivatives, node.callees):
+            found = dict(zip(derivative.outputs, results))
+            gradients += map(found.get, callee.inputs)
+        return gradients
+
+    def _arguments(
+        self, derivative: Derivative, callee: Graph, passed: Dict[Value, Value], given: List[Value]
+    ) -> List[Value]:
+        """What a callee's gradient graph takes, at a site that `passed` inputs and was `given`."""
+        if len(derivative.inputs) != len(derivative.graph.inputs):
+            raise ProgramError(
+                f"{derivative.graph.name}, the gradient graph supplied for {callee.name}, "
+                "has inputs that its information does not describe, such as accumulators."
+            )
+        outside = {**dict(zip(callee.outputs, given)), **passed}
+        exits: Dict[Value, List[Value]] = {}  # one value may leave the callee as several outputs
+        for inner, outer in zip(callee.outputs, given):
+            exits.setdefault(inner, []).append(outer)
+        return [
+            self._gradient_of(exits[value].pop(0)) if is_gradient else self._local(outside[value])
+            for value, is_gradient in derivative.inputs
+        ]
 
     def _derivative_of(self, callee: Graph) -> Derivative:
         """One gradient graph serves every call, so it is rebuilt if those here need more of it."""
-        calls = [node for node in self._forward.nodes if node in callee.calls]
-        pairs = (pair for call in calls for pair in zip(callee.inputs, call.inputs))
-        needed = {inner for inner, outer in pairs if outer in self._active}
-        known = self._known.get(callee)
-        if known and not needed & known.skipped:
-            return known
-        skipped = (known.skipped if known else frozenset(callee.inputs)) - needed
-        provided = [value for value in callee.outputs if value.dtype.is_floating_point]
-        required = [value for value in callee.inputs if value not in skipped]
-        tape = _Tape(callee, provided, required, self._known)
-        derivative = tape.finish([value for value in required if value in tape.gradients])
-        self._known[callee] = replace(derivative, skipped=skipped)
+        needed, known = self._needed_of[callee], self._known.get(callee)
+        if not known or needed & known.skipped:
+            skipped = (known.skipped if known else frozenset(callee.inputs)) - needed
+            self._known[callee] = _callee_derivative(callee, skipped, self._known)
         return self._known[callee]
 
 
-def _by_pytorch(grad: Tensor, *operands: Tensor, of: Op, attrs: Any, index: int) -> Tensor:
-    assert of.run
-    leaf = operands[index].detach().requires_grad_()
-    arguments = [leaf if place == index else t for place, t in enumerate(operands)]
-    with torch.enable_grad():
-        arguments[: of.mutates] = [t.clone() for t in arguments[: of.mutates]]
-        return torch.autograd.grad(of.run(*arguments, **attrs), leaf, grad)[0]
+def _by_callee(node: Node) -> List[Tuple[Graph, Dict[Value, Value]]]:
+    """Each graph that a node calls, and the caller's value for each of its inputs."""
+    arguments = iter(control.arguments(node))
+    return [(callee, dict(zip(callee.inputs, arguments))) for callee in node.callees]
 
 
-_BY_PYTORCH = Op(
-    "pytorch_gradient",
-    _by_pytorch,
-    Flow.REFUSED,
-    lambda grad, *operands, of, attrs, index: [operands[index]],
-    Result.REPEATS,
-)
+def _as_branch(derivatives: Sequence[Derivative], taken: int) -> Graph:
+    """Gives the gradients of both branches' inputs: zeros, for the one that did not run."""
+    inner = derivatives[taken].graph
+    graph = Graph(f"{inner.name}_{('then', 'else')[taken]}")
+    inputs = [graph.add_input(value.spec, value.name) for value in inner.inputs]
+    for index, derivative in enumerate(derivatives):
+        if index == taken:
+            graph.outputs += control.add_call(graph, inner, inputs).outputs
+        else:
+            graph.outputs += [_zeros(graph, value.spec) for value in derivative.outputs]
+    return graph
+
+
+def _zeros(graph: Graph, spec: Spec) -> Value:
+    zero = Value(graph, Spec((), spec.dtype), data=torch.zeros((), dtype=spec.dtype.storage))
+    return graph.add_node(BROADCAST, [zero], spec=spec).outputs[0]

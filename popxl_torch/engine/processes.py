@@ -11,7 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .graph import Op
+from .ops.chunked import REDUCE_SCATTER, START_GATHER
 from .ops.collectives import ALL_GATHER
+from .ring import Ring
 from .state import Grouping
 
 _PATIENCE = timedelta(days=14)  # a peer may be saving; one that dies closes its connections
@@ -42,6 +44,10 @@ class Processes:
     def owner(self, replica: int) -> int:
         return replica // len(self.local)
 
+    def spans(self, grouping: Grouping) -> bool:
+        """Whether any of its groups lies in several processes."""
+        return any(len(self._owners(grouping.members(g))) > 1 for g in range(grouping.count))
+
     def connect(self, grouping: Grouping) -> None:
         """All processes must do this for the same groupings, in the same order."""
         for group in range(grouping.count):
@@ -51,15 +57,18 @@ class Processes:
                 channel = dist.group.WORLD if is_all else dist.new_group(owners, _PATIENCE)
                 self._channels[owners] = weakref.ref(channel) if self.index in owners else None
 
-    def collective(self, op: Op, members: Sequence[int], **attrs: Any) -> Callable[..., Tensor]:
+    def collective(self, op: Op, members: Sequence[int], **attrs: Any) -> Callable[..., Any]:
         """A function from the local members' operands to the whole group's result."""
         assert op.run
         owners = self._owners(members)
+        counts = [sum(self.owner(member) == owner for member in members) for owner in owners]
+        if op in (START_GATHER, REDUCE_SCATTER):
+            ring = Ring(self._channels.get(owners), owners, counts, owners.index(self.index))
+            return functools.partial(op.run, ring, **attrs)
         if len(owners) == 1:
             return functools.partial(op.run, **attrs)
         channel = self._channels[owners]
         if op is ALL_GATHER:
-            counts = [sum(self.owner(member) == owner for member in members) for owner in owners]
             return functools.partial(_all_gather, channel, counts, attrs["axis"])
         return functools.partial(_all_reduce, channel, op.run, **attrs)
 

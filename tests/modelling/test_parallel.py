@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from harness import run_layer
 from hypothesis import given
 from hypothesis import strategies as st
+from parallel_cases import CASES, assert_matches_its_twin, assert_sparse_step_matches
 
 from modelling.parallel import (
     ColumnParallelLinear,
@@ -29,6 +30,26 @@ def test_joining_undoes_splitting(units, unit, sections, shards, axis):
     assert {piece.shape for piece in pieces} == {parameter.shard_shape}
     assert sum(piece.count_nonzero() for piece in pieces) == whole.numel()
     assert torch.equal(parameter.join(pieces), whole)
+
+
+@pytest.mark.parametrize("tp", [1, 2, 3, 4])
+@pytest.mark.parametrize("name", CASES)
+def test_each_layer_matches_its_dense_twin(name, tp, device):
+    assert_matches_its_twin(name, tp, device)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_grouping_may_have_copies_and_a_stride(stride, device):
+    assert_matches_its_twin("model-2", 3, device, copies=2, stride=stride)
+
+
+@pytest.mark.parametrize("tp", [1, 2, 3, 4])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"copies": 2, "padding_idx": 10}, {"scale_grad_by_freq": True, "sequence_parallel": True}],
+)
+def test_renormalising_and_sparse_gradients_touch_only_their_own_rows(options, tp, device):
+    assert_sparse_step_matches(tp, device, **options)
 
 
 class Classifier(TPModule):

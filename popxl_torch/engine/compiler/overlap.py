@@ -1,0 +1,192 @@
+"""Halves the traffic of sums that are only sliced, and overlaps traffic with matrix products.
+
+Between processes, an all-reduce of which each replica keeps only its chunk is a reduce-scatter.
+Where the chunks lie along an axis of their own, the products before it are computed a chunk at a
+time, and so is the first product after an all-gather. In one process there is nothing to hide.
+"""
+
+import math
+from collections import Counter
+from typing import Dict, List, Optional, Set, Tuple
+
+from ..graph import Op
+from ..ops import chunked
+from ..ops.collectives import ALL_GATHER, ALL_REDUCE, OWN_CHUNK, SUM_BOTH_WAYS, SUM_FORWARDS
+from ..ops.elementwise import ADD
+from ..ops.products import MATMUL
+from ..ops.shaping import BROADCAST, CONCAT, PAD_FLAT, RESHAPE, SLICE, SPLIT, TRANSPOSE
+from ..processes import Processes
+from .program import Block, Register, Step
+
+
+def overlap(program: Block, processes: Processes) -> None:
+    """The last rewrite, since the others take every register for a tensor."""
+    if processes.count == 1:
+        return
+    uses = Counter(register for step in program.walk() for register in step.inputs)
+    uses.update(register for block in program.blocks() for register in block.results)
+    zeros = {step.outputs[0] for step in program.walk() if _makes_zeros(step)}
+    for block in program.blocks():
+        _Scatters(block, uses, zeros).rewrite(processes)
+        _Gathers(block).rewrite(processes)
+
+
+class _Scatters:
+    def __init__(self, block: Block, uses: Dict[Register, int], zeros: Set[Register]) -> None:
+        self._block, self._zeros = block, zeros
+        #: The steps whose one result has one reader, which may therefore absorb them.
+        self._sources = {
+            step.outputs[0]: step
+            for step in block.steps
+            if len(step.outputs) == 1 and uses[step.outputs[0]] == 1
+        }
+        self._replaced: Dict[Step, List[Step]] = {}
+
+    def rewrite(self, processes: Processes) -> None:
+        for step in self._block.steps:
+            if step.op is OWN_CHUNK and not step.attrs["axis"]:
+                if processes.spans(step.attrs["group"]):
+                    self._scatter(step)
+        self._block.steps = [new for s in self._block.steps for new in self._replaced.get(s, [s])]
+
+    def _scatter(self, own: Step) -> None:
+        padding = self._source(own.inputs[0], PAD_FLAT)
+        summed = padding.inputs[0] if padding else own.inputs[0]
+        total = self._source(summed, SUM_FORWARDS, SUM_BOTH_WAYS, ALL_REDUCE)
+        group, share = own.attrs["group"], own.outputs[0].spec
+        if not total or total.attrs["group"] != group or total.attrs.get("how", "add") != "add":
+            return
+        if not share.dtype.is_floating_point:
+            return
+        chunk = math.prod(share.shape)
+        pairs: List[Register] = []
+        plain = total.inputs
+        if _has_own_axis(own.outputs[0]):
+            pairs, plain = self._terms(total.inputs[0], chunk)
+        term, chunks = Register(summed.spec), Register(summed.spec)
+        made = {"products": len(pairs) // 2, "to": share.dtype}
+        scattered = {"group": group, "chunk": chunk, "to": share.dtype}
+        self._replaced[total] = [
+            Step(chunked.TERM, pairs + plain, [term], made, location=total.location),
+            Step(chunked.REDUCE_SCATTER, [term], [chunks], scattered, location=total.location),
+        ]
+        if padding:
+            self._replaced[padding] = []
+        own.op, own.inputs[0], own.attrs = chunked.SCATTERED, chunks, {"shape": share.shape}
+
+    def _terms(self, register: Register, chunk: int) -> Tuple[List[Register], List[Register]]:
+        """The operands of the products, and the other tensors, whose flat sum this is."""
+        step = self._source(register, MATMUL, ADD, RESHAPE, CONCAT)
+        if step is None:
+            return [], [register]
+        if _is_product(step) and len(step.inputs) == 2 and not chunk % register.spec.shape[1]:
+            self._replaced[step] = []
+            return list(step.inputs), []
+        if step.op is ADD and all(r.spec == register.spec for r in step.inputs):
+            parts = step.inputs
+        elif step.op is RESHAPE or (
+            step.op is CONCAT and not step.attrs["axis"] and self._zeros.issuperset(step.inputs[1:])
+        ):
+            parts = step.inputs[:1]
+        else:
+            return [], [register]
+        self._replaced[step] = []
+        pairs, plain = zip(*(self._terms(part, chunk) for part in parts))
+        return [r for each in pairs for r in each], [r for each in plain for r in each]
+
+    def _source(self, register: Register, *ops: Op) -> Optional[Step]:
+        step = self._sources.get(register)
+        return step if step and step.op in ops else None
+
+
+class _Gathers:
+    """Starts each early, and puts off waiting for it, and every view of it, until it is read."""
+
+    def __init__(self, block: Block) -> None:
+        self._block = block
+        self._steps: List[Step] = []
+        self._put_off: Dict[Register, Step] = {}
+        #: For the leading elements of a gather that nothing has waited for, the step that began it.
+        self._travelling: Dict[Register, Step] = {}
+
+    def rewrite(self, processes: Processes) -> None:
+        for step in self._block.steps:
+            first = step.inputs[0] if step.inputs else None
+            if step.op is ALL_GATHER and not step.attrs["axis"] and _has_own_axis(step.inputs[0]):
+                if processes.spans(step.attrs["group"]):
+                    self._start(step)
+                    continue
+            if step.op in (RESHAPE, SLICE, SPLIT, TRANSPOSE) and first in self._put_off:
+                self._put_off.update(dict.fromkeys(step.outputs, step))
+                if first in self._travelling and _keeps_leading_elements(step):
+                    self._travelling[step.outputs[0]] = self._travelling[first]
+                continue
+            if first in self._travelling and _is_product(step):
+                self._multiply_in_chunks(step)
+            self._add(step)
+        for result in self._block.results:
+            self._provide(result)
+        self._block.steps = self._steps
+
+    def _start(self, gather: Step) -> None:
+        (share,), (whole,) = gather.inputs, gather.outputs
+        self._provide(share)
+        attrs, started = {"group": gather.attrs["group"]}, Register(whole.spec)
+        start = Step(chunked.START_GATHER, [share], [started], attrs, location=gather.location)
+        # A share that was saved for the backward pass can travel during the product before.
+        place = len(self._steps)
+        while place and share not in self._steps[place - 1].outputs:
+            place -= 1
+            if self._steps[place].op.name.startswith(MATMUL.name):
+                break
+        self._steps.insert(place, start)
+        self._put_off[whole] = Step(
+            chunked.GATHERED, [started], [whole], {"shape": whole.spec.shape}
+        )
+        self._travelling[whole] = start
+
+    def _multiply_in_chunks(self, product: Step) -> None:
+        start, (rows, width) = self._travelling[product.inputs[0]], product.inputs[0].spec.shape
+        if not math.prod(start.inputs[0].spec.shape) % width:
+            product.op, product.inputs[0] = chunked.PRODUCT_AS_GATHERED, start.outputs[0]
+            product.attrs = {**product.attrs, "rows": rows}
+
+    def _add(self, step: Step) -> None:
+        if self._put_off:
+            inner = [r for body in step.bodies for block in body.blocks() for r in block.results]
+            for register in [r for each in step.walk() for r in each.inputs] + inner:
+                self._provide(register)  # in an order on which all processes agree
+        self._steps.append(step)
+        if step.op in (chunked.GATHERED, chunked.PRODUCT_AS_GATHERED):
+            arrived = step.inputs[0]
+            self._travelling = {
+                r: s for r, s in self._travelling.items() if arrived not in s.outputs
+            }
+
+    def _provide(self, register: Register) -> None:
+        step = self._put_off.get(register)
+        if step:
+            for output in step.outputs:
+                del self._put_off[output]
+            self._add(step)
+
+
+def _has_own_axis(chunk: Register) -> bool:
+    return len(chunk.spec.shape) > 2 and chunk.spec.shape[0] == 1
+
+
+def _is_product(step: Step) -> bool:
+    return step.op is MATMUL and [len(r.spec.shape) for r in step.inputs[:2]] == [2, 2]
+
+
+def _makes_zeros(step: Step) -> bool:
+    constant = step.inputs[0].constant if step.op is BROADCAST else None
+    return constant is not None and not constant.any()
+
+
+def _keeps_leading_elements(view: Step) -> bool:
+    if view.op is SLICE:
+        (kept, *others), shape = view.attrs["ranges"], view.inputs[0].spec.shape
+        are_whole = all(other == range(size) for other, size in zip(others, shape[1:]))
+        return are_whole and kept == range(len(kept))
+    return view.op is RESHAPE or (view.op is SPLIT and not view.attrs["axis"])

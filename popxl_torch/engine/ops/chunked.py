@@ -1,0 +1,70 @@
+"""Collectives in chunks, and the products that overlap with them. Only the compiler makes these.
+
+The result of a collective here is no tensor. Only the ops beside it read it.
+"""
+
+import functools
+from typing import Any, Dict, List, Optional
+
+import torch
+from torch import Tensor
+
+from ..dtypes import dtype
+from ..graph import Op, Result, Shape
+from ..kernels.matmul import matmul
+from ..ring import Gathering, Ring, Term, reduce_scatter
+
+
+def _product_as_gathered(
+    gathering: Gathering, b: Tensor, bias: Optional[Tensor] = None, *, rows: int, to: dtype
+) -> Tensor:
+    """The left operand is the first `rows` rows of what is being gathered."""
+    product = b.new_empty((rows, b.shape[1]), dtype=to.storage)
+    for start, run in gathering.arrivals():
+        first = start // len(b)
+        a = run.view(-1, len(b))[: max(rows - first, 0)]
+        if len(a):
+            product[first : first + len(a)] = matmul(a, b, bias, to.storage)
+    return product
+
+
+START_GATHER = Op(
+    "start_gather", lambda ring, members, group: Gathering(ring, members), collective=True
+)
+GATHERED = Op("gathered", lambda started, shape: started.whole().view(shape), result=Result.VIEW)
+PRODUCT_AS_GATHERED = Op("product_as_gathered", _product_as_gathered)
+
+
+def _term(*operands: Tensor, products: int, to: dtype) -> Term:
+    """A sum of products, whose operands come first, and of plain tensors. Zeros follow each."""
+    pairs = list(zip(operands[: 2 * products : 2], operands[1 : 2 * products : 2]))
+    plain = [t.reshape(-1) for t in operands[2 * products :]]
+
+    def between(start: int, stop: int) -> Tensor:
+        parts = [t[start:stop] for t in plain]
+        for a, b in pairs:
+            rows = a[start // b.shape[1] : stop // b.shape[1]]
+            parts.append(matmul(rows, b, None, to.storage).reshape(-1))
+        return functools.reduce(torch.add, (_padded(part, stop - start) for part in parts))
+
+    return between
+
+
+def _padded(flat: Tensor, size: int) -> Tensor:
+    return torch.cat([flat, flat.new_zeros(size - len(flat))]) if len(flat) < size else flat
+
+
+def _reduce_scatter(
+    ring: Ring, members: List[Term], group: Any, chunk: int, to: dtype
+) -> Dict[int, Tensor]:
+    return reduce_scatter(ring, members, chunk, to.storage)
+
+
+def _own(chunks: Dict[int, Tensor], position: Tensor, shape: Shape) -> Tensor:
+    return chunks[int(position)].view(shape)
+
+
+#: Computes nothing yet, and so must come straight before the reduce-scatter that asks for it.
+TERM = Op("term", _term)
+REDUCE_SCATTER = Op("reduce_scatter", _reduce_scatter, collective=True)
+SCATTERED = Op("scattered", _own, steered_by=(1,))
