@@ -1,4 +1,4 @@
-"""BART, and two families with its tensors: Marian and Pegasus, which differ in norms and positions."""
+"""BART, and Marian and Pegasus, which have its tensors but other norms and positions."""
 
 import functools
 from dataclasses import replace

@@ -52,7 +52,7 @@ class Layer(TPModule):
         return self.group.share_of(whole) if self.config.execution.sequence_parallel else whole
 
     def unsplit(self, name: str, dtype: popxl.dtype) -> Tensor:
-        """A parameter that works on the residual stream, so that each share adds to its gradient."""
+        """A parameter that works on the residual stream, so each share adds to its gradient."""
         parameter = self.parameter(name, dtype)
         return self.group.open(parameter) if self.config.execution.sequence_parallel else parameter
 
@@ -138,7 +138,7 @@ class Layer(TPModule):
                     f"ways it must give {variable.shape}, and it comes to {parameter.shape}."
                 )
             shards = [parameter.shard(whole, index) for index in range(parameter.shards)]
-            stacked = torch.stack(shards) if len(shards) > 1 else whole
+            stacked = torch.stack(shards) if len(shards) > 1 else shards[0]
             weights[variable] = to_numpy(stacked, variable.dtype)
         return weights
 

@@ -1,4 +1,4 @@
-"""Each token's loss, without dropout or gradients: a program of its own, or a branch of training."""
+"""Each token's loss, without dropout or gradients: a program, or a branch of training."""
 
 from typing import Any, Callable, Dict, Mapping, NamedTuple
 
