@@ -1,7 +1,7 @@
 """Element types, and how each is held on the host and in PyTorch."""
 
 import builtins
-from typing import Any, ClassVar, Dict
+from typing import Any, ClassVar, Dict, Optional
 
 import numpy as np
 import torch
@@ -12,11 +12,19 @@ class dtype:
 
     _by_name: ClassVar[Dict[str, "dtype"]] = {}
 
-    def __init__(self, name: str, storage: torch.dtype, host: str = "") -> None:
-        self.name = name
-        self.storage = storage
-        self._host = np.dtype(host or name)
+    def __init__(self, name: str, storage: Optional[torch.dtype], host: str = "") -> None:
+        self._name, self._storage, self._host = name, storage, np.dtype(host or name)
         self._by_name[name] = self
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def storage(self) -> torch.dtype:
+        if self._storage is None:
+            raise self._unsupported()
+        return self._storage
 
     @property
     def is_int(self) -> builtins.bool:
@@ -37,7 +45,9 @@ class dtype:
     @classmethod
     def from_name(cls, name: str) -> "dtype":
         name = {"half": "float16", "float": "float32", "double": "float64"}.get(name, name)
-        if name not in cls._by_name or name == "bfloat16":
+        if name == "bfloat16":
+            raise ValueError("PopXL has no dtype for bfloat16. Convert to float16 or float32.")
+        if name not in cls._by_name:
             raise ValueError(f"PopXL has no dtype for {name}.")
         return cls._by_name[name]
 
@@ -53,17 +63,23 @@ class dtype:
             return cls.from_name(str(type_value).split(".")[1])
         if isinstance(type_value, str):
             return cls.from_name(type_value)
-        if isinstance(type_value, (type, np.dtype)):
+        is_numpy_type = isinstance(type_value, type) and issubclass(type_value, np.generic)
+        if is_numpy_type or isinstance(type_value, np.dtype) or type_value is builtins.bool:
             return cls.from_name(np.dtype(type_value).name)
         raise ValueError(f"PopXL has no dtype for {type_value!r}.")
 
     def as_numpy(self) -> Any:
+        if self._storage is None:
+            raise self._unsupported()
         return self._host.type
 
     def as_torch(self) -> torch.dtype:
-        if self in (uint16, uint32, uint64):
+        if self in (uint16, uint32, uint64, float8_143, float8_152):
             raise TypeError(f"PyTorch cannot compute with {self.name}.")
         return self.storage
+
+    def _unsupported(self) -> Exception:
+        return NotImplementedError(f"{self.name} needs Graphcore's SDK. Here, use float16.")
 
     def __repr__(self) -> str:
         return f"popxl.dtypes.{self.name}"
@@ -82,6 +98,9 @@ uint8 = dtype("uint8", torch.uint8)
 uint16 = dtype("uint16", torch.int32)
 uint32 = dtype("uint32", torch.int64)
 uint64 = dtype("uint64", torch.int64)
+# These two can be named, but nothing here holds or computes with them.
+float8_143 = dtype("float8_143", None, host="float16")
+float8_152 = dtype("float8_152", None, host="float16")
 float16 = dtype("float16", torch.float16)
 float32 = dtype("float32", torch.float32)
 float64 = dtype("float64", torch.float64)

@@ -1,6 +1,7 @@
 """PopXL, as Poplar SDK 3.4 offers it, on PyTorch."""
 
-from . import dtypes, ops, transforms, utils
+from . import _variables, dtypes, fp8_utils, ops, tensor, transforms, utils
+from ._layout import own_members
 from ._variables import (
     remote_replica_sharded_variable,
     remote_variable,
@@ -24,6 +25,8 @@ from .dtypes import (
     double,
     dtype,
     float,
+    float8_143,
+    float8_152,
     float16,
     float32,
     float64,
@@ -57,3 +60,6 @@ from .tensor import (
 )
 
 gcg, gmg, gir = get_current_graph, get_main_graph, get_ir
+
+# The SDK defines these in popxl.tensor. Here they are built on that module.
+vars(tensor).update(own_members(vars(_variables)))

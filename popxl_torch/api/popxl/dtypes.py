@@ -5,6 +5,8 @@ from popxl_torch.engine.dtypes import (
     complex64,
     complex128,
     dtype,
+    float8_143,
+    float8_152,
     float16,
     float32,
     float64,

@@ -1,9 +1,21 @@
 """Tensors: typed values of a graph, and their operators."""
 
 import math
+import operator
 from dataclasses import dataclass
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Dict, Iterable, Iterator, Mapping, Optional, Tuple, Union
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Dict,
+    Iterable,
+    Iterator,
+    Mapping,
+    NamedTuple,
+    Optional,
+    Tuple,
+    Union,
+)
 
 import numpy as np
 import torch
@@ -13,10 +25,12 @@ from popxl_torch.engine.dtypes import from_host
 from popxl_torch.engine.graph import Shape, Spec, Value
 
 from . import dtypes
+from ._habits import TorchHabits, one_sequence
 from .context import _scoped, get_current_graph
-from .utils import _snapshot
+from .utils import _as_dtype, _snapshot
 
 if TYPE_CHECKING:
+    from .graph import Graph
     from .ir import Ir
     from .replica_grouping import ReplicaGrouping
 
@@ -31,7 +45,13 @@ def _ops() -> ModuleType:
 
 
 def _as_shape(shape: Optional[Iterable[int]]) -> Shape:
-    return () if shape is None else tuple(map(int, shape))
+    if shape is not None and not isinstance(shape, Iterable):
+        raise TypeError(f"Expected a tuple or a list, such as ({shape!r},), not {shape!r}.")
+    return () if shape is None else tuple(map(_as_size, shape))
+
+
+def _as_size(size: Any) -> int:
+    return int(size) if isinstance(size, float) and size.is_integer() else operator.index(size)
 
 
 @dataclass(frozen=True)
@@ -73,7 +93,18 @@ def _add_in_place(self: "Tensor", other: Any) -> "Tensor":
     return self
 
 
-class Tensor:
+class _LocationInfo(NamedTuple):
+    remote: bool
+    sharded: bool
+
+    def isRemote(self) -> bool:
+        return self.remote
+
+    def isSharded(self) -> bool:
+        return self.sharded
+
+
+class Tensor(TorchHabits):
     """Made by ops, `constant`, `variable` and `graph_input`. Compares by identity."""
 
     __array_ufunc__ = None  # makes NumPy defer to the reflected operators
@@ -132,6 +163,32 @@ class Tensor:
         return math.prod(self.shape)
 
     @property
+    def ipu(self) -> int:
+        """Known once an op has made or used the tensor."""
+        if self._value.place is None:
+            raise ValueError(f"{self!r} is on no IPU yet, since no op has made or used it.")
+        return self._value.place.ipu
+
+    @property
+    def tile_set(self) -> str:
+        place = self._value.place
+        return "Undefined" if place is None else "IO" if place.io else "Compute"
+
+    @property
+    def location_info(self) -> _LocationInfo:
+        return _LocationInfo(remote=False, sharded=bool(self.meta_shape))
+
+    @property
+    def in_sync_with_ipu(self) -> bool:
+        """False for a variable from a run until the next download."""
+        return not (isinstance(self, Variable) and self.ir._host_is_stale)
+
+    def strides(self, shape: Optional[Iterable[int]] = None) -> Shape:
+        """In elements, for this shape or another, with the last axis contiguous."""
+        sizes = self.shape if shape is None else _as_shape(shape)
+        return tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
+
+    @property
     def T(self) -> "Tensor":
         return self.transpose()
 
@@ -139,15 +196,19 @@ class Tensor:
     def T_(self) -> "Tensor":
         return self.transpose_()
 
+    @one_sequence
     def transpose(self, permutation: Optional[Iterable[int]] = None) -> "Tensor":
         return _ops().transpose(self, permutation)
 
+    @one_sequence
     def transpose_(self, permutation: Optional[Iterable[int]] = None) -> "Tensor":
         return _ops().transpose_(self, permutation)
 
+    @one_sequence
     def reshape(self, shape: Iterable[int]) -> "Tensor":
         return _ops().reshape(self, shape)
 
+    @one_sequence
     def reshape_(self, shape: Iterable[int]) -> "Tensor":
         return _ops().reshape_(self, shape)
 
@@ -162,6 +223,16 @@ class Tensor:
 
     def detach_(self) -> "Tensor":
         return _ops().detach_(self)
+
+    def diag(self) -> "Tensor":
+        """The main diagonal of a matrix."""
+        if self.rank != 2:
+            raise ValueError(f"Only a matrix has a diagonal, and {self!r} is none.")
+        stride = self.shape[1] + 1
+        return self.flatten()[: min(self.shape) * stride : stride]
+
+    def copy_to_ipu(self, destination: int, source: Optional[int] = None) -> "Tensor":
+        return _ops().ipu_copy(self, destination, source)
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
@@ -188,11 +259,10 @@ class Tensor:
 
     def __len__(self) -> int:
         if not self.shape:
-            raise ValueError(f"{self!r} is a scalar, and has no length.")
+            raise ValueError(
+                f"{self!r} is a scalar, with no length. For `if`, use ops.conditional."
+            )
         return self.shape[0]
-
-    def __iter__(self) -> Iterator["Tensor"]:
-        raise TypeError("A tensor cannot be iterated over. Use ops.split.")
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}[{self.id} {self._value.spec}]"
@@ -206,11 +276,18 @@ else:
         """As an annotation: the caller sees what a graph writes to this input."""
 
 
-class Constant(Tensor):
-    pass
+class _HostMade(Tensor):
+    """No op makes it, so a copy must say which IPU it starts on."""
+
+    def copy_to_ipu(self, dst: int, src: int) -> Tensor:  # type: ignore[override]
+        return _ops().ipu_copy(self, dst, src)
 
 
-class Variable(Tensor):
+class Constant(_HostMade):
+    """Data that is fixed when the graph is built."""
+
+
+class Variable(_HostMade):
     """A tensor that persists across runs, and that the host can read and write."""
 
     def __init__(
@@ -223,7 +300,19 @@ class Variable(Tensor):
     ) -> None:
         super().__init__(value)
         self._core, self._initial = core, initial
-        self.replica_grouping, self.retrieval_mode = grouping, retrieval_mode
+        self._grouping, self._retrieval_mode = grouping, retrieval_mode
+
+    @property
+    def replica_grouping(self) -> "ReplicaGrouping":
+        return self._grouping
+
+    @property
+    def retrieval_mode(self) -> str:
+        return self._retrieval_mode
+
+    @property
+    def location_info(self) -> _LocationInfo:
+        return _LocationInfo(self._core.value is not self._value, self._core.shards > 1)
 
     @property
     def shape_on_replica(self) -> Shape:
@@ -245,7 +334,7 @@ def constant(
 ) -> Constant:
     array = _snapshot(data, dtype, downcast, log2_scale=log2_scale, nan_on_overflow=nan_on_overflow)
     spec = Spec(array.shape, dtype or dtypes.dtype.as_dtype(array))
-    graph = get_current_graph()._core
+    graph = _open_graph()._core
     return Constant(Value(graph, spec, _scoped(name), from_host(array, spec.dtype)))
 
 
@@ -256,10 +345,12 @@ def graph_input(
     by_ref: bool = False,
     meta_shape: Optional[Iterable[int]] = None,
 ) -> Tensor:
-    graph = get_current_graph()
+    graph = _open_graph()
     if graph is graph.main_graph:
         raise ValueError("The main graph has no inputs. Use a stream or a variable.")
-    spec = Spec(_as_shape(shape), dtype, _as_shape(meta_shape))
+    spec = Spec(_as_shape(shape), _as_dtype(dtype), _as_shape(meta_shape))
+    for call in graph._core.calls:
+        call.fault = f"{graph.name} gained an input after this call. Add all its inputs first."
     value = graph._core.add_input(spec, _scoped(name))
     if by_ref:
         graph._core.by_ref.add(value)
@@ -267,7 +358,13 @@ def graph_input(
 
 
 def graph_output(t: Tensor) -> None:
-    get_current_graph()._core.add_output(_local_value(t))
+    _open_graph()._core.add_output(_local_value(t))
+
+
+def _open_graph() -> "Graph":
+    graph = get_current_graph()
+    graph.ir._require_open()
+    return graph
 
 
 def _as_tensor(value: Any, dtype: Optional[_DType] = None) -> Tensor:
@@ -281,7 +378,10 @@ def _local_value(t: Any) -> Value:
     graph = get_current_graph()
     if t not in graph:
         name = graph.name or "the main graph"
-        raise ValueError(f"{t!r} is not in {name}. A graph takes outer tensors only as inputs.")
+        raise ValueError(
+            f"{t!r} is not in {name}. A graph takes outer tensors only as inputs: "
+            "pass each as an argument, not by closure or inside a dict."
+        )
     if isinstance(t, Variable) and t._core.value is not t._value:
         raise ValueError(f"{t!r} is a handle for the host. Load it from its remote buffer.")
     return t._value

@@ -1,6 +1,7 @@
-"""Conversion of host data."""
+"""Conversion of host data, and tables as text."""
 
-from typing import Any, Optional
+import itertools
+from typing import Any, Optional, Sequence
 
 import numpy as np
 import torch
@@ -24,12 +25,16 @@ def to_numpy(
     if log2_scale is not None or nan_on_overflow is not None:
         raise NotImplementedError("popxl_torch has no float8.")
     if isinstance(x, torch.Tensor):
+        if x.dtype == torch.bfloat16 and dtype is None:
+            raise ValueError("PopXL has no bfloat16. Convert the data with .float() or .half().")
         x = (x.float() if x.dtype == torch.bfloat16 else x).detach().numpy()
+    if hasattr(x, "meta_shape"):
+        raise TypeError(f"{x!r} is no host data. Read it with a stream, or from a Session.")
     array = np.asarray(x)
     if array.dtype.kind not in "biufc":
         raise ValueError(f"A {type(x).__name__} is not numeric host data.")
     narrowed = _NARROWER.get(array.dtype.name, array.dtype) if downcast else array.dtype
-    target = dtype.as_numpy() if dtype else narrowed
+    target = _as_dtype(dtype).as_numpy() if dtype is not None else narrowed
     if isinstance(x, np.memmap):
         if x.dtype != target or not x.flags.c_contiguous:
             raise ValueError(
@@ -37,6 +42,24 @@ def to_numpy(
             )
         return x
     return array.astype(target, order="C", copy=copy)
+
+
+def table_to_string(
+    rows: Sequence[Sequence[Any]], delimiter: str = " | ", header: bool = True
+) -> str:
+    """Aligned columns. A rule is drawn under the first row if that is a header."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in itertools.zip_longest(*cells, fillvalue="")]
+    lines = [delimiter.join(map(str.ljust, row, widths)) for row in cells]
+    if header and lines:
+        lines.insert(1, "-" * max(map(len, lines)))
+    return "\n".join(lines)
+
+
+def _as_dtype(given: Any) -> dtypes.dtype:
+    if not isinstance(given, dtypes.dtype):
+        raise TypeError(f"Expected a dtype such as popxl.float32, not {given!r}.")
+    return given
 
 
 def _snapshot(x: Any, dtype: Optional[dtypes.dtype], downcast: bool, **float8: Any) -> np.ndarray:

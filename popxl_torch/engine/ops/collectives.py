@@ -2,13 +2,13 @@
 
 import functools
 from dataclasses import replace
-from typing import Any, Callable, Dict, List
+from typing import Any, Callable, Dict, List, Optional
 
 import torch
 from torch import Tensor
 
 from .. import dtypes
-from ..graph import Node, Op, Result, Spec, Value
+from ..graph import Flow, Node, Op, Result, Spec, Value
 from ..state import Grouping
 from .specs import like_first
 
@@ -24,7 +24,7 @@ _COMBINE: Dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 REDUCTIONS = tuple(_COMBINE)
 
 
-def _all_reduce(members: List[Tensor], group: Grouping, how: str = "add") -> Tensor:
+def _all_reduce(members: List[Tensor], group: Optional[Grouping], how: str = "add") -> Tensor:
     first = members[0]
     if how in ("and", "or"):
         members = [member.bool() for member in members]
@@ -48,14 +48,41 @@ def _summed_gradient(tape: Any, node: Node, grad: Value) -> List[Value]:
 
 ALL_REDUCE = Op("replicated_all_reduce", _all_reduce, infer=like_first, collective=True)
 SUM_BOTH_WAYS = _sum("replicated_all_reduce_TP", _summed_gradient)
-SUM_FORWARDS = _sum("replicated_all_reduce_identical_grad_inputs", lambda tape, node, grad: (grad,))
-SUM_BACKWARDS = Op(
+SUM_FORWARDS = _sum(
+    "replicated_all_reduce_identical_grad_inputs",
+    lambda tape, node, grad: (tape(SUM_BACKWARDS, grad, group=node.attrs["group"]),),
+)
+SUM_BACKWARDS: Op = Op(
     "replicated_all_reduce_identical_inputs",
     lambda t, group: t,
     _summed_gradient,
     like_first,
     Result.VIEW,
 )
+
+#: These mark the results of collectives that the SDK cannot differentiate.
+SCATTERED, UNSHARDED = (
+    Op(name, lambda t: t, Flow.REFUSED, like_first, Result.VIEW)
+    for name in ("replicated_reduce_scatter", "replicated_all_gather_to_meta_shape")
+)
+
+
+def _across_ipus(*ts: Tensor, how: str, forwards: bool, backwards: bool) -> Any:
+    sources = [_all_reduce(list(ts), None, how)] * len(ts) if forwards else ts
+    copies = [t.clone() for t in sources]
+    return copies if len(copies) > 1 else copies[0]
+
+
+def _across_ipus_gradient(tape: Any, node: Node, *grads: Value) -> List[Value]:
+    how, forwards, backwards = (node.attrs[key] for key in ("how", "forwards", "backwards"))
+    if how not in ("add", "mean"):
+        raise tape.refusal(node)
+    results = tape(ACROSS_IPUS, *grads, how=how, forwards=backwards, backwards=forwards)
+    return results if len(grads) > 1 else [results]
+
+
+#: Reduces over the IPUs of one replica: the values, their gradients, or both.
+ACROSS_IPUS: Op = Op("all_reduce", _across_ipus, _across_ipus_gradient, lambda *ts, **attrs: ts)
 
 #: This replica's place in its group. The compiler makes it a constant on each.
 POSITION = Op("position", infer=lambda group: [Spec((), dtypes.int32)])

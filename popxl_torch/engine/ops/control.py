@@ -1,13 +1,13 @@
 """Calls, loops, branches and transfers. The compiler handles these itself."""
 
-from typing import Sequence
+from typing import List, Sequence
 
-from ..graph import Flow, Graph, Node, Op, ProgramError, Value
+from ..graph import Graph, Node, Op, ProgramError, Value
 from .specs import declared
 
 CALL = Op("call", infer=declared)
 REPEAT = Op("repeat", infer=declared)
-CONDITIONAL = Op("conditional", gradient=Flow.REFUSED, infer=declared)
+CONDITIONAL = Op("conditional", infer=declared)
 
 REMOTE_LOAD = Op("remote_load", infer=lambda offset, buffer: [buffer.spec])
 REMOTE_STORE = Op("remote_store", infer=lambda offset, value, buffer: [])
@@ -23,7 +23,8 @@ def add_call(caller: Graph, callee: Graph, inputs: Sequence[Value]) -> Node:
 
 
 def add_repeat(caller: Graph, body: Graph, count: int, inputs: Sequence[Value]) -> Node:
-    _require_same_types(f"The values that {body.name} carries", body.inputs, body.outputs)
+    carried = f"The inputs of {body.name} and the outputs that replace them, by position,"
+    _require_same_types(carried, body.inputs, body.outputs)
     node = _add(caller, REPEAT, body, inputs)
     node.attrs["count"] = count
     return node
@@ -39,7 +40,13 @@ def add_conditional(
     specs = [output.spec for output in then.outputs]
     node = caller.add_node(CONDITIONAL, [condition, *inputs], specs=specs)
     node.callees = (then, otherwise)
+    then.is_branch = otherwise.is_branch = True
     return node
+
+
+def arguments(node: Node) -> List[Value]:
+    """The operands that fill the inputs of the node's callees, in their order."""
+    return node.inputs[1:] if node.op is CONDITIONAL else node.inputs
 
 
 def _add(caller: Graph, op: Op, callee: Graph, inputs: Sequence[Value]) -> Node:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import dtypes
 from ..graph import Flow, Node, Op, ProgramError, Result, Spec, Value
-from .specs import broadcast_shapes, elementwise, floating, like_first, predicate
+from .specs import broadcast_shapes, elementwise, floating, like_first, predicate, shared_meta_shape
 
 
 def _op(name: str, run: Callable[..., Tensor], gradient: Any = Flow.PYTORCH) -> Op:
@@ -31,7 +31,7 @@ def _scaled_add(x: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
 def _scaled_add_specs(x: Spec, y: Spec, a: Spec, b: Spec) -> List[Spec]:
     if broadcast_shapes(x.shape, y.shape, a.shape, b.shape) != x.shape:
         raise ProgramError(f"scaled_add gives a result like {x}, unlike {y} times {b}.")
-    return [x]
+    return [replace(x, meta_shape=shared_meta_shape(x, y))]
 
 
 def _divide(a: Tensor, b: Tensor) -> Tensor:
@@ -59,6 +59,7 @@ CLIP = _op("clip", lambda t, low, high: dtypes.widened(t).clamp(low, high).to(t.
 SQRT = _op("sqrt", lambda t: dtypes.widened(t).sqrt().to(t.dtype))
 EXP = _float_op("exp", torch.exp, lambda tape, node, grad: (tape(MUL, grad, node.outputs[0]),))
 LOG = _float_op("log", torch.log)
+LOG2 = _float_op("log2", torch.log2)
 SIN = _float_op("sin", torch.sin)
 COS = _float_op("cos", torch.cos)
 TANH = _float_op("tanh", torch.tanh)
@@ -86,7 +87,8 @@ ISNAN = Op("isnan", torch.isnan, Flow.REFUSED, predicate)
 
 def _where_specs(condition: Spec, a: Spec, b: Spec) -> List[Spec]:
     (spec,) = elementwise(a, b)
-    return [replace(spec, shape=broadcast_shapes(condition.shape, spec.shape))]
+    shape = broadcast_shapes(condition.shape, spec.shape)
+    return [Spec(shape, spec.dtype, shared_meta_shape(condition, spec))]
 
 
 def _where_gradient(tape: Any, node: Node, grad: Value) -> List[Optional[Value]]:

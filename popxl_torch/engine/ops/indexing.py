@@ -6,6 +6,7 @@ from typing import Any, List, Sequence, Tuple
 import torch
 from torch import Tensor
 
+from .. import dtypes
 from ..graph import Flow, Node, Op, Result, Spec, Value
 from .specs import like_first
 
@@ -64,6 +65,54 @@ SCATTER = Op(
     Flow.PYTORCH,
     like_first,
     mutates=1,
+)
+
+
+def _scatter_reduce(
+    data: Tensor, indices: Tensor, start: Tensor, axis: int, how: str, include_start: bool
+) -> Tensor:
+    places = indices.long().expand(data.shape)
+    if how == "assign":
+        return start.scatter(axis, places, data)
+    wide = dtypes.widened if data.is_floating_point() else Tensor.long
+    total = wide(start).scatter_reduce(axis, places, wide(data), how, include_self=include_start)
+    return total.to(data.dtype)
+
+
+#: Places that no index names keep their value in `start`.
+SCATTER_REDUCE = Op(
+    "scatter_reduce", _scatter_reduce, Flow.PYTORCH, lambda data, indices, start, **attrs: [start]
+)
+
+
+def _top_k(t: Tensor, k: int, axis: int, largest: bool) -> Tuple[Tensor, Tensor]:
+    values, indices = t.topk(k, axis, largest)
+    return values, indices.int()
+
+
+def _top_k_specs(t: Spec, k: int, axis: int, largest: bool) -> List[Spec]:
+    shape = (*t.shape[:axis], k, *t.shape[axis + 1 :])
+    return [Spec(shape, t.dtype), Spec(shape, dtypes.int32)]
+
+
+def _top_k_gradient(tape: Any, node: Node, grad: Value, _: Value) -> List[Value]:
+    zeros = tape.zeros(node.inputs[0].spec)
+    return [tape(SCATTER, zeros, node.outputs[1], grad, axis=node.attrs["axis"])]
+
+
+TOP_K = Op("topk", _top_k, _top_k_gradient, _top_k_specs)
+
+
+def _is_class(t: Tensor, classes: int, axis: int) -> Tensor:
+    numbers = torch.arange(classes, device=t.device)
+    return t.long().unsqueeze(axis) == numbers.view(classes, *[1] * (t.dim() - axis))
+
+
+#: Inserts an axis of classes, along which only the one that an element names is True.
+IS_CLASS = Op(
+    "onehot",
+    _is_class,
+    infer=lambda t, classes, axis: [Spec((*t.shape[:axis], classes, *t.shape[axis:]), dtypes.bool)],
 )
 
 

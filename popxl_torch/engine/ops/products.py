@@ -10,13 +10,16 @@ from ..graph import Node, Op, ProgramError, Spec, Value
 from ..kernels import matmul as kernels
 from .elementwise import CAST, NEGATE
 from .shaping import TRANSPOSE
-from .specs import broadcast_shapes, floating, require_one_dtype
+from .specs import broadcast_shapes, floating
 
 
 def _matmul_specs(a: Spec, b: Spec, to: dtype) -> List[Spec]:
-    require_one_dtype(a, b)
     if a.shape[-1] != b.shape[-2]:
-        raise ProgramError(f"matmul needs equal inner sizes, not {a.shape} and {b.shape}.")
+        batched = " T reverses all axes: to swap the last two, pass transpose a permutation."
+        raise ProgramError(
+            f"matmul needs equal inner sizes, not {a.shape} and {b.shape}."
+            + (batched if max(len(a.shape), len(b.shape)) > 2 else "")
+        )
     return [Spec((*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), to)]
 
 

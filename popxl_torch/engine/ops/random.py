@@ -1,9 +1,11 @@
 """Random ops. Their only state is the seed operand: two 32-bit words."""
 
+from typing import Optional
+
 import torch
 from torch import Tensor
 
-from ..graph import Op, Spec
+from ..graph import Op, Shape, Spec
 from .specs import floating, like_first
 
 
@@ -22,13 +24,14 @@ def _generator(seed: Tensor, device: torch.device) -> torch.Generator:
     return torch.Generator(device).manual_seed(_hash(low, high))
 
 
-def _child(seed: Tensor, index: int) -> Tensor:
+def _child(seed: Tensor, index: Tensor) -> Tensor:
     high, low = seed.tolist()
-    return seed.new_tensor([high, _hash(high, low + index)])
+    return seed.new_tensor([high, _hash(high, low + int(index))])
 
 
-def _dropout(t: Tensor, seed: Tensor, p: float) -> Tensor:
-    dropped = torch.rand(t.shape, generator=_generator(seed, t.device), device=t.device) < p
+def _dropout(t: Tensor, seed: Tensor, p: float, mask_shape: Optional[Shape] = None) -> Tensor:
+    shape = t.shape if mask_shape is None else mask_shape
+    dropped = torch.rand(shape, generator=_generator(seed, t.device), device=t.device) < p
     return t.masked_fill(dropped, 0).mul_(1 / (1 - p))
 
 
@@ -42,7 +45,7 @@ def _normal(seed: Tensor, spec: Spec, mean: float, std: float) -> Tensor:
     return draws.normal_(mean, std, generator=_generator(seed, seed.device))
 
 
-CHILD_SEED = Op("split_random_seed", _child, infer=like_first)
+CHILD_SEED = Op("split_random_seed", _child, infer=like_first, steered_by=(1,))
 DROPOUT: Op = Op(
     "dropout",
     _dropout,

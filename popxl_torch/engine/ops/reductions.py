@@ -3,7 +3,6 @@
 from typing import Any, Callable, List, Tuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .. import dtypes
@@ -33,12 +32,29 @@ def _sum_gradient(tape: Any, node: Node, grad: Value) -> List[Value]:
     return [tape(BROADCAST, tape(RESHAPE, grad, shape=kept.shape), spec=source)]
 
 
+def _along_one_axis(reduce: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
+    """Extends to several axes a function that reduces only the last."""
+
+    def run(t: Tensor, axes: Shape, keepdims: bool) -> Tensor:
+        result = reduce(t.movedim(axes, tuple(range(-len(axes), 0))).flatten(-len(axes)))
+        kept = [1 if axis in axes else size for axis, size in enumerate(t.shape)]
+        return result.reshape(kept) if keepdims else result
+
+    return run
+
+
 SUM = _reduction("sum", torch.sum, _sum_gradient)
 MEAN = _reduction("mean", lambda t, *over: (t if t.is_floating_point() else t.double()).mean(*over))
 MAX = _reduction("max", torch.amax)
 MIN = _reduction("min", torch.amin)
 LOGSUMEXP = _reduction("logsumexp", torch.logsumexp)
 SUMSQUARE = _reduction("sumsquare", lambda t, *over: t.square().sum(*over))
+L1 = _reduction("l1", lambda t, *over: t.abs().sum(*over))
+L2 = _reduction("l2", lambda t, *over: torch.linalg.vector_norm(dtypes.widened(t), 2, *over))
+LOGSUM = _reduction("logsum", lambda t, *over: dtypes.widened(t).sum(*over).log())
+PROD = _reduction("prod", _along_one_axis(lambda t: t.prod(-1)))
+#: Of an even number of elements, the lower of the middle two.
+MEDIAN = _reduction("median", _along_one_axis(lambda t: t.median(-1).values))
 CUMSUM = Op("cumsum", lambda t, axis: t.cumsum(axis, dtype=t.dtype), Flow.PYTORCH, like_first)
 
 ARG_EXTREME = Op(
@@ -59,12 +75,14 @@ SUM_TO = Op(
 SOFTMAX = Op(
     "softmax", lambda t, axis: t.flatten(axis).softmax(-1).view(t.shape), Flow.PYTORCH, floating
 )
-GROUP_NORM = Op(
-    "group_norm",
-    lambda t, weight, bias, groups, eps: F.group_norm(t, groups, weight, bias, eps),
-    Flow.PYTORCH,
-    floating,
-)
+
+
+def _group_norm(t: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float) -> Tensor:
+    rows, weight, bias = (dtypes.widened(operand).contiguous() for operand in (t, weight, bias))
+    return torch.group_norm(rows, groups, weight, bias, eps).to(t.dtype)
+
+
+GROUP_NORM = Op("group_norm", _group_norm, Flow.PYTORCH, floating)
 
 
 def _layer_norm_gradients(

@@ -12,18 +12,18 @@ from .specs import like_first
 _Held = TypeVar("_Held")
 
 
-def undo_view(op: Op, source: Spec, **attrs: Any) -> Any:
-    """The attributes with which `op` turns its result back into an operand of type `source`."""
-    if op is RESHAPE:
-        return {"shape": source.shape, "meta_shape": source.meta_shape}
-    if op is TRANSPOSE:
-        order = attrs["order"]
+def _inverse(node: Node) -> Any:
+    """The attributes with which a node's op turns its result back into its operand."""
+    if node.op is RESHAPE:
+        return {"shape": node.inputs[0].shape, "meta_shape": node.inputs[0].spec.meta_shape}
+    if node.op is TRANSPOSE:
+        order = node.attrs["order"]
         return {"order": tuple(order.index(axis) for axis in range(len(order)))}
-    return attrs
+    return node.attrs
 
 
 def _undo(tape: Any, node: Node, grad: Value) -> List[Value]:
-    return [tape(node.op, grad, **undo_view(node.op, node.inputs[0].spec, **node.attrs))]
+    return [tape(node.op, grad, **_inverse(node))]
 
 
 RESHAPE = Op(
@@ -128,5 +128,4 @@ def write_back(
     elif view.op is SLICE:
         yield base, add(_UPDATE_SLICE, [read(base), written], base.spec, **view.attrs)
     else:
-        undo = undo_view(view.op, base.spec, **view.attrs)
-        yield base, add(view.op, [written], base.spec, **undo)
+        yield base, add(view.op, [written], base.spec, **_inverse(view))

@@ -29,13 +29,20 @@ def require_one_dtype(*operands: Spec) -> None:
         raise ProgramError(f"PopXL never promotes: cast one of {given} with ops.cast.")
 
 
-def elementwise(*operands: Spec, **attrs: Any) -> List[Spec]:
-    require_one_dtype(*operands)
+def shared_meta_shape(*operands: Spec) -> Shape:
     meta_shapes = {operand.meta_shape for operand in operands if operand.meta_shape}
     if len(meta_shapes) > 1:
-        raise ProgramError(f"Slices of different tensors cannot be combined: {meta_shapes}.")
+        raise ProgramError(
+            f"Shards of tensors of different shapes, {sorted(meta_shapes)}, cannot be combined. "
+            "Gather them first, with replicated_all_gather."
+        )
+    return meta_shapes.pop() if meta_shapes else ()
+
+
+def elementwise(*operands: Spec, **attrs: Any) -> List[Spec]:
+    require_one_dtype(*operands)
     shape = broadcast_shapes(*(operand.shape for operand in operands))
-    return [Spec(shape, operands[0].dtype, meta_shapes.pop() if meta_shapes else ())]
+    return [Spec(shape, operands[0].dtype, shared_meta_shape(*operands))]
 
 
 def floating(first: Spec, *others: Spec, **attrs: Any) -> List[Spec]:

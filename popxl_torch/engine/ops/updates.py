@@ -28,16 +28,33 @@ ZERO = _update("accumulator_zero", Tensor.zero_)
 ASSIGN = _update("assign", Tensor.copy_)
 
 
-def _adam_direction(first: Tensor, second: Tensor, eps: Tensor, *correction: Tensor) -> Tensor:
+def _adam_direction(
+    first: Tensor, second: Tensor, eps: Tensor, *correction: Tensor, root: bool
+) -> Tensor:
     """`correction` is the step and one minus each beta, which float32 holds better than a beta."""
-    mean, variance = first.to(second.dtype), second
-    if correction:
-        step, *rates = (scalar.double().reshape(()) for scalar in correction)
-        mean, variance = (m / (1 - (1 - rate) ** step) for m, rate in zip((mean, variance), rates))
-    return (mean / (variance.sqrt() + eps)).to(second.dtype)
+    moments = [first.to(second.dtype), second]
+    for index, rate in enumerate(correction[1:]):
+        step = correction[0].double().reshape(())
+        moments[index] = moments[index] / (1 - (1 - rate.double()) ** step)
+    mean, spread = moments
+    return (mean / ((spread.sqrt() if root else spread) + eps)).to(second.dtype)
 
 
-ADAM_DIRECTION = Op("adam_updater", _adam_direction, infer=lambda first, second, *rest: [second])
+ADAM_DIRECTION = Op(
+    "adam_updater", _adam_direction, infer=lambda first, second, *rest, root: [second]
+)
+
+
+def _trusted_step(
+    weight: Tensor, direction: Tensor, r1: Tensor, r2: Tensor, rate: Tensor, limit: Tensor
+) -> Tensor:
+    trust = r1.sqrt().minimum(limit) / r2.sqrt()
+    trust = trust.masked_fill((r1 == 0) | (r2 == 0) | (limit == 0), 1)
+    return weight.copy_(dtypes.widened(weight) - rate * trust * dtypes.widened(direction))
+
+
+#: LAMB's step: `r1` and `r2` are the squared norms of the weight and of the direction.
+TRUSTED_STEP = _update("adam_var_update", _trusted_step)
 
 
 def _square_sum(t: Tensor) -> Tensor:

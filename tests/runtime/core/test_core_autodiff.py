@@ -6,7 +6,7 @@ import torch
 from core_programs import assert_close, evaluate, program, random, spec
 from popart import popart_exception
 from popxl import TensorByRef, ops
-from popxl.transforms import ExpectedConnectionType, autodiff
+from popxl.transforms import ExpectedConnectionType, GradGraphInfo, autodiff
 
 DATA = random(3, 3), random(3, 3, seed=1)
 SEED = random(3, 3, seed=2)
@@ -88,7 +88,8 @@ def test_supplied_information_is_used_as_it_is(device):
     with program() as ir:
         inner = ir.create_graph(ops.add, spec(3, 3), spec(3, 3))
         info = autodiff(inner)
-        info.graph = ir.create_graph(lambda grad: (grad * 2, grad * 3), spec(3, 3))
+        custom = ir.create_graph(lambda grad: (grad * 2, grad * 3), spec(3, 3))
+        info = GradGraphInfo(custom, inner, info.expected_inputs, info.expected_outputs)
         options = {"called_graphs_grad_info": {inner: info}}
         actual = gradients(ir, device, lambda x, w: ops.call(inner, x, w), **options)
     assert_like_pytorch(actual, lambda x, w: 2 * x + 3 * w)

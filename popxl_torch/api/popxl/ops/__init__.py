@@ -1,6 +1,8 @@
 """The ops, which add themselves to the current graph."""
 
+from .._layout import own_members, publish
 from . import _indexing, collectives, var_updates
+from ._copies import code_copy, io_tile_copy, ipu_copy, remote_code_load
 from ._elementwise import (
     abs,
     add,
@@ -25,11 +27,11 @@ from ._elementwise import (
     identity,
     increment_mod,
     increment_mod_,
-    io_tile_copy,
     isfinite,
     isinf,
     isnan,
     log,
+    log2,
     logical_and,
     logical_not,
     logical_or,
@@ -50,31 +52,66 @@ from ._elementwise import (
     tanh,
     where,
 )
-from ._indexing import dynamic_slice, dynamic_update, dynamic_update_, gather, scatter, slice
-from ._random import dropout, random_normal, random_uniform, split_random_seed
+from ._indexing import (
+    dynamic_slice,
+    dynamic_update,
+    dynamic_update_,
+    gather,
+    groupedgather,
+    process_args,
+    slice,
+    slice_,
+    subsample,
+    tied_gather,
+)
+from ._losses import nll_loss, nll_loss_with_softmax_grad
+from ._printing import print_tensor
+from ._random import (
+    create_random_seed,
+    dropout,
+    random_normal,
+    random_uniform,
+    shaped_dropout,
+    split_random_seed,
+)
 from ._reductions import (
     argmax,
     argmin,
     cumsum,
     group_norm,
+    l1,
+    l2,
     lamb_square,
     layer_norm,
+    logsum,
     logsumexp,
     matmul,
     max,
     mean,
+    median,
     min,
+    prod,
     softmax,
     sum,
     sumsquare,
 )
+from ._scattering import (
+    ScatterReduction,
+    grouped_scatter_reduce,
+    onehot,
+    scatter,
+    scatter_reduce,
+    topk,
+)
 from ._shaping import (
     concat,
+    concat_,
     flatten,
     flatten_,
     init,
     reshape,
     reshape_,
+    reshape_handle_negative_axis,
     split,
     squeeze,
     transpose,
@@ -83,9 +120,55 @@ from ._shaping import (
 from ._transfers import (
     host_load,
     host_store,
-    remote_code_load,
+    multiply_tuple,
     remote_load,
     remote_load_,
     remote_store,
 )
-from .call import CallSiteInfo, call, call_with_info, conditional, repeat
+from ._unsupported import (
+    PadType,
+    average_pool,
+    batch_norm_inference,
+    conv,
+    conv_pow2scaled,
+    conv_transpose,
+    conv_transpose_pow2scaled,
+    histogram,
+    interpolate,
+    matmul_pow2scaled,
+    max_pool,
+    pow2scale_cast_from_fp8,
+    pow2scale_cast_to_fp8,
+    roi_align,
+)
+from .call import CallSiteInfo, call, call_with_info
+from .conditional import ConditionalSiteInfo, conditional, conditional_with_info
+from .repeat import repeat, repeat_with_info
+
+publish(
+    __name__,
+    own_members(globals()),
+    {
+        "argminmax": "argmax argmin",
+        "call": "CallSiteInfo call_with_info",
+        "cast": "pow2scale_cast_from_fp8 pow2scale_cast_to_fp8",
+        "code_copy": "remote_code_load",
+        "conditional": "ConditionalSiteInfo conditional_with_info",
+        "conv": "PadType conv_pow2scaled conv_transpose conv_transpose_pow2scaled",
+        "gather": "groupedgather tied_gather",
+        "group_norm": "layer_norm",
+        "lamb": "lamb_square",
+        "log": "log2",
+        "matmul": "matmul_pow2scaled",
+        "max": "maximum",
+        "negative_log_likelihood": "nll_loss nll_loss_with_softmax_grad",
+        "pool": "average_pool max_pool",
+        "random": "random_normal random_uniform",
+        "random_seed": "create_random_seed split_random_seed",
+        "remote_load": "multiply_tuple",
+        "repeat": "repeat_with_info",
+        "reshape": "flatten reshape_handle_negative_axis",
+        "scatter_reduce": "ScatterReduction grouped_scatter_reduce",
+        "slice": "process_args",
+    },
+)

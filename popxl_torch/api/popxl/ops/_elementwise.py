@@ -3,11 +3,12 @@
 import functools
 from typing import Any, Callable, Optional, Union
 
-from popxl_torch.engine.graph import Alias, Op
+from popxl_torch.engine.graph import Alias, Op, ProgramError
 from popxl_torch.engine.ops import elementwise as engine
 
 from .. import dtypes
 from ..tensor import Tensor, _as_tensor, _local_value
+from ..utils import _as_dtype
 from ._record import apply, overwrite, renamed
 
 
@@ -41,11 +42,11 @@ floor = _unary(engine.FLOOR)
 gelu = _unary(engine.GELU, approximate="tanh")
 gelu_ = _unary(engine.GELU, Alias.WRITE, approximate="tanh")
 geluerf, geluerf_ = _unary(engine.GELU), _unary(engine.GELU, Alias.WRITE)
-io_tile_copy = _unary(engine.IDENTITY)
 isfinite = _unary(engine.ISFINITE)
 isinf = _unary(engine.ISINF)
 isnan = _unary(engine.ISNAN)
 log = _unary(engine.LOG)
+log2 = _unary(engine.LOG2)
 negate = _unary(engine.NEGATE)
 relu, relu_ = _unary(engine.RELU), _unary(engine.RELU, Alias.WRITE)
 sign = _unary(engine.SIGN)
@@ -60,6 +61,8 @@ def identity(t: Tensor, output_name: Optional[str] = None) -> Tensor:
 
 
 def cast(t: Tensor, data_type: dtypes.dtype) -> Tensor:
+    if _as_dtype(data_type) in (dtypes.float8_143, dtypes.float8_152):
+        raise TypeError(f"cast cannot give {data_type.name}, which also needs a scale.")
     return apply(engine.CAST, t, to=data_type)
 
 
@@ -88,23 +91,40 @@ def where(condition: Tensor, lhs: Tensor, rhs: Tensor) -> Tensor:
 
 
 def pow(t: Tensor, e: Union[float, Tensor]) -> Tensor:
-    return apply(engine.POW, t, _as_tensor(e))
+    """A number as the exponent keeps its own dtype: int32 or float32."""
+    exponent = _as_tensor(e)
+    if exponent.dtype is not _local_value(t).dtype and not isinstance(e, Tensor):
+        raise ProgramError(
+            f"The exponent {e!r} is {exponent.dtype.name}, the base is {t.dtype.name}, and PopXL "
+            f"never promotes. Write t ** popxl.constant({e!r}, t.dtype)."
+        )
+    return apply(engine.POW, t, exponent)
 
 
 def maximum(*ts: Tensor) -> Tensor:
-    return functools.reduce(_binary(engine.MAXIMUM), ts)
+    if not ts:
+        raise ValueError("maximum needs at least one tensor.")
+    return functools.reduce(_binary(engine.MAXIMUM), ts) if len(ts) > 1 else identity(ts[0])
 
 
 def clip(t: Tensor, min: float = float("-inf"), max: float = float("inf")) -> Tensor:
+    if min > max:
+        raise ValueError(f"clip's min, {min}, is above its max, {max}.")
     return apply(engine.CLIP, t, low=min, high=max)
 
 
+def _modulus(modulus: float) -> float:
+    if modulus <= 0:
+        raise ValueError(f"A modulus is positive, unlike {modulus}.")
+    return modulus
+
+
 def increment_mod(t: Tensor, increment: float, modulus: float) -> Tensor:
-    return apply(engine.INCREMENT_MOD, t, step=increment, modulus=modulus)
+    return apply(engine.INCREMENT_MOD, t, step=increment, modulus=_modulus(modulus))
 
 
 def increment_mod_(t: Tensor, increment: float, modulus: float) -> Tensor:
-    return overwrite(engine.INCREMENT_MOD, t, step=increment, modulus=modulus)
+    return overwrite(engine.INCREMENT_MOD, t, step=increment, modulus=_modulus(modulus))
 
 
 def scaled_add(

@@ -2,11 +2,12 @@
 
 from typing import Iterable, Tuple
 
-from popxl_torch.engine.graph import Spec
+from popxl_torch.engine.graph import ProgramError, Spec
 from popxl_torch.engine.ops import random as engine
+from popxl_torch.engine.ops.specs import broadcast_shapes
 
 from .. import dtypes
-from ..tensor import Tensor, _as_shape, _local_value
+from ..tensor import Tensor, _as_shape, _local_value, constant
 from ._record import apply
 
 
@@ -16,14 +17,33 @@ def _seed(seed: Tensor) -> Tensor:
     return seed
 
 
+def create_random_seed(seed: Tensor, modifier: Tensor) -> Tensor:
+    """The child of `seed` that `split_random_seed` gives at position `modifier`."""
+    if _local_value(modifier).shape not in ((), (1,)) or not modifier.dtype.is_int:
+        raise ValueError(f"A seed's modifier is one integer, unlike {modifier!r}.")
+    return apply(engine.CHILD_SEED, _seed(seed), modifier)
+
+
 def split_random_seed(seed: Tensor, n: int = 2) -> Tuple[Tensor, ...]:
-    return tuple(apply(engine.CHILD_SEED, _seed(seed), index=index) for index in range(n))
+    return tuple(create_random_seed(seed, constant(index, dtypes.uint32)) for index in range(n))
+
+
+def _probability(p: float) -> float:
+    if not 0 <= p < 1:
+        raise ValueError(f"A dropout probability is at least 0 and below 1, unlike {p}.")
+    return p
 
 
 def dropout(t: Tensor, seed_tensor: Tensor, p: float) -> Tensor:
-    if not 0 <= p < 1:
-        raise ValueError(f"A dropout probability is at least 0 and below 1, unlike {p}.")
-    return apply(engine.DROPOUT, t, _seed(seed_tensor), p=p)
+    return apply(engine.DROPOUT, t, _seed(seed_tensor), p=_probability(p))
+
+
+def shaped_dropout(t: Tensor, seed_tensor: Tensor, shape: Iterable[int], ratio: float) -> Tensor:
+    """Dropout whose mask has `shape`, and is broadcast over `t`."""
+    mask = _as_shape(shape)
+    if broadcast_shapes(mask, _local_value(t).shape) != t.shape:
+        raise ProgramError(f"A mask of shape {mask} does not broadcast to {t!r}.")
+    return apply(engine.DROPOUT, t, _seed(seed_tensor), p=_probability(ratio), mask_shape=mask)
 
 
 def random_uniform(

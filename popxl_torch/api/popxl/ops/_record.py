@@ -1,17 +1,16 @@
 """Adds the engine's ops to the current graph."""
 
+import operator
 from typing import Any, Iterable, List, Optional, Union
 
 from popxl_torch.engine.graph import Alias, Graph, Node, Op
 
 from ..context import _scoped, get_current_context, get_current_graph
-from ..tensor import Tensor, _local_value
+from ..tensor import Tensor, _local_value, _open_graph
 
 
 def current_core() -> Graph:
-    graph = get_current_graph()
-    graph.ir._require_open()
-    return graph._core
+    return _open_graph()._core
 
 
 def recorded(node: Node) -> List[Tensor]:
@@ -25,7 +24,9 @@ def recorded(node: Node) -> List[Tensor]:
 def apply_many(op: Op, *operands: Tensor, alias: Alias = Alias.NONE, **attrs: Any) -> List[Tensor]:
     values = [_local_value(t) for t in operands]
     if alias is Alias.WRITE and op.specs([v.spec for v in values], attrs) != [values[0].spec]:
-        raise ValueError(f"The result of {op.name} does not fit in {operands[0]!r}.")
+        raise ValueError(
+            f"The result of {op.name} does not fit in {operands[0]!r}. Use the op's copying form."
+        )
     node = current_core().add_node(op, values, **attrs)
     node.alias = alias
     return recorded(node)
@@ -40,6 +41,12 @@ def overwrite(op: Op, *operands: Tensor, **attrs: Any) -> Tensor:
     return apply(op, *operands, alias=Alias.WRITE, **attrs)
 
 
+def uncompilable(result: Tensor, fault: str) -> None:
+    """The SDK builds the op that has just made `result`, but refuses it when it compiles."""
+    nodes = reversed(current_core().nodes)
+    next(node for node in nodes if result._value in node.outputs).fault = fault
+
+
 def renamed(t: Tensor, name: Optional[str]) -> Tensor:
     if name:
         del get_current_graph()._tensors[t.name]
@@ -52,8 +59,14 @@ def axis_of(t: Tensor, axis: int) -> int:
     rank = len(_local_value(t).shape)
     if not -rank <= axis < rank:
         raise ValueError(f"{t!r} has no axis {axis}.")
-    return axis % rank
+    return operator.index(axis) % rank
 
 
 def as_list(items: Union[int, Iterable[Any], None]) -> List[Any]:
     return list(items) if isinstance(items, Iterable) else [items]
+
+
+def check_memory_proportion(proportion: Optional[float]) -> None:
+    """A hint for an IPU's planner, which changes no value."""
+    if proportion is not None and not 0 <= proportion <= 1:
+        raise ValueError(f"available_memory_proportion lies from 0 to 1, unlike {proportion}.")

@@ -1,26 +1,28 @@
 """Ops across the replicas of a group, which is all of them by default."""
 
 import math
-from typing import Optional
+from typing import Callable, List, Optional, Sequence
 
-from popxl_torch.engine.graph import Flow, Op, Result
+from popxl_torch.engine.graph import Place, ProgramError
+from popxl_torch.engine.notices import warn
 from popxl_torch.engine.ops import collectives as engine
 from popxl_torch.engine.ops.shaping import PAD_FLAT, RESHAPE
-from popxl_torch.engine.ops.specs import like_first
 from popxl_torch.engine.state import Grouping
 
-from ..context import get_ir
+from .._layout import own_members, publish
+from ..context import get_current_context, get_ir
 from ..replica_grouping import ReplicaGrouping
 from ..tensor import Tensor, _local_value
-from ._record import apply, axis_of, overwrite
+from ._record import apply, apply_many, axis_of, overwrite
 from ._shaping import squeeze
 
 _Group = Optional[ReplicaGrouping]
-_NO_GRADIENT = Op("collective_result", lambda t: t, Flow.REFUSED, like_first, Result.VIEW)
 
 
 def _grouping(group: _Group) -> Grouping:
     group = group or get_ir().replica_grouping()
+    if not isinstance(group, ReplicaGrouping):
+        raise TypeError(f"group is made by ir.replica_grouping, unlike {group!r}.")
     if group._ir is not get_ir():
         raise ValueError(f"{group!r} belongs to another Ir.")
     if not group.is_const:
@@ -28,7 +30,8 @@ def _grouping(group: _Group) -> Grouping:
     return group._core
 
 
-def _reduction(op: str) -> str:
+def to_collective_op(op: str) -> str:
+    """The reduction that a name stands for."""
     op = "mean" if op == "mul" else op  # a defect of the SDK, which programs would meet there
     if op not in engine.REDUCTIONS:
         raise ValueError(f"{op!r} is not a reduction. Use one of {engine.REDUCTIONS}.")
@@ -37,11 +40,11 @@ def _reduction(op: str) -> str:
 
 def replicated_all_reduce(t: Tensor, op: str = "add", group: _Group = None) -> Tensor:
     """No gradient passes through it. The addons have forms that are differentiable."""
-    return apply(engine.ALL_REDUCE, t, group=_grouping(group), how=_reduction(op))
+    return apply(engine.ALL_REDUCE, t, group=_grouping(group), how=to_collective_op(op))
 
 
 def replicated_all_reduce_(t: Tensor, op: str = "add", group: _Group = None) -> Tensor:
-    return overwrite(engine.ALL_REDUCE, t, group=_grouping(group), how=_reduction(op))
+    return overwrite(engine.ALL_REDUCE, t, group=_grouping(group), how=to_collective_op(op))
 
 
 def _own_chunk(t: Tensor, axis: int, group: Grouping) -> Tensor:
@@ -50,9 +53,16 @@ def _own_chunk(t: Tensor, axis: int, group: Grouping) -> Tensor:
 
 def replicated_slice(t: Tensor, axis: int = 0, group: _Group = None) -> Tensor:
     """This replica's chunk of an axis. An axis with one element for each is dropped."""
-    axis, grouping = axis_of(t, axis), _grouping(group)
+    grouping = _grouping(group)
+    if axis_of(t, axis) != axis:
+        raise ValueError(f"Collectives take no negative axis. Write axis={axis_of(t, axis)}.")
     if t.shape[axis] % grouping.size:
         raise ValueError(f"Axis {axis} of {t!r} does not divide among {grouping.size} replicas.")
+    if axis and t.shape[axis] == grouping.size > 1:
+        warn(
+            f"On an IPU, only axis 0 can be sliced into single elements, not axis {axis} of "
+            f"{t!r}. Transpose it to the front first."
+        )
     chunk = _own_chunk(t, axis, grouping)
     return squeeze(chunk, [axis]) if chunk.shape[axis] == 1 else chunk
 
@@ -76,7 +86,7 @@ def replicated_reduce_scatter(
 ) -> Tensor:
     total = replicated_all_reduce(t, op, group)
     chunk = _flat_chunk(total, group, configure_output_for_replicated_tensor_sharding)
-    return apply(_NO_GRADIENT, chunk)
+    return apply(engine.SCATTERED, chunk)
 
 
 def replicated_all_gather(
@@ -87,7 +97,9 @@ def replicated_all_gather(
     if output_shape == "auto":
         output_shape = "meta_shape" if whole else "concat"
     if output_shape not in ("concat", "new_axis", "meta_shape"):
-        raise ValueError(f"output_shape cannot be {output_shape!r}.")
+        raise ValueError(f"output_shape is auto, concat, new_axis or meta_shape: {output_shape!r}.")
+    if axis < 0 and t.rank + axis > 0:
+        warn(f"A negative axis gathers along axis 0. For axis {axis}, write {t.rank + axis}.")
     if output_shape == "new_axis" and axis > 0:
         raise NotImplementedError(f"A new axis is gathered as axis 0, not as axis {axis}.")
     if output_shape == "new_axis" or not t.shape:
@@ -97,4 +109,51 @@ def replicated_all_gather(
         return gathered
     if not whole or gathered.nelms < math.prod(whole):
         raise ValueError(f"{t!r} is not one of {grouping.size} slices of a sharded tensor.")
-    return apply(_NO_GRADIENT, gathered[: math.prod(whole)].reshape(whole))
+    return apply(engine.UNSHARDED, gathered[: math.prod(whole)].reshape(whole))
+
+
+def _across_ipus(forwards: bool, backwards: bool) -> Callable[..., List[Tensor]]:
+    def reduce(
+        ts: Sequence[Tensor], ipus: Optional[Sequence[int]] = None, op: str = "add"
+    ) -> List[Tensor]:
+        """Takes and returns a tensor on each of several IPUs of one replica."""
+        places = _places(ts, ipus)
+        if len({_local_value(t).spec for t in ts}) != 1:
+            raise ProgramError(f"all_reduce needs tensors of one shape and dtype, not {ts}.")
+        attrs = {"how": to_collective_op(op), "forwards": forwards, "backwards": backwards}
+        with get_current_context()._moving_to(max(places, key=lambda place: place.ipu)):
+            results = apply_many(engine.ACROSS_IPUS, *ts, **attrs)
+        for t, result, place in zip(ts, results, places):
+            t._value.place, result._value.place = t._value.place or place, place
+        return results
+
+    return reduce
+
+
+def _places(ts: Sequence[Tensor], ipus: Optional[Sequence[int]]) -> List[Place]:
+    known = [_local_value(t).place for t in ts]
+    if ipus is None:
+        if None in known:
+            raise ValueError(f"{ts[known.index(None)]!r} is on no IPU yet. Pass ipus.")
+        ipus = [place.ipu for place in known if place]
+    if not ts or not len(ts) == len(ipus) == len(set(ipus)):
+        raise ValueError(f"Each of {len(ts)} tensors needs an IPU of its own, unlike {ipus}.")
+    for t, place, ipu in zip(ts, known, ipus):
+        if place and place.ipu != ipu:
+            raise ValueError(f"{t!r} is on IPU {place.ipu}, not {ipu}. Use ops.ipu_copy.")
+    return [place or Place(ipu) for place, ipu in zip(known, ipus)]
+
+
+all_reduce = _across_ipus(forwards=True, backwards=True)
+all_reduce_identical_inputs = _across_ipus(forwards=False, backwards=True)
+all_reduce_identical_grad_inputs = _across_ipus(forwards=True, backwards=False)
+
+publish(
+    __name__,
+    own_members(globals()),
+    {
+        "all_reduce": "all_reduce_identical_inputs all_reduce_identical_grad_inputs",
+        "collectives": "to_collective_op",
+        "replicated_reduce_scatter": "replica_sharded_slice replicated_slice",
+    },
+)

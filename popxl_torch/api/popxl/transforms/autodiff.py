@@ -22,8 +22,18 @@ _VALUE, _GRADIENT = ExpectedConnectionType
 
 @dataclass(frozen=True)
 class ExpectedConnection:
-    connection_type: ExpectedConnectionType
-    fwd_tensor: Tensor
+    """A forward tensor, and whether its value or its gradient is meant."""
+
+    _connection_type: ExpectedConnectionType
+    _fwd_tensor: Tensor
+
+    @property
+    def connection_type(self) -> ExpectedConnectionType:
+        return self._connection_type
+
+    @property
+    def fwd_tensor(self) -> Tensor:
+        return self._fwd_tensor
 
 
 class GradGraphInfo:
@@ -36,9 +46,25 @@ class GradGraphInfo:
         expected_inputs: Iterable[ExpectedConnection],
         expected_outputs: Iterable[ExpectedConnection],
     ) -> None:
-        self.graph, self.forward_graph = graph, forward_graph
-        self.expected_inputs = tuple(expected_inputs)
-        self.expected_outputs = tuple(expected_outputs)
+        self._graph, self._forward_graph = graph, forward_graph
+        self._expected_inputs = tuple(expected_inputs)
+        self._expected_outputs = tuple(expected_outputs)
+
+    @property
+    def graph(self) -> Graph:
+        return self._graph
+
+    @property
+    def forward_graph(self) -> Graph:
+        return self._forward_graph
+
+    @property
+    def expected_inputs(self) -> Tuple[ExpectedConnection, ...]:
+        return self._expected_inputs
+
+    @property
+    def expected_outputs(self) -> Tuple[ExpectedConnection, ...]:
+        return self._expected_outputs
 
     @property
     def inputs(self) -> Tuple[Tensor, ...]:
@@ -79,6 +105,8 @@ def autodiff(
     return_all_grad_graphs: bool = False,
 ) -> Any:
     """Build the gradient graph. `graph` gains, as outputs, the values that it needs."""
+    if not isinstance(graph, Graph):
+        raise TypeError(f"autodiff takes a Graph, not {graph!r}. Make one with ir.create_graph.")
     graph.ir._require_open()
     supplied = dict(called_graphs_grad_info or {})
     known = {forward._core: _derivative(info) for forward, info in supplied.items()}
@@ -87,6 +115,7 @@ def autodiff(
         _among(graph.outputs, grads_provided, f"an output of {graph.name}"),
         _among(graph.inputs, grads_required, f"an input of {graph.name}"),
         known,
+        whole_callees=return_all_grad_graphs,  # others may reuse them, and need other inputs
     )
     infos = {}
     for core, derivative in known.items():
@@ -98,9 +127,10 @@ def autodiff(
 
 def _among(allowed: Sequence[Tensor], chosen: Optional[Iterable[Tensor]], role: str) -> List[Value]:
     tensors = list(allowed if chosen is None else chosen)
+    members = set(allowed)
     for tensor in tensors:
-        if tensor not in allowed:
-            raise ValueError(f"{tensor!r} is not {role}.")
+        if tensor not in members:
+            raise ValueError(f"{tensor!r} is not {role}. Use the graph's own tensors.")
     return [tensor._value for tensor in tensors]
 
 
@@ -123,5 +153,5 @@ def _info(forward: Graph, derivative: Derivative) -> GradGraphInfo:
 
 
 def _require_call_of(graph: Graph, call: CallSiteInfo) -> None:
-    if call.called_graph is not graph:
-        raise TypeError(f"Expected a call of {graph.name}, not of {call.called_graph.name}.")
+    if graph not in call._graphs:
+        raise TypeError(f"Expected a call of {graph.name}, not of {call.called_graph}.")

@@ -1,0 +1,36 @@
+"""The SDK keeps nearly every op in a module of its own. Here those modules are made on import."""
+
+import sys
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
+from types import FunctionType
+from typing import Any, Dict, Mapping
+
+
+def publish(package: str, members: Mapping[str, Any], homes: Mapping[str, str]) -> None:
+    """Make each member importable from a submodule of `package`.
+
+    `homes` lists, for a submodule, the members that are not named after it. An op's in-place form
+    lies beside it. As in the SDK, a member hides a submodule of the same name as an attribute.
+    """
+    moved = {name: home for home, names in homes.items() for name in names.split()}
+    for name, member in members.items():
+        home = moved.get(name.rstrip("_"), name.rstrip("_"))
+        path = f"{package}.{home}"
+        if path not in sys.modules:
+            sys.modules[path] = module_from_spec(ModuleSpec(path, loader=None))
+        setattr(sys.modules[path], name, member)
+        vars(sys.modules[package]).setdefault(home, sys.modules[path])
+        if isinstance(member, FunctionType):  # some are made by factories; graphs take their names
+            member.__name__ = member.__qualname__ = name
+
+
+def own_members(namespace: Mapping[str, Any]) -> Dict[str, Any]:
+    """The public functions and classes that a module or its submodules define."""
+    return {
+        name: member
+        for name, member in namespace.items()
+        if name[0] != "_"
+        and isinstance(member, (FunctionType, type))
+        and member.__module__.startswith(namespace["__name__"])
+    }

@@ -1,0 +1,55 @@
+"""What the SDK cannot differentiate, and what a program should write instead."""
+
+from typing import Container, Optional
+
+from .graph import Alias, Graph, Node, ProgramError
+from .ops.collectives import ALL_REDUCE, SCATTERED, UNSHARDED
+from .ops.control import REPEAT
+from .ops.elementwise import DETACH, SCALED_ADD
+
+_DIFFERENTIABLE_SUM = "the all-reduces of popxl_addons.ops.replicated_all_reduce_TP"
+_INSTEAD = {
+    ALL_REDUCE: f"Use {_DIFFERENTIABLE_SUM}.",
+    SCATTERED: f"Use one of {_DIFFERENTIABLE_SUM}, and then replicated_slice.",
+    UNSHARDED: "Gather outside the graph that is differentiated.",
+    REPEAT: "Call the graph once for each round, with ops.call.",
+    SCALED_ADD: "Write a * X + b * Y.",
+}
+
+
+def refusal(node: Node) -> ProgramError:
+    advice = _INSTEAD.get(node.op, "Leave its result out of grads_provided, or detach it.")
+    return ProgramError(
+        f"A gradient reaches {_describe(node)}, which cannot be differentiated. {advice}"
+    )
+
+
+def surprise(node: Node) -> Optional[str]:
+    """What to say of a gradient that stops at this node, unless anyone would expect it to."""
+    advice = _INSTEAD.get(node.op)
+    if node.alias is Alias.VIEW and node.op is not DETACH:
+        advice = "Use the form without the underscore."
+    return advice and f"The gradient stops at {_describe(node)}. {advice}"
+
+
+def refuse_writes(forward: Graph, supplied: Container[Graph]) -> None:
+    """Search a graph, and the graphs that it calls whose gradients are not `supplied`."""
+    pending, seen = [forward], {forward}
+    while pending:
+        graph = pending.pop()
+        for node in graph.nodes:
+            if node.written:
+                advice = "Write a = a + b for a += b, and use ops without a trailing underscore."
+                if node.callees:
+                    advice = "Take its inputs by value, not as TensorByRef."
+                raise ProgramError(
+                    f"The graph {graph.name} contains a modifying op, {_describe(node)}, "
+                    f"so it cannot be differentiated. {advice}"
+                )
+            pending += [g for g in node.callees if g not in seen and g not in supplied]
+            seen.update(node.callees)
+
+
+def _describe(node: Node) -> str:
+    underscore = "_" if node.alias is Alias.VIEW else ""
+    return f"{node.op.name}{underscore} at {node.location}"
