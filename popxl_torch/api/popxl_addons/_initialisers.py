@@ -1,8 +1,10 @@
 """Data sources for variable factories."""
 
+import math
 from typing import Callable, Sequence
 
 import numpy as np
+import torch
 
 _DEVIATION = 0.02
 _CUT = 2.0  # in standard deviations
@@ -14,15 +16,14 @@ def filled(shape: Sequence[int], value: float) -> Callable[[], np.ndarray]:
 
 
 def truncated_normal(shape: Sequence[int]) -> Callable[[], np.ndarray]:
-    """Small random weights from NumPy's global generator."""
+    """Small random weights from NumPy's global generator.
+
+    Each is the quantile of one uniform draw, which is how SciPy samples for the SDK.
+    """
+    reach = math.erf(_CUT / math.sqrt(2))
 
     def draw() -> np.ndarray:
-        values = np.random.standard_normal(int(np.prod(shape))).astype(np.float32)
-        outliers = np.flatnonzero(np.abs(values) > _CUT)
-        while outliers.size:
-            values[outliers] = np.random.standard_normal(outliers.size)
-            outliers = outliers[np.abs(values[outliers]) > _CUT]
-        values *= _DEVIATION
-        return values.reshape(shape)
+        levels = torch.from_numpy(np.random.uniform(-reach, reach, tuple(shape)))
+        return levels.erfinv_().mul_(math.sqrt(2) * _DEVIATION).float().numpy()
 
     return draw

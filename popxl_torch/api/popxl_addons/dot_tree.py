@@ -1,5 +1,6 @@
 """Nested maps addressed by dotted paths."""
 
+import inspect
 import re
 from typing import (
     Any,
@@ -33,6 +34,28 @@ def to_mapping(key: "DotTree[Leaf]", value: "DotTree[OtherLeaf]") -> Dict[Leaf, 
     return {leaf: values[path] for path, leaf in key.to_dict().items() if path in values}
 
 
+class _HidingMethod:
+    """A method with the name of an entry. It works as the method, and explains any other use."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._method(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        name = self._method.__name__
+        return f"tree.{name} is a method, which hides the entry. Write tree[{name!r}]."
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(repr(self))
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError(repr(self))
+
+    __array__ = __getitem__ = __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = _refuse
+
+
 class DotTree(Generic[Leaf]):
     """An insertion-ordered map whose values are leaves or further trees."""
 
@@ -40,6 +63,11 @@ class DotTree(Generic[Leaf]):
         self._entries: Dict[str, Any] = {}
         for key, value in kwargs.items():
             self.insert(key, value)
+
+    def __getattribute__(self, name: str) -> Any:
+        found = super().__getattribute__(name)
+        is_method = not name.startswith("_") and inspect.ismethod(found)
+        return _HidingMethod(found) if is_method and name in self._entries else found
 
     def __getattr__(self, key: str) -> Any:
         try:
@@ -145,7 +173,11 @@ class DotTree(Generic[Leaf]):
         """A tree from dotted paths, whose shared prefixes merge."""
         tree = cls()
         for key, value in d.items():
-            tree.insert(key, value, overwrite=True)
+            if isinstance(value, DotTree) and key in tree:
+                for path, leaf in value.to_dict().items():
+                    tree.insert(f"{key}.{path}", leaf, overwrite=True)
+            else:
+                tree.insert(key, value, overwrite=True)
         return tree
 
     def unpack(self) -> Tuple[List[str], List[Leaf]]:

@@ -1,15 +1,24 @@
 """Graphs whose inputs are bound by name."""
 
-from typing import Any, Dict, Iterable, Mapping, Optional, Tuple
+from typing import Any, Dict, Iterable, Mapping, Optional, Sequence, Tuple
 
+import popart
 import popxl
 from popxl import ops
 from popxl.ops.call import CallSiteInfo
 from popxl.transforms.autodiff import GradGraphInfo, autodiff
+from popxl_addons._graph_surgery import clone
 from popxl_addons.named_tensors import NamedTensors
+from popxl_addons.patterns import _simplify
 
 TensorMap = Mapping[popxl.Tensor, popxl.Tensor]
 CalledGradInfo = Mapping[popxl.Graph, GradGraphInfo]
+
+_METHODS = ("auto", "autodiff", "build_grad")
+_NO_BUILD_GRAD = (
+    "popxl_torch has no hand-written gradients (build_grad). Use popxl_addons.autodiff, or give "
+    "a gradient graph in called_graphs_grad_info."
+)
 
 
 class BoundGraph:
@@ -28,7 +37,19 @@ class BoundGraph:
 
     def call_with_info(self, *targs: Any, args: Optional[TensorMap] = None) -> CallSiteInfo:
         """Call with `targs` as the leading inputs; `args` takes precedence over the binding."""
-        return ops.call_with_info(self.graph, *targs, inputs_dict={**self.args, **(args or {})})
+        named = {**self.args, **(args or {})}
+        _require_gathered(named)
+        return ops.call_with_info(self.graph, *targs, inputs_dict=named)
+
+    def subgraph_io_map(
+        self,
+        *targs: Any,
+        args: Optional[TensorMap] = None,
+        outs: Optional[Sequence[popxl.Tensor]] = None,
+    ) -> Dict[popxl.Tensor, Any]:
+        """What such a call would give each of the graph's inputs, and `outs` by its outputs."""
+        given = {**dict(zip(self.graph.inputs, targs)), **self.args, **(args or {})}
+        return {**dict(zip(self.graph.outputs, outs or ())), **given}
 
 
 class GraphWithNamedArgs:
@@ -86,21 +107,68 @@ class GraphWithNamedArgs:
         force: bool = False,
     ) -> "GraphWithNamedArgs":
         """The gradient graph. This graph gains the activations it needs as further outputs."""
-        if method != "auto":
-            raise NotImplementedError(f"Only method='auto' is supported, not {method!r}.")
+        if _uses_build_grad(self.from_module, method):
+            raise NotImplementedError(_NO_BUILD_GRAD)
         if self._differentiated and not force:
             raise RuntimeError(
                 f"{self.graph.name} is already differentiated; pass force=True to do it again."
             )
-        info = autodiff(
-            self.graph,
-            None if grads_provided is None else list(grads_provided),
-            None if grads_required is None else list(grads_required),
-            {**self.called_graphs_grad_info, **(called_graphs_grad_info or {})},
-        )
-        assert isinstance(info, GradGraphInfo)
+        gradient = self._differentiate(grads_provided, grads_required, called_graphs_grad_info)
         self._differentiated = True
-        return self.from_grad_graph(info)
+        return gradient
+
+    def copy(self) -> "GraphWithNamedArgs":
+        """A wrapper of a new graph with the same ops. The graphs that it calls stay shared."""
+        graph = clone(self.graph)
+        args = self.args.remap(dict(zip(self.graph.inputs, graph.inputs)))
+        info = self._grad_graph_info
+        if info is not None:
+            connections = info.expected_inputs, info.expected_outputs
+            info = type(info)(graph, info.forward_graph, *connections)
+        return GraphWithNamedArgs(
+            graph, args, info, self.from_module, self.aux, self.called_graphs_grad_info
+        )
+
+    def print_schedule(self) -> str:
+        """The graph as text, with a line for each op in the order in which they run here."""
+
+        def listed(values: Iterable[Any]) -> str:
+            return ", ".join(f"{value.name}: {value.spec}" for value in values)
+
+        core = self.graph._core
+        lines = [f"Graph {core.name}({listed(core.inputs)})"]
+        for node in core.nodes:
+            operands = ", ".join(item.name for item in (*node.callees, *node.inputs))
+            lines.append(f"  {node.op.name}({operands}) -> ({listed(node.outputs)})")
+        return "\n".join([*lines, f"  return ({listed(core.outputs)})"])
+
+    def _differentiate(
+        self,
+        provided: Optional[Iterable[popxl.Tensor]],
+        required: Optional[Iterable[popxl.Tensor]],
+        called: Optional[CalledGradInfo],
+    ) -> "GraphWithNamedArgs":
+        supplied = {**self.called_graphs_grad_info, **(called or {})}
+        infos = autodiff(self.graph, provided, required, supplied, return_all_grad_graphs=True)
+        _simplify(info.graph._core for info in infos.values())
+        return self.from_grad_graph(infos[self.graph])
+
+
+def _uses_build_grad(module: Optional[popxl.Module], method: str) -> bool:
+    if method not in _METHODS:
+        raise ValueError(f"The way to differentiate is one of {_METHODS}, not {method!r}.")
+    has_one = getattr(module, "implements_grad_graph", False)
+    return method == "build_grad" or (method == "auto" and has_one)
+
+
+def _require_gathered(args: TensorMap) -> None:
+    for inner, outer in args.items():
+        if getattr(outer, "meta_shape", ()) and not inner.meta_shape:
+            raise popart.popart_exception(
+                f"{inner!r} takes a whole tensor, but {outer!r} is one replica's slice. Remote "
+                "buffers shard by default: pass shard_over_dict=False to named_variable_buffers, "
+                "or gather what you load with rts.all_gather_replica_sharded_graph."
+            )
 
 
 def _input_like(t: popxl.Tensor, name: Optional[str] = None, by_ref: bool = False) -> popxl.Tensor:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import weakref
-from typing import Any, Callable, Hashable, List, Tuple, Union
+from typing import Any, Callable, Dict, Hashable, List, Tuple, Union
 
 import numpy as np
 import popxl
@@ -23,9 +23,7 @@ class GraphCache:
 
     def create_graph(self, fn: Traceable, *args: Any, **kwargs: Any) -> popxl.Graph:
         ir = popxl.gir()
-        bound = bound_arguments(fn, *args, **kwargs)
-        bound.apply_defaults()
-        key = (ir.id, fn, _fingerprint(dict(bound.arguments)))
+        key = (ir.id, _call_fingerprint(fn, args, kwargs))
         graph = self._graphs.get(key)
         if graph is None:
             graph = self._graphs[key] = ir.create_graph(fn, *args, **kwargs)
@@ -53,6 +51,27 @@ def bound_arguments(fn: Traceable, *args: Any, **kwargs: Any) -> inspect.BoundAr
         raise ValueError(f"The arguments do not fit {signature}: {error}.") from None
 
 
+def tensor_hash(t: Union[popxl.Tensor, popxl.TensorSpec]) -> int:
+    """A hash of the shape, dtype and meta shape."""
+    return hash(_fingerprint(t))
+
+
+def argument_hash(arg: Any) -> int:
+    """A hash that is equal for arguments with which one graph can be reused."""
+    return hash(_fingerprint(arg))
+
+
+def get_function_hash(fn: Traceable, *args: Any, **kwargs: Any) -> int:
+    """A hash that is equal for calls that can share one graph."""
+    return hash(_call_fingerprint(fn, args, kwargs))
+
+
+def _call_fingerprint(fn: Traceable, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> Hashable:
+    bound = bound_arguments(fn, *args, **kwargs)
+    bound.apply_defaults()
+    return fn, _fingerprint(dict(bound.arguments))
+
+
 def _tensor_arguments(fn: Traceable, *args: Any, **kwargs: Any) -> List[popxl.Tensor]:
     """The arguments that become graph inputs, in the order of those inputs."""
     bound = bound_arguments(fn, *args, **kwargs)
@@ -76,4 +95,9 @@ def _fingerprint(value: Any) -> Tuple[Any, ...]:
         return dict, tuple((key, _fingerprint(item)) for key, item in value.items())
     if isinstance(value, (list, tuple)):
         return list, tuple(map(_fingerprint, value))
+    if not isinstance(value, Hashable):
+        raise TypeError(
+            f"A cached graph's arguments must be hashable, unlike {type(value).__name__}. "
+            "Give it to the module's constructor instead."
+        )
     return type(value), value

@@ -1,13 +1,14 @@
 """Layers that declare their variables while they build their graph."""
 
 import functools
-from typing import Any, Callable, Dict, Iterable, Iterator, Optional, Tuple
+from typing import Any, Callable, Dict, Iterable, Iterator, NoReturn, Optional, Tuple
 
 import popxl
 from popxl_addons.dot_tree import Key
-from popxl_addons.graph import GraphWithNamedArgs
+from popxl_addons.graph import _NO_BUILD_GRAD, GraphWithNamedArgs, _uses_build_grad
 from popxl_addons.graph_cache import GraphCache, _tensor_arguments
 from popxl_addons.named_tensors import NamedTensors
+from popxl_addons.utils import null_context, overrides
 from popxl_addons.variable_factory import (
     DataSource,
     NamedVariableFactories,
@@ -16,26 +17,43 @@ from popxl_addons.variable_factory import (
     add_variable_input,
 )
 
-_NO_BUILD_GRAD = "Hand-written gradients (build_grad) are not supported; use autodiff."
+from popxl_torch.engine.notices import warn
 
 
-class Module(popxl.Module):
+class NameScopeMeta(type):
+    """Makes `build` run inside the name scope that the module's parent gave it."""
+
+    def __init__(cls, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        build: Any = vars(cls).get("build")
+        if build is None:
+            return
+
+        # `wraps` keeps the signature, from which create_graph reads names and TensorByRef.
+        @functools.wraps(build)
+        def scoped(self: "Module", *args: Any, **kwargs: Any) -> Any:
+            if type(self).build is not scoped:  # reached through super()
+                return build(self, *args, **kwargs)
+            self._check_inlining()
+            with popxl.name_scope(self._name_scope) if self._name_scope else null_context():
+                return build(self, *args, **kwargs)
+
+        cls.build = scoped
+
+
+class Module(popxl.Module, metaclass=NameScopeMeta):
     """Subclasses implement `build`. Modules assigned to attributes become named children."""
 
+    # A module without variables may be inlined even if it skips the constructor.
+    _name_scope: Optional[str] = None
+    _grad_inlining_error, _is_outlined = "error", False
+
     def __init__(self, cache: bool = False, grad_inlining_error: str = "error") -> None:
-        # Refusing build_grad outright leaves grad_inlining_error nothing to report.
-        if self.implements_grad_graph:
-            raise NotImplementedError(f"{type(self).__name__}: {_NO_BUILD_GRAD}")
+        self._grad_inlining_error = grad_inlining_error
         self._variable_factories = NamedVariableFactories()
         self._named_inputs = NamedTensors()
-        self._name_scope: Optional[str] = None
         self._graph_cache = GraphCache() if cache else None
         self._cached_trees: Dict[popxl.Graph, Tuple[NamedVariableFactories, NamedTensors]] = {}
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if "build" in vars(cls):
-            cls.build = _in_name_scope(cls.build)  # type: ignore[method-assign]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, Module):
@@ -55,15 +73,29 @@ class Module(popxl.Module):
         """A container whose children are named 0, 1, ..."""
         return _ModuleList(sub_modules)
 
+    @classmethod
+    def from_variable_factories(cls, inputs: NamedVariableFactories) -> "Module":
+        """A container with an input of the current graph for each factory, as its attributes."""
+        module = Module()
+        for key, entry in zip(inputs.keys(), inputs.values()):
+            if isinstance(entry, VariableFactory):
+                setattr(module, key, module.add_variable_factory(entry, key))
+            else:
+                setattr(module, key, cls.from_variable_factories(entry))
+        return module
+
     def create_graph(
         self, *args: Any, **kwargs: Any
     ) -> Tuple[NamedVariableFactories, GraphWithNamedArgs]:
         """Trace `build`. The factories and the graph's named inputs have the same keys."""
+        self._require_initialised()
         tracer = self._graph_cache or popxl.gir()
+        self._is_outlined = True
         try:
             graph = tracer.create_graph(self, *args, **kwargs)
             factories, inputs = self._variable_factories.copy(), self._named_inputs.copy()
         finally:
+            self._is_outlined = False
             self._variable_factories._drop_leaves()
             self._named_inputs._drop_leaves()
         if self._graph_cache is not None:
@@ -130,11 +162,12 @@ class Module(popxl.Module):
         grads_provided: Optional[Iterable[popxl.Tensor]] = None,
         grads_required: Optional[Iterable[popxl.Tensor]] = None,
     ) -> Callable[..., Tuple[popxl.Tensor, ...]]:
-        """A function that calls `module` as a graph of its own, and adopts its variables."""
-        if autodiff != "auto" or grads_provided is not None or grads_required is not None:
-            raise NotImplementedError(
-                "call_module takes no gradient options; differentiate the calling graph instead."
-            )
+        """A function that calls `module` as a graph of its own, and adopts its variables.
+
+        That graph is differentiated with its caller, for whichever gradients the caller needs.
+        """
+        if _uses_build_grad(module, autodiff):
+            raise NotImplementedError(_NO_BUILD_GRAD)
 
         def call(*args: Any, **kwargs: Any) -> Tuple[popxl.Tensor, ...]:
             factories, graph = module.create_graph(*args, **kwargs)
@@ -146,7 +179,7 @@ class Module(popxl.Module):
 
     @property
     def implements_grad_graph(self) -> bool:
-        return type(self).build_grad is not Module.build_grad
+        return overrides(type(self), Module, "build_grad")
 
     def build_grad(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(_NO_BUILD_GRAD)
@@ -159,9 +192,29 @@ class Module(popxl.Module):
     ) -> Any:
         raise NotImplementedError(_NO_BUILD_GRAD)
 
-    def _record(self, key: Key, factories: Any, inputs: Any, overwrite: bool = False) -> None:
+    def _require_initialised(self) -> None:
         if "_variable_factories" not in vars(self):
             raise AttributeError(f"{type(self).__name__} must call super().__init__() first.")
+
+    def _check_inlining(self) -> None:
+        """An inlined module's `build_grad` would be passed over without a word."""
+        if self.implements_grad_graph and not self._is_outlined:
+            message = f"{type(self).__name__} has a build_grad, but {_NO_BUILD_GRAD}"
+            if self._grad_inlining_error == "error":
+                raise NotImplementedError(message)
+            if self._grad_inlining_error == "warn":
+                warn(message)
+
+    def _record(self, key: Key, factories: Any, inputs: Any, overwrite: bool = False) -> None:
+        self._require_initialised()
+        first = str(key).partition(".")[0]
+        if first in self._variable_factories.keys() and not overwrite:
+            raise ValueError(
+                f"{first!r} already exists in {type(self).__name__}. Assign each attribute once, "
+                "and make a new module for each use of one that has variables, and for each "
+                "create_graph of one that calls add_variable_inputs. To share weights, call one "
+                "graph twice with the same bound inputs."
+            )
         self._variable_factories.insert(key, factories, overwrite)
         self._named_inputs.insert(key, inputs, overwrite)
 
@@ -180,14 +233,12 @@ class _ModuleList(Module):
         return iter(self._modules)
 
 
-def _in_name_scope(build: Callable[..., Any]) -> Callable[..., Any]:
-    # `wraps` keeps the signature, from which create_graph reads names and TensorByRef.
-    @functools.wraps(build)
-    def scoped(self: Module, *args: Any, **kwargs: Any) -> Any:
-        reached_through_super = type(self).build is not scoped
-        if self._name_scope is None or reached_through_super:
-            return build(self, *args, **kwargs)
-        with popxl.name_scope(self._name_scope):
-            return build(self, *args, **kwargs)
-
-    return scoped
+def create_grad_graph_info(
+    ir: popxl.Ir,
+    fwd_graph: popxl.Graph,
+    grad_graph: popxl.Graph,
+    grad_input_to_fwd_output: Any,
+    grad_output_to_fwd_input: Any,
+    fwd_tensors: Any,
+) -> NoReturn:
+    raise NotImplementedError(_NO_BUILD_GRAD)

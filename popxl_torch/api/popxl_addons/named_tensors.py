@@ -26,3 +26,9 @@ class NamedTensors(DotTree[popxl.Tensor]):
     def remap(self, mapping: Mapping[popxl.Tensor, popxl.Tensor]) -> "NamedTensors":
         """The same structure with every leaf replaced through `mapping`."""
         return self.map(mapping.__getitem__)
+
+
+def print_named_tensors(named_tensors: NamedTensors) -> None:
+    """Print each key with its tensor's name, dtype and shape."""
+    for key, t in named_tensors.to_dict().items():
+        print(f"{key}: {t!r}")

@@ -4,6 +4,7 @@ from typing import Callable, List, Optional, Tuple
 
 import popxl
 from popxl import ops
+from popxl_addons._accumulation import warn_if_counter
 from popxl_addons._placement import tile_set
 from popxl_addons.graph import GraphWithNamedArgs, _input_like
 from popxl_addons.named_replica_grouping import (
@@ -40,8 +41,8 @@ def reduce_replica_sharded_tensor(
     shard_group: Optional[popxl.ReplicaGrouping] = None,
 ) -> popxl.Tensor:
     """Reduce over `replica_group`, and keep this replica's shard if `shard_group` divides it."""
-    if op not in ("add", "mean"):
-        raise ValueError(f"op must be 'add' or 'mean', not {op!r}.")
+    warn_if_counter(t, "reduced")
+    _require_add_or_mean(op)
     replica_group = _or_all_replicas(replica_group)
     shard_group = fill_none_group(shard_group, replica_group)
     sharded = _can_shard(t, shard_group)
@@ -84,6 +85,12 @@ def reduce_replica_sharded_graph(
             return reduce_replica_sharded_tensor(t, op, replica_group, groups.get(key))
 
     return _per_tensor_graph("reduce_replica_sharded", tensors, reduce)
+
+
+def _require_add_or_mean(op: str) -> str:
+    if op not in ("add", "mean"):
+        raise ValueError(f"op must be 'add' or 'mean', not {op!r}.")
+    return op
 
 
 def _can_shard(t: popxl.Tensor, group: popxl.ReplicaGrouping) -> bool:

@@ -21,6 +21,10 @@ class _StreamsBase(Generic[Stream]):
         collection._streams = {stream.tensor_id: stream for stream in streams}
         return collection
 
+    @classmethod
+    def _of(cls: Type[Streams], streams: Iterable[Any]) -> Streams:
+        return streams if isinstance(streams, cls) else cls.from_streams(streams)
+
     def __getattr__(self, name: str) -> Stream:
         try:
             return self.__dict__["_streams"][name]

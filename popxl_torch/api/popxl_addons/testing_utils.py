@@ -1,7 +1,7 @@
 """Running one module on given data."""
 
 import dataclasses
-from typing import Any, Callable, List, Mapping, Optional, Union
+from typing import Any, Callable, Iterable, List, Mapping, Optional, Union
 
 import numpy as np
 import popxl
@@ -10,6 +10,11 @@ from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.ops.streams import host_store
 
 _Weights = Mapping[popxl.Variable, np.ndarray]
+
+
+def ops_of_type(ops: Iterable[Any], op_type: type) -> int:
+    """How many of the given objects are instances of a type."""
+    return sum(isinstance(op, op_type) for op in ops)
 
 
 @dataclasses.dataclass

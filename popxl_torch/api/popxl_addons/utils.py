@@ -1,14 +1,37 @@
-"""Small containers and a timer, under the module name that the SDK gives them."""
+"""Small containers, a timer and name helpers, under the module name that the SDK gives them."""
 
 import collections
 import contextlib
 import logging
+import re
 import sys
 import time
-from typing import Any, Dict, Iterator, MutableMapping, Optional, Union
+from typing import Any, Dict, Hashable, Iterable, Iterator, List, MutableMapping, Optional, Union
 
 import numpy as np
 import popxl
+
+
+@contextlib.contextmanager
+def null_context() -> Iterator[None]:
+    yield
+
+
+def suffix_graph_name(name: str, suffix: str) -> str:
+    """A name for a graph derived from the named one, without the number that its Ir added."""
+    stem = re.sub(r"_subgraph\(\d+\)", "", name)
+    return f"{stem}_{suffix}"
+
+
+def overrides(cls: Any, base_cls: type, method: str) -> bool:
+    """Whether a class, or an instance's, has another method of this name than its base has."""
+    own = cls if isinstance(cls, type) else type(cls)
+    return getattr(own, method, None) is not getattr(base_cls, method, None)
+
+
+def duplicate_items(iterable: Iterable[Hashable]) -> List[Hashable]:
+    """The items that occur more than once, in the order of their first occurrence."""
+    return [item for item, count in collections.Counter(iterable).items() if count > 1]
 
 
 @contextlib.contextmanager
@@ -43,9 +66,15 @@ class WeightsDict(MutableMapping[popxl.Variable, np.ndarray]):
     def __setitem__(self, variable: popxl.Variable, data: np.ndarray) -> None:
         dtype, shape = np.dtype(variable.dtype.as_numpy()), tuple(variable.shape_on_host)
         if data.dtype != dtype or data.shape != shape:
+            has_group_axis = data.shape == (1, *shape)
             raise ValueError(
                 f"{variable.name} needs {dtype} data of shape {shape}, "
-                f"not {data.dtype} of shape {data.shape}."
+                f"not {data.dtype} of shape {tuple(data.shape)}."
+                + (
+                    " With one group there is no group axis: pass data[0]."
+                    if has_group_axis
+                    else ""
+                )
             )
         self._arrays[variable] = data
 

@@ -2,17 +2,25 @@
 
 import itertools
 import math
-from typing import Any, Callable, Iterable, Iterator, Optional, Tuple, Union
+import weakref
+from pathlib import Path
+from typing import Any, Callable, Iterable, Iterator, MutableMapping, Optional, Tuple, Union
 
 import numpy as np
 import popxl
 from popxl import ops
 from popxl.utils import to_numpy
+from popxl_addons._memmap import open_memmap
 from popxl_addons.dot_tree import DotTree
 from popxl_addons.named_replica_grouping import NamedReplicaGrouping, _or_all_replicas
 from popxl_addons.named_tensors import NamedTensors
 
+from popxl_torch.engine.notices import warn
+
 DataSource = Union[Callable[[], Any], Iterable[Any]]
+
+#: For each input that a factory made, how many different values the replicas hold.
+_group_counts: MutableMapping[popxl.Tensor, int] = weakref.WeakKeyDictionary()
 
 
 class VariableFactory:
@@ -31,7 +39,7 @@ class VariableFactory:
         first: Any = next(items, None)
         if not hasattr(first, "shape"):
             raise ValueError(f"The data of {name!r} must be arrays, not {type(first).__name__}.")
-        self._items = itertools.chain([first], items)
+        self.data_iter = itertools.chain([first], items)
         self._full_shape: Tuple[int, ...] = tuple(first.shape)
 
         self.dtype = popxl.dtype.as_dtype(first.dtype) if dtype is None else dtype
@@ -40,11 +48,14 @@ class VariableFactory:
         self.replica_grouping = _or_all_replicas(replica_grouping)
         self.shape = _shard_shape(self._full_shape, shard_over, self.replica_grouping)
         self.meta_shape = self._full_shape if shard_over > 1 else None
+        self._caveat = ""  # a warning about its grouping, which only variables are subject to
 
     def create_input(self, prefix: Optional[str] = None) -> popxl.Tensor:
         """Append an input to the current graph."""
         name = _join(prefix, self.name) or None
-        return popxl.graph_input(self.shape, self.dtype, name, self.by_ref, self.meta_shape)
+        t = popxl.graph_input(self.shape, self.dtype, name, self.by_ref, self.meta_shape)
+        _group_counts[t] = self.replica_grouping.num_groups
+        return t
 
     def create_tensor(
         self,
@@ -54,13 +65,9 @@ class VariableFactory:
         read_only_if_exists: bool = False,
     ) -> popxl.Variable:
         """Make an on-device variable."""
-        _refuse_memmap(memmap_dir, read_only_if_exists)
-        return popxl.variable(
-            self.next_data(empty),
-            self.dtype,
-            name or self.name,
-            replica_grouping=self.replica_grouping,
-        )
+        name = name or self.name
+        data = self._variable_data(name, empty, memmap_dir, read_only_if_exists)
+        return popxl.variable(data, self.dtype, name, replica_grouping=self.replica_grouping)
 
     def create_remote_tensor(
         self,
@@ -72,21 +79,14 @@ class VariableFactory:
         read_only_if_exists: bool = False,
     ) -> popxl.Variable:
         """Make a variable that lives in one entry of a remote buffer."""
-        _refuse_memmap(memmap_dir, read_only_if_exists)
+        name = name or self.name
+        data = self._variable_data(name, empty, memmap_dir, read_only_if_exists)
         make = popxl.remote_replica_sharded_variable if buffer.meta_shape else popxl.remote_variable
-        return make(
-            self.next_data(empty),
-            buffer,
-            entry,
-            self.dtype,
-            name or self.name,
-            replica_grouping=self.replica_grouping,
-        )
+        return make(data, buffer, entry, self.dtype, name, replica_grouping=self.replica_grouping)
 
     def next_data(self, empty: bool = False) -> np.ndarray:
         """One variable's host array. It takes no memory if it is empty or one repeated value."""
-        groups = self.replica_grouping.num_groups
-        host_shape = (groups, *self._full_shape) if groups > 1 else self._full_shape
+        groups, host_shape = self.replica_grouping.num_groups, self._host_shape
         if empty:
             return np.broadcast_to(np.zeros((), self.dtype.as_numpy()), host_shape)
 
@@ -96,8 +96,36 @@ class VariableFactory:
         arrays = [to_numpy(item, self.dtype, copy=False) for item in items]
         return np.stack(arrays) if groups > 1 else arrays[0]
 
+    def next_memmap(
+        self, memmap_dir: str, name: str, empty: bool = False, read_only_if_exists: bool = False
+    ) -> np.memmap:
+        """A host array kept in the headerless file `<name>.npy`, which is reused if it exists."""
+        return open_memmap(
+            Path(memmap_dir, f"{name}.npy"),
+            self._host_shape,
+            np.dtype(self.dtype.as_numpy()),
+            None if empty else self.next_data,
+            read_only_if_exists,
+        )
+
+    @property
+    def _host_shape(self) -> Tuple[int, ...]:
+        groups = self.replica_grouping.num_groups
+        return (groups, *self._full_shape) if groups > 1 else self._full_shape
+
+    def _variable_data(
+        self, name: Optional[str], empty: bool, memmap_dir: Optional[str], read_only: bool
+    ) -> np.ndarray:
+        if self._caveat:
+            warn(self._caveat)
+        if memmap_dir is None:
+            return self.next_data(empty)
+        if name is None:
+            raise ValueError("A memory-mapped variable needs a name, which its file takes too.")
+        return self.next_memmap(memmap_dir, name, empty, read_only)
+
     def _next_item(self) -> Any:
-        item = next(self._items, None)
+        item = next(self.data_iter, None)
         if item is None:
             raise ValueError(
                 f"The data of {self.name!r} ran out: each variable takes one array for each of "
@@ -198,7 +226,8 @@ def _shard_shape(
     if shard_over < 1 or size % shard_over or grouping.group_size % shard_over:
         raise ValueError(
             f"Cannot shard shape {shape} over {shard_over} replicas: that number must divide both "
-            f"its {size} elements and the group size, {grouping.group_size}."
+            f"its {size} elements and the group size, {grouping.group_size}. To leave it whole, "
+            "pass shard_over=1, or shard_over_dict=False to named_variable_buffers."
         )
     return (size // shard_over,)
 
@@ -221,8 +250,3 @@ def _is_broadcast(item: Any) -> bool:
 
 def _join(*parts: Optional[str]) -> str:
     return ".".join(part for part in parts if part)
-
-
-def _refuse_memmap(memmap_dir: Optional[str], read_only_if_exists: bool) -> None:
-    if memmap_dir is not None or read_only_if_exists:
-        raise NotImplementedError("Memory-mapped variables (memmap_dir) are not supported.")

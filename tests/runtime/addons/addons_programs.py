@@ -5,6 +5,7 @@ import contextlib
 import numpy as np
 import popxl
 import popxl_addons as addons
+from popxl_addons.patterns import apply_pre_alias_patterns
 
 
 @contextlib.contextmanager
@@ -54,3 +55,18 @@ class Dense(addons.Module):
     def build(self, x):
         w = self.add_variable_input("w", self.weights)
         return popxl.ops.tanh(x @ w + self.add_variable_input("b", self.biases))
+
+
+def with_gradient(device, fn, x, upstream, *others):
+    """`fn(x, *others)` and its gradient with respect to `x`. Row r of each array is replica r's."""
+    with program(len(x)) as ir:
+        ins = [
+            per_replica(a) if len(a) > 1 else popxl.variable(a[0]) for a in (x, upstream, *others)
+        ]
+        graph = ir.create_graph(fn, ins[0], *ins[2:])
+        gradient = addons.autodiff(graph, grads_required=graph.inputs[:1])
+        site = popxl.ops.call_with_info(graph, ins[0], *ins[2:])
+        (grad,) = gradient.call(ins[1], args=gradient.grad_graph_info.inputs_dict(site))
+        streams = store(site.outputs[0], grad)
+    apply_pre_alias_patterns(ir)
+    return run(ir, device, streams)

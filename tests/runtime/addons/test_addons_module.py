@@ -2,9 +2,12 @@ import numpy as np
 import popxl
 import popxl_addons as addons
 import pytest
+import torch
 from addons_programs import Dense, assert_close, program, random, run, spec, store
 from popxl import ops
+from popxl_addons import graph_cache
 from popxl_addons.layers import Linear
+from popxl_addons.module import NameScopeMeta, create_grad_graph_info
 
 
 class Parent(addons.Module):
@@ -135,10 +138,138 @@ def test_binding_ignores_unmatched_names_and_args_take_precedence(device):
     assert not hasattr(graph, "grad_graph_info")
 
 
-def test_hand_written_gradients_are_refused():
-    class Custom(addons.Module):
-        def build_grad(self, dy):
-            return dy
+class HandWritten(addons.Module):
+    def build(self, x):
+        return x * x
 
-    with pytest.raises(NotImplementedError, match="build_grad"):
-        Custom()
+    def build_grad(self, dy):
+        return dy
+
+
+def test_a_hand_written_gradient_is_refused_wherever_it_would_be_used():
+    assert HandWritten().implements_grad_graph and not Parent().implements_grad_graph
+    with program():
+        x = ops.init((2,), popxl.float32)
+        _, graph = HandWritten().create_graph(x)
+        for use in (
+            graph.autodiff,
+            lambda: HandWritten()(x),
+            lambda: Parent().call_module(HandWritten()),
+            lambda: HandWritten().create_grad_graph(graph),
+            lambda: Parent().build_grad(x),
+            lambda: create_grad_graph_info(None, None, None, {}, {}, []),
+        ):
+            with pytest.raises(NotImplementedError, match="build_grad"):
+                use()
+        with pytest.warns(UserWarning, match="build_grad"):
+            HandWritten(grad_inlining_error="warn")(x)
+        assert len(graph.autodiff(method="autodiff").graph.outputs) == 1
+        with pytest.raises(ValueError, match="one of"):
+            graph.autodiff(method="symbolic")
+
+
+def test_inputs_follow_the_signature_and_other_arguments_are_fixed(device):
+    class Mixed(addons.Module):
+        def build(self, a, scale, b, absent=None):
+            w = self.add_variable_input("w", lambda: np.float32(100))
+            return a * scale - b + w
+
+    with program() as ir:
+        factories, graph = Mixed().create_graph(b=spec(), absent=None, scale=10, a=spec())
+        streams = store(*graph.bind(factories.init()).call(2, 3))
+    assert [t.name for t in graph.graph.inputs] == ["a", "b", "w"]
+    assert run(ir, device, streams) == [117]
+
+
+def test_only_attributes_register_and_a_list_has_no_build():
+    module = addons.Module()
+    module.plain = [Linear(2)]
+    assert isinstance(addons.Module, NameScopeMeta) and isinstance(module, popxl.Module)
+    with program():
+        module.build = lambda x: module.plain[0](x)
+        assert module.create_graph(spec(1, 2))[0].keys_flat() == []
+        with pytest.raises(NotImplementedError):
+            addons.Module.from_list([Linear(2)])(ops.init((1, 2), popxl.float32))
+
+
+def test_adopted_variables_keep_their_kind_and_may_be_overwritten():
+    class Inner(addons.Module):
+        def build(self):
+            self.add_variable_input("w", [random(3)])
+            self.add_variable_input("w", [random(5)], by_ref=True, overwrite=True)
+            self.add_replica_sharded_variable_input("s", [random(2, 2)])
+
+    class Outer(addons.Module):
+        def build(self, factories):
+            self.inputs = self.add_variable_inputs("deep.er", factories)
+            self.add_variable_factory(factories.s, "again")
+
+    with program(2):
+        factories, _ = Inner().create_graph()
+        outer = Outer()
+        adopted, graph = outer.create_graph(factories)
+    assert outer.inputs.keys_flat() == ["w", "s"]
+    assert adopted.keys_flat() == ["deep.er.w", "deep.er.s", "again"]
+    assert adopted.deep.er.w is factories.w
+    assert [(t.shape, t.meta_shape) for t in graph.graph.inputs[:2]] == [((5,), ()), ((2,), (2, 2))]
+    assert graph.graph._by_ref_inputs == {graph.args.deep.er.w}
+
+
+def test_a_module_made_from_factories_has_their_inputs(device):
+    x, w, b = random(2, 4), random(1, 4, 3), random(1, 3)
+
+    class Reuse(addons.Module):
+        def build(self, x, factories):
+            self.held = addons.Module.from_variable_factories(factories)
+            return x @ self.held.dense.w + self.held.get("dense").b
+
+    with program() as ir:
+        tree = addons.NamedVariableFactories(dense=Dense(w, b).create_graph(spec(2, 4))[0])
+        factories, graph = Reuse().create_graph(spec(2, 4), tree)
+        streams = store(*graph.bind(factories.init()).call(popxl.constant(x)))
+    assert factories.keys_flat() == ["held.dense.w", "held.dense.b"]
+    assert_close(run(ir, device, streams)[0], x @ w[0] + b[0])
+
+
+def test_hashes_tell_apart_what_needs_another_graph():
+    def fn(x, scale=1):
+        return x * scale
+
+    shard = popxl.TensorSpec((2,), popxl.float32, (4,))
+    specs = [spec(2), spec(3), spec(2, dtype=popxl.float16), shard]
+    assert len({graph_cache.tensor_hash(s) for s in specs}) == 4
+    assert graph_cache.argument_hash([spec(2), 1]) == graph_cache.argument_hash([spec(2), 1])
+    hashed = graph_cache.get_function_hash
+    assert hashed(fn, spec(2)) == hashed(fn, scale=1, x=spec(2)) != hashed(fn, spec(2), 2)
+    with pytest.raises(TypeError, match="hashable"):
+        graph_cache.argument_hash({1, 2})
+
+
+def test_a_copy_computes_the_same_and_changes_alone(device):
+    x, weights, biases = random(2, 4), random(2, 4, 4), random(2, 4)
+    with program() as ir:
+        factories, graph = Stack().create_graph(spec(2, 4), weights, biases)
+        copy, variables = graph.copy(), factories.init()
+        gradient = addons.autodiff(copy).copy()
+        assert len(graph.graph.outputs) == 1 < len(copy.graph.outputs)
+        assert all(t in copy.graph for t in copy.args.tensors)
+        site = copy.bind(variables).call_with_info(popxl.constant(x))
+        saved = gradient.grad_graph_info.inputs_dict(site)
+        streams = store(site.outputs[0], gradient.call(site.outputs[0], args=saved)[0])
+    y = leaf = torch.tensor(x, requires_grad=True)
+    for w, b in zip(torch.tensor(weights), torch.tensor(biases)):
+        y = torch.tanh(y @ w + b)
+    y.backward(y)
+    for found, expected in zip(run(ir, device, streams), (y, leaf.grad)):
+        assert_close(found, expected)
+
+
+def test_a_graph_describes_itself():
+    with program():
+        factories, graph = Linear(3).create_graph(spec(1, 2))
+        variables, x, y = factories.init(), popxl.constant(0), popxl.constant(1)
+    inner = graph.graph
+    assert graph.bind(variables).subgraph_io_map(x, outs=[y]) == dict(
+        zip((*inner.inputs, *inner.outputs), (x, variables.weight, variables.bias, y))
+    )
+    assert "  matmul(x, weight) -> (matmul: float32 (1, 3))" in graph.print_schedule().splitlines()

@@ -77,6 +77,7 @@ def test_sharded_variables_gather_to_their_groups_value(device, use_io_tiles):
         assert_close(found, data[[0, 1, 0, 1]])
 
 
+@pytest.mark.filterwarnings("ignore:host_store depends on the order")
 @pytest.mark.parametrize("use_io_tiles", [False, True])
 @pytest.mark.parametrize(("op", "reference"), [("add", np.sum), ("mean", np.mean)])
 def test_reduction_leaves_each_replica_its_slice(device, op, reference, use_io_tiles):

@@ -80,10 +80,59 @@ def test_bad_sources_are_refused(source):
 def test_faults_in_later_items_are_named():
     with program():
         factory = addons.VariableFactory([random(2), random(3)], name="w")
-        with pytest.raises(NotImplementedError, match="memmap_dir"):
-            factory.create_tensor(memmap_dir="weights")
         factory.create_tensor()
         with pytest.raises(ValueError, match="changed shape"):
             factory.create_tensor()
         with pytest.raises(ValueError, match="ran out"):
             factory.create_tensor()
+
+
+def test_init_undef_is_poisoned_and_init_zero_starts_afresh_on_every_run():
+    with program(2) as ir:
+        factories = addons.NamedVariableFactories(
+            s=addons.VariableFactory(counting(), shard_over=2)
+        )
+        zero = factories.init_zero().s
+        zero += 1
+        streams = store(zero, factories.init_undef().s)
+    assert (zero.shape, zero.meta_shape) == ((1,), ())
+    with popxl.Session(ir, "ipu_model") as session:
+        session.run()
+        results = session.run()
+    assert results[streams[0]].tolist() == [[1], [1]] and np.isnan(results[streams[1]]).all()
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_memory_mapped_variable_lives_on_in_its_file(device, tmp_path, remote):
+    def double(data):
+        with program(2) as ir:
+            each = ir.replica_grouping(group_size=1)
+            factories = addons.NamedVariableFactories(
+                w=addons.VariableFactory(data, replica_grouping=each)
+            )
+            if remote:
+                buffers = addons.named_variable_buffers(factories)
+                factories.init_remote(buffers, 0, "layer", memmap_dir=str(tmp_path / "new"))
+                popxl.ops.remote_store(buffers.w, 0, popxl.ops.remote_load(buffers.w, 0) * 2)
+            else:
+                w = factories.init("layer", memmap_dir=str(tmp_path / "new")).w
+                w += w
+        run(ir, device, [])
+        return np.fromfile(tmp_path / "new" / "layer.w.npy", np.float32).reshape(2, 3)
+
+    assert_close(double(random(2, 3)), 2 * random(2, 3))
+    assert_close(double(random(2, 3, seed=1)), 4 * random(2, 3))
+    with pytest.raises(ValueError, match=r"layer.w.npy has 24 bytes"):
+        double(random(2, 4))
+
+
+def test_only_an_existing_file_is_read_only_and_it_consumes_no_item(tmp_path):
+    with program():
+        factory = addons.VariableFactory(counting())
+        with pytest.raises(ValueError, match="needs a name"):
+            factory.create_tensor(memmap_dir=tmp_path)
+    first, again = (factory.next_memmap(tmp_path, "w", read_only_if_exists=True) for _ in range(2))
+    assert (first.flags.writeable, again.flags.writeable, again.tolist()) == (True, False, [1, 1])
+    assert factory.next_memmap(tmp_path, "blank", empty=True).shape == (2,)
+    assert factory.next_data().tolist() == [2, 2]
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["blank.npy", "w.npy"]

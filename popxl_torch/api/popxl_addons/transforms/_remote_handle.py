@@ -1,12 +1,16 @@
 """Where each step of a serialised loop finds its entry of a remote buffer."""
 
 import dataclasses
-from typing import Any, Callable, Optional, Union
+import weakref
+from typing import Any, Callable, MutableMapping, Optional, Tuple, Union
 
 import popxl
 from popxl import ops
 from popxl_addons.remote import create_remote_buffer
 from popxl_addons.rts import gather_replica_sharded_tensor
+
+#: The groups over which `batch_serial_buffer` sharded its buffers.
+_shard_groups: MutableMapping[popxl.RemoteBuffer, Tuple[int, ...]] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass
@@ -30,7 +34,10 @@ def batch_serial_buffer(
 ) -> popxl.RemoteBuffer:
     """A buffer with an entry like `t` for every step of every row."""
     shard_over = 1 if shard_group is None else shard_group.group_size
-    return create_remote_buffer(t.spec, steps * rows, shard_group, shard_over)
+    buffer = create_remote_buffer(t.spec, steps * rows, shard_group, shard_over)
+    if shard_group is not None and shard_over > 1:
+        _shard_groups[buffer] = tuple(shard_group.assignment)
+    return buffer
 
 
 def as_handle(value: Any) -> RemoteHandle:
@@ -41,6 +48,23 @@ def as_handle(value: Any) -> RemoteHandle:
     raise ValueError(
         f"Expected a RemoteHandle or (buffer, row_offset[, shard_group]), not {value!r}."
     )
+
+
+def check_shard_group(handle: RemoteHandle, t: popxl.Tensor) -> None:
+    """Refuse a handle that would slice or gather `t` otherwise than its buffer holds it."""
+    buffer, group = handle.buffer, handle.shard_group
+    if group is None or group.group_size == 1:
+        fits = bool(t.meta_shape) or not buffer.meta_shape
+    else:
+        assignment = tuple(group.assignment)
+        is_slice = buffer.tensor_shape == (-(-t.nelms // group.group_size),)
+        fits = is_slice and _shard_groups.get(buffer, assignment) == assignment
+    if not fits:
+        raise ValueError(
+            f"The handle for {t.id} has the shard group {group}, which is not its buffer's. It is "
+            "not inferred: write RemoteHandle(buffer, row_offset, shard_group) with the "
+            "shard_group that batch_serial_buffer was given."
+        )
 
 
 def reserve(handle: RemoteHandle, steps: int, rows: int) -> None:

@@ -5,7 +5,14 @@ from typing import Any, Dict, Mapping, Optional, Sequence, Tuple, Union
 import popxl
 from popxl import ops
 from popxl_addons.graph import TensorMap, _forward_inputs
-from popxl_addons.transforms._remote_handle import Cursor, RemoteHandle, as_handle, reserve
+from popxl_addons.transforms._remote_handle import (
+    Cursor,
+    RemoteHandle,
+    as_handle,
+    check_shard_group,
+    reserve,
+)
+from popxl_addons.utils import suffix_graph_name
 
 _Source = Union[popxl.HostToDeviceStream, RemoteHandle]
 
@@ -47,11 +54,12 @@ class SerialLoop:
 
     def build(self, rows: int) -> Tuple[popxl.Graph, Dict[popxl.Tensor, popxl.Tensor]]:
         """The looping graph, and its input for each shared input of the original."""
-        for handle in (*self.loads.values(), *self.stores.values()):
+        for t, handle in (*self.loads.items(), *self.stores.items()):
             if isinstance(handle, RemoteHandle):
+                check_shard_group(handle, t)
                 reserve(handle, self.steps, rows)
 
-        loop = self.graph.ir.create_empty_graph(f"{self.graph.name}_serialised")
+        loop = self.graph.ir.create_empty_graph(suffix_graph_name(self.graph.name, "serialised"))
         with loop, popxl.in_sequence():
             row = popxl.graph_input((), popxl.int32, "row")
             seed = self._add_seed_input()
@@ -65,7 +73,7 @@ class SerialLoop:
 
     def _body(self) -> popxl.Graph:
         """One iteration, which carries the step counter and the seed."""
-        body = self.graph.ir.create_empty_graph(f"{self.graph.name}_step")
+        body = self.graph.ir.create_empty_graph(suffix_graph_name(self.graph.name, "step"))
         with body, popxl.in_sequence():
             step = popxl.graph_input((), popxl.int32, "step")
             seed = self._add_seed_input()

@@ -5,11 +5,13 @@ import warnings
 from typing import Any, Dict, Mapping, Optional, Tuple
 
 import popxl
+from popxl.ops import CallSiteInfo
 from popxl.transforms.autodiff import ExpectedConnection, ExpectedConnectionType, GradGraphInfo
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.transforms._remote_handle import RemoteHandle, batch_serial_buffer
 from popxl_addons.transforms._serial_loop import SerialLoop
+from popxl_addons.utils import null_context
 
 __all__ = [
     "BatchSerialResult",
@@ -17,6 +19,9 @@ __all__ = [
     "batch_serial_buffer",
     "batch_serialise",
     "batch_serialise_fwd_and_grad",
+    "batch_serialise_non_overlapped",
+    "batch_serialise_overlapped",
+    "null_context",
 ]
 
 _IO_MODES = ("compute", "io", "io_overlapped")
@@ -50,12 +55,42 @@ def batch_serialise(
     Its inputs are the row, a seed if there is a `seed_input`, and every other input without a load
     handle, which all steps share. `rows` only sizes the buffers.
     """
-    _check_settings(graph.graph.ir, steps, rows, io_mode)
+    _checked_mode(graph.graph.ir, steps, rows, io_mode)
     loop = SerialLoop(graph.graph, steps, load_handles, store_streams, store_buffers, seed_input)
     _check_shared(graph.args, loop)
     serialised, shared = loop.build(rows)
     wrapper = GraphWithNamedArgs(serialised, graph.args.remap(shared))
     return BatchSerialResult(wrapper, loop.stored, shared)
+
+
+def batch_serialise_non_overlapped(
+    graph: GraphWithNamedArgs,
+    steps: int,
+    load_handles: Mapping[popxl.Tensor, Any],
+    store_streams: Mapping[popxl.Tensor, popxl.DeviceToHostStream],
+    store_buffers: Mapping[popxl.Tensor, Any],
+    seed_input: Optional[popxl.Tensor] = None,
+    rows: int = 1,
+    use_io_tiles: bool = False,
+) -> BatchSerialResult:
+    """`batch_serialise` in the mode "io" or "compute"."""
+    tables = (load_handles, store_streams, store_buffers)
+    io_mode = "io" if use_io_tiles else "compute"
+    return batch_serialise(graph, steps, *tables, seed_input, rows, io_mode)
+
+
+def batch_serialise_overlapped(
+    graph: GraphWithNamedArgs,
+    steps: int,
+    load_handles: Mapping[popxl.Tensor, Any],
+    store_streams: Mapping[popxl.Tensor, popxl.DeviceToHostStream],
+    store_buffers: Mapping[popxl.Tensor, Any],
+    seed_input: Optional[popxl.Tensor] = None,
+    rows: int = 1,
+) -> BatchSerialResult:
+    """`batch_serialise` in the mode "io_overlapped"."""
+    tables = (load_handles, store_streams, store_buffers)
+    return batch_serialise(graph, steps, *tables, seed_input, rows, "io_overlapped")
 
 
 def batch_serialise_fwd_and_grad(
@@ -75,7 +110,7 @@ def batch_serialise_fwd_and_grad(
     The named inputs, normally the weights, are not passed so: they join the gradient's `args`.
     A grouping in `store_buffers` shards the buffer that is made for that tensor, if one is.
     """
-    _check_settings(forward_graph.graph.ir, steps, rows, io_mode)
+    io_mode = _checked_mode(forward_graph.graph.ir, steps, rows, io_mode)
     keys = {t: key for key, t in named_inputs_for_grad_graph.to_dict().items()}
     groupings = {t: v for t, v in store_buffers.items() if isinstance(v, popxl.ReplicaGrouping)}
     stores = {t: v for t, v in store_buffers.items() if t not in groupings}
@@ -109,7 +144,7 @@ def batch_serialise_fwd_and_grad(
 
     # The gradient loop's leading inputs are the row and the weights, as the forward loop got them.
     values = [forward.graph.graph.inputs[0], *(forward._remap_dict[t] for t in weights)]
-    gradient.graph.grad_graph_info = GradGraphInfo(
+    gradient.graph.grad_graph_info = _LoopGradGraphInfo(
         gradient.graph.graph,
         forward.graph.graph,
         tuple(ExpectedConnection(ExpectedConnectionType.Fwd, t) for t in values),
@@ -118,7 +153,15 @@ def batch_serialise_fwd_and_grad(
     return forward, gradient
 
 
-def _check_settings(ir: popxl.Ir, steps: int, rows: int, io_mode: str) -> None:
+class _LoopGradGraphInfo(GradGraphInfo):
+    def inputs_dict(self, fwd_call_info: CallSiteInfo) -> Dict[popxl.Tensor, popxl.Tensor]:
+        """The weights alone, since the caller gives the row by position."""
+        saved = super().inputs_dict(fwd_call_info)
+        del saved[self.graph.inputs[0]]
+        return saved
+
+
+def _checked_mode(ir: popxl.Ir, steps: int, rows: int, io_mode: str) -> str:
     if steps < 1 or rows < 1:
         raise ValueError(f"steps and rows must be positive, not {steps} and {rows}.")
     # The mode only chooses tiles, which a loop without outputs hides. So it is checked, no more.
@@ -130,6 +173,8 @@ def _check_settings(ir: popxl.Ir, steps: int, rows: int, io_mode: str) -> None:
         )
     if io_mode == "io_overlapped" and steps == 1:
         warnings.warn("One step has nothing to overlap with; using io_mode='io'.", stacklevel=3)
+        return "io"
+    return io_mode
 
 
 def _check_shared(args: NamedTensors, loop: SerialLoop) -> None:

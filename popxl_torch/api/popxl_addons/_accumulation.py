@@ -1,0 +1,12 @@
+"""The counter that lies among the accumulators, and is easily taken for a gradient."""
+
+import popxl
+
+from popxl_torch.engine.notices import warn
+
+COUNTER = "mean_accum_counter"
+
+
+def warn_if_counter(t: popxl.Tensor, use: str) -> None:
+    if COUNTER in t.name and not t.shape:
+        warn(f"{COUNTER} is {use}, but it is no gradient. Pass on only the tree's `accum`.")
