@@ -75,6 +75,9 @@ class _Builder:
         if isinstance(layer, TPModule):
             layer.original = module
         if isinstance(layer, tuple(_LAYERS.values())):
+            for name in layer._declared:
+                if prefix and rule_for(prefix + name, self._rules):
+                    raise ValueError(f"splits names {prefix}{name}. Name its layer, {prefix[:-1]}.")
             if any(map(is_conv1d, module.modules())):
                 layer.declare("weight", replace(layer._declared["weight"], transposed=False))
             return

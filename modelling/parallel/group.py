@@ -84,7 +84,7 @@ class Group:
 
     def scatter(self, whole: Tensor, width: int) -> Tensor:
         """This shard's `width` columns of a tensor that is equal on every shard, then zeros."""
-        padded = _resized(whole, width * self.size, whole.rank - 1)
+        padded = resized(whole, width * self.size, whole.rank - 1)
         if self.size == 1:
             return padded
         if width == 1:  # the SDK would drop the axis, which is sound only for the first
@@ -105,7 +105,7 @@ class Group:
         self._check_share(share, tokens)
         if self.size == 1:
             return share
-        return _resized(ops.collectives.replicated_all_gather(share, 0, self.grouping), tokens)
+        return resized(ops.collectives.replicated_all_gather(share, 0, self.grouping), tokens)
 
     def open_tokens(self, share: Tensor, tokens: int, fused: bool = False) -> Tensor:
         """Begin a split region on all the tokens, from each replica's share.
@@ -118,7 +118,7 @@ class Group:
             return share
         sent = share.reshape((1, *share.shape)) if fused else share
         whole = self.open(ops.collectives.replicated_all_gather(sent, 0, self.grouping))
-        return _resized(whole.reshape((-1, *share.shape[1:])), tokens)
+        return resized(whole.reshape((-1, *share.shape[1:])), tokens)
 
     def close_tokens(self, partial: Tensor, fused: bool = False) -> Tensor:
         """End a split region with this replica's share of the sum. `fused` is as for opening."""
@@ -130,7 +130,7 @@ class Group:
         return self._own(self.close(sent), partial)
 
     def _padded(self, whole: Tensor) -> Tensor:
-        return _resized(whole, self.share_size(whole.shape[0]) * self.size)
+        return resized(whole, self.share_size(whole.shape[0]) * self.size)
 
     def _own(self, shares: Tensor, like: Tensor) -> Tensor:
         share = ops.collectives.replicated_slice(shares, group=self.grouping)
@@ -144,7 +144,7 @@ class Group:
             )
 
 
-def _resized(t: Tensor, size: int, axis: int = 0) -> Tensor:
+def resized(t: Tensor, size: int, axis: int = 0) -> Tensor:
     """Cut, or padded with zeros, at the end of an axis."""
     missing = size - t.shape[axis]
     if missing < 0:

@@ -8,7 +8,7 @@ import torch
 from popxl import Tensor, ops
 
 from .arguments import check_fusing, check_sizes, initialiser
-from .group import Group, Replicas
+from .group import Group, Replicas, resized
 from .module import TPModule
 from .parameter import Parameter, Shape, Split, xavier_normal
 from .transfer import is_conv1d
@@ -119,7 +119,7 @@ class ColumnParallelLinear(TPModule):
         parts = [
             part.reshape((y.shape[0], -1)) for part in ops.split(by_shard, self._widths, axis=2)
         ]
-        parts = [part[:, :size] for part, size in zip(parts, self._sizes)]
+        parts = [resized(part, size, axis=1) for part, size in zip(parts, self._sizes)]
         return parts if self._several or len(parts) == 1 else [ops.concat(parts, axis=1)]
 
 

@@ -69,6 +69,12 @@ class TPModule(addons.Module):
 
     def declare(self, name: str, parameter: Parameter) -> None:
         """In `__init__`, so that parameters are known without a graph."""
+        split, shape = parameter.split, parameter.shape
+        if split and sum(split.sizes(shape[split.axis])) != shape[split.axis]:
+            raise ValueError(
+                f"Axis {split.axis} of {name}, of shape {shape}, does not make the sections "
+                f"{split.sections}."
+            )
         self._declared[name] = parameter
 
     def tie(self, name: str, owner: "TPModule", owners_name: str = "weight") -> None:

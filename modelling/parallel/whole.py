@@ -19,8 +19,8 @@ _ACTIVATIONS: Dict[type, Callable[[Tensor], Tensor]] = {
 class Whole(TPModule):
     """Holds the children and parameters of its original, and can be called if that is simple."""
 
-    def __getitem__(self, key: Union[int, str]) -> Any:
-        return list(self)[key] if isinstance(key, int) else getattr(self, key)
+    def __getitem__(self, key: Union[int, slice, str]) -> Any:
+        return getattr(self, key) if isinstance(key, str) else list(self)[key]
 
     def __iter__(self) -> Iterator[Any]:
         return (child for child in vars(self).values() if isinstance(child, TPModule))
@@ -35,10 +35,17 @@ class Whole(TPModule):
             return self._layer_norm(x)
         if kind is nn.GELU:
             return ops.gelu(x) if self.original.approximate == "tanh" else ops.geluerf(x)
+        if kind is nn.Dropout:
+            if self.original.training and self.original.p:
+                raise ValueError(
+                    f"A Dropout of {self.original.p} needs a seed. Call popxl.ops.dropout in its "
+                    "place, or import the module after eval() to leave it out."
+                )
+            return x
         if kind not in _ACTIVATIONS:
             raise ValueError(
-                f"PopXL has no form of {kind.__name__}. Compute it from .parameter(name, dtype), "
-                "or give it a subclass of TPModule in splits."
+                f"An imported {kind.__name__} has no forward pass. Compute it from "
+                ".parameter(name, dtype), or give it a subclass of TPModule in splits."
             )
         return _ACTIVATIONS[kind](x)
 

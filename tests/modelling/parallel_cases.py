@@ -1,4 +1,4 @@
-"""Split layers beside their dense PyTorch twins, and a check that runs in one process or several."""
+"""Split layers beside their dense twins, and checks that run in one process or several."""
 
 import functools
 import itertools

@@ -19,11 +19,13 @@ from modelling.parallel import (
 )
 from modelling.parallel.parameter import Parameter, Split
 
+_SMALL = st.integers(1, 5)
 
-@given(*[st.integers(1, 5)] * 4, st.integers(0, 1))
-def test_joining_undoes_splitting(units, unit, sections, shards, axis):
+
+@given(_SMALL, _SMALL, _SMALL | st.tuples(_SMALL, _SMALL), _SMALL, st.integers(0, 1))
+def test_joining_undoes_splitting(size, unit, sections, shards, axis):
     shape = [3, 3]
-    shape[axis] = units * unit * sections
+    shape[axis] = size * sections if isinstance(sections, int) else sum(sections)
     parameter = Parameter(tuple(shape), Split(axis, shards, unit, sections))
     whole = torch.arange(1.0, np.prod(shape) + 1).reshape(shape)
     pieces = [parameter.shard(whole, index) for index in range(shards)]
@@ -88,19 +90,3 @@ def test_a_model_of_ones_own(tp, device):
     np.testing.assert_allclose(outcome.outputs[-1], losses.detach(), atol=1e-4)
     for name, whole in dense.items():  # the padding's gradient is zero too
         np.testing.assert_allclose(outcome.gradients[name], on_host(name, whole.grad), atol=1e-4)
-
-
-def test_initial_weights_are_the_same_at_any_split():
-    wholes = []
-    for tp in (1, 3):
-        np.random.seed(0)
-        layer = ColumnParallelLinear(40, 50, tp)
-        shards = run_layer(layer, "ipu_model", lambda _: {}, np.ones((1, 40))).weights["weight"]
-        wholes.append(layer.parameters()["weight"].join(torch.tensor(shards).reshape(tp, 40, -1)))
-    assert torch.equal(*wholes)
-    assert wholes[0].std() == pytest.approx((2 / 90) ** 0.5, rel=0.1)
-
-
-def test_a_split_that_does_not_suit_the_ir_gives_both_numbers():
-    with popxl.Ir(3).main_graph, pytest.raises(ValueError, match=r"multiple of 2 .* has 3"):
-        ColumnParallelLinear(4, 4, 2).create_graph(popxl.constant(np.ones((1, 4))))

@@ -44,9 +44,8 @@ class _Scatters:
 
     def rewrite(self, processes: Processes) -> None:
         for step in self._block.steps:
-            if step.op is OWN_CHUNK and not step.attrs["axis"]:
-                if processes.spans(step.attrs["group"]):
-                    self._scatter(step)
+            if _crosses(step, OWN_CHUNK, processes):
+                self._scatter(step)
         self._block.steps = [new for s in self._block.steps for new in self._replaced.get(s, [s])]
 
     def _scatter(self, own: Step) -> None:
@@ -112,10 +111,9 @@ class _Gathers:
     def rewrite(self, processes: Processes) -> None:
         for step in self._block.steps:
             first = step.inputs[0] if step.inputs else None
-            if step.op is ALL_GATHER and not step.attrs["axis"] and _has_own_axis(step.inputs[0]):
-                if processes.spans(step.attrs["group"]):
-                    self._start(step)
-                    continue
+            if _crosses(step, ALL_GATHER, processes) and _has_own_axis(step.inputs[0]):
+                self._start(step)
+                continue
             if step.op in (RESHAPE, SLICE, SPLIT, TRANSPOSE) and first in self._put_off:
                 self._put_off.update(dict.fromkeys(step.outputs, step))
                 if first in self._travelling and _keeps_leading_elements(step):
@@ -169,6 +167,10 @@ class _Gathers:
             for output in step.outputs:
                 del self._put_off[output]
             self._add(step)
+
+
+def _crosses(step: Step, op: Op, processes: Processes) -> bool:
+    return step.op is op and not step.attrs["axis"] and processes.spans(step.attrs["group"])
 
 
 def _has_own_axis(chunk: Register) -> bool:
