@@ -75,7 +75,7 @@ def _marked_encoding(file: DataFile) -> Optional[str]:
     for mark, encoding in _MARKS:
         if start.startswith(mark):
             return encoding
-    if b"\0" not in start:
+    if b"\0" not in start or _is_narrow(start):
         return None
     # The wrong width or order turns spaces and line ends into other characters.
     scores = {}
@@ -94,13 +94,24 @@ def _marked_encoding(file: DataFile) -> Optional[str]:
     return max(scores, key=scores.__getitem__)
 
 
+def _is_narrow(start: bytes) -> bool:
+    """Whether this is UTF-8 with some stray zeros, as fixed-width exports leave."""
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(start)
+    except UnicodeError:
+        return False
+    return len(re.findall(rb"[\0-\x08\x0e-\x1f]", start)) < len(start) / 5
+
+
 def _unmarked_encoding(file: DataFile, tally: Tally) -> str:
     sample = _beyond_ascii(file)
     text = sample.decode("utf-8", "surrogateescape")
     undecoded = len(_UNDECODED.findall(text))
     decoded = len(text) - len(text.encode("ascii", "ignore")) - undecoded
-    # Hardly any text in a code page is valid UTF-8, so this is UTF-8, if perhaps damaged.
-    if decoded >= undecoded:
+    lines = text.rstrip().replace("\r", "\n").split("\n")
+    valid_lines = sum(not line.isascii() and not _UNDECODED.search(line) for line in lines)
+    # Hardly any text in a code page is valid UTF-8, so this is UTF-8, if damaged or mixed.
+    if decoded >= undecoded or valid_lines > len(lines) / 10:
         return "utf-8"
     encoding = guess_code_page(sample)
     if encoding is None:

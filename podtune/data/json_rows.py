@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import islice
 from typing import IO, Any, Iterator, List, Optional, Tuple
 
 from podtune.data.decoding import TextFile
@@ -32,13 +33,22 @@ def looks_like_json(start: str) -> bool:
     return bool(_START.match(start))
 
 
+def starts_with_record(text: TextFile, layouts: Layouts) -> bool:
+    try:
+        return any(
+            layouts.fitting(row.names) for row in islice(read_json(text, layouts, Tally()), 1)
+        )
+    except InputError:
+        return False
+
+
 def read_json(text: TextFile, layouts: Layouts, tally: Tally) -> Iterator[Row]:
     with text.open() as stream:
         scanner = _Scanner(text.name, stream)
         is_first = True
         while next_character := scanner.peek():
             if next_character == "[":
-                yield from _rows(scanner.items(), tally)
+                yield from _rows(scanner.items(), tally, is_array=True)
             else:
                 place, value = scanner.value()
                 if scanner.peek() == ",":  # As in lines that were copied from an array.
@@ -49,12 +59,18 @@ def read_json(text: TextFile, layouts: Layouts, tally: Tally) -> Iterator[Row]:
             is_first = False
 
 
-def _rows(values: Iterator[Tuple[Place, Any]], tally: Tally) -> Iterator[Row]:
+def _rows(
+    values: Iterator[Tuple[Place, Any]], tally: Tally, is_array: bool = False
+) -> Iterator[Row]:
+    has_objects = False
     for place, value in values:
         if value is None or value == ():
             tally.add(Event.EMPTY_ROW, place)
         elif isinstance(value, tuple):
+            has_objects = True
             yield row_of(place, value)
+        elif isinstance(value, str) and is_array and not has_objects:
+            yield Row(place, ("text",), [value])
         else:
             found = excerpt(value) if isinstance(value, str) else "this"
             raise InputError(f"{place}: {found} is not a JSON object. {_SHAPE}")

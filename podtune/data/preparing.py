@@ -49,7 +49,7 @@ def prepare(
         source.bos_token_id,
         source.eos_token_id,
         settings.append_eos,
-        None if getattr(config, "encoder", None) is None else config.decoder_start_id,
+        None if config.encoder is None else config.decoder_start_id,
     )
     token_type = "<u2" if max(*source.vocabulary, framing.decoder_start or 0) < 2**16 else "<i4"
     was_built = False
@@ -57,9 +57,7 @@ def prepare(
     def build(folder: Path) -> Manifest:
         nonlocal was_built
         was_built = True
-        to_pieces = (
-            decoder_pieces if getattr(config, "encoder", None) is None else encoder_decoder_pieces
-        )
+        to_pieces = decoder_pieces if config.encoder is None else encoder_decoder_pieces
         with closing(read_with_progress(reader, files)) as records:
             pieces = to_pieces(records, source.tokenizer, framing, reader.tally)
             if max(source.vocabulary) >= config.vocab_size:

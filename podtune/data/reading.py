@@ -11,7 +11,7 @@ from podtune.data import layouts, plain, tables
 from podtune.data.decoding import TextFile
 from podtune.data.files import JSON_SUFFIXES, TABLE_SUFFIXES, TEXT_SUFFIXES, DataFile, find_files
 from podtune.data.formats import Formats
-from podtune.data.json_rows import looks_like_json, read_json
+from podtune.data.json_rows import looks_like_json, read_json, starts_with_record
 from podtune.data.limits import PAIR_CHARACTERS, RECORD_CHARACTERS, too_large
 from podtune.data.parquet import read_parquet
 from podtune.data.reports import omissions, warnings
@@ -51,9 +51,7 @@ class Reader:
         if not start:
             self.tally.add(Event.EMPTY_FILE, Place(file.name))
             return iter(())
-        # A prompt may well be JSON itself.
-        is_literal = self._for_prompts and file.suffix in TEXT_SUFFIXES
-        if file.suffix in JSON_SUFFIXES or (looks_like_json(start) and not is_literal):
+        if self._is_json(text, file.suffix, start):
             return self._records(read_json(text, self._layouts, self.tally))
         fitting = self._layouts.fitting(plain.NAMES)
         is_table = file.suffix in TABLE_SUFFIXES or not fitting
@@ -61,10 +59,20 @@ class Reader:
         if header:
             return self._records(tables.read_table(text, header, self._layouts, self.tally))
         if is_table:
-            raise tables.missing_header(text, self._layouts)
+            error = tables.missing_header(text, self._layouts)
+            hint = " Plain text has the one column {text}." * (file.suffix in TEXT_SUFFIXES)
+            raise InputError(f"{error}{hint}")
         if self._text_split == "file" and fitting[0] == layouts.PLAIN_TEXT:
             return _parts(text)
         return self._records(plain.read_plain(text, self._text_split, self.tally))
+
+    def _is_json(self, text: TextFile, suffix: str, start: str) -> bool:
+        if suffix in JSON_SUFFIXES or not looks_like_json(start):
+            return suffix in JSON_SUFFIXES
+        if suffix not in TEXT_SUFFIXES:
+            return True
+        # A text, and above all a prompt, may well be JSON itself.
+        return not self._for_prompts and starts_with_record(text, self._layouts)
 
     def _records(self, rows: Iterator[Row]) -> Iterator[Record]:
         for row in rows:
@@ -130,7 +138,8 @@ def read_piped_prompts(
 def no_records(path: str, tally: Tally) -> InputError:
     if set(tally.notes) <= {Event.EMPTY_FILE, Event.EMPTY_ROW}:
         return InputError(f"{path} is empty: it holds no records.")
-    return InputError(f"{path} holds no records that can be used. Skipped {omissions(tally)}.")
+    problem = "has nothing to learn from" if tally[Event.NOTHING_TO_LEARN] else "has no records"
+    return InputError(f"{path} {problem}. Skipped {omissions(tally)}.")
 
 
 def _prompt_reader(prompt_format: Optional[str], recorded_format: Optional[str]) -> Reader:

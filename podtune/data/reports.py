@@ -19,6 +19,11 @@ _WARNINGS = {
         "file",
         "Guessed the encoding of {count} ({first}) as {detail}. If that is wrong, save as UTF-8.",
     ),
+    Event.SPACED_CELL: (
+        "row",
+        "In {count} ({first}), a space follows the separator, as in the header. It is kept as part "
+        "of the cell.",
+    ),
     Event.SHORT_ROW: (
         "row",
         "There are fewer cells than columns in {count} ({first}), though none that is needed is "

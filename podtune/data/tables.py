@@ -25,6 +25,7 @@ class Header(NamedTuple):
     separator: str
     start: int  # The lines above it.
     end: int  # Those above the first row.
+    is_spaced: bool  # A space follows its separators.
 
 
 def find_header(text: TextFile, layouts: Layouts, *, is_sure: bool) -> Optional[Header]:
@@ -37,7 +38,7 @@ def find_header(text: TextFile, layouts: Layouts, *, is_sure: bool) -> Optional[
                 return header
             if is_sure and widest_title < max(_width(header), 2):
                 return header
-            if header.separator == "\t" and not header.start:  # A spreadsheet's "Unicode text".
+            if _width(header) > 1 and not (header.start or header.is_spaced):
                 return header
         widest_title = max([widest_title, *map(_width, headers)])
     return None
@@ -49,7 +50,8 @@ def missing_header(text: TextFile, layouts: Layouts) -> InputError:
     if not lines:
         return InputError(f"{text.name} has no header in its first {_HEADER_LINES} lines.")
     shapes = [(header.separator, _width(header)) for headers in lines for header in headers]
-    usual = max(shapes, key=lambda shape: (shape[1] > 1) * shapes.count(shape))
+    common = [shape for shape in shapes if shape[1] > 1 and shapes.count(shape) > len(lines) / 2]
+    usual = max(common, key=shapes.count, default=shapes[0])
     header = next(h for headers in lines for h in headers if (h.separator, _width(h)) == usual)
     return layouts.mismatch(Place(text.name, header.start + 1), header.names)
 
@@ -59,7 +61,8 @@ def read_table(text: TextFile, header: Header, layouts: Layouts, tally: Tally) -
         event = Event.TITLE_LINE if line.strip(f'{_SEPARATORS}" \n') else Event.EMPTY_ROW
         tally.add(event, Place(text.name, number))
     names, width = header.names, len(header.names)
-    needed, first_name = max(layouts.used(names)) + 1, names[0].strip()
+    used = layouts.used(names)
+    needed, first_name = max(used) + 1, names[0].strip()
     for number, cells in _split(text, header, _quoting(text, header)):
         place = Place(text.name, number)
         if not any(map(str.strip, cells)):
@@ -72,7 +75,9 @@ def read_table(text: TextFile, header: Header, layouts: Layouts, tally: Tally) -
             continue
         if len(cells) < width:
             tally.add(Event.SHORT_ROW, place)
-        yield Row(place, names, cells)
+        if header.is_spaced and any(index and cells[index].startswith(" ") for index in used):
+            tally.add(Event.SPACED_CELL, place)
+        yield Row(place, names, [*cells, *[""] * (width - len(cells))])
 
 
 def _possible_headers(text: TextFile) -> Iterator[List[Header]]:
@@ -92,7 +97,8 @@ def _possible_headers(text: TextFile) -> Iterator[List[Header]]:
             while names and not names[-1].strip():
                 names.pop()
             if names:
-                headers.append(Header(tuple(names), separator, start, start + reader.line_num))
+                end, is_spaced = start + reader.line_num, f"{separator} " in lines[start]
+                headers.append(Header(tuple(names), separator, start, end, is_spaced))
         yield sorted(headers, key=_width, reverse=True)
 
 

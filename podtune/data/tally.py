@@ -22,6 +22,7 @@ class Event(Enum):
     TITLE_LINE = auto()
     REPEATED_HEADER = auto()
     EMPTY_ROW = auto()
+    SPACED_CELL = auto()
     SHORT_ROW = auto()
     SKIPPED_ROW = auto()
     EMPTY_COLUMN = auto()

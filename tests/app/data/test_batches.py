@@ -3,8 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from podtune.data.batches import Batches, Example
+from podtune.data.batches import Batches, EvaluationBatches, Example
 from podtune.data.packing import pack
+from podtune.errors import InputError
 
 
 def numbered_examples(lengths):
@@ -15,8 +16,8 @@ def numbered_examples(lengths):
 
 def unpack(batch):
     """The examples of a batch, after checking that it is laid out as the programs expect."""
-    assert {array.dtype for array in batch} == {np.dtype(np.int32)}
-    for tokens, labels, positions, segments in zip(*batch):
+    assert {array.dtype for array in batch[:4]} == {np.dtype(np.int32)}
+    for tokens, labels, positions, segments in zip(*batch[:4]):
         used = np.count_nonzero(segments)
         assert not (tokens[used:].any() or positions[used:].any() or segments[used:].any())
         assert (labels[used:] == -1).all()
@@ -41,7 +42,7 @@ def epoch(batches, number):
 def test_an_epoch_holds_every_token_once(lengths, batch_size, seed, number):
     examples = numbered_examples(lengths)
     batches = Batches(examples, batch_size=batch_size, sequence_length=24, seed=seed)
-    assert sorted(epoch(batches, number)) == [(t.tolist(), s.tolist()) for t, s in examples]
+    assert sorted(epoch(batches, number)) == [(t.tolist(), s.tolist()) for t, s, _ in examples]
     assert batches.at(batches.steps_per_epoch).tokens.shape == (batch_size, 24)
 
 
@@ -52,10 +53,10 @@ def many(seed):
 
 def test_a_batch_does_not_depend_on_the_steps_asked_for_before():
     batches = many(seed=5)
-    in_order = {step: batches.at(step) for step in range(1, 14)}
+    in_order = {step: batches.at(step)[:4] for step in range(1, 14)}
     for step in (13, 2, 7):
-        np.testing.assert_array_equal(many(seed=5).at(step), in_order[step])
-        np.testing.assert_array_equal(batches.at(step), in_order[step])
+        np.testing.assert_array_equal(many(seed=5).at(step)[:4], in_order[step])
+        np.testing.assert_array_equal(batches.at(step)[:4], in_order[step])
 
 
 def test_each_epoch_and_seed_has_its_own_order_and_neighbours():
@@ -80,3 +81,63 @@ def test_packing_is_tight(shortest, longest):
     rows = pack(lengths, 512)
     assert max(lengths[row].sum() for row in rows) <= 512
     assert lengths.sum() / (512 * len(rows)) > 0.95
+
+
+def test_the_order_is_the_one_that_checkpoints_rely_on():
+    lengths = [3, 3, 5, 2, 3, 7, 5, 2, 3, 9, 4, 4]
+    examples = [Example(*np.full((2, length), n)) for n, length in enumerate(lengths, start=1)]
+    batches = Batches(examples, batch_size=2, sequence_length=12, seed=5)
+    order = [[tokens[0] for tokens, _ in epoch(batches, number)] for number in (0, 1)]
+    assert order == [
+        [10, 9, 6, 3, 7, 11, 1, 12, 2, 5, 8, 4],
+        [7, 11, 5, 12, 9, 2, 4, 8, 10, 1, 6, 3],
+    ]
+
+
+@given(st.lists(st.tuples(st.integers(1, 12), st.integers(1, 12)), min_size=1, max_size=20))
+def test_a_source_has_the_segment_of_its_target(lengths):
+    examples = [
+        Example(*np.full((2, target), n), np.full(source, 100 + n))
+        for n, (source, target) in enumerate(lengths, start=1)
+    ]
+    batch = Batches(examples, batch_size=20, sequence_length=12, seed=0).at(1)
+    sources = batch._make(
+        [batch.source_tokens, np.full_like(batch.labels, -1), *batch[5:], *[None] * 3]
+    )
+    found = [(source, target) for (source, _), (target, _) in zip(unpack(sources), unpack(batch))]
+    assert sorted(found) == [(each.source.tolist(), each.tokens.tolist()) for each in examples]
+    np.testing.assert_array_equal(batch.segments.max(1), batch.source_segments.max(1))
+
+
+@pytest.mark.parametrize("batch_size", [1, 3, 100])
+def test_evaluation_sees_every_token_once_and_knows_its_record(prepared, batch_size):
+    sizes = [3, 40, 9, 2, 17, 5]
+    corpus = prepared(
+        [{"text": chr(65 + n) * size} for n, size in enumerate(sizes)], append_eos=False
+    )
+    batches, seen = EvaluationBatches(corpus, batch_size=batch_size), []
+    for batch, records in batches:
+        np.testing.assert_array_equal(records, np.where(batch.segments, batch.tokens - 65, -1))
+        seen += records[batch.labels >= 0].tolist()
+    assert np.bincount(seen).tolist() == [size - 1 for size in sizes]
+    assert len(batches) == len(list(batches))
+
+
+@pytest.mark.parametrize("fraction", [1e-9, 0.1, 0.5, 0.999])
+def test_holding_out_keeps_equal_prompts_together(prepared, fraction):
+    corpus = prepared([{"prompt": f"{n % 50:02}", "completion": str(n)} for n in range(200)])
+    training, validation = corpus.hold_out(fraction, seed=1)
+    prompts = [{tuple(each.tokens[:2]) for each in part} for part in (training, validation)]
+    assert not prompts[0] & prompts[1]
+    assert sorted([*training.record_numbers, *validation.record_numbers]) == list(range(200))
+    assert validation.records == min(max(4 * round(50 * fraction), 4), 196)
+    assert training.supervised_tokens + validation.supervised_tokens == corpus.supervised_tokens
+    assert corpus.hold_out(fraction, 1)[1].digest == validation.digest
+    assert corpus.hold_out(fraction, 2)[1].digest != validation.digest
+
+
+def test_one_long_text_is_held_out_by_rows_and_one_prompt_cannot_be(prepared):
+    text = " ".join(map(str, range(1000, 1064)))
+    assert [len(part) for part in prepared([{"text": text}]).hold_out(0.25, 0)] == [15, 5]
+    with pytest.raises(InputError, match="two different prompts"):
+        prepared([{"prompt": "p", "completion": c} for c in "ab"]).hold_out(0.5, 0)

@@ -1,55 +1,96 @@
+"""From records to tokens: which are supervised, and how they are cut."""
+
+import hashlib
+
+import numpy as np
 import pytest
 import tiny_models
 import transformers
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_models import EOS
+from tokenizers import (
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
 
-from podtune.data.examples import tokenise
-from podtune.data.records import Record
+from podtune.data import chunks, reading
+from podtune.data.tally import Event
+from podtune.errors import InputError
 
-BYTES = tiny_models.tokenizer()
+WORDS = ["the", " the", " cat's", "  ", "\n", "\n\n", "!", "...", " 12", "é", "🙂", "<|endoftext|>"]
 
 
-def prepare(*records, length=16, eos=EOS):
-    return tokenise(records, BYTES, sequence_length=length, bos=EOS, eos=eos)
+def pair(prompt, completion):
+    return {"prompt": prompt, "completion": completion}
 
 
 def as_lists(corpus):
-    return [(tokens.tolist(), labels.tolist()) for tokens, labels in corpus.examples]
+    return [(example.tokens.tolist(), example.labels.tolist()) for example in corpus]
 
 
 def supervised(corpus):
     return [label for _, labels in as_lists(corpus) for label in labels if label != -1]
 
 
-def test_only_the_completion_and_its_end_are_supervised():
-    assert as_lists(prepare(Record("abc", "de"))) == [([*b"abcde", EOS], [-1, -1, *b"de", EOS, -1])]
+def trained(pre_tokenizer, normalizer=None, post_processor=None):
+    """A tokenizer with merges, which a cut in the wrong place would undo."""
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizer
+    if normalizer:
+        backend.normalizer = normalizer
+    if post_processor:
+        backend.post_processor = post_processor
+    trainer = trainers.BpeTrainer(special_tokens=["<|endoftext|>"], show_progress=False)
+    backend.train_from_iterator([a + b for a in WORDS for b in WORDS], trainer)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>")
 
 
-def test_text_is_supervised_after_its_first_token():
-    assert as_lists(prepare(Record(None, "abc"), eos=None)) == [([*b"abc"], [*b"bc", -1])]
+def test_only_the_completion_and_its_end_are_supervised(prepared):
+    corpus = prepared([pair("abc", "de")])
+    assert as_lists(corpus) == [([*b"abcde", EOS], [-1, -1, *b"de", EOS, -1])]
+    assert (corpus.records, corpus.tokens, corpus.supervised_tokens) == (1, 6, 3)
 
 
-def test_the_boundary_is_counted_in_characters_not_bytes():
-    assert supervised(prepare(Record("é🙂", "ü"))) == [*"ü".encode(), EOS]
+def test_text_is_supervised_after_its_first_token(prepared):
+    assert as_lists(prepared([{"text": "abc"}], append_eos=False)) == [([*b"abc"], [*b"bc", -1])]
 
 
-def test_a_literal_end_of_text_is_that_token():
-    assert supervised(prepare(Record("a", "b<|endoftext|>c"))) == [*b"b", EOS, *b"c", EOS]
+def test_the_boundary_is_counted_in_characters_not_bytes(prepared):
+    assert supervised(prepared([pair("é🙂", "ü")])) == [*"ü".encode(), EOS]
 
 
-def test_an_empty_completion_teaches_stopping():
-    assert as_lists(prepare(Record("ab", ""))) == [([*b"ab", EOS], [-1, EOS, -1])]
+def test_a_literal_end_of_text_is_that_token(prepared):
+    assert supervised(prepared([pair("a", "b<|endoftext|>c")])) == [*b"b", EOS, *b"c", EOS]
 
 
-def test_an_answer_without_a_prompt_is_learnt_from_its_first_token():
-    assert as_lists(prepare(Record("", "ab"))) == [([EOS, *b"ab", EOS], [*b"ab", EOS, -1])]
+def test_an_empty_completion_teaches_stopping(prepared):
+    assert as_lists(prepared([pair("ab", "")])) == [([*b"ab", EOS], [-1, EOS, -1])]
 
 
-def test_records_with_nothing_to_learn_are_counted():
-    corpus = prepare(Record(None, ""), Record(None, "a"), Record("ab", ""), eos=None)
-    assert (corpus.examples, corpus.nothing_to_learn) == ([], 3)
+def test_an_answer_without_a_prompt_is_learnt_from_its_first_token(prepared):
+    assert as_lists(prepared([pair("", "ab")])) == [([EOS, *b"ab", EOS], [*b"ab", EOS, -1])]
+
+
+def test_records_with_nothing_to_learn_are_counted(prepared):
+    useless = [{"text": "a"}, pair("ab", "")]
+    corpus = prepared([*useless, {"text": "ab"}], append_eos=False)
+    assert (corpus.records, corpus.tally[Event.NOTHING_TO_LEARN]) == (1, 2)
+    with pytest.raises(InputError, match="nothing to learn from. Skipped 2 records with no token"):
+        prepared(useless, append_eos=False)
+
+
+def test_a_token_that_the_model_cannot_embed_is_refused(prepared):
+    hf_config = tiny_models.build("gptj", vocab_size=256).config.to_dict()
+    with pytest.raises(InputError, match=r"line 2: '<\|endoftext\|>' is token 256"):
+        prepared(
+            [{"text": "ab"}, {"text": "a<|endoftext|>"}], hf_config=hf_config, append_eos=False
+        )
 
 
 @pytest.mark.parametrize(
@@ -62,27 +103,77 @@ def test_records_with_nothing_to_learn_are_counted():
         (2, [*b"dX"], [*b"X"], (1, 1)),
     ],
 )
-def test_an_overlong_pair_loses_its_start_before_its_end(length, tokens, learnt, cuts):
-    corpus = prepare(Record("abcd", "XYZ"), length=length)
+def test_an_overlong_pair_loses_its_start_before_its_end(prepared, length, tokens, learnt, cuts):
+    corpus = prepared([pair("abcd", "XYZ")], length)
     assert as_lists(corpus)[0][0] == tokens
     assert supervised(corpus) == learnt
-    assert (corpus.cut_prompts, corpus.cut_answers) == cuts
+    assert (corpus.tally[Event.CUT_PROMPT], corpus.tally[Event.CUT_ANSWER]) == cuts
 
 
-@given(st.text(min_size=1, max_size=60), st.integers(2, 12))
-def test_long_text_continues_without_losing_a_token(text, length):
-    corpus = prepare(Record(None, text), length=length)
-    whole = [*text.encode(), EOS]
-    pieces = as_lists(corpus)
-    pairs = [pair for piece in pieces for pair in zip(*piece) if pair[1] != -1]
-    assert pairs == list(zip(whole, whole[1:]))
-    assert all(len(tokens) <= length for tokens, _ in pieces)
-    assert corpus.continued_texts == (len(pieces) > 1)
+@given(st.lists(st.text(min_size=1, max_size=60), min_size=1, max_size=3), st.integers(2, 12))
+def test_long_text_continues_without_losing_a_token(prepared, texts, length):
+    corpus = prepared([{"text": text} for text in texts], length)
+    wholes = [[*text.encode(), EOS] for text in texts]
+    pairs = [pair for piece in as_lists(corpus) for pair in zip(*piece) if pair[1] != -1]
+    assert pairs == [pair for whole in wholes for pair in zip(whole, whole[1:])]
+    assert (corpus.records, corpus.supervised_tokens) == (len(texts), len(pairs))
+    assert corpus.lengths.max() <= length
+    assert corpus.tally[Event.CONTINUED_TEXT] == sum(len(whole) > length + 1 for whole in wholes)
 
 
-def test_many_records_keep_their_order():
-    corpus = prepare(*(Record("n", str(n)) for n in range(2500)), eos=None)
-    assert bytes(supervised(corpus)).decode() == "".join(map(str, range(2500)))
+@pytest.mark.parametrize(
+    "parts",
+    [
+        [pre_tokenizers.ByteLevel(add_prefix_space=False)],
+        [pre_tokenizers.ByteLevel(add_prefix_space=True)],
+        [pre_tokenizers.Metaspace(), normalizers.NFKC()],
+    ],
+)
+def test_a_file_read_in_parts_has_the_tokens_of_the_whole(prepared, tmp_path, monkeypatch, parts):
+    monkeypatch.setattr(reading, "_PART_CHARACTERS", 701)
+    monkeypatch.setattr(chunks, "_PART_CHARACTERS", 100)
+    monkeypatch.setattr(chunks, "_PORTION_CHARACTERS", 1000)
+    tokenizer, text = trained(*parts), "".join(np.random.RandomState(0).choice(WORDS, 5000))
+    (tmp_path / "a.txt").write_bytes(text.encode())
+    corpus = prepared(tmp_path / "a.txt", 37, tokenizer, append_eos=False)
+    assert supervised(corpus) == tokenizer(text)["input_ids"][1:]
+    assert corpus.records == 1
+
+
+def test_text_with_no_place_to_cut_is_cut_all_the_same(monkeypatch):
+    monkeypatch.setattr(chunks, "_LONGEST_PART", 20_000)
+    parts = list(chunks.in_parts([reading.Record(None, "a" * 50_000)], list))
+    assert [(len(p.completion), p.continues) for p in parts] == [(20_000, 1)] * 2 + [(10_000, 0)]
+
+
+def test_many_records_keep_their_order(prepared):
+    corpus = prepared([pair("n", str(n)) for n in range(9000)], append_eos=False)
+    assert bytes(supervised(corpus)).decode() == "".join(map(str, range(9000)))
+
+
+def test_the_digest_is_the_one_that_checkpoints_hold(prepared):
+    corpus = prepared([pair("abc", "de"), {"text": "a text of three rows"}, pair("", "x" * 9)], 8)
+    digest = hashlib.sha256()
+    for tokens, labels in as_lists(corpus):
+        digest.update(np.array([len(tokens), *tokens, *labels], "<i4").tobytes())
+    assert corpus.digest == digest.hexdigest()
+
+
+@settings(max_examples=15)
+@given(
+    st.lists(
+        st.tuples(*[st.lists(st.sampled_from(WORDS), min_size=1).map("".join)] * 2), min_size=1
+    )
+)
+def test_the_boundary_holds_where_a_tokenizer_trims_offsets(prepared, pairs):
+    byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer = trained(byte_level, post_processor=processors.ByteLevel(trim_offsets=True))
+    spell = decoders.ByteLevel().decode
+    corpus = prepared([pair(*each) for each in pairs], 1000, tokenizer, append_eos=False)
+    for (_, completion), example in zip(pairs, corpus):
+        learnt = tokenizer.convert_ids_to_tokens(example.labels[example.labels != -1].tolist())
+        assert spell(learnt).endswith(completion)
+        assert not spell(learnt[1:]).endswith(completion)
 
 
 @pytest.mark.parametrize(
@@ -98,10 +189,62 @@ def test_many_records_keep_their_order():
     ],
 )
 def test_a_token_is_supervised_when_it_holds_any_of_the_completion(
-    real_model, prompt, completion, learnt, split
+    prepared, gpt2_tokenizer, prompt, completion, learnt, split
 ):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(real_model)
-    eos = tokenizer.eos_token_id
-    corpus = tokenise([Record(prompt, completion)], tokenizer, sequence_length=16, bos=eos, eos=eos)
-    assert tokenizer.decode(supervised(corpus)) == learnt + "<|endoftext|>"
-    assert corpus.split_tokens == split
+    corpus = prepared([pair(prompt, completion)], tokenizer=gpt2_tokenizer)
+    assert gpt2_tokenizer.decode(supervised(corpus)) == learnt + "<|endoftext|>"
+    assert corpus.tally[Event.SPLIT_TOKEN] == split
+
+
+@pytest.fixture(scope="module")
+def gpt2_tokenizer(real_model):
+    return transformers.AutoTokenizer.from_pretrained(real_model)
+
+
+@pytest.fixture(scope="module")
+def for_bart():
+    """Its tokenizer puts token 2 before a text, and the end-of-text token after it."""
+    tokenizer = tiny_models.tokenizer()
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single="<s> $A </s>", special_tokens=[("<s>", 2), ("</s>", EOS)]
+    )
+    hf_config = tiny_models.build("bart", decoder_start_token_id=3).config.to_dict()
+    return {"tokenizer": tokenizer, "hf_config": hf_config}
+
+
+@pytest.mark.parametrize(("length", "cuts"), [(9, (0, 0)), (6, (1, 0)), (5, (1, 1))])
+def test_an_encoder_decoder_gets_what_transformers_would(prepared, for_bart, length, cuts):
+    corpus, tokenizer = (
+        prepared([pair("source", "goal")], length, **for_bart),
+        for_bart["tokenizer"],
+    )
+    ((tokens, labels, source),) = corpus
+    assert source.tolist() == tokenizer("source", truncation=True, max_length=length).input_ids
+    assert labels.tolist() == tokenizer(text_target="goal").input_ids[:length]
+    assert tokens.tolist() == [3, *labels[:-1]]
+    assert (corpus.tally[Event.CUT_SOURCE], corpus.tally[Event.CUT_ANSWER]) == cuts
+    assert (corpus.tokens, corpus.supervised_tokens) == (len(source) + len(labels), len(labels))
+
+
+def test_an_encoder_decoder_follows_append_eos_and_needs_pairs(prepared, for_bart):
+    assert supervised(prepared([pair("a", "b")], append_eos=False, **for_bart)) == [2, *b"b"]
+    assert supervised(prepared([pair("a", "b")], hf_config=for_bart["hf_config"])) == [*b"b", EOS]
+    assert (
+        prepared([pair("a", "b")], **for_bart).digest
+        != prepared([pair("c", "b")], **for_bart).digest
+    )
+    with pytest.raises(InputError, match="line 1: an encoder-decoder needs a source and a target"):
+        prepared([{"text": "ab"}], **for_bart)
+
+
+def test_the_mnli_preset_teaches_the_label_and_skips_rows_without_one(prepared):
+    rows = [
+        {"annotator_labels": [label], "gold_label": label, "sentence1": "P.", "sentence2": "H."}
+        for label in ("neutral", "-", "entailment")
+    ]
+    corpus = prepared(rows, 128, config="mnli")
+    assert (
+        bytes(corpus[0].tokens[:-1].tolist()) == b"mnli hypothesis: H. premise: P. target: neutral"
+    )
+    assert supervised(corpus) == [*b" neutral", EOS, *b" entailment", EOS]
+    assert (corpus.records, corpus.tally[Event.SKIPPED_ROW]) == (2, 1)

@@ -1,0 +1,28 @@
+import itertools
+import json
+from dataclasses import replace
+
+import pytest
+
+
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    """Prepares records, or a path, for the built-in model, whose tokens are bytes."""
+    from modelling import ModelConfig
+    from podtune.data.preparing import prepare
+    from podtune.files.source import open_model
+    from podtune.settings import EvaluateSettings, resolve
+
+    tiny, folder, numbers = open_model("tiny"), tmp_path_factory.mktemp("data"), itertools.count()
+
+    def run(data, length=16, tokenizer=None, hf_config=None, recorded=None, **flags):
+        if isinstance(data, list):
+            lines, data = map(json.dumps, data), folder / f"{next(numbers)}.jsonl"
+            data.write_text("\n".join(lines))
+        source = replace(tiny, tokenizer=tokenizer or tiny.tokenizer)
+        hf_config = hf_config or {**tiny.hf_config, "vocab_size": len(source.tokenizer)}
+        flags = {"model": "tiny", "data": data, "scratch_dir": folder, **flags}
+        settings, config = resolve(EvaluateSettings, **flags), ModelConfig.from_hf(hf_config)
+        return prepare(settings, settings.data, source, config, length, recorded)
+
+    return run
