@@ -8,8 +8,14 @@ from typing import Dict, Iterator, List, Optional, Protocol
 
 import torch
 
-import modelling
-from modelling import GPTJLMHeadModelTP, ModelConfig, checkpoint_shapes
+from modelling import (
+    GPTJLMHeadModelTP,
+    ModelConfig,
+    adapter_shapes,
+    checkpoint_shapes,
+    initial_tensors,
+    trained_shapes,
+)
 from podtune.checkpoints.manifest import digest
 from podtune.console import counted, printable, stderr
 from podtune.data.formats import Formats
@@ -74,7 +80,7 @@ class Start:
         if adapter:
             adapter.require_own_base(self.fingerprint)
         seed = self._settings.seed
-        read = adapter.merger(config).factor if adapter else modelling.initial_tensors(config, seed)
+        read = adapter.merger(config).factor if adapter else initial_tensors(config, seed)
         self.load_frozen(program, read)
         program.load(read, kind="weights")
 
@@ -84,7 +90,7 @@ class Start:
             with self._weights().reading("Loading weights") as read:
                 program.load(read, kind="frozen")
             return
-        trained = modelling.trained_shapes(self.config)
+        trained = trained_shapes(self.config)
         names = (name for name in checkpoint_shapes(self.config) if name not in trained)
         self.untrained = {name: read_saved(name).clone() for name in names}
         program.load(self.untrained.__getitem__, kind="frozen")
@@ -111,7 +117,7 @@ class Start:
         if not self._settings.from_scratch:
             return source.base_weights(config) if config.lora else source.weights(config)
         source.require_embedded_vocabulary(config)
-        draw = modelling.initial_tensors(config, self._settings.seed)
+        draw = initial_tensors(config, self._settings.seed)
         weights = Weights(source.name, [ComputedTensors(checkpoint_shapes(config), draw)], config)
         vectors, tables = self._word_vectors, _token_tables(config)
         if vectors is None:
@@ -139,7 +145,7 @@ class Start:
         if settings.from_scratch:
             yield f"All {counted(whole, 'parameter')} start afresh, from --seed {settings.seed}."
         elif lora:
-            trained = sum(map(math.prod, modelling.adapter_shapes(self.config).values()))
+            trained = sum(map(math.prod, adapter_shapes(self.config).values()))
             action = f"Continuing the adapter {adapter.name}" if adapter else "Training an adapter"
             yield (
                 f"{action} of rank {lora.rank} and alpha {lora.alpha:g}: "

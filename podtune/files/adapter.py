@@ -68,7 +68,7 @@ def peft_config(
     assert config.lora is not None
     return {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM" if getattr(config, "encoder", None) is None else "SEQ_2_SEQ_LM",
+        "task_type": "SEQ_2_SEQ_LM" if config.encoder else "CAUSAL_LM",
         "base_model_name_or_path": base[0],
         "revision": base[1],
         "r": config.lora.rank,

@@ -16,6 +16,7 @@ from podtune.files.source import ModelSource
 from podtune.files.tokenizer import write_tokenizer
 
 _SHARD_BYTES = 2**30  # Also the most that an export holds in memory, besides one tensor.
+_SHARED_TABLE = "model.shared.weight"
 _SOURCE_ONLY_KEYS = ("_from_model_config", "_name_or_path", "auto_map", "is_split", "subfolder")
 
 _NamedTensors = Iterable[Tuple[str, torch.Tensor]]
@@ -43,9 +44,23 @@ def export_model(
     _write_json(folder / "generation_config.json", generation_config)
     write_tokenizer(source.tokenizer, folder)
     write_record(folder, Record(source.formats))
-    dtype = _write_weights(folder, _group_in_shards(tensors, precision))
+    dtype = _write_weights(
+        folder, _group_in_shards(_with_idle_table(source, config, tensors), precision)
+    )
     hf_config.update(dtype=dtype, torch_dtype=dtype)  # The second is that of Transformers 4.
     _write_json(folder / "config.json", hf_config)
+
+
+def _with_idle_table(
+    source: ModelSource, config: ModelConfig, tensors: _NamedTensors
+) -> _NamedTensors:
+    """Even where the embeddings are untied, Transformers expects a shared one, and never uses it."""
+    is_idle = config.family.is_stale(_SHARED_TABLE)
+    is_expected = is_idle and source.hf_config.get("share_encoder_decoder_embeddings", True)
+    for name, tensor in tensors:
+        yield name, tensor
+        if is_expected and name == config.stored("encoder.embeddings.word.weight").names[0]:
+            yield _SHARED_TABLE, tensor.clone()
 
 
 def _group_in_shards(

@@ -10,6 +10,16 @@ from podtune.files.adapter import Adapter
 from podtune.files.layouts import PIECES_INDEX, has_weights
 from podtune.files.repository import Repository, open_repository
 
+#: Models from before generation_config.json keep these in config.json.
+_GENERATION_KEYS = (
+    *("max_length", "min_length", "max_new_tokens", "min_new_tokens", "do_sample", "num_beams"),
+    *("early_stopping", "length_penalty", "no_repeat_ngram_size", "repetition_penalty"),
+    *("temperature", "top_k", "top_p", "typical_p", "num_beam_groups", "diversity_penalty"),
+    *("encoder_no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens"),
+    *("forced_bos_token_id", "forced_eos_token_id", "decoder_start_token_id", "pad_token_id"),
+)
+_UNCHOSEN_MAX_LENGTH = 20  # Old releases of Transformers wrote their default into every config.
+
 
 class Location(NamedTuple):
     name: str  # Of the model, which for an adapter is its base.
@@ -18,6 +28,16 @@ class Location(NamedTuple):
 
     def read_config(self) -> Dict[str, Any]:
         return read_config(self.repository) if self.repository else dict(tiny.CONFIGS[self.name])
+
+    def read_generation_config(self) -> Dict[str, Any]:
+        own = self.repository.read_json("generation_config.json") if self.repository else None
+        if own is not None:
+            return own
+        given = self.read_config()
+        options = {key: given[key] for key in _GENERATION_KEYS if given.get(key) is not None}
+        if options.get("max_length") == _UNCHOSEN_MAX_LENGTH:
+            del options["max_length"]
+        return options
 
 
 def locate(

@@ -5,8 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import List, Optional
 
-import modelling
-from modelling import ModelConfig
+from modelling import LoRA, ModelConfig, adapter_shapes
 from podtune.errors import InputError
 from podtune.files.adapter import Adapter, target_names
 from podtune.settings import FinetuneSettings
@@ -14,10 +13,10 @@ from podtune.settings import FinetuneSettings
 
 def with_lora(settings: FinetuneSettings, config: ModelConfig) -> ModelConfig:
     alpha = settings.lora_alpha or 2.0 * settings.lora_rank
-    lora = modelling.LoRA(settings.lora_rank, alpha, settings.lora_targets, settings.lora_dropout)
+    lora = LoRA(settings.lora_rank, alpha, settings.lora_targets, settings.lora_dropout)
     try:
         config = replace(config, lora=lora)
-        modelling.adapter_shapes(config)
+        adapter_shapes(config)
     except ValueError as error:
         raise InputError(f"--lora_targets: {error}") from None
     return config
@@ -54,7 +53,7 @@ def continued_lora(
 
 
 def adapted_modules(config: ModelConfig) -> List[str]:
-    return sorted({name.partition(".lora_")[0] for name in modelling.adapter_shapes(config)})
+    return sorted({name.partition(".lora_")[0] for name in adapter_shapes(config)})
 
 
 def _own_lora(adapter: Adapter, config: ModelConfig, dropout: float) -> Optional[ModelConfig]:
@@ -63,7 +62,7 @@ def _own_lora(adapter: Adapter, config: ModelConfig, dropout: float) -> Optional
     kinds = {(options.rank(module), float(options.alpha(module))) for module in modules}
     if len(kinds) == 1:
         with suppress(ValueError):
-            lora = modelling.LoRA(*kinds.pop(), tuple(target_names(config, modules)), dropout)
+            lora = LoRA(*kinds.pop(), tuple(target_names(config, modules)), dropout)
             own = replace(config, lora=lora)
             return own if adapted_modules(own) == modules else None
     return None

@@ -16,7 +16,7 @@ class Names:
     def __init__(self, config: ModelConfig) -> None:
         self._family = family = config.family
         self._own = set(checkpoint_shapes(config))
-        aliases = dict(getattr(family, "aliases", {}))
+        aliases = dict(family.aliases)
         if config.tied_head:
             aliases[family.head] = family.stored("embeddings.word.weight").names[0]
         self._aliases = {

@@ -18,16 +18,6 @@ from podtune.files.weights import Weights
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-#: Models from before generation_config.json keep these in config.json.
-_GENERATION_KEYS = (
-    *("max_length", "min_length", "max_new_tokens", "min_new_tokens", "do_sample", "num_beams"),
-    *("early_stopping", "length_penalty", "no_repeat_ngram_size", "repetition_penalty"),
-    *("temperature", "top_k", "top_p", "typical_p", "num_beam_groups", "diversity_penalty"),
-    *("encoder_no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens"),
-    *("forced_bos_token_id", "forced_eos_token_id", "decoder_start_token_id", "pad_token_id"),
-)
-_UNCHOSEN_MAX_LENGTH = 20  # Old releases of Transformers wrote their default into every config.
-
 
 @dataclass(frozen=True)
 class ModelSource:
@@ -113,25 +103,15 @@ def open_model(
     location = locate(model, revision, base_model)
     _, repository, adapter = location
     hf_config = location.read_config()
-    generation_config = repository.read_json("generation_config.json") if repository else None
-    if generation_config is None:
-        generation_config = _generation_options(hf_config)
     own = adapter.repository if adapter else repository
     return ModelSource(
         model,
         hf_config,
-        generation_config,
+        location.read_generation_config(),
         _open_tokenizer(tokenizer) if tokenizer else _own_tokenizer(location, hf_config),
         location,
         read_record(own).formats if own else Formats(),
     )
-
-
-def _generation_options(hf_config: Dict[str, Any]) -> Dict[str, Any]:
-    options = {key: hf_config[key] for key in _GENERATION_KEYS if hf_config.get(key) is not None}
-    if options.get("max_length") == _UNCHOSEN_MAX_LENGTH:
-        del options["max_length"]
-    return options
 
 
 def _own_tokenizer(location: Location, hf_config: Dict[str, Any]) -> "PreTrainedTokenizerBase":

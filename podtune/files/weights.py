@@ -123,7 +123,7 @@ class Weights:
             if self._places.setdefault(name, place) is not place:
                 self._copies.setdefault(name, []).append(place)
         zeros = ComputedTensors(self._shapes, lambda name: torch.zeros(self._shapes[name]))
-        for name in self._shapes.keys() & set(getattr(self._config.family, "zero_if_missing", ())):
+        for name in self._shapes.keys() & set(self._config.family.zero_if_missing):
             self._places.setdefault(name, _Place(zeros, name))
         self._refuse([name for name in self._shapes if name not in self._places], unexpected)
 

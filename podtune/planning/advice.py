@@ -64,6 +64,8 @@ def _kinds(job: Job, machine: Machine) -> Iterator[List[Change]]:
     """Each kind of change, in steps from mild to severe. Those that alter the result come last."""
     settled = settle(job, machine)
     yield [{"recompute": True}] if job.training and job.recompute is False else []
+    could_share = job.training and job.tp > 1 and not job.sequence_parallel
+    yield [{"sequence_parallel": True}] if could_share else []
     yield [{"offload": "auto"}] if job.offload != "auto" and not job.is_ipu else []
     if job.training:
         yield _halving("micro_batches_per_pass", settled.micro_batches_per_pass)
@@ -71,6 +73,8 @@ def _kinds(job: Job, machine: Machine) -> Iterator[List[Change]]:
         pieces = (job.attention_serialisation * factor for factor in (2, 4, 8))
         yield [{"attention_serialisation": n} for n in pieces if job.sequence_length % n == 0]
         yield [{"keep_checkpoints": 1}] if job.keep_checkpoints > 1 else []
+    elif job.scoring:
+        yield _halving("micro_batch_size", settled.micro_batch_size)
     else:
         yield _halving("batch_size", job.batch_size)
     yield list(_wider_splits(job, machine))
@@ -78,6 +82,7 @@ def _kinds(job: Job, machine: Machine) -> Iterator[List[Change]]:
         yield [{"precision": "float16" if job.is_ipu else "bfloat16"}]
     if job.training:
         yield _halving("sequence_length", job.sequence_length, _SHORTEST_SEQUENCE)
+    yield _halving("num_beams", job.num_beams)
     yield list(_more_hosts(job))
 
 
@@ -89,7 +94,7 @@ def _halving(name: str, value: Optional[int], least: int = 1) -> List[Change]:
 def _wider_splits(job: Job, machine: Machine) -> Iterator[Change]:
     """Splitting saves memory only where each replica brings its own."""
     tp = 2 * job.tp
-    while tp <= job.shape.config.heads:
+    while tp <= job.shape.most_shards:
         if job.device == "ipu_hw":
             yield {"tp": tp}
         elif job.hosts == 1 and tp * job.dp <= machine.gpus:
@@ -101,7 +106,7 @@ def _more_hosts(job: Job) -> Iterator[Change]:
     """Each further host holds its own slice of the state."""
     factor = 2
     while job.device in ("cpu", "cuda") and job.hosts * factor <= _MOST_HOSTS:
-        if job.tp * factor <= job.shape.config.heads:
+        if job.tp * factor <= job.shape.most_shards:
             yield {"tp": job.tp * factor, "hosts": job.hosts * factor}
         factor *= 2
 

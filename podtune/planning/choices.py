@@ -1,4 +1,4 @@
-"""What `finetune` and `generate` ask of the plan before they load any weights."""
+"""What the commands ask of the plan before they load any weights."""
 
 from dataclasses import fields, replace
 from typing import Any, List, NamedTuple, Optional
@@ -7,7 +7,13 @@ import torch.distributed
 
 from modelling import ModelConfig
 from podtune.device import Device, scratch_root
-from podtune.settings import DEFAULT_NEW_TOKENS, FinetuneSettings, GenerateSettings, ModelSettings
+from podtune.settings import (
+    DEFAULT_NEW_TOKENS,
+    EvaluateSettings,
+    FinetuneSettings,
+    GenerateSettings,
+    ModelSettings,
+)
 
 from .advice import advice, changes_that_fit, shortages, spelled
 from .defaults import settle
@@ -41,22 +47,37 @@ def for_finetuning(
     return choose(job, this_machine(device.name, scratch_root(settings.scratch_dir)))
 
 
+def for_scoring(
+    settings: EvaluateSettings,
+    config: ModelConfig,
+    device: Device,
+    sequence_length: int,
+    local_processes: int = 1,
+) -> Choices:
+    given = {"training": False, "scoring": True, "sequence_length": sequence_length}
+    job = job_of(settings, config, device, local_processes, **given)
+    return choose(job, this_machine(device.name, scratch_root(settings.scratch_dir)))
+
+
 def for_generation(
     settings: GenerateSettings,
     config: ModelConfig,
     device: Device,
     slots: int,
     local_processes: int = 1,
+    beams: int = 1,
 ) -> Choices:
+    """The `slots` count each of a prompt's `beams`."""
     length = typical_length(config, settings.max_new_tokens)
-    given = {"training": False, "sequence_length": length, "batch_size": slots}
-    job = job_of(settings, config, device, local_processes, **given)
+    given = {"training": False, "sequence_length": length, "batch_size": slots // beams}
+    job = job_of(settings, config, device, local_processes, num_beams=beams, **given)
     return choose(job, this_machine(device.name, scratch_root(settings.scratch_dir)))
 
 
 def typical_length(config: ModelConfig, new_tokens: Optional[int]) -> int:
     """The tokens of a prompt and its continuation, before the prompts are known."""
-    return min(config.max_positions, _TYPICAL_PROMPT + (new_tokens or DEFAULT_NEW_TOKENS))
+    lengths = (_TYPICAL_PROMPT, new_tokens or DEFAULT_NEW_TOKENS)
+    return min(config.max_positions, max(lengths) if config.encoder else sum(lengths))
 
 
 def job_of(
@@ -64,6 +85,7 @@ def job_of(
 ) -> Job:
     """The job of `local` processes on each host. What is `given` overrides the settings."""
     shared = {f.name: getattr(settings, f.name) for f in fields(Job) if hasattr(settings, f.name)}
+    shared = {name: value for name, value in shared.items() if value is not None}
     joined = torch.distributed.is_available() and torch.distributed.is_initialized()
     hosts = max(1, torch.distributed.get_world_size() // local) if joined else 1
     shared.update(shape=Shape(config), device=device.name, precision=device.precision)

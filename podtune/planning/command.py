@@ -9,6 +9,7 @@ from podtune.console import printable
 from podtune.device import Device, choose_device, scratch_root
 from podtune.errors import InputError
 from podtune.files.location import locate, read_config
+from podtune.files.lora import with_lora
 from podtune.files.repository import open_repository
 from podtune.place import require_fit
 from podtune.settings import PlanSettings
@@ -18,7 +19,6 @@ from .job import Job
 from .machine import Machine, absent_machine, this_machine
 from .report import as_text, report
 
-_DEFAULT_SEQUENCE_LENGTH = 512
 _USUAL_PRECISIONS = {"cpu": "float32", "cuda": "bfloat16", "ipu_hw": "float16"}
 
 
@@ -52,21 +52,20 @@ def _device_and_machine(settings: PlanSettings) -> Tuple[Device, Machine]:
 
 
 def _job(settings: PlanSettings, device: Device, machine: Machine) -> Job:
-    config = device.model_config(_hf_config(settings), settings.tp, settings.dropout)
-    training = settings.job == "finetune"
-    length = settings.sequence_length or (
-        min(_DEFAULT_SEQUENCE_LENGTH, config.max_positions)
-        if training
-        else typical_length(config, None)
-    )
-    if length > config.max_positions:
-        raise InputError(
-            f"--sequence_length {length} is more than the model can take. "
-            f"Give at most {config.max_positions}."
-        )
+    hf_config, generation_config = _configs(settings)
+    config = device.model_config(hf_config, settings.tp, settings.dropout)
+    given: Dict[str, Any] = {"training": settings.job == "finetune"}
+    given["scoring"] = settings.job == "evaluate"
+    length = settings.row_length(config.max_positions)
+    if settings.job == "generate":
+        beams = settings.num_beams or generation_config.get("num_beams")
+        given["num_beams"] = beams if isinstance(beams, int) and beams > 0 else 1
+        length = settings.sequence_length or typical_length(config, None)
+    elif given["training"] and settings.lora_rank:
+        config = with_lora(settings, config)
     instances = settings.instances or _default_instances(settings, device, machine)
     require_fit(settings, instances, local_processes=1)  # The GPUs may be on another host.
-    return job_of(settings, config, device, instances, training=training, sequence_length=length)
+    return job_of(settings, config, device, instances, sequence_length=length, **given)
 
 
 def _default_instances(settings: PlanSettings, device: Device, machine: Machine) -> int:
@@ -76,10 +75,13 @@ def _default_instances(settings: PlanSettings, device: Device, machine: Machine)
     return max(count for count in range(1, most + 1) if replicas % count == 0)
 
 
-def _hf_config(settings: PlanSettings) -> Dict[str, Any]:
+def _configs(settings: PlanSettings) -> Tuple[Dict[str, Any], Dict[str, Any]]:
+    """The model's, and that of its generation."""
     if not settings.shape:
-        return locate(settings.model, settings.revision, settings.base_model).read_config()
+        location = locate(settings.model, settings.revision, settings.base_model)
+        return location.read_config(), location.read_generation_config()
     path = Path(settings.shape)
     if not path.is_file():
         raise InputError(f"--shape {path} is not a file. Give a model's config.json.")
-    return read_config(open_repository("--shape", str(path.parent)), path.name)
+    hf_config = read_config(open_repository("--shape", str(path.parent)), path.name)
+    return hf_config, hf_config

@@ -19,9 +19,10 @@ def settle(job: Job, machine: Machine) -> Job:
     Dropout masks depend on the sizes of a micro-batch and a pass. Those two never depend on free
     memory, so that a resumed run continues exactly.
     """
-    if job.training:
+    if job.training or job.scoring:
         rows = job.micro_batch_size or math.ceil(_MICRO_BATCH_TOKENS / job.sequence_length)
         job = replace(job, micro_batch_size=min(rows, job.rows))
+    if job.training:
         job = replace(job, micro_batches_per_pass=_pass_size(job, machine.total))
     return _fastest(job, machine.free)
 

@@ -26,7 +26,14 @@ class Job:
     micro_batch_size: Optional[int] = None
     micro_batches_per_pass: Optional[int] = None
     attention_serialisation: int = 1
+    sequence_parallel: bool = False
     keep_checkpoints: int = 2
+    scoring: bool = False  # A job that neither trains nor scores generates.
+    num_beams: int = 1
+
+    @property
+    def command(self) -> str:
+        return "finetune" if self.training else "evaluate" if self.scoring else "generate"
 
     @property
     def is_ipu(self) -> bool:

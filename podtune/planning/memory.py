@@ -1,8 +1,9 @@
-"""The model of memory: what the two programs hold, in bytes. docs/planning.md explains it."""
+"""The model of memory: what the programs hold, in bytes. docs/planning.md explains it."""
 
 import math
-from typing import Dict, Iterator, NamedTuple
+from typing import Dict, Iterable, Iterator, NamedTuple
 
+from modelling import ModelConfig
 from podtune.device import Device
 
 from .job import Job
@@ -40,119 +41,183 @@ class Footprint(NamedTuple):
 
 def footprint(job: Job, holders: Holders) -> Footprint:
     """`job` must have no choice left open."""
-    return (_Training if job.training else _Generation)(job, holders).footprint()
+    program = _Training if job.training else _Scoring if job.scoring else _Generation
+    return program(job, holders).footprint()
 
 
 class _Program:
     def __init__(self, job: Job, holders: Holders) -> None:
         self.job, self.holders, self.config = job, holders, job.shape.config
         self.stages, self.item = job.shape.stages(job.tp), job.item_size
-        self.heads = math.ceil(self.config.heads / job.tp)
-        self.attention_width = self.heads * self.config.head_size
-        self.ff_width = math.ceil(self.config.ff_size / job.tp)
+        self.blocks = [stage for stage in self.stages if stage.is_block]
         self.classes = math.ceil(self.config.vocab_size / job.tp)
+        self.tokens = (job.micro_batch_size or 1) * job.sequence_length
 
-    def weights(self, stage: StageSize) -> int:
-        """Those that a stage computes with."""
-        return self.item * sum(map(self.holders.unsliced, stage.used))
+    def footprint(self) -> Footprint:
+        raise NotImplementedError
+
+    def heads(self, config: ModelConfig) -> int:
+        return math.ceil(config.heads / self.job.tp)
+
+    def attention_width(self, config: ModelConfig) -> int:
+        return self.heads(config) * config.head_size
+
+    def ff_width(self, config: ModelConfig) -> int:
+        return math.ceil(config.ff_size / self.job.tp)
+
+    def weights(self, shards: Iterable[Shard]) -> int:
+        return self.item * sum(map(self.holders.unsliced, shards))
+
+    def whole_stream(self) -> int:
+        """One micro-batch of the residual stream, inside a split region."""
+        return self.tokens * self.config.hidden_size * self.item * self.holders.by_data
+
+    def scores(self, config: ModelConfig) -> int:
+        """The elements of the attention scores, which fused attention never holds."""
+        if not self.job.is_ipu and not (self.job.training and config.dropout.attention):
+            return 0
+        return self.tokens * self.heads(config) * self.job.sequence_length * self.holders.by_both
+
+    def widened(self, block: StageSize) -> int:
+        """A CPU may multiply half precision by way of a float32 copy of the weight."""
+        widens = self.item == 2 and self.job.device == "cpu"
+        return 2 * 4 * max(shard.size for shard in block.used) * widens
+
+    def head_working(self) -> int:
+        logits = self.tokens * self.classes
+        held = 4 * 4 * logits if self.job.is_ipu else self.item * min(logits, _KEPT_LOGITS)
+        if self.config.offset_logits and self.item == 2:
+            # The centred weight, and any gradient of it.
+            held += (1 + self.trains_table()) * self.table()
+        return (held + 4 * self.tokens * self.config.hidden_size) * self.holders.by_both
+
+    def table(self) -> int:
+        return self.classes * self.config.hidden_size * self.item
+
+    def trains_table(self) -> bool:
+        return self.job.training and not self.config.lora
 
 
 class _Training(_Program):
-    def __init__(self, job: Job, holders: Holders) -> None:
-        super().__init__(job, holders)
-        assert job.micro_batch_size and job.micro_batches_per_pass
-        self.tokens = job.micro_batch_size * job.sequence_length
-        self.steps = job.micro_batches_per_pass
-
     def footprint(self) -> Footprint:
-        masters = Device(self.job.device, self.job.precision).keeps_master_weights
+        job = self.job
+        masters = Device(job.device, job.precision).keeps_master_weights
         state = {"weights": self.item, "master weights": 4 * masters, "gradients": 4, "moments": 8}
-        slices = [sum(map(self.sliced, stage.owned)) for stage in self.stages]
-        elements = sum(stage.repeat * size for stage, size in zip(self.stages, slices))
-        buffers = {name: size * elements for name, size in state.items() if size}
-        # The input of every stage after the first, and one gradient.
-        between = (self.config.layers + 3) * self.stream()
-        if self.job.is_ipu and self.tokens * self.config.hidden_size % self.job.tp == 0:
-            between //= self.job.tp  # There each shard stores only a slice.
-        within = 0 if self.job.recompute else self.config.layers * self.saved_by_block()
-        buffers["activations"] = self.steps * (between + within)
-        return Footprint(buffers, max(self.phases()), sum(state.values()) * max(slices))
+        buffers = dict.fromkeys(["frozen weights", *state], 0)
+        loaded = 0
+        for stage in self.stages:
+            trained = sum(self.sliced(shard) for shard in stage.owned if shard.is_trained)
+            frozen = sum(self.sliced(shard) for shard in stage.owned if not shard.is_trained)
+            held = {name: size * trained for name, size in state.items()}
+            held["frozen weights"] = self.item * frozen
+            loaded = max(loaded, sum(held.values()))
+            for name, size in held.items():
+                buffers[name] += stage.repeat * size
+        buffers = {name: size for name, size in buffers.items() if size}
+        assert job.micro_batches_per_pass
+        within = sum(block.repeat * self.saved_by(block) for block in self.blocks)
+        activations = self.between_stages() + (0 if job.recompute else within)
+        buffers["activations"] = job.micro_batches_per_pass * activations
+        return Footprint(buffers, max(self.phases()), loaded)
 
     def sliced(self, shard: Shard) -> int:
         """With dp, the replicas that would hold equal copies each hold a slice, if it divides."""
         holding = self.job.dp if shard.is_split else self.job.replicas
-        if self.job.dp == 1 or shard.size % holding:
+        if self.job.dp == 1 or shard.size % holding or not (shard.is_trained or self.job.is_ipu):
             return self.holders.unsliced(shard)
         return shard.size // holding * self.holders.by_both
 
     def stream(self) -> int:
-        """One micro-batch of the residual stream."""
-        return self.tokens * self.config.hidden_size * self.item * self.holders.by_data
+        """One micro-batch of the residual stream, between split regions."""
+        if not self.job.sequence_parallel:
+            return self.whole_stream()
+        share = math.ceil(self.tokens / self.job.tp)
+        return share * self.config.hidden_size * self.item * self.holders.by_both
 
-    def scores(self) -> int:
-        """The elements of the attention scores, which fused attention never holds."""
-        if not self.job.is_ipu and not self.config.dropout.attention:
-            return 0
-        return self.tokens * self.heads * self.job.sequence_length * self.holders.by_both
+    def between_stages(self) -> int:
+        """The output of every stage but the last, and a gradient for each stack of blocks."""
+        job, rows = self.job, sum(stage.repeat for stage in self.stages[:-1]) + len(self.blocks)
+        divides = self.tokens * self.config.hidden_size % job.tp == 0
+        is_sliced = job.is_ipu and divides and not job.sequence_parallel
+        return rows * self.stream() // (job.tp if is_sliced else 1)
 
-    def saved_by_block(self) -> int:
+    def saved_by(self, stage: StageSize) -> int:
         """What a block's backward pass needs from its forward pass, besides its input."""
-        config, item, pieces = self.config, self.item, self.job.attention_serialisation
-        norms = 1 if config.shared_norm else 2
-        streams = norms + (not config.parallel_block) + (2 if config.dropout.residual else 0)
+        block, item, pieces = stage.config, self.item, self.job.attention_serialisation
+        attentions = 2 if block.encoder else 1
+        inputs = 1 if block.shared_norm else 2 * attentions  # Cross-attention has two.
+        sums = (0 if block.parallel_block else attentions) + (not block.norm_first)
+        masks = 1 + attentions if block.dropout.residual else 0
         attention, scores = 4 * item, 0  # Queries, keys, values and the result.
-        if self.scores() and pieces == 1:
-            attention, scores = 2 * 4 + 2 * item, self.scores() * (4 + item)
-        elif self.scores():  # Each piece also keeps its queries, and the keys and values so far.
+        if self.scores(block) and pieces == 1:
+            attention, scores = 2 * 4 + 2 * item, self.scores(block) * (4 + item)
+        elif self.scores(block):  # Each piece also keeps its queries, and the keys and values.
             attention = (6 + pieces) * item
-        token = 2 * self.ff_width * item + self.attention_width * attention
-        return streams * self.stream() + self.tokens * token * self.holders.by_both + scores
+        token = 2 * self.ff_width(block) * item
+        token += attentions * self.attention_width(block) * attention
+        split = self.tokens * token + self.saved_by_adapters(stage)
+        streams = (inputs + sums + masks) * self.stream()
+        return streams + split * self.holders.by_both + attentions * scores
+
+    def saved_by_adapters(self, stage: StageSize) -> int:
+        """Their matrices, and what passes between each two."""
+        lora = stage.config.lora
+        sizes = [shard.size for shard in stage.used if shard.is_trained]
+        return (sum(sizes) + len(sizes) // 2 * self.tokens * lora.rank) * self.item if lora else 0
 
     def phases(self) -> Iterator[int]:
         job, own = self.job, self.holders.by_both
-        embeddings, block, _, head = self.stages
-        table = self.classes * self.config.hidden_size * self.item
-        yield self.gathered(embeddings) + table * own
-
+        yield self.gathered(self.stages[0]) + self.trains_table() * self.table() * own
         pieces = job.attention_serialisation
-        gradients = 2 * self.tokens * self.ff_width * self.item * own + 3 * self.stream()
-        gradients += (2 if pieces == 1 else 4) * 4 * self.scores() // pieces
         elsewhere = job.recompute or job.offload != "none" or job.device == "ipu_hw"
-        # A CPU may multiply half precision by way of a float32 copy of the weight.
-        widens = self.item == 2 and job.device == "cpu"
-        widened = 2 * 4 * max(shard.size for shard in block.used) * widens
-        yield self.gathered(block) + elsewhere * self.saved_by_block() + gradients + widened
-
-        logits = self.tokens * self.classes
-        held = 4 * 4 * logits if job.is_ipu else self.item * min(logits, _KEPT_LOGITS)
-        if self.config.offset_logits and self.item == 2:
-            held += 2 * table  # The centred weight, and its gradient.
-        yield self.gathered(head) + (held + 4 * self.tokens * self.config.hidden_size) * own
+        for block in self.blocks:
+            gradients = 2 * self.tokens * self.ff_width(block.config) * self.item * own
+            gradients += 3 * self.whole_stream()
+            gradients += (2 if pieces == 1 else 4) * 4 * self.scores(block.config) // pieces
+            saved = self.saved_by(block) if elsewhere else 0
+            yield self.gathered(block) + saved + gradients + self.widened(block)
+        yield self.gathered(self.stages[-1]) + self.head_working()
 
     def gathered(self, stage: StageSize) -> int:
         """With dp, a running stage has its weights whole, and each replica a whole gradient."""
         if self.job.dp == 1:
             return 0
-        gradient = 4 * sum(shard.size for shard in stage.used)
-        return self.weights(stage) + gradient * self.holders.by_both
+        trained = [shard for shard in stage.used if shard.is_trained]
+        gradient = 4 * sum(shard.size for shard in trained) * self.holders.by_both
+        return self.weights(stage.used if self.job.is_ipu else trained) + gradient
+
+
+class _Scoring(_Program):
+    def footprint(self) -> Footprint:
+        weights = sum(stage.repeat * self.weights(stage.owned) for stage in self.stages)
+        loaded = max(self.weights(stage.used) for stage in self.stages)
+        working = max(self.head_working(), *map(self.block_working, self.blocks))
+        return Footprint({"weights": weights}, working, loaded)
+
+    def block_working(self, block: StageSize) -> int:
+        hidden = 2 * self.tokens * self.ff_width(block.config) * self.item * self.holders.by_both
+        scores = 2 * 4 * self.scores(block.config)
+        return 3 * self.whole_stream() + max(hidden, scores) + self.widened(block)
 
 
 class _Generation(_Program):
     def footprint(self) -> Footprint:
         job, config, own = self.job, self.config, self.holders.by_both
+        slots = job.rows * job.num_beams
         # A CPU's memory commits only the pages that get written.
         is_lazy = job.device == "cpu" and job.offload != "disk"
         places = job.sequence_length if is_lazy else config.max_positions + 1
-        cache = 2 * job.rows * places * self.attention_width * self.item * own
-        weights = [self.weights(stage) for stage in self.stages]
-        if config.offset_logits:
-            weights[-1] = weights[-1] // self.item * 4
-        buffers = {
-            "weights": sum(size * stage.repeat for size, stage in zip(weights, self.stages)),
-            "key-value cache": config.layers * cache,
-        }
-        tokens = max(job.rows, _PREFILL_TOKENS)
-        working = 3 * 4 * (tokens * self.ff_width + job.rows * config.vocab_size) * own
+        # The beams of a prompt read one source, but each has room for its own.
+        sources = 0 if config.encoder is None else job.rows if is_lazy else slots
+        cache = 2 * (slots + sources) * places * self.attention_width(config) * self.item * own
+        head = self.weights(self.stages[-1].used)  # A tied one has a copy of its own.
+        head = head // self.item * 4 if config.offset_logits else head
+        body = sum(stage.repeat * self.weights(stage.owned) for stage in self.stages[:-1])
+        buffers = {"weights": body + head, "key-value cache": config.layers * cache}
+        tokens = max(slots, job.sequence_length if config.encoder else _PREFILL_TOKENS)
+        widest = max(self.ff_width(block.config) for block in self.blocks)
+        working = 3 * 4 * (tokens * widest + slots * config.vocab_size) * own
         if job.is_ipu:  # Plain attention gathers the cache, masks it and widens the keys.
             working += 2 * cache + cache // 2 // self.item * 4
-        return Footprint(buffers, working, max(*weights, weights[1] + cache))
+        largest = max(self.weights(stage.used) + cache * stage.is_block for stage in self.stages)
+        return Footprint(buffers, working, max(head, largest))

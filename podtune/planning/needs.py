@@ -85,7 +85,9 @@ def _disk_needs(job: Job, room: Room, offloaded: Dict[str, int]) -> List[Need]:
 
 def _output(job: Job) -> int:
     """At its fullest: an old checkpoint goes only once a newer one is complete."""
-    return ((job.keep_checkpoints + 1) * 3 + 1) * 4 * job.shape.parameters
+    adapters = 1 if job.shape.config.lora else 0
+    trained = ((job.keep_checkpoints + 1) * 3 + adapters) * job.shape.trained
+    return 4 * (trained + job.shape.parameters)
 
 
 def _file_transfers(job: Job) -> int:
@@ -100,4 +102,4 @@ def _file_transfers(job: Job) -> int:
 
 def _sdk_copies(job: Job) -> int:
     """The SDK keeps every variable whole in each process, and is handed the weights all at once."""
-    return job.shape.parameters * (2 * job.item_size + (8 if job.training else 0))
+    return 2 * job.item_size * job.shape.parameters + (8 * job.shape.trained if job.training else 0)

@@ -14,7 +14,14 @@ from .memory import Holders, footprint
 from .needs import amount, needs
 
 _GROUPS_SHOWN = 4
-_TRAINING = ("micro_batch_size", "micro_batches_per_pass", "recompute", "attention_serialisation")
+_OWN_SETTINGS = {
+    "finetune": (
+        *("micro_batch_size", "micro_batches_per_pass", "recompute"),
+        *("attention_serialisation", "sequence_parallel"),
+    ),
+    "evaluate": ("micro_batch_size",),
+    "generate": ("num_beams",),
+}
 _SETTINGS = (
     *("device", "precision", "tp", "dp", "instances"),
     *("offload", "batch_size", "sequence_length"),
@@ -27,11 +34,13 @@ def report(model: str, given: Job, machine: Machine) -> Dict[str, Any]:
     lacking = shortages(job, machine)
     judged = any(need.room is not None for need in found)
     return {
-        "job": "finetune" if job.training else "generate",
+        "job": job.command,
         "model": model,
         "family": job.shape.config.family.name,
         "parameters": job.shape.parameters,
-        "settings": {name: getattr(job, name) for name in _SETTINGS + _TRAINING * job.training},
+        "trained_parameters": job.shape.trained if job.training else 0,
+        "lora_rank": lora.rank if (lora := job.shape.config.lora) else 0,
+        "settings": {name: getattr(job, name) for name in _SETTINGS + _OWN_SETTINGS[job.command]},
         "tensor_parallel_groups": job.tensor_parallel_groups,
         "data_parallel_groups": job.data_parallel_groups,
         "replica": {**replica.buffers, "working": replica.working},
@@ -64,6 +73,8 @@ def _heading(plan: Mapping[str, Any]) -> Iterator[str]:
     tp, dp, instances, rows = (settings[name] for name in ("tp", "dp", "instances", "batch_size"))
     length = counted(settings["sequence_length"], "token")
     yield f"Model   {plan['model']}: {plan['family']}, {counted(plan['parameters'], 'parameter')}"
+    if plan["lora_rank"]:
+        yield f"        LoRA of rank {plan['lora_rank']} trains {plan['trained_parameters']:,} more"
     yield (
         f"Job     {plan['job']} on {settings['device']} in {settings['precision']}, "
         f"offload {settings['offload']}"
@@ -77,10 +88,12 @@ def _heading(plan: Mapping[str, Any]) -> Iterator[str]:
     if dp > 1:
         yield f"        data-parallel groups {_groups(plan['data_parallel_groups'])}"
     if plan["job"] == "generate":
-        yield f"Batch   {counted(rows, 'sequence')} of up to {length}"
+        beams = f", with {settings['num_beams']} beams each" if settings["num_beams"] > 1 else ""
+        yield f"Batch   {counted(rows, 'sequence')} of up to {length}{beams}"
         return
     yield f"Batch   {counted(rows, 'row')} of {length}, {math.ceil(rows / dp)} for each replica"
-    yield "        " + ", ".join(f"{name} {str(settings[name]).lower()}" for name in _TRAINING)
+    own = [f"{name} {str(settings[name]).lower()}" for name in _OWN_SETTINGS[plan["job"]]]
+    yield from (f"        {', '.join(line)}" for line in (own[:3], own[3:]) if line)
 
 
 def _groups(groups: List[List[int]]) -> str:

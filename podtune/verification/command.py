@@ -53,7 +53,8 @@ def verify(settings: VerifySettings) -> Report:
 
     with weights.reading("Comparing layers", passes=_PASSES) as read:
         sequences = torch.from_numpy(sample.sequences)
-        reference = Reference(source.hf_config, config.family.head, read, sequences)
+        sources = None if sample.sources is None else torch.from_numpy(sample.sources)
+        reference = Reference(source.hf_config, config.family.head, read, sequences, sources)
         comparison = Comparison(config, device, sample, reference)
         comparison.layers(read)
     if "generate" not in too_large:

@@ -24,7 +24,7 @@ from podtune.verification.checks import (
 )
 from podtune.verification.reference import Reference
 from podtune.verification.sample import Sample
-from podtune.verification.stage import StageProgram
+from podtune.verification.stage import StageProgram, joined
 
 _DECODED_TOKENS = 8
 
@@ -48,14 +48,16 @@ class Comparison:
         output, errors add up to those of the whole model's logits and loss.
         """
         reference, sample = self._reference, self._sample
-        spec = popxl.TensorSpec(sample.packed.tokens.shape, popxl.int32)
-        carried, index = reference.inputs[0], 0
+        ids = popxl.TensorSpec(sample.packed.tokens.shape, popxl.int32)
+        carried, spec, index = reference.inputs[0], ids, 0
         for stage in stages_of(self._config):
+            if stage.embeds:
+                memory, carried, spec = carried, reference.inputs[index], ids
             with StageProgram(stage, self._config, self._device, spec, sample) as program:
                 for repeat, name in enumerate(stage.names):
                     program.load(repeat, read)
                     self.checks += self._layer_alone(name, program, index)
-                    outcome = program.run(carried, reference.output_gradients[index])
+                    outcome = program.run(carried, reference.output_gradients[index], memory)
                     carried, index = outcome.output[0], index + 1
             spec = program.output_spec
             del program  # Its weights go before the next ones come.
@@ -64,18 +66,25 @@ class Comparison:
         self._check_loss("model", float(carried.sum()) / int((sample.packed.labels >= 0).sum()))
 
     def generation(self, weights: Weights) -> None:
-        """Each sequence's start is a prompt. Its end is decoded in a batch, and last alone."""
-        sequences, length = self._sample.sequences.tolist(), self._sample.sequences.shape[1]
+        """Each sequence's start is a prompt. Its end is decoded in a batch, and last alone.
+
+        With an encoder, the prompt is the source, and it is the sequence's start that is decoded.
+        """
+        sample = self._sample
+        sequences, (count, length) = sample.sequences.tolist(), sample.sequences.shape
         start = max(1, length - _DECODED_TOKENS)
-        with GenerationProgram(self._config, self._device, slots=len(sequences)) as program:
+        prompts = sample.sequences[:, :start]
+        if sample.sources is not None:
+            prompts, start, length = sample.sources, 1, min(length, 1 + _DECODED_TOKENS)
+        with GenerationProgram(self._config, self._device, slots=count) as program:
             weights.load_into(program)
-            logits = [[program.prefill(slot, ids[:start])] for slot, ids in enumerate(sequences)]
+            logits = [[program.prefill(slot, ids)] for slot, ids in enumerate(prompts.tolist())]
             for place in range(start, length):
                 tokens = [(slot, ids[place]) for slot, ids in enumerate(sequences)]
                 for batch in [tokens] if place < length - 1 else [[each] for each in tokens]:
                     for slot, row in program.decode(dict(batch)).items():
                         logits[slot].append(row)
-        places = self._sample.scored[:, start - length - 1 :]
+        places = sample.places[:, start - 1 : length]
         self._check_logits("generate", torch.tensor(np.array(logits))[None], places)
 
     def training(self, weights: Weights) -> None:
@@ -84,7 +93,9 @@ class Comparison:
         with TrainingProgram(
             config, device, AdamW(), micro_batch_size=1, sequence_length=length, seed=0
         ) as program:
-            weights.load_into(program)
+            with weights.reading("Loading weights") as read:
+                program.load(read, kind="frozen")
+                program.load(read)
             step = program.step(batch, 1, 0.0)
         self._check_loss("finetune", step.loss)
         found = scalar_difference(step.grad_norm, self._reference.gradient_norm)
@@ -94,7 +105,9 @@ class Comparison:
 
     def _layer_alone(self, name: str, program: StageProgram, index: int) -> Iterator[Check]:
         reference, least = self._reference, self._least
-        ours = program.run(reference.inputs[index], reference.output_gradients[index])
+        ours = program.run(
+            reference.inputs[index], reference.output_gradients[index], reference.memory
+        )
         exact = reference.compute_layer(index)
         with reference.disturbed(self._device.precision):
             moved = reference.compute_layer(index)
@@ -102,14 +115,19 @@ class Comparison:
         measure = token_difference if ours.logits is None else difference
         outputs = (ours.output, exact.output, moved.output)
         yield _check(name, "output", measure, least.output, *outputs)
-        if ours.input_gradient is not None:
-            gradients = (ours.input_gradient, exact.input_gradient, moved.input_gradient)
-            yield _check(name, "input gradient", difference, least.gradient, *gradients)
+        of_inputs = []
+        for field, which in (("input_gradient", None), ("memory_gradient", "the encoder's output")):
+            if getattr(ours, field) is not None:
+                gradients = tuple(getattr(result, field) for result in (ours, exact, moved))
+                check = _check(name, "input gradient", difference, least.gradient, *gradients)
+                of_inputs.append(check._replace(tensor=which))
+        if of_inputs:
+            yield max(of_inputs, key=lambda check: check.difference / check.tolerance)
         of_weights = []
-        for key, copies in program.weight_gradients():
-            gradients = (copies, exact.weight_gradients[key], moved.weight_gradients[key])
+        for keys, copies in program.weight_gradients():
+            gradients = (copies, *(joined(each.weight_gradients, keys) for each in (exact, moved)))
             check = _check(name, "weight gradients", difference, least.gradient, *gradients)
-            of_weights.append(check._replace(tensor=key))
+            of_weights.append(check._replace(tensor=", ".join(keys)))
         # A disturbance may happen to spare one tensor, so the most sensitive sets the limit.
         limit = max(check.tolerance for check in of_weights)
         yield max(of_weights, key=lambda check: check.difference)._replace(tolerance=limit)

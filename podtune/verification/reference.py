@@ -5,6 +5,7 @@ Its modules take the file's tensors by their own names, so none of our mappings 
 
 import functools
 import math
+from collections import Counter
 from contextlib import contextmanager
 from typing import Any, Callable, Dict, Iterator, List, Mapping, NamedTuple, Optional, Tuple
 
@@ -15,6 +16,8 @@ from podtune.errors import InputError
 from podtune.files.names import LM_HEAD
 from podtune.files.weights import Reader
 
+_HEAD_BIAS = "final_logits_bias"  # BART keeps it as a buffer, outside its head.
+
 
 class Result(NamedTuple):
     """Activations are (tokens, hidden). The first layer takes ids, and the last gives losses."""
@@ -22,16 +25,51 @@ class Result(NamedTuple):
     output: Tensor
     input_gradient: Optional[Tensor]
     weight_gradients: Dict[str, Tensor]  # by their names in the file
+    memory_gradient: Optional[Tensor]  # A decoder's block also takes the encoder's output.
+
+
+class _Call(NamedTuple):
+    """How the whole model called one of its modules."""
+
+    module: nn.Module
+    args: Tuple[Any, ...]
+    kwargs: Dict[str, Any]
+
+    @property
+    def x(self) -> Tensor:
+        return self.args[0] if self.args else self.kwargs["hidden_states"]
+
+    def again(self, replacements: Mapping[int, Optional[Tensor]]) -> Tensor:
+        """`replacements` go by the `id` of the argument that they replace."""
+        args = (replacements.get(id(value), value) for value in self.args)
+        kwargs = {key: replacements.get(id(value), value) for key, value in self.kwargs.items()}
+        output = self.module(*args, **kwargs)
+        return output[0] if isinstance(output, tuple) else output
+
+
+class _ReachedError(Exception):
+    """Ends a stack's `forward` at its first block, and carries that block's input."""
 
 
 class Reference:
-    """One pass forwards and backwards. Its layers are the embeddings, blocks, norm and head."""
+    """One pass forwards and backwards.
+
+    Its layers are the embeddings, blocks and any final norm of each stack, and then the head.
+    """
 
     def __init__(
-        self, hf_config: Mapping[str, Any], head: str, read: Reader, sequences: Tensor
+        self,
+        hf_config: Mapping[str, Any],
+        head: str,
+        read: Reader,
+        sequences: Tensor,
+        sources: Optional[Tensor] = None,
     ) -> None:
-        """`head` is the file's name for the head's weight."""
-        self._model, self._read, self._sequences = _without_weights(hf_config), read, sequences
+        """`head` is the file's name for the head's weight. `sources` are for an encoder."""
+        self._model = _without_weights(hf_config, has_encoder=sources is not None)
+        self._read, self._sequences, self._sources = read, sequences, sources
+        if hasattr(self._model, _HEAD_BIAS):
+            setattr(self._model, _HEAD_BIAS, read(_HEAD_BIAS).float())
         self._names = {
             id(parameter): head if name == LM_HEAD else name
             for name, parameter in self._model.named_parameters()
@@ -40,25 +78,30 @@ class Reference:
         self._rounding: Optional[torch.dtype] = None
         self._noise = torch.Generator().manual_seed(0)
         for module in self._model.modules():
-            if dict(module.named_parameters(recurse=False)):
+            if any(parameter.is_meta for parameter in module.parameters(recurse=False)):
                 module.forward = functools.partial(self._with_weights, module, module.forward)
         self._forward()
         self._backward()
 
     def compute_logits(self) -> Tensor:
         """(sequences, length, vocabulary), from the whole model's own `forward`."""
+        inputs = {"input_ids": self._sequences}
+        if self._sources is not None:
+            inputs = {"input_ids": self._sources, "decoder_input_ids": self._sequences}
         with torch.no_grad():
-            return self._model(input_ids=self._sequences, use_cache=False).logits
+            return self._model(**inputs, use_cache=False).logits
 
     def compute_layer(self, index: int) -> Result:
         """One layer again, on the input and the gradient that it had."""
-        x = self.inputs[index].detach().requires_grad_(index > 0)
+        x = self.inputs[index].detach().requires_grad_(self.inputs[index].is_floating_point())
+        memory = None if self.memory is None else self.memory.detach().requires_grad_()
         with torch.enable_grad():
-            output = self._replays[index](x).flatten(0, 1)
+            replacements = {id(self.inputs[index]): x, id(self.memory): memory}
+            output = self._replays[index](replacements).flatten(0, 1)
         output.backward(self.output_gradients[index])
         leaves, self._leaves = self._leaves, {}
         of_weights = {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
-        return Result(output.detach(), None if x.grad is None else x.grad.flatten(0, 1), of_weights)
+        return Result(output.detach(), _gradient(x), of_weights, _gradient(memory))
 
     @contextmanager
     def disturbed(self, precision: str) -> Iterator[None]:
@@ -71,46 +114,58 @@ class Reference:
 
     def _forward(self) -> None:
         """Runs the whole model, and notes how it calls each layer, to call it so again."""
-        parts = list(self._model.base_model.children())
-        tables = [part for part in parts if isinstance(part, nn.Embedding)]
-        blocks = next(part for part in parts if isinstance(part, nn.ModuleList))
-        norm = [part for part in parts if isinstance(part, nn.LayerNorm)][-1]
-        head = self._model.get_output_embeddings()
-        calls: Dict[nn.Module, Tuple[Tensor, Callable[[Tensor], Tensor]]] = {}
+        model, calls = self._model, {}
+        stacks = {model.base_model: self._sequences}
+        if self._sources is not None:
+            stacks = {model.get_encoder(): self._sources, model.get_decoder(): self._sequences}
 
         def note(module: nn.Module, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> None:
-            others = dict(kwargs)
-            x = args[0] if args else others.pop("hidden_states")
-            calls.setdefault(module, (x, lambda x: _first(module(x, *args[1:], **others))))
+            calls[module] = _Call(module, args, dict(kwargs))
 
-        for module in (*tables, *blocks, norm, head):
-            module.register_forward_pre_hook(note, with_kwargs=True)
+        hooks = [part.register_forward_pre_hook(note, with_kwargs=True) for part in model.modules()]
         self.logits = self.compute_logits()
-        self.inputs = [self._sequences, *(calls[module][0] for module in (*blocks, norm, head))]
-        self._replays: List[Callable[[Tensor], Any]] = [
-            lambda _: sum(replay(ids) for ids, replay in map(calls.__getitem__, tables)),
-            *(calls[module][1] for module in (*blocks, norm)),
-            lambda x: _losses(head(x), self._sequences),
-        ]
+        for hook in hooks:
+            hook.remove()
+        self.memory: Optional[Tensor] = calls[list(stacks)[-1]].kwargs.get("encoder_hidden_states")
+        self.inputs: List[Tensor] = []
+        self._replays: List[Callable[[Any], Tensor]] = []
+        for stack, ids in stacks.items():
+            blocks = next(part for part in stack.children() if isinstance(part, nn.ModuleList))
+            later = list(calls)[list(calls).index(blocks[-1]) :]
+            norms = [m for m in stack.children() if isinstance(m, nn.LayerNorm) and m in later]
+            self.inputs += [ids, *(calls[layer].x for layer in (*blocks, *norms))]
+            self._replays.append(functools.partial(_embed, calls[stack], blocks[0]))
+            self._replays += [calls[layer].again for layer in (*blocks, *norms)]
+        head, bias = calls[model.get_output_embeddings()], getattr(model, _HEAD_BIAS, 0)
+        self.inputs.append(head.x)
+        self._replays.append(lambda given: _losses(head.again(given) + bias, self._sequences))
 
     def _backward(self) -> None:
         losses = _losses(self.logits, self._sequences)
         self.loss = float(losses[:, :-1].mean())
         shares = nn.functional.pad(torch.ones_like(losses[:, :-1]), (0, 1)).flatten()
         self.output_gradients = {len(self.inputs) - 1: shares / shares.sum()}
-        embedding = self._names[id(self._model.get_input_embeddings().weight)]
-        of_embedding: Any = 0  # A tied head adds to it.
+        uses = Counter(id(p) for _, p in self._model.named_parameters(remove_duplicate=False))
+        shared: Dict[str, Any] = {self._names[key]: 0 for key in uses if uses[key] > 1}
+        of_memory: Any = 0
         squares = 0.0
         for index in reversed(range(len(self.inputs))):
-            _, of_input, of_weights = self.compute_layer(index)
-            if of_input is not None:
-                self.output_gradients[index - 1] = of_input
-            of_embedding = of_embedding + of_weights.pop(embedding, 0)
+            _, of_input, of_weights, more = self.compute_layer(index)
+            of_memory = of_memory if more is None else of_memory + more
+            # Only an encoder comes before a layer that takes ids.
+            self.output_gradients[index - 1] = of_memory if of_input is None else of_input
+            shared = {name: total + of_weights.pop(name, 0) for name, total in shared.items()}
             squares += sum(float(of_weights.pop(name).square().sum()) for name in list(of_weights))
-        self.gradient_norm = math.sqrt(squares + float(of_embedding.square().sum()))
+        squares += sum(float(torch.as_tensor(total).square().sum()) for total in shared.values())
+        self.gradient_norm = math.sqrt(squares)
 
     def _with_weights(
-        self, module: nn.Module, forward: Callable[[Tensor], Tensor], x: Tensor
+        self,
+        module: nn.Module,
+        forward: Callable[..., Tensor],
+        x: Tensor,
+        *args: Any,
+        **kwargs: Any,
     ) -> Tensor:
         """Reads a module's weights for one call. After it, only a gradient's graph keeps them."""
         placeholders = dict(module.named_parameters(recurse=False))
@@ -123,25 +178,28 @@ class Reference:
         if self._rounding and x.is_floating_point():
             noise = torch.rand(x.shape, generator=self._noise) - 0.5
             x = x + x * noise * torch.finfo(self._rounding).eps
-        y = forward(x)
+        y = forward(x, *args, **kwargs)
         for own, placeholder in placeholders.items():
             setattr(module, own, placeholder)
         return y
 
 
-def _without_weights(hf_config: Mapping[str, Any]) -> Any:
-    """Its parameters are on `meta`. Its buffers, such as tables of angles, are real."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+def _without_weights(hf_config: Mapping[str, Any], has_encoder: bool) -> Any:
+    """Its parameters are on `meta`. What it computes itself, such as angles, is real."""
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
     def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
+        is_computed = "Sinusoidal" in type(module).__name__
+        return parameter if parameter.is_meta or is_computed else nn.Parameter(parameter.to("meta"))
 
     options = {k: v for k, v in hf_config.items() if k not in ("auto_map", "dtype", "torch_dtype")}
     try:
         with nn.modules.module.register_module_parameter_registration_hook(on_meta):
-            return AutoModelForCausalLM.from_config(
-                AutoConfig.for_model(**options), attn_implementation="eager"
-            ).eval()
+            return (
+                (AutoModelForSeq2SeqLM if has_encoder else AutoModelForCausalLM)
+                .from_config(AutoConfig.for_model(**options), attn_implementation="eager")
+                .eval()
+            )
     except Exception as error:  # Its checks of a config share no base class across versions.
         raise InputError(
             "Transformers cannot build the model in this config.json, so there is nothing to "
@@ -156,5 +214,16 @@ def _losses(logits: Tensor, sequences: Tensor) -> Tensor:
     return losses.view_as(labels)
 
 
-def _first(output: Any) -> Tensor:
-    return output[0] if isinstance(output, tuple) else output
+def _embed(stack: _Call, first_block: nn.Module, _: Any) -> Tensor:
+    def stop(module: nn.Module, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> None:
+        raise _ReachedError(_Call(module, args, kwargs).x)
+
+    try:
+        with first_block.register_forward_pre_hook(stop, with_kwargs=True):
+            return stack.again({})
+    except _ReachedError as reached:
+        return reached.args[0]
+
+
+def _gradient(leaf: Optional[Tensor]) -> Optional[Tensor]:
+    return None if leaf is None or leaf.grad is None else leaf.grad.flatten(0, 1)

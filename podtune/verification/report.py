@@ -40,12 +40,15 @@ class Report(NamedTuple):
             f"Relative differences on two sequences of {self.sequence_length} tokens, "
             "and their tolerances:",
         ]
+        width = max(12, *(len(check.part) + 2 for check in self.checks))
         for title, columns in _TABLES.items():
-            lines += ["", _row(title, *columns)]
+            lines += ["", _row(title.ljust(width), *columns)]
             shown = (check for check in self.checks if check.quantity in columns)
             for part, checks in groupby(shown, lambda check: check.part):
                 cells = {check.quantity: _cell(check) for check in checks}
-                lines.append(_row(part, *(cells.get(column, "") for column in columns)))
+                lines.append(
+                    _row(part.ljust(width), *(cells.get(column, "") for column in columns))
+                )
         failed = sum(not check.passed for check in self.checks)
         verdict = f"{failed} of {len(self.checks)} checks failed." if failed else "All agree."
         return "\n".join([*lines, "", verdict])
@@ -73,4 +76,4 @@ def _cell(check: Check) -> str:
 
 
 def _row(title: str, *cells: str) -> str:
-    return (title.ljust(12) + "".join(cell.ljust(24) for cell in cells)).rstrip()
+    return (title + "".join(cell.ljust(24) for cell in cells)).rstrip()

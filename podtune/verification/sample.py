@@ -22,6 +22,7 @@ class Sample(NamedTuple):
     """Prose, and random ids, which reach every shard of the vocabulary."""
 
     sequences: np.ndarray  # (2, length)
+    sources: Optional[np.ndarray] = None  # The same shape, for an encoder.
 
     @property
     def packed(self) -> Batch:
@@ -31,13 +32,19 @@ class Sample(NamedTuple):
         labels[:, -1] = UNSUPERVISED
         positions = np.tile(np.arange(length), count)
         segments = np.repeat(np.arange(count) + 1, length)
-        fields = (self.sequences, labels, positions, segments)
+        fields = [self.sequences, labels, positions, segments]
+        fields += [] if self.sources is None else [self.sources, positions, segments]
         return Batch(*(field.reshape(1, -1).astype(np.int32) for field in fields))
+
+    @property
+    def places(self) -> np.ndarray:
+        """Where each token of the sequences lies in that row."""
+        return np.arange(self.sequences.size).reshape(self.sequences.shape)
 
     @property
     def scored(self) -> np.ndarray:
         """The places in that row whose logits are compared, as (2, the last of each sequence)."""
-        return np.arange(self.sequences.size).reshape(self.sequences.shape)[:, -_USUAL_LENGTH:]
+        return self.places[:, -_USUAL_LENGTH:]
 
 
 def draw_sample(
@@ -55,4 +62,9 @@ def draw_sample(
     prose = np.resize(
         source.tokenizer.encode(_PROSE, add_special_tokens=False, verbose=False), length
     )
-    return Sample(np.stack([prose, np.random.default_rng(seed).choice(config.vocab_size, length)]))
+    random = np.random.default_rng(seed)
+    sequences = np.stack([prose, random.choice(config.vocab_size, length)])
+    if config.encoder is None:
+        return Sample(sequences)
+    answers = np.stack([prose, random.choice(config.vocab_size, length)])
+    return Sample(np.insert(answers[:, :-1], 0, config.decoder_start_id, axis=1), sequences)

@@ -3,7 +3,7 @@
 import functools
 import math
 from dataclasses import replace
-from typing import Any, Dict, Iterator, NamedTuple, Optional, Tuple
+from typing import Any, Dict, Iterator, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 import popxl
@@ -15,7 +15,7 @@ from popxl.tensor import Variable
 
 from modelling import ModelConfig
 from modelling.families.family import Stored
-from modelling.stages import Stage
+from modelling.stages import SOURCE, TOKEN_FIELDS, Stage
 from podtune.device import Device, ShardReader
 from podtune.files.weights import Reader
 from podtune.programs.replicas import Replicas
@@ -28,6 +28,7 @@ class Outcome(NamedTuple):
     output: torch.Tensor
     input_gradient: Optional[torch.Tensor] = None  # ids have none
     logits: Optional[torch.Tensor] = None  # only from the head, whose output is losses
+    memory_gradient: Optional[torch.Tensor] = None  # only from a block with cross-attention
 
 
 class StageProgram:
@@ -65,10 +66,14 @@ class StageProgram:
         self._repeat = repeat
         self._device.write(self._session, readers())
 
-    def run(self, x: torch.Tensor, output_gradient: torch.Tensor) -> Outcome:
+    def run(
+        self, x: torch.Tensor, output_gradient: torch.Tensor, memory: Optional[torch.Tensor]
+    ) -> Outcome:
+        """`memory` is an encoder's output."""
         # As in training, a power of two lifts small gradients into the range of float16.
         self._scale = 2.0 ** -math.frexp(float(output_gradient.abs().max()))[1]
         given = {"x": x, "repeat": self._repeat, "gradient": output_gradient * self._scale}
+        given["memory"] = memory
         count, arrays = self._replicas.count, {}
         for name, stream in self._inputs.items():
             data = np.asarray(given[name]).astype(stream.dtype.as_numpy()).reshape(stream.shape)
@@ -78,20 +83,25 @@ class StageProgram:
             name: torch.from_numpy(outputs[stream]).reshape(count, *stream.shape)
             for name, stream in self._outputs.items()
         }
-        if "input_gradient" in found:
-            found["input_gradient"] /= self._scale
+        for name in found.keys() & {"input_gradient", "memory_gradient"}:
+            found[name] /= self._scale
         return Outcome(**found)
 
-    def weight_gradients(self) -> Iterator[Tuple[str, torch.Tensor]]:
-        """Those of the last run, by their names in a file. Each is a stack of its copies."""
-        for name, parameter in self._stage.parameters().items():
-            shards = self._device.read(self._session, self._gradients[name])
+    def weight_gradients(self) -> Iterator[Tuple[Sequence[str], torch.Tensor]]:
+        """Those of the last run, by their names in a file. Each is a stack of its copies.
+
+        The biases of queries, keys and values stay joined, since that of the keys changes no
+        attention: its gradient is nothing but rounding.
+        """
+        for name, gradient in self._gradients.items():
+            parameter, stored = self._stage.parameters()[name], self._stored(name)
+            shards = self._device.read(self._session, gradient)
             wholes = [parameter.join(shards)] if parameter.split else shards
-            stored = self._stored(name)
             copies = [stored.take_apart(whole) for whole in wholes]
-            for key in stored.names:
-                stack = torch.stack([copy[key] for copy in copies]).to("cpu", torch.float32)
-                yield key, stack.div_(self._scale)
+            is_bias = len(parameter.shape) == 1
+            for keys in [stored.names] if is_bias else [(key,) for key in stored.names]:
+                stack = torch.stack([joined(copy, keys) for copy in copies])
+                yield keys, stack.to("cpu", torch.float32).div_(self._scale)
 
     def _stored(self, name: str) -> Stored:
         whole_name = self._tied.get(name, f"{self._stage.names[self._repeat]}.{name}")
@@ -100,13 +110,18 @@ class StageProgram:
     def _build(self, x: Tensor, sample: Sample) -> None:
         stage, batch = self._stage, sample.packed._asdict()
         fields: Dict[str, Tensor] = {
-            name: popxl.constant(batch[name]) for name in ("labels", "positions", "segments")
+            name: popxl.constant(batch[SOURCE * stage.encodes + name]) for name in TOKEN_FIELDS
         }
+        fields["labels"] = popxl.constant(batch["labels"])
+        if stage.layer.config.encoder and stage.takes("memory"):
+            fields["memory"] = self._receive("memory", x.spec)
+            fields["source_segments"] = popxl.constant(batch["source_segments"])
         traced = stage.create_graph(x, **fields)
         forward, self._weights = traced.graph, [traced.factories.init("weights")]
         names, weights = forward.args.unpack()
-        of_input = x.dtype.is_floating_point
-        required = [*weights, *forward.graph.inputs[:of_input]]
+        inputs = {"input_gradient": forward.graph.inputs[0]} if x.dtype.is_floating_point else {}
+        inputs.update({"memory_gradient": t for t in traced.inputs.get("memory", [])})
+        required = [*weights, *inputs.values()]
         backward = addons.autodiff(forward, forward.graph.outputs[:1], required)
 
         fields.update(stage.scalars_of(self._receive("repeat", TensorSpec((), popxl.int32))))
@@ -118,9 +133,9 @@ class StageProgram:
             self._receive("gradient", self.output_spec),
             args=backward.grad_graph_info.inputs_dict(call),
         )
-        self._gradients = {name: _kept(gradient) for name, gradient in zip(names, gradients)}
-        if of_input:
-            self._send("input_gradient", gradients[-1])
+        self._gradients = {n: _kept(t) for n, t in zip(names, gradients) if stage.trains(n)}
+        for name, gradient in zip(inputs, gradients[len(names) :]):
+            self._send(name, gradient)
         if stage.takes("labels"):
             scored = ops.gather(x, popxl.constant(sample.scored.flatten()))
             scoring = stage.create_graph(scored)  # It may hold its weights in another type.
@@ -135,6 +150,10 @@ class StageProgram:
     def _send(self, name: str, t: Tensor) -> None:
         self._outputs[name] = popxl.d2h_stream(t.shape, popxl.float32, name)
         ops.host_store(self._outputs[name], ops.cast(t, popxl.float32))
+
+
+def joined(tensors: Mapping[str, torch.Tensor], names: Sequence[str]) -> torch.Tensor:
+    return torch.cat([tensors[name] for name in names]) if names[1:] else tensors[names[0]]
 
 
 def _kept(t: Tensor) -> Variable:

@@ -8,11 +8,13 @@ import popxl
 import pytest
 import tiny_models
 
+from modelling import LoRA
 from podtune.device import Device
 from podtune.planning.job import Job
 from podtune.planning.memory import Holders, footprint
 from podtune.planning.shape import Shape
 from podtune.programs.generation import GenerationProgram
+from podtune.programs.scoring import ScoringProgram
 from podtune.programs.training import AdamW, TrainingProgram
 
 SIZES = {"batch_size": 8, "sequence_length": 32, "micro_batch_size": 2}
@@ -36,27 +38,35 @@ def buffer_bytes(monkeypatch):
     return lambda: sum(map(size, made))
 
 
-def job_for(family, device, training, tp, dp, dropout=0.0, pieces=1, **given):
-    config = device.model_config(
-        tiny_models.build(family).config.to_dict(), tp, dropout, dp, pieces
-    )
+def job_for(family, device, training, tp, dp, dropout=0.0, pieces=1, lora=None, **given):
+    hf_config, shared = tiny_models.build(family).config.to_dict(), given.get("sequence_parallel")
+    config = replace(device.model_config(hf_config, tp, dropout, dp, pieces, shared), lora=lora)
     given.update(SIZES, attention_serialisation=pieces)
     return Job(Shape(config), training, device.name, device.precision, tp, dp, **given)
 
 
+CPU, HALF, IPU = Device("cpu", "float32"), Device("cpu", "bfloat16"), Device("ipu_hw", "float16")
+
+
 @pytest.mark.parametrize(
-    "family, device, tp, dp, dropout, pieces, recompute",
+    "family, device, tp, dp, options",
     [
-        ("gptj", Device("cpu", "float32"), 1, 1, 0.0, 1, False),
-        ("gpt_neo", Device("cpu", "bfloat16"), 2, 2, 0.0, 1, True),
-        ("gpt2", Device("cpu", "float16"), 2, 1, 0.1, 1, False),
-        ("gpt_neox", Device("cpu", "bfloat16"), 1, 3, 0.0, 1, False),
-        ("gptj", Device("ipu_hw", "float16"), 2, 2, 0.0, 2, False),
+        ("gptj", CPU, 1, 1, {}),
+        ("gpt_neo", HALF, 2, 2, {"recompute": True}),
+        ("gpt2", Device("cpu", "float16"), 2, 1, {"dropout": 0.1}),
+        ("gpt_neox", HALF, 1, 3, {}),
+        ("gptj", IPU, 2, 2, {"pieces": 2}),
+        ("gptj", HALF, 2, 2, {"lora": LoRA(1, 2)}),
+        ("gpt2", IPU, 2, 2, {"lora": LoRA(1, 2), "recompute": True}),
+        ("gpt_neo", CPU, 4, 1, {"sequence_parallel": True}),
+        ("bart", CPU, 2, 1, {}),
+        ("bart", HALF, 1, 1, {"dropout": 0.1}),
+        ("pegasus", HALF, 4, 1, {"sequence_parallel": True}),
     ],
 )
-def test_training_buffers(family, device, tp, dp, dropout, pieces, recompute, buffer_bytes):
-    sizes = {"micro_batches_per_pass": 2, "recompute": recompute}
-    job = job_for(family, device, True, tp, dp, dropout, pieces, **sizes)
+def test_training_buffers(family, device, tp, dp, options, buffer_bytes):
+    sizes = {"micro_batches_per_pass": 2, "recompute": options.get("recompute", False)}
+    job = job_for(family, device, True, tp, dp, **{**options, **sizes})
     TrainingProgram(
         job.shape.config, device, AdamW(), micro_batch_size=2, sequence_length=32, seed=0, **sizes
     )
@@ -66,12 +76,28 @@ def test_training_buffers(family, device, tp, dp, dropout, pieces, recompute, bu
     assert activations == pytest.approx(buffer_bytes() - sum(buffers.values()), rel=0.1)
 
 
-def test_generation_buffers(buffer_bytes):
+def test_frozen_weights_are_held_once_in_the_compute_precision(gptj_job):
+    config = replace(gptj_job().shape.config, lora=LoRA(8, 16))
+    sizes = {"micro_batch_size": 1, "micro_batches_per_pass": 1}
+    job = gptj_job(shape=Shape(config), precision="bfloat16", tp=2, dp=2, **sizes)
+    buffers = footprint(job, Holders.in_a_process(job)).buffers
+    assert buffers["frozen weights"] == 2 * 6_050_882_784
+    assert buffers["moments"] == 8 * 28 * 8 * (4 * 2 * 4096 + 2 * 5 * 4096)
+
+
+@pytest.mark.parametrize("family", ["gpt_neo", "bart"])
+def test_scoring_buffers(family, buffer_bytes):
+    job = job_for(family, HALF, False, tp=2, dp=2, scoring=True)
+    ScoringProgram(job.shape.config, HALF, micro_batch_size=2, sequence_length=32)
+    assert sum(footprint(job, Holders()).buffers.values()) == buffer_bytes()
+
+
+@pytest.mark.parametrize("family, beams", [("gpt_neo", 1), ("bart", 3)])
+def test_generation_buffers(family, beams, buffer_bytes):
     device = Device("cpu", "float16")
-    job = job_for("gpt_neo", device, False, tp=2, dp=2)
-    GenerationProgram(job.shape.config, device, slots=job.batch_size)
-    full = replace(job, sequence_length=job.shape.config.max_positions + 1)
-    assert sum(footprint(full, Holders()).buffers.values()) == buffer_bytes()
+    job = job_for(family, device, False, tp=2, dp=2, num_beams=beams, offload="disk")
+    GenerationProgram(job.shape.config, device, slots=job.batch_size * beams)
+    assert sum(footprint(job, Holders()).buffers.values()) == buffer_bytes()
 
 
 @pytest.mark.parametrize("family", tiny_models.ALL_FAMILIES)

@@ -5,7 +5,7 @@ import pytest
 import tiny_models
 import torch
 
-from modelling import GPTJFeedForwardTP, kernels
+from modelling import GPTJDecoderBlockTP, GPTJFeedForwardTP, kernels
 from modelling.layers.branches import Branch
 from modelling.parallel.group import Group
 from podtune.cli import main
@@ -53,6 +53,38 @@ def test_every_family_passes(verify, model_folder, family, tp, precision):
     # Rounding shows, so the precision was really used. In float32 it is tiny.
     worst = max(check["difference"] for check in report["checks"])
     assert 0 < worst < 1e-5 if precision == "float32" else worst > 1e-4
+
+
+@pytest.mark.parametrize(
+    "family, precision, options",
+    [
+        ("bart", "float32", {}),
+        pytest.param("bart", "bfloat16", {"tie_word_embeddings": False}, marks=pytest.mark.slow),
+        pytest.param("pegasus", "float16", {}, marks=pytest.mark.slow),
+        pytest.param(
+            "marian", "float32", {"share_encoder_decoder_embeddings": False}, marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_encoder_decoders_pass(verify, tmp_path, family, precision, options):
+    folder = tiny_models.save(tiny_models.build(family, **options), tmp_path)
+    status, report, err = verify(folder, tp=3, precision=precision, sequence_length=12)
+    assert status == 0, err
+    stack = LAYERS[: 4 if family == "pegasus" else 3]
+    layers = [*(f"encoder.{layer}" for layer in stack), *stack, "head"]
+    assert parts(report) == [*layers, "model", "generate", "finetune"]
+    assert max(check["tolerance"] for check in report["checks"]) < 0.2
+
+
+def test_a_lost_gradient_of_the_encoders_output(verify, model_folder, monkeypatch, little_memory):
+    def unsummed(self, memory, *rest):
+        return source(self, memory, *rest)._replace(memory=memory)
+
+    source = GPTJDecoderBlockTP._source
+    monkeypatch.setattr(GPTJDecoderBlockTP, "_source", unsummed)
+    status, report, err = verify(model_folder("bart"), tp=2, sequence_length=8)
+    assert (status, parts(report, passed=False)) == (1, ["blocks.0", "blocks.1"])
+    assert "at its input gradient (the encoder's output)" in err
 
 
 def test_the_table_on_the_ipu_model(capsys):

@@ -11,17 +11,21 @@ SEQUENCES = torch.randint(257, (2, 20), generator=torch.Generator().manual_seed(
 
 
 def reference_of(model, read):
-    return Reference(model.config.to_dict(), "lm_head.weight", read, SEQUENCES)
+    sources = SEQUENCES.flip(0, 1) if model.config.is_encoder_decoder else None
+    return Reference(model.config.to_dict(), "lm_head.weight", read, SEQUENCES, sources)
 
 
-@pytest.mark.parametrize("family", ["gptj", "gpt_neo", "gpt2", "codegen"])
+@pytest.mark.parametrize("family", ["gptj", "gpt_neo", "gpt2", "codegen", "bart", "pegasus"])
 def test_layer_by_layer_equals_the_whole_model(family):
     model = tiny_models.build(family)
     reference = reference_of(model, model.state_dict().__getitem__)
-    logits = model(SEQUENCES).logits
+    if model.config.is_encoder_decoder:
+        logits = model(SEQUENCES.flip(0, 1), decoder_input_ids=SEQUENCES).logits
+    else:
+        logits = model(SEQUENCES).logits
     loss = torch.nn.functional.cross_entropy(logits[:, :-1].transpose(1, 2), SEQUENCES[:, 1:])
     loss.backward()
-    expected = {name: parameter.grad for name, parameter in model.named_parameters()}
+    expected = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
     gradients = {}
     for index in range(len(reference.inputs)):
