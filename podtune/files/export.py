@@ -54,7 +54,7 @@ def export_model(
 def _with_idle_table(
     source: ModelSource, config: ModelConfig, tensors: _NamedTensors
 ) -> _NamedTensors:
-    """Even where the embeddings are untied, Transformers expects a shared one, and never uses it."""
+    """Beside untied embeddings, Transformers expects a shared one that it never uses."""
     is_idle = config.family.is_stale(_SHARED_TABLE)
     is_expected = is_idle and source.hf_config.get("share_encoder_decoder_embeddings", True)
     for name, tensor in tensors:

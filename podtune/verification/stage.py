@@ -120,7 +120,8 @@ class StageProgram:
         forward, self._weights = traced.graph, [traced.factories.init("weights")]
         names, weights = forward.args.unpack()
         inputs = {"input_gradient": forward.graph.inputs[0]} if x.dtype.is_floating_point else {}
-        inputs.update({"memory_gradient": t for t in traced.inputs.get("memory", [])})
+        if "memory" in traced.inputs:
+            inputs["memory_gradient"] = traced.inputs["memory"][0]
         required = [*weights, *inputs.values()]
         backward = addons.autodiff(forward, forward.graph.outputs[:1], required)
 
