@@ -7,7 +7,7 @@ from typing import List, NamedTuple, Optional, Sequence
 import numpy as np
 
 from podtune.generation.rules import Draft, Rules, Token, log_softmax
-from podtune.generation.sampling import filtered, highest, perturbed
+from podtune.generation.sampling import filtered, highest, temperature_of
 from podtune.generation.scheduler import Step
 
 
@@ -59,11 +59,13 @@ class BeamSearch:
             logprobs = log_softmax(row)
             scores = self._rules.apply(beam.draft, logprobs)
             if decoding.temperature:
-                scores = filtered(scores, decoding, at_least=per_beam)
+                scores = filtered(scores, decoding, per_beam).astype(float)
+                scores /= temperature_of(decoding)
             if decoding.renormalize_logits:
                 scores = log_softmax(scores)
-            scores = scores + beam.score  # Unless sampling, in float32 as in Transformers.
-            priorities = perturbed(scores, self._random) if decoding.temperature else scores
+            priorities = scores = scores + beam.score
+            if decoding.temperature:  # With Gumbel noise, the best are a draw without replacement.
+                priorities = scores - np.log(self._random.standard_exponential(len(scores)))
             ids = highest(priorities, count)
             columns = (
                 values.tolist() for values in (ids, logprobs[ids], scores[ids], priorities[ids])

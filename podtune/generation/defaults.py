@@ -120,8 +120,8 @@ class GenerationConfig:
         if stored.get("do_sample") and not settings.temperature:
             flags = [f"--{key} {stored.get(key, value)}" for key, value in _SAMPLING_FLAGS.items()]
             warnings.append(
-                f"{self._title} asks for sampling, but only flags turn that on. To sample as it says, "
-                f"pass {' '.join(flags)}."
+                f"{self._title} asks for sampling, but only flags turn that on. "
+                f"To sample as it says, pass {' '.join(flags)}."
             )
         return warnings
 

@@ -24,7 +24,7 @@ from podtune.generation.scheduler import Scheduler, Search, lanes_of, slots_for
 from podtune.generation.text import Speller
 from podtune.planning.choices import Choices, for_generation
 from podtune.programs.generation import GenerationProgram
-from podtune.settings import DEFAULT_NEW_TOKENS, DecodingSettings, GenerateSettings
+from podtune.settings import DecodingSettings, GenerateSettings
 
 #: The settings that may differ from those that the model was loaded with.
 PER_CALL = [*(setting.name for setting in fields(DecodingSettings)), "seed", "batch_size"]
@@ -51,7 +51,7 @@ class Generator:
         # Hosts may disagree on the fastest precision.
         device = replace(device, precision=cluster.gather(device.precision)[0])
         self._config = config = device.model_config(source.hf_config, settings.tp, dp=settings.dp)
-        self.has_encoder = getattr(config, "encoder", None) is not None
+        self.has_encoder = config.encoder is not None
         unknown = np.setdiff1d(np.arange(config.vocab_size), list(source.vocabulary))
         self._limits = Limits(config.max_positions, source.eos_token_ids, unknown)
         self._defaults = self._read_defaults()
@@ -81,13 +81,11 @@ class Generator:
         return defaults
 
     def _with_offload(self, device: Device, config: ModelConfig, decoding: Decoding) -> Device:
-        cluster, slots, local = self._cluster, self._slots, self._cluster.local_count
-        length = decoding.max_new_tokens or decoding.max_length or DEFAULT_NEW_TOKENS
-        # The slots count the beams already.
-        settings = replace(self.settings, min_new_tokens=None, max_new_tokens=length, num_beams=1)
-        choices = Choices(
-            *cluster.on_first(lambda: for_generation(settings, config, device, slots, local))
-        )
+        cluster = self._cluster
+        length = decoding.max_new_tokens or decoding.max_length
+        settings = replace(self.settings, min_new_tokens=None, max_new_tokens=length)
+        job = (settings, config, device, self._slots, cluster.local_count, decoding.num_beams)
+        choices = Choices(*cluster.on_first(lambda: for_generation(*job)))
         for note in choices.notes:
             stderr.print(printable(note))
         for warning in choices.warnings:

@@ -1,15 +1,19 @@
 """`podtune.load`, and the model that it returns."""
 
-import os
 import threading
 from dataclasses import replace
-from typing import Any, Iterable, List, Mapping, NoReturn, Optional, Sequence, Union
+from typing import TYPE_CHECKING, Any, Iterable, List, Mapping, NoReturn, Optional, Sequence, Union
 
 from podtune.errors import InputError
 from podtune.generation.continuation import Result
 from podtune.generation.generator import PER_CALL, Generator, open_source
 from podtune.launch import needs_launch
-from podtune.settings import GenerateSettings, resolve, suggest
+from podtune.settings import GenerateSettings, PathLike, resolve, suggest
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from podtune.keywords import LoadKeywords
 
 
 class Model:
@@ -93,9 +97,9 @@ class Model:
 
 
 def load(
-    model: Union[str, "os.PathLike[str]", None] = None,
-    config: Optional[str] = None,
-    **keywords: Any,
+    model: Optional[PathLike] = None,
+    config: Optional[PathLike] = None,
+    **keywords: "Unpack[LoadKeywords]",
 ) -> Model:
     """Puts a model on its device, ready to generate.
 
@@ -111,9 +115,8 @@ def load(
     for name in ("prompt", "prompts", "prompt_format", "json"):
         if name in keywords:
             raise InputError(f"load takes no {name}. Pass prompts to the model's generate method.")
-    if model is not None:
-        keywords["model"] = model
-    settings = resolve(GenerateSettings, config, **keywords)
+    named = {} if model is None else {"model": model}
+    settings = resolve(GenerateSettings, config, **named, **keywords)
     if settings.instances is not None and needs_launch(settings):
         raise InputError(
             "load cannot start processes, since the model lives in this one. Leave instances out "

@@ -14,7 +14,7 @@ def encode(
     texts: Sequence[str], source: ModelSource, config: ModelConfig, decoding: Decoding
 ) -> List[List[int]]:
     """An encoder's source gets the tokenizer's special tokens. Other prompts stay as they are."""
-    has_encoder, prompts = getattr(config, "encoder", None) is not None, []
+    has_encoder, prompts = config.encoder is not None, []
     for number, text in enumerate(texts, 1):
         label = f"Prompt {number:,}" if len(texts) > 1 else "The prompt"
         if not isinstance(text, str):
@@ -37,7 +37,7 @@ def encode(
 
 
 def _why_too_long(length: int, model: str, config: ModelConfig, decoding: Decoding) -> str:
-    if getattr(config, "encoder", None) is not None:
+    if config.encoder is not None:
         if length > config.max_positions:
             return f"{model} reads at most {config.max_positions:,}. Shorten it."
         length = 1  # The decoder starts from a token of its own.

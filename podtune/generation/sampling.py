@@ -9,7 +9,6 @@ from podtune.generation.rules import Rules, log_softmax
 from podtune.generation.scheduler import Step
 
 _BLOCK = 256
-_COLDEST = 1e-30  # Any colder, and scores overflow. Draws are long since greedy.
 
 
 class Sampler:
@@ -23,54 +22,77 @@ class Sampler:
         rules, logprobs = self._rules, log_softmax(logits[0])
         scores = rules.apply(self._draft, logits[0])
         if rules.decoding.temperature:
-            scores = perturbed(filtered(scores, rules.decoding), self._random)
-        token = int(scores.argmax())
+            token = _draw(_weights(filtered(scores, rules.decoding), rules.decoding), self._random)
+        else:
+            token = int(scores.argmax())
         self._draft = draft = rules.extend(self._draft, token, float(logprobs[token]))
         return Step(draft.tokens[-1:], [] if draft.is_finished else [(0, token)])
 
 
 def filtered(scores: np.ndarray, decoding: Decoding, at_least: int = 1) -> np.ndarray:
-    """Scores over the temperature, and minus infinity outside top-k and top-p."""
-    tempered = scores.astype(np.float64) / max(decoding.temperature, _COLDEST)
+    """The scores, with minus infinity outside top-k and top-p."""
     if 0 < decoding.top_k < len(scores):
-        tempered[scores < scores[highest(scores, max(decoding.top_k, at_least))[-1]]] = -np.inf
-    if decoding.top_p == 1:
-        return tempered
-    kept = _nucleus(tempered, decoding.top_p)
-    if len(kept) < at_least:
-        kept = highest(tempered, at_least)
-    result = np.full_like(tempered, -np.inf)
-    result[kept] = tempered[kept]
-    return result
+        scores = _only(scores, _leaders(scores, max(decoding.top_k, at_least)))
+    if decoding.top_p < 1:
+        kept = _nucleus(_weights(scores, decoding), decoding.top_p)
+        scores = _only(scores, kept if len(kept) >= at_least else highest(scores, at_least))
+    return scores
 
 
-def perturbed(scores: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """Scores plus Gumbel noise, whose order is then a draw from their softmax without replacement.
-
-    A token keeps its noise whatever the others score, so the rounding of another batch size
-    hardly ever changes the winner. It would shift every boundary of a cumulative sum.
-    """
-    return scores - np.log(random.standard_exponential(len(scores)))
+def temperature_of(decoding: Decoding) -> float:
+    """Beyond these bounds, draws no longer change, and float32 overflows."""
+    return min(max(decoding.temperature, 1e-30), 1e30)
 
 
 def highest(scores: np.ndarray, count: int) -> np.ndarray:
     """The places of up to `count` highest finite scores, best first, and ties in rising order."""
-    peaks = np.maximum.reduceat(scores, np.arange(0, len(scores), _BLOCK))
-    # Each of the best `count` blocks holds a score that reaches the floor.
-    sample = peaks if count <= len(peaks) else scores
-    floor = np.partition(sample, -count)[-count] if count <= len(sample) else -np.inf
-    places = np.flatnonzero(scores >= floor if floor > -np.inf else scores > floor)
+    places = _leaders(scores, count)
     return places[np.argsort(-scores[places], kind="stable")[:count]]
 
 
-def _nucleus(scores: np.ndarray, top_p: float) -> np.ndarray:
-    """The fewest ids whose probabilities make up `top_p`."""
-    weights = np.exp(scores - scores.max())
-    total = weights.sum()
+def _leaders(scores: np.ndarray, count: int) -> np.ndarray:
+    """The places of the `count` highest finite scores, and of any that tie with the last."""
+    peaks = np.maximum.reduceat(scores, np.arange(0, len(scores), _BLOCK))
+    # Each of the best `count` blocks holds a score that reaches this floor.
+    places = np.flatnonzero(scores >= _floor(peaks, count))
+    return places[scores[places] >= _floor(scores[places], count)]
+
+
+def _floor(scores: np.ndarray, count: int) -> float:
+    lowest = np.finfo(scores.dtype).min
+    return max(lowest, np.partition(scores, -count)[-count]) if count <= len(scores) else lowest
+
+
+def _only(scores: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    kept = np.full_like(scores, -np.inf)
+    kept[ids] = scores[ids]
+    return kept
+
+
+def _weights(scores: np.ndarray, decoding: Decoding) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return np.exp((scores - scores.max()) / temperature_of(decoding))
+
+
+def _nucleus(weights: np.ndarray, top_p: float) -> np.ndarray:
+    """The fewest ids whose weights make up `top_p` of the sum."""
+    total = float(weights.sum(dtype=np.float64))
     # The others together weigh less than what may be left out.
     ids = np.flatnonzero(weights >= min(1.0, (1 - top_p) * total / len(weights)))
     weights = weights[ids]
     falling = np.sort(weights)[::-1]
-    count = min(len(ids), int(falling.cumsum().searchsorted(top_p * total)) + 1)
+    count = min(len(ids), int(falling.cumsum(dtype=np.float64).searchsorted(top_p * total)) + 1)
     above, ties = ids[weights > falling[count - 1]], ids[weights == falling[count - 1]]
     return np.concatenate([above, ties[: count - len(above)]])
+
+
+def _draw(weights: np.ndarray, random: np.random.Generator) -> int:
+    """A race between blocks of ids, and then one within the winner.
+
+    A runner keeps its luck whatever the others weigh, so the rounding of another layout hardly
+    ever changes the winner. It would shift every boundary of a cumulative sum.
+    """
+    blocks = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
+    start = _BLOCK * int((blocks / random.standard_exponential(len(blocks))).argmax())
+    within = weights[start : start + _BLOCK]
+    return start + int((within / random.standard_exponential(_BLOCK)[: len(within)]).argmax())

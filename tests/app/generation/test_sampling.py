@@ -67,7 +67,8 @@ def test_each_step_follows_transformers(options, seed, size):
         expected = reference(logits, draft.ids.tolist(), **options)
         if options["temperature"]:
             scores = filtered(own_rules.apply(draft, logits), own_rules.decoding)
-            np.testing.assert_allclose(torch.tensor(scores).softmax(0), expected, atol=1e-5)
+            tempered = torch.tensor(scores) / options["temperature"]
+            np.testing.assert_allclose(tempered.softmax(0), expected, atol=1e-5)
         token = choose(ours, logits)
         assert expected[token.id] > 0 if options["temperature"] else token.id == expected.argmax()
         own = torch.tensor(logits).log_softmax(0)[token.id].item()
@@ -86,6 +87,17 @@ def test_frequencies_fit_the_distribution(values):
     ids = [choose(Sampler(shared, [seed]), logits).id for seed in range(draws)]
     errors = np.abs(np.bincount(ids, minlength=SIZE) / draws - expected)
     assert (errors <= 4 * np.sqrt(expected * (1 - expected) / draws)).all()
+
+
+def test_frequencies_fit_across_a_large_vocabulary():
+    logits, draws = random_logits(0, 600), 3000
+    logits = logits + np.linspace(0, 2, 600, dtype=np.float32)
+    ours = Sampler(rules(PROMPT, temperature=1), [0])
+    ids = np.array([choose(ours, logits).id for _ in range(draws)])
+    probabilities = torch.tensor(logits).softmax(0).numpy()
+    for bins in (np.arange(600) // 50, np.arange(600) % 12):
+        expected, seen = np.bincount(bins, probabilities), np.bincount(bins[ids], minlength=12)
+        assert (np.abs(seen / draws - expected) <= 4 * np.sqrt(expected / draws)).all()
 
 
 def test_rounding_in_the_logits_does_not_change_what_a_seed_draws():
