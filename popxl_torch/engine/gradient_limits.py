@@ -18,7 +18,7 @@ _INSTEAD = {
 
 
 def refusal(node: Node) -> ProgramError:
-    advice = _INSTEAD.get(node.op, "Leave its result out of grads_provided, or detach it.")
+    advice = _advice(node) or "Leave its result out of grads_provided, or detach it."
     return ProgramError(
         f"A gradient reaches {_describe(node)}, which cannot be differentiated. {advice}"
     )
@@ -26,9 +26,7 @@ def refusal(node: Node) -> ProgramError:
 
 def surprise(node: Node) -> Optional[str]:
     """What to say of a gradient that stops at this node, unless anyone would expect it to."""
-    advice = _INSTEAD.get(node.op)
-    if node.alias is Alias.VIEW and node.op is not DETACH:
-        advice = "Use the form without the underscore."
+    advice = _advice(node)
     return advice and f"The gradient stops at {_describe(node)}. {advice}"
 
 
@@ -48,6 +46,11 @@ def refuse_writes(forward: Graph, supplied: Container[Graph]) -> None:
                 )
             pending += [g for g in node.callees if g not in seen and g not in supplied]
             seen.update(node.callees)
+
+
+def _advice(node: Node) -> Optional[str]:
+    is_view = node.alias is Alias.VIEW and node.op is not DETACH
+    return "Use the form without the underscore." if is_view else _INSTEAD.get(node.op)
 
 
 def _describe(node: Node) -> str:

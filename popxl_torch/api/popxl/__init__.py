@@ -1,7 +1,6 @@
 """PopXL, as Poplar SDK 3.4 offers it, on PyTorch."""
 
-from . import _variables, dtypes, fp8_utils, ops, tensor, transforms, utils
-from ._layout import own_members
+from . import _layout, _variables, dtypes, fp8_utils, ops, tensor, transforms, utils
 from ._variables import (
     remote_replica_sharded_variable,
     remote_variable,
@@ -62,4 +61,4 @@ from .tensor import (
 gcg, gmg, gir = get_current_graph, get_main_graph, get_ir
 
 # The SDK defines these in popxl.tensor. Here they are built on that module.
-vars(tensor).update(own_members(vars(_variables)))
+vars(tensor).update(_layout.own_members(vars(_variables)))

@@ -7,20 +7,20 @@ from types import FunctionType
 from typing import Any, Dict, Mapping
 
 
-def publish(package: str, members: Mapping[str, Any], homes: Mapping[str, str]) -> None:
-    """Make each member importable from a submodule of `package`.
+def publish(namespace: Dict[str, Any], homes: Mapping[str, str]) -> None:
+    """Make each of a module's own members importable from a submodule. Pass it `globals()`.
 
     `homes` lists, for a submodule, the members that are not named after it. An op's in-place form
     lies beside it. As in the SDK, a member hides a submodule of the same name as an attribute.
     """
     moved = {name: home for home, names in homes.items() for name in names.split()}
-    for name, member in members.items():
+    for name, member in own_members(namespace).items():
         home = moved.get(name.rstrip("_"), name.rstrip("_"))
-        path = f"{package}.{home}"
+        path = f"{namespace['__name__']}.{home}"
         if path not in sys.modules:
             sys.modules[path] = module_from_spec(ModuleSpec(path, loader=None))
         setattr(sys.modules[path], name, member)
-        vars(sys.modules[package]).setdefault(home, sys.modules[path])
+        namespace.setdefault(home, sys.modules[path])
         if isinstance(member, FunctionType):  # some are made by factories; graphs take their names
             member.__name__ = member.__qualname__ = name
 

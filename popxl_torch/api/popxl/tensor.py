@@ -259,9 +259,7 @@ class Tensor(TorchHabits):
 
     def __len__(self) -> int:
         if not self.shape:
-            raise ValueError(
-                f"{self!r} is a scalar, with no length. For `if`, use ops.conditional."
-            )
+            raise ValueError(f"{self!r} is a scalar, with no length. Branch by ops.conditional.")
         return self.shape[0]
 
     def __repr__(self) -> str:

@@ -9,11 +9,23 @@ from torch import Tensor
 
 from .. import dtypes
 from ..graph import Flow, Node, Op, ProgramError, Result, Spec, Value
-from .specs import broadcast_shapes, elementwise, floating, like_first, predicate, shared_meta_shape
+from .specs import (
+    broadcast_shapes,
+    elementwise,
+    floating,
+    like_first,
+    of_numbers,
+    predicate,
+    shared_meta_shape,
+)
 
 
 def _op(name: str, run: Callable[..., Tensor], gradient: Any = Flow.PYTORCH) -> Op:
     return Op(name, run, gradient, elementwise)
+
+
+def _number_op(name: str, run: Callable[..., Tensor], gradient: Any = Flow.PYTORCH) -> Op:
+    return Op(name, run, gradient, of_numbers(elementwise))
 
 
 def _float_op(name: str, run: Callable[..., Tensor], gradient: Any = Flow.PYTORCH) -> Op:
@@ -44,17 +56,17 @@ def _mul_gradient(tape: Any, node: Node, grad: Value) -> Tuple[Value, Value]:
 
 
 ADD = _op("add", torch.add, lambda tape, node, grad: (grad, grad))
-SUB = _op("sub", torch.sub, lambda tape, node, grad: (grad, tape(NEGATE, grad)))
+SUB = _number_op("sub", torch.sub, lambda tape, node, grad: (grad, tape(NEGATE, grad)))
 MUL = _op("mul", torch.mul, _mul_gradient)
-DIV = _op("div", _divide)
-FMOD = _op("fmod", torch.fmod)
-POW = _op("pow", torch.pow)
+DIV = _number_op("div", _divide)
+FMOD = _number_op("fmod", torch.fmod)
+POW = _number_op("pow", torch.pow)
 MAXIMUM = _op("maximum", torch.maximum)
-NEGATE: Op = _op("negate", torch.neg, lambda tape, node, grad: (tape(NEGATE, grad),))
-ABS = _op("abs", torch.abs)
+NEGATE: Op = _number_op("negate", torch.neg, lambda tape, node, grad: (tape(NEGATE, grad),))
+ABS = _number_op("abs", torch.abs)
 SIGN = _op("sign", torch.sign)
-FLOOR = _op("floor", torch.floor)
-CEIL = _op("ceil", torch.ceil)
+FLOOR = _number_op("floor", torch.floor)
+CEIL = _number_op("ceil", torch.ceil)
 CLIP = _op("clip", lambda t, low, high: dtypes.widened(t).clamp(low, high).to(t.dtype))
 SQRT = _op("sqrt", lambda t: dtypes.widened(t).sqrt().to(t.dtype))
 EXP = _float_op("exp", torch.exp, lambda tape, node, grad: (tape(MUL, grad, node.outputs[0]),))
@@ -63,7 +75,7 @@ LOG2 = _float_op("log2", torch.log2)
 SIN = _float_op("sin", torch.sin)
 COS = _float_op("cos", torch.cos)
 TANH = _float_op("tanh", torch.tanh)
-RELU = _op("relu", torch.relu)
+RELU = _number_op("relu", torch.relu)
 SWISH = _float_op("swish", F.silu)
 INCREMENT_MOD = _op("increment_mod", _increment_mod, Flow.STOPS)
 SCALED_ADD = Op("scaled_add", _scaled_add, infer=_scaled_add_specs)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import dtypes
 from ..graph import Flow, Node, Op, Result, Spec, Value
-from .specs import like_first
+from .specs import like_first, of_numbers
 
 
 def _inside(indices: Tensor, t: Tensor, axis: int) -> Tuple[Tensor, Tensor]:
@@ -100,7 +100,7 @@ def _top_k_gradient(tape: Any, node: Node, grad: Value, _: Value) -> List[Value]
     return [tape(SCATTER, zeros, node.outputs[1], grad, axis=node.attrs["axis"])]
 
 
-TOP_K = Op("topk", _top_k, _top_k_gradient, _top_k_specs)
+TOP_K = Op("topk", _top_k, _top_k_gradient, of_numbers(_top_k_specs))
 
 
 def _is_class(t: Tensor, classes: int, axis: int) -> Tensor:

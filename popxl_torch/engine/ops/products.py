@@ -10,7 +10,7 @@ from ..graph import Node, Op, ProgramError, Spec, Value
 from ..kernels import matmul as kernels
 from .elementwise import CAST, NEGATE
 from .shaping import TRANSPOSE
-from .specs import broadcast_shapes, floating
+from .specs import broadcast_shapes, floating, of_numbers
 
 
 def _matmul_specs(a: Spec, b: Spec, to: dtype) -> List[Spec]:
@@ -43,7 +43,7 @@ MATMUL = Op(
     "matmul",
     _matmul,
     _matmul_gradient,
-    _matmul_specs,
+    of_numbers(_matmul_specs),
     adds_into=lambda total, a, b, to: kernels.add_product(total, a, b),
 )
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import dtypes
 from ..graph import Flow, Node, Op, Result, Shape, Spec, Value
 from .shaping import BROADCAST, RESHAPE
-from .specs import floating, like_first
+from .specs import floating, like_first, of_numbers
 
 
 def _reduced(t: Spec, axes: Shape, keepdims: bool) -> List[Spec]:
@@ -17,13 +17,15 @@ def _reduced(t: Spec, axes: Shape, keepdims: bool) -> List[Spec]:
     return [Spec(tuple(shape), t.dtype)]
 
 
-def _reduction(name: str, reduce: Callable[..., Tensor], gradient: Any = Flow.PYTORCH) -> Op:
+def _reduction(
+    name: str, reduce: Callable[..., Tensor], gradient: Any = Flow.PYTORCH, bools: bool = False
+) -> Op:
     def run(t: Tensor, axes: Shape, keepdims: bool) -> Tensor:
         # PyTorch reads an empty list of axes as all of them.
         result = reduce(t, axes, keepdims) if axes else reduce(t[None], (0,), False)
         return result.to(t.dtype)
 
-    return Op(name, run, gradient, _reduced)
+    return Op(name, run, gradient, _reduced if bools else of_numbers(_reduced))
 
 
 def _sum_gradient(tape: Any, node: Node, grad: Value) -> List[Value]:
@@ -43,24 +45,28 @@ def _along_one_axis(reduce: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]
     return run
 
 
-SUM = _reduction("sum", torch.sum, _sum_gradient)
+SUM = _reduction("sum", torch.sum, _sum_gradient, bools=True)
 MEAN = _reduction("mean", lambda t, *over: (t if t.is_floating_point() else t.double()).mean(*over))
-MAX = _reduction("max", torch.amax)
-MIN = _reduction("min", torch.amin)
+MAX = _reduction("max", torch.amax, bools=True)
+MIN = _reduction("min", torch.amin, bools=True)
 LOGSUMEXP = _reduction("logsumexp", torch.logsumexp)
 SUMSQUARE = _reduction("sumsquare", lambda t, *over: t.square().sum(*over))
 L1 = _reduction("l1", lambda t, *over: t.abs().sum(*over))
 L2 = _reduction("l2", lambda t, *over: torch.linalg.vector_norm(dtypes.widened(t), 2, *over))
 LOGSUM = _reduction("logsum", lambda t, *over: dtypes.widened(t).sum(*over).log())
-PROD = _reduction("prod", _along_one_axis(lambda t: t.prod(-1)))
+PROD = _reduction("prod", _along_one_axis(lambda t: t.prod(-1)), bools=True)
 #: Of an even number of elements, the lower of the middle two.
 MEDIAN = _reduction("median", _along_one_axis(lambda t: t.median(-1).values))
-CUMSUM = Op("cumsum", lambda t, axis: t.cumsum(axis, dtype=t.dtype), Flow.PYTORCH, like_first)
+CUMSUM = Op(
+    "cumsum", lambda t, axis: t.cumsum(axis, dtype=t.dtype), Flow.PYTORCH, of_numbers(like_first)
+)
 
 ARG_EXTREME = Op(
     "arg_extreme",
     lambda t, find, axis, keepdims: find(t, axis, keepdims).int(),
-    infer=lambda t, find, axis, keepdims: _reduced(Spec(t.shape, dtypes.int32), (axis,), keepdims),
+    infer=of_numbers(
+        lambda t, find, axis, keepdims: _reduced(Spec(t.shape, dtypes.int32), (axis,), keepdims)
+    ),
 )
 
 #: Undoes a broadcast.

@@ -1,6 +1,6 @@
 """Result types that several families of ops share."""
 
-from typing import Any, List
+from typing import Any, Callable, List
 
 import numpy as np
 
@@ -43,6 +43,17 @@ def elementwise(*operands: Spec, **attrs: Any) -> List[Spec]:
     require_one_dtype(*operands)
     shape = broadcast_shapes(*(operand.shape for operand in operands))
     return [Spec(shape, operands[0].dtype, shared_meta_shape(*operands))]
+
+
+def of_numbers(infer: Callable[..., List[Spec]]) -> Callable[..., List[Spec]]:
+    """The rule `infer`, for an op that means nothing on bools."""
+
+    def checked(first: Spec, *others: Spec, **attrs: Any) -> List[Spec]:
+        if first.dtype is dtypes.bool:
+            raise ProgramError(f"This op computes with numbers: cast {first} with ops.cast.")
+        return infer(first, *others, **attrs)
+
+    return checked
 
 
 def floating(first: Spec, *others: Spec, **attrs: Any) -> List[Spec]:

@@ -1,13 +1,13 @@
 """Accumulators and optimiser steps. Factors are scalar operands."""
 
-from typing import Callable
+from typing import Callable, List
 
 import torch
 from torch import Tensor
 
 from .. import dtypes
 from ..graph import Op, Spec
-from .specs import like_first
+from .specs import floating, like_first
 
 
 def _update(name: str, run: Callable[..., Tensor]) -> Op:
@@ -65,5 +65,10 @@ def _square_sum(t: Tensor) -> Tensor:
     return (rows.double().square().sum() + flat[whole:].double().square().sum()).float()
 
 
+def _square_sum_specs(t: Spec) -> List[Spec]:
+    floating(t)
+    return [Spec((), dtypes.float32)]
+
+
 #: The sum of all squares, as a float32 scalar.
-SQUARE_SUM = Op("lamb_square", _square_sum, infer=lambda t: [Spec((), dtypes.float32)])
+SQUARE_SUM = Op("lamb_square", _square_sum, infer=_square_sum_specs)

@@ -107,12 +107,12 @@ def test_all_gradient_graphs_can_be_returned():
             autodiff(outer, grads_required=outer.outputs)
 
 
-def test_flow_stops_silently_where_there_is_another_path(device):
+def test_flow_stops_without_an_error_where_there_is_another_path(device):
     def model(x, w):
         (looped,) = ops.repeat(popxl.gir().create_graph(ops.negate, x), 2, x)
         return ops.where(ops.greater(x, w), x, w) * x.detach() + w.T_ + looped
 
-    with program() as ir:
+    with program() as ir, pytest.warns(UserWarning, match="The gradient stops"):
         actual = gradients(ir, device, model)
     assert_like_pytorch(actual, lambda x, w: x.maximum(w) * x.detach())
 

@@ -1,16 +1,44 @@
 """Shapes, values, gradients and refusals of every op in the table of cases."""
 
+import contextlib
 import inspect
 
+import core_cases_collectives
+import core_cases_elementwise
+import core_cases_indexing
+import core_cases_reductions
+import core_cases_shaping
+import core_cases_updates
 import numpy as np
 import popxl
 import pytest
 import torch
-from core_op_cases import CASES, TESTED_APART
 from core_programs import assert_close, evaluate, per_replica, program, random
 from popart import popart_exception
 from popxl import ops
 from popxl.transforms import autodiff
+
+pytestmark = pytest.mark.filterwarnings("ignore::popxl_torch.engine.notices.PortabilityWarning")
+
+FAMILIES = (
+    core_cases_elementwise,
+    core_cases_shaping,
+    core_cases_indexing,
+    core_cases_reductions,
+    core_cases_updates,
+    core_cases_collectives,
+)
+CASES = [case for family in FAMILIES for case in family.CASES]
+#: These take graphs, buffers, streams or seeds, or make no op, and have tests of their own.
+TESTED_APART = {
+    *("call", "call_with_info", "conditional", "conditional_with_info", "repeat"),
+    *("repeat_with_info", "remote_code_load", "code_copy"),
+    *("host_load", "host_store", "remote_load", "remote_load_", "remote_store"),
+    *("dropout", "shaped_dropout", "random_normal", "random_uniform"),
+    *("create_random_seed", "split_random_seed"),
+    *("multiply_tuple", "process_args", "reshape_handle_negative_axis", "to_collective_op"),
+    "weight_decay_is_required",
+}
 
 
 def cases(wanted):
@@ -33,10 +61,12 @@ def assert_matches(actual, expected, case):
 
 
 def test_every_op_has_a_case():
-    names = {name for name in vars(ops) if name[0] != "_"} - {"collectives", "var_updates"}
-    for module in (ops.collectives, ops.var_updates):
-        functions = inspect.getmembers(module, inspect.isfunction)
-        names |= {n for n, f in functions if f.__module__ == module.__name__ and n[0] != "_"}
+    names = {
+        name
+        for module in (ops, ops.collectives, ops.var_updates)
+        for name, function in inspect.getmembers(module, inspect.isfunction)
+        if name[0] != "_" and function.__module__.startswith(module.__name__)
+    } - set(vars(ops._unsupported))
     assert names - {case.name.split(":")[0] for case in CASES} == TESTED_APART
 
 
@@ -64,7 +94,8 @@ def test_gradient(case, device):
         graph = ir.create_graph(lambda *ts: case.op(*ts), *inputs)
         site = ops.call_with_info(graph, inputs)
         info = autodiff(graph, grads_required=[graph.inputs[index] for index in case.grads])
-        grads = ops.call(info.graph, per_replica(weights), inputs_dict=info.inputs_dict(site))
+        incoming = ops.init(**graph.outputs[0].spec) + per_replica(weights)  # it may be a shard
+        grads = ops.call(info.graph, incoming, inputs_dict=info.inputs_dict(site))
         for actual, wanted in zip(evaluate(ir, device, *grads), expected):
             assert_matches(actual, wanted, case)
 
@@ -84,78 +115,52 @@ def test_refusal(case):
             case.op(*map(popxl.variable, arrays))
 
 
-@pytest.mark.parametrize(
-    "exception, use",
-    [
-        (popart_exception, "t ** 2"),
-        (popart_exception, "ops.var_updates.accumulate_(t, t, 0.0)"),
-        (TypeError, "ops.add(t, 1.0)"),
-        (TypeError, "t < t"),
-        (TypeError, "t // t"),
-        (TypeError, "abs(t)"),
-        (TypeError, "list(t)"),
-        (TypeError, "1 in t"),
-        (TypeError, "t[None]"),
-        (TypeError, "t[..., 0]"),
-        (TypeError, "t.reshape(3, 2)"),
-        (ValueError, "t[-1]"),
-        (ValueError, "len(t[0, 0])"),
-        (ValueError, "t.reshape((0, 6))"),
-        (ValueError, "t.reshape((-1, -1))"),
-        (ValueError, "ops.split(t, 0)"),
-        (ValueError, "ops.slice(t, step=2)"),
-        (ValueError, "ops.init((2,), t.dtype, init_type='ones')"),
-        (ValueError, "ops.dropout(t, t, 0.5)"),
-        (ValueError, "ops.split_random_seed(t)"),
-        (ValueError, "ops.var_updates.adam_updater(t, t, weight_decay=0.1)"),
-        (ValueError, "ops.var_updates.adam_updater(t, t, time_step=t[0, 0])"),
-        (ValueError, "ops.collectives.replicated_all_reduce(t, 'median')"),
-        (ValueError, "ops.collectives.replicated_slice(t, 1)"),
-        (NotImplementedError, "ops.collectives.replicated_all_gather(t, 1, None, 'new_axis')"),
-    ],
-)
-def test_misuse(exception, use):
-    with program(2), pytest.raises(exception):
-        eval(use, {"ops": ops, "t": popxl.variable(random(2, 3))})
-
-
-def seed(*words):
-    return popxl.constant(words, popxl.uint32)
-
-
-def test_dropout_scales_what_it_keeps_and_its_gradient_keeps_the_same(device):
-    with program(2) as ir:
-        x = popxl.variable(np.ones(10_000, np.float32))
-        graph = ir.create_graph(ops.dropout, x, seed(1, 2), 0.2)
-        site = ops.call_with_info(graph, x, seed(1, 2))
-        info = autodiff(graph, grads_required=graph.inputs[:1])
-        (grad,) = ops.call(info.graph, x * 2, inputs_dict=info.inputs_dict(site))
-        others = [ops.dropout(x, seed(*words), 0.2) for words in ((1, 3), (2, 2))]
-        y, dx, *others = evaluate(ir, device, site.outputs[0], grad, *others)
-    assert set(y.flat) == {0, 1.25} and abs(y.mean() - 1) < 0.02
-    assert_close(y[0], y[1])
-    assert_close(dx, 2 * y)
-    assert all(abs((other == y).mean() - 0.68) < 0.02 for other in others)
-
-
-def test_draws_follow_their_distributions(device):
+@pytest.mark.parametrize("dtype", [np.bool_, np.uint8, np.int32])
+def test_an_op_that_takes_a_dtype_when_it_is_built_can_run_with_it(dtype):
+    """A refusal comes at the line that makes the op, never from inside PyTorch."""
     with program() as ir:
-        draws = ops.random_uniform(seed(1, 2), [10_000], -1, 3)
-        uniform, normal = evaluate(ir, device, draws, ops.random_normal(seed(1, 2), [10_000], 5, 2))
-    assert_close(np.quantile(uniform, [0, 0.25, 1]), [-1, 0, 3], 0.05)
-    assert_close(np.quantile(normal, [0.159, 0.5, 0.841]), [3, 5, 7], 0.03)
+        results = []
+        for case in CASES:
+            if case.replicas == 1 and {array.dtype.name for array in case.inputs} == {"float32"}:
+                inputs = [popxl.variable(np.ones(array.shape, dtype)) for array in case.inputs]
+                with contextlib.suppress(popart_exception):
+                    results.append(case.op(*inputs))
+        assert len(results) > 50
+        for result, actual in zip(results, evaluate(ir, "ipu_model", *results)):
+            assert (actual.shape, actual.dtype) == (result.shape, result.dtype.as_numpy())
 
 
-def test_neighbouring_seeds_have_overlapping_children(device):
+def test_indexing_agrees_with_numpy(device):
+    rng, data = np.random.default_rng(0), random(4, 5, 3)
+
+    def part(size):
+        start, stop, step = (rng.choice([None, *range(-6, 0), *range(1, 7)]) for _ in range(3))
+        return (
+            rng.choice([*range(-size, -1), *range(size)])
+            if rng.random() < 0.3
+            else slice(start, stop, step)
+        )
+
+    keys = [tuple(map(part, data.shape[: rng.integers(4)])) for _ in range(150)]
     with program() as ir:
-        children = ops.split_random_seed(seed(7, 2**32 - 1), 3) + ops.split_random_seed(seed(7, 0))
-        values = [tuple(child) for child in evaluate(ir, device, *children)]
-    assert {high for high, _ in values} == {7}
-    assert len(set(values)) == 3 and values[1:3] == values[3:]
+        t = popxl.variable(data)
+        for key, actual in zip(keys, evaluate(ir, device, *(t[key] for key in keys))):
+            assert_close(actual, data[key], 0)
 
 
-def test_host_seeds_are_numpys_draws_split_in_two():
-    draws = np.random.default_rng(7).integers(2**64, size=(2, 3), dtype=np.uint64)
-    seeds = popxl.create_seeds(3, 4, batches_per_step=2, replicas=3)
-    assert seeds.dtype == np.uint32
-    assert seeds.tolist() == [[list(divmod(n, 2**32)) for n in row] for row in draws.tolist()]
+def test_init_gives_zeros_on_each_execution_or_poison(device):
+    def body(total):
+        return total + ops.add_(ops.init((), popxl.float32), popxl.constant(1.0))
+
+    with program() as ir:
+        start = popxl.constant(0.0)
+        (total,) = ops.repeat(ir.create_graph(body, start), 3, start)
+        total, undefined = evaluate(ir, device, total, ops.init((2,), start.dtype, "t", "undef"))
+    assert total == 3 and np.isnan(undefined).all()
+
+
+@pytest.mark.parametrize("start", [-1, 2])
+def test_a_window_may_not_overrun_its_axis(start, device):
+    with program() as ir, pytest.raises(IndexError, match="overruns"):
+        t = popxl.variable(random(3))
+        evaluate(ir, device, ops.dynamic_slice(t, popxl.variable(start), [0], [2], False))

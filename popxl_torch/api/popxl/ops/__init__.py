@@ -1,6 +1,6 @@
 """The ops, which add themselves to the current graph."""
 
-from .._layout import own_members, publish
+from .. import _layout
 from . import _indexing, collectives, var_updates
 from ._copies import code_copy, io_tile_copy, ipu_copy, remote_code_load
 from ._elementwise import (
@@ -145,9 +145,8 @@ from .call import CallSiteInfo, call, call_with_info
 from .conditional import ConditionalSiteInfo, conditional, conditional_with_info
 from .repeat import repeat, repeat_with_info
 
-publish(
-    __name__,
-    own_members(globals()),
+_layout.publish(
+    globals(),
     {
         "argminmax": "argmax argmin",
         "call": "CallSiteInfo call_with_info",

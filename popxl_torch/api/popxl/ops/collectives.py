@@ -9,7 +9,7 @@ from popxl_torch.engine.ops import collectives as engine
 from popxl_torch.engine.ops.shaping import PAD_FLAT, RESHAPE
 from popxl_torch.engine.state import Grouping
 
-from .._layout import own_members, publish
+from .. import _layout
 from ..context import get_current_context, get_ir
 from ..replica_grouping import ReplicaGrouping
 from ..tensor import Tensor, _local_value
@@ -107,8 +107,11 @@ def replicated_all_gather(
     gathered = apply(engine.ALL_GATHER, t, group=grouping, axis=axis_of(t, max(axis, 0)))
     if output_shape != "meta_shape":
         return gathered
-    if not whole or gathered.nelms < math.prod(whole):
-        raise ValueError(f"{t!r} is not one of {grouping.size} slices of a sharded tensor.")
+    if not whole or t.nelms != -(-math.prod(whole) // grouping.size):
+        raise ValueError(
+            f"{t!r} is not one of {grouping.size} shards of a tensor. "
+            "Gather over exactly the replicas that share it out."
+        )
     return apply(engine.UNSHARDED, gathered[: math.prod(whole)].reshape(whole))
 
 
@@ -148,9 +151,8 @@ all_reduce = _across_ipus(forwards=True, backwards=True)
 all_reduce_identical_inputs = _across_ipus(forwards=False, backwards=True)
 all_reduce_identical_grad_inputs = _across_ipus(forwards=True, backwards=False)
 
-publish(
-    __name__,
-    own_members(globals()),
+_layout.publish(
+    globals(),
     {
         "all_reduce": "all_reduce_identical_inputs all_reduce_identical_grad_inputs",
         "collectives": "to_collective_op",

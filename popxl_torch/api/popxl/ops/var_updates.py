@@ -8,8 +8,7 @@ from popxl_torch.engine.ops import updates as engine
 from popxl_torch.engine.ops.indexing import ADD_AT
 from popxl_torch.engine.ops.specs import shared_meta_shape
 
-from .. import dtypes
-from .._layout import own_members, publish
+from .. import _layout, dtypes
 from ..tensor import Tensor, _local_value, constant
 from ._elementwise import add_, cast
 from ._indexing import _require_integers
@@ -207,9 +206,8 @@ def adam_var_update(
     return result
 
 
-publish(
-    __name__,
-    own_members(globals()),
+_layout.publish(
+    globals(),
     {
         "accumulate": """accumulate_square accumulate_mean accumulate_moving_average
             accumulate_moving_average_square accumulator_scale accumulator_zero

@@ -1,12 +1,11 @@
 """Transforms of whole graphs."""
 
-from .._layout import own_members, publish
+from .. import _layout
 from ._scheduling import decompose_sum, io_tile_exchange, merge_exchange
 from .autodiff import ExpectedConnection, ExpectedConnectionType, GradGraphInfo, autodiff
 
-publish(
-    __name__,
-    own_members(globals()),
+_layout.publish(
+    globals(),
     {
         "autodiff": "ExpectedConnection ExpectedConnectionType GradGraphInfo",
         "merge_exchange": "io_tile_exchange",
