@@ -4,6 +4,7 @@ import os
 import subprocess
 from typing import Optional
 
+from popxl_addons import layers
 from popxl_addons.array_munging import (
     handle_negative_axis,
     pad_axis,

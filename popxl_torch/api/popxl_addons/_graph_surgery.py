@@ -62,9 +62,9 @@ def move_ops(graph: popxl.Graph, body: popxl.Graph) -> Dict[popxl.Tensor, popxl.
         return outside[value]
 
     for value in made:
-        tensor = popxl.Tensor._of(value)
-        body._tensors[value.name] = graph._tensors.pop(tensor.name)
+        tensor = graph._tensors.pop(popxl.Tensor._of(value).name)
         value.graph = target
+        popxl.Tensor.__init__(tensor, value)  # the same object, now listed by the body
     for node in source.nodes:
         node.inputs = list(map(inside, node.inputs))
         if node.op is CALL:

@@ -1,12 +1,13 @@
 """Graphs whose inputs are bound by name."""
 
+import itertools
 from typing import Any, Dict, Iterable, Mapping, Optional, Sequence, Tuple
 
-import popart
 import popxl
 from popxl import ops
 from popxl.ops.call import CallSiteInfo
 from popxl.transforms.autodiff import GradGraphInfo, autodiff
+from popxl_addons._binding_checks import require_gathered, warn_if_permuted
 from popxl_addons._graph_surgery import clone
 from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.patterns import _simplify
@@ -38,7 +39,7 @@ class BoundGraph:
     def call_with_info(self, *targs: Any, args: Optional[TensorMap] = None) -> CallSiteInfo:
         """Call with `targs` as the leading inputs; `args` takes precedence over the binding."""
         named = {**self.args, **(args or {})}
-        _require_gathered(named)
+        require_gathered({**_leading(self.graph, targs), **named})
         return ops.call_with_info(self.graph, *targs, inputs_dict=named)
 
     def subgraph_io_map(
@@ -90,12 +91,17 @@ class GraphWithNamedArgs:
 
     def bind(self, args: Optional[NamedTensors] = None) -> BoundGraph:
         """Pair inputs with the tensors of the same name. Names on one side only are ignored."""
-        return BoundGraph(self.graph, None if args is None else self.args.to_mapping(args))
+        if args is None:
+            return BoundGraph(self.graph)
+        warn_if_permuted(args.to_dict())
+        return BoundGraph(self.graph, self.args.to_mapping(args))
 
     def call(self, *targs: Any, args: Optional[TensorMap] = None) -> Tuple[popxl.Tensor, ...]:
-        return self.bind().call(*targs, args=args)
+        return self.call_with_info(*targs, args=args).outputs
 
     def call_with_info(self, *targs: Any, args: Optional[TensorMap] = None) -> CallSiteInfo:
+        given = _leading(self.graph, targs)
+        warn_if_permuted({key: given.get(t) for key, t in self.args.to_dict().items()})
         return self.bind().call_with_info(*targs, args=args)
 
     def autodiff(
@@ -161,14 +167,10 @@ def _uses_build_grad(module: Optional[popxl.Module], method: str) -> bool:
     return method == "build_grad" or (method == "auto" and has_one)
 
 
-def _require_gathered(args: TensorMap) -> None:
-    for inner, outer in args.items():
-        if getattr(outer, "meta_shape", ()) and not inner.meta_shape:
-            raise popart.popart_exception(
-                f"{inner!r} takes a whole tensor, but {outer!r} is one replica's slice. Remote "
-                "buffers shard by default: pass shard_over_dict=False to named_variable_buffers, "
-                "or gather what you load with rts.all_gather_replica_sharded_graph."
-            )
+def _leading(graph: popxl.Graph, targs: Iterable[Any]) -> Dict[popxl.Tensor, Any]:
+    """Positional arguments by input, as far as the first that may stand for several."""
+    single = itertools.takewhile(lambda a: isinstance(a, (popxl.Tensor, int, float)), targs)
+    return dict(zip(graph.inputs, single))
 
 
 def _input_like(t: popxl.Tensor, name: Optional[str] = None, by_ref: bool = False) -> popxl.Tensor:

@@ -208,7 +208,7 @@ class Module(popxl.Module, metaclass=NameScopeMeta):
     def _record(self, key: Key, factories: Any, inputs: Any, overwrite: bool = False) -> None:
         self._require_initialised()
         first = str(key).partition(".")[0]
-        if first in self._variable_factories.keys() and not overwrite:
+        if first in self._variable_factories and not overwrite:
             raise ValueError(
                 f"{first!r} already exists in {type(self).__name__}. Assign each attribute once, "
                 "and make a new module for each use of one that has variables, and for each "

@@ -31,7 +31,7 @@ def gather_replica_sharded_tensor(
     if t.meta_shape:
         with tile_set(use_io_tiles):
             t = ops.collectives.replicated_all_gather(t, group=replica_group)
-    return ops.io_tile_copy(t) if use_io_tiles else t
+    return ops.io_tile_copy(t) if use_io_tiles and t.tile_set != "Compute" else t
 
 
 def reduce_replica_sharded_tensor(

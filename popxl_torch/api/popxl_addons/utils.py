@@ -66,15 +66,10 @@ class WeightsDict(MutableMapping[popxl.Variable, np.ndarray]):
     def __setitem__(self, variable: popxl.Variable, data: np.ndarray) -> None:
         dtype, shape = np.dtype(variable.dtype.as_numpy()), tuple(variable.shape_on_host)
         if data.dtype != dtype or data.shape != shape:
-            has_group_axis = data.shape == (1, *shape)
+            advice = " With one group there is no group axis: pass data[0]."
             raise ValueError(
-                f"{variable.name} needs {dtype} data of shape {shape}, "
-                f"not {data.dtype} of shape {tuple(data.shape)}."
-                + (
-                    " With one group there is no group axis: pass data[0]."
-                    if has_group_axis
-                    else ""
-                )
+                f"{variable.name} needs {dtype} data of shape {shape}, not {data.dtype} of shape "
+                f"{tuple(data.shape)}.{advice if data.shape == (1, *shape) else ''}"
             )
         self._arrays[variable] = data
 

@@ -60,9 +60,8 @@ class Dense(addons.Module):
 def with_gradient(device, fn, x, upstream, *others):
     """`fn(x, *others)` and its gradient with respect to `x`. Row r of each array is replica r's."""
     with program(len(x)) as ir:
-        ins = [
-            per_replica(a) if len(a) > 1 else popxl.variable(a[0]) for a in (x, upstream, *others)
-        ]
+        arrays = (x, upstream, *others)
+        ins = [per_replica(a if len(a) > 1 else a[0]) for a in arrays]
         graph = ir.create_graph(fn, ins[0], *ins[2:])
         gradient = addons.autodiff(graph, grads_required=graph.inputs[:1])
         site = popxl.ops.call_with_info(graph, ins[0], *ins[2:])

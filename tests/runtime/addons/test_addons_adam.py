@@ -77,3 +77,20 @@ def test_squares_of_half_precision_gradients_do_not_overflow(device):
     (total,) = run(ir, device, streams, {stream: np.float16([1000, 2000, -3000])})
     assert total.dtype == np.float32
     assert_close(total, 14)
+
+
+def test_the_defaults_are_adamw_with_a_float16_first_moment(device):
+    start, grad = random(8), random(8, seed=1) * 1e-2
+    reference = torch.tensor(start, requires_grad=True)
+    reference.grad = torch.tensor(grad)
+    torch.optim.AdamW([reference], 0.1, (0.9, 0.999), 1e-5, 0.01).step()
+    with program() as ir:
+        w = popxl.variable(start)
+        factories, graph = AdamOptimizerStep().create_graph(w, w, lr=0.1)
+        state = factories.init()
+        assert graph.bind(state).call(w, popxl.constant(grad)) == ()
+        streams = store(w, state.step, state.first_order)
+    found, step, first = run(ir, device, streams)
+    assert (step, step.dtype, first.dtype) == (1, np.float32, np.float16)
+    # The update is near 1, and float16 rounds the moment from which it comes by 2**-11.
+    np.testing.assert_allclose(found, reference.detach(), rtol=0, atol=0.1 * 2**-11)

@@ -7,6 +7,7 @@ from addons_programs import Dense, assert_close, program, random, run, spec, sto
 from popxl import ops
 from popxl.transforms.autodiff import ExpectedConnectionType
 from popxl_addons.named_replica_grouping import NamedReplicaGrouping
+from popxl_addons.transforms.autodiff import remap_grad_info
 
 W, B = random(1, 4, 3), random(1, 3)
 
@@ -106,3 +107,51 @@ def test_the_method_refuses_a_second_use_unless_forced():
         with pytest.raises(RuntimeError, match="force=True"):
             graph.autodiff()
         assert len(graph.autodiff(provided, force=True).graph.outputs) == 3
+
+
+def test_accumulators_follow_the_weights_dtype_and_restart_with_the_counter(device):
+    with program() as ir:
+        half = spec(dtype=popxl.float16)
+        with popxl.name_scope("layer"):
+            graph = addons.GraphWithNamedArgs(ir.create_graph(lambda x, w: x + w, half, half))
+        factories, gradient = addons.autodiff_with_accumulation(graph, graph.graph.inputs[1:])
+        state = factories.init()
+        for dy in (100, None, 1, 2):
+            if dy is None:
+                ops.var_updates.accumulator_zero_(state.mean_accum_counter)
+            else:
+                assert gradient.bind(state).call(dy) == ()
+        streams = store(state.accum.layer_w)
+    assert gradient.grad_graph_info.outputs == graph.graph.inputs[1:]
+    assert gradient.graph.inputs[-2:] == tuple(gradient.args.values_flat())
+    (mean,) = run(ir, device, streams)
+    assert (mean, mean.dtype, state.mean_accum_counter.dtype) == (1.5, np.float16, popxl.float32)
+
+
+def test_the_order_of_a_recomputing_graphs_inputs():
+    with program() as ir:
+        bare = ir.create_graph(lambda z, x, y, a: ops.tanh(x * y + z + a), *[spec()] * 4)
+        z, x, y, a = bare.inputs
+        graph = addons.GraphWithNamedArgs(bare, addons.NamedTensors(z=z, a=a))
+        _, gradient = addons.autodiff_with_accumulation(graph, [z, a], grads_required=[x])
+        outputs = bare.outputs
+        new = addons.recompute_graph(gradient)
+    assert bare.outputs == outputs and len(outputs) >= 1
+    assert new.grad_graph_info.inputs == (outputs[0], y, a, x, z)
+    extra = (new.args.accum.a, new.args.accum.z, new.args.mean_accum_counter)
+    assert new.graph.inputs[5:] == extra and new.graph._by_ref_inputs == set(extra)
+    assert len(new.graph.outputs) == 1
+
+
+def test_gradient_information_moves_to_copies(device):
+    x, dy = random(2, 4), random(2, 3)
+    with program() as ir:
+        factories, graph = Dense(W, B).create_graph(spec(2, 4))
+        gradient = addons.autodiff(graph)
+        forward, backward = graph.copy(), gradient.copy()
+        info = remap_grad_info(gradient.grad_graph_info, forward.graph, backward.graph)
+        site = forward.bind(factories.init()).call_with_info(popxl.constant(x))
+        streams = store(*backward.call(popxl.constant(dy), args=info.inputs_dict(site)))
+    assert gradient.args.keys() == [] and info.outputs == forward.graph.inputs
+    for found, expected in zip(run(ir, device, streams), reference_gradients(x, dy)):
+        assert_close(found, expected)

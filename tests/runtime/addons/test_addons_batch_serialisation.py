@@ -2,8 +2,13 @@ import numpy as np
 import popxl
 import popxl_addons as addons
 import pytest
-from addons_programs import Dense, assert_close, program, random, run, spec, store
+import torch
+from addons_programs import Dense, assert_close, per_replica, program, random, run, spec, store
 from popxl import ops
+from popxl_addons.transforms.batch_serialisation import (
+    batch_serialise_non_overlapped,
+    batch_serialise_overlapped,
+)
 
 
 def wrap(fn, *specs):
@@ -131,3 +136,67 @@ def test_bad_requests_are_refused():
             addons.batch_serialise_fwd_and_grad(
                 graph, addons.autodiff(graph), graph.args, 2, {}, {}, {}
             )
+
+
+@pytest.mark.parametrize(
+    "serialise",
+    [
+        batch_serialise_non_overlapped,
+        lambda *args: batch_serialise_non_overlapped(*args, use_io_tiles=True),
+        batch_serialise_overlapped,
+    ],
+)
+def test_every_io_mode_streams_inputs_and_drops_unlisted_outputs(device, serialise):
+    data = random(3, 2)
+    with program() as ir:
+        ir.num_host_transfers, ir._pb_ir.getSessionOptions().numIOTiles = 3, 32
+        graph, other = (wrap(lambda x: (x + 1, x * 2), spec(2)) for _ in range(2))
+        (x,), (_, y) = graph.graph.inputs, graph.graph.outputs
+        source = popxl.h2d_stream((2,), popxl.float32)
+        sinks = addons.OutputStreams(x=((2,), popxl.float32), y=((2,), popxl.float32))
+        loads = {x: source, other.graph.inputs[0]: "for another graph"}
+        result = serialise(graph, 3, loads, {x: sinks.x, y: sinks.y}, {})
+        result.graph.call(0)
+    loop = result.graph.graph
+    assert ([t.spec for t in loop.inputs], loop.outputs) == ([spec(dtype=popxl.int32)], ())
+    assert_close(np.stack(run(ir, device, sinks, {source: data})), [data, 2 * data])
+
+
+def test_a_sharded_buffer_needs_a_divisible_tensor():
+    with program(4) as ir:
+        pairs, t = ir.replica_grouping(group_size=2), popxl.constant(random(2, 3))
+        buffer = addons.batch_serial_buffer(t, 3, 2, pairs)
+        assert (buffer.entries, buffer.tensor_shape, buffer.meta_shape) == (6, (3,), (2, 3))
+        with pytest.raises(ValueError, match="must divide"):
+            addons.batch_serial_buffer(t, shard_group=ir.replica_grouping())
+
+
+def test_a_grouping_shards_what_is_saved_and_the_loops_gradient_information_gives_weights(device):
+    w, b, xs = random(1, 4, 3), random(1, 3), random(2, 2, 4)
+    with program(2) as ir:
+        ir.num_host_transfers = 2
+        factories, graph = Dense(w, b).create_graph(spec(2, 4))
+        x, y = graph.graph.inputs[0], graph.graph.outputs[0]
+        accumulators, gradient = addons.autodiff_with_accumulation(
+            graph, graph.args.tensors, None, [x]
+        )
+        source, ones = popxl.h2d_stream((2, 4), popxl.float32), addons.batch_serial_buffer(y, 2)
+        loads = {x: source, gradient.graph.inputs[0]: (ones, None)}
+        forward, backward = addons.batch_serialise_fwd_and_grad(
+            graph, gradient, graph.args, 2, loads, {}, {x: ir.replica_grouping()}, io_mode="compute"
+        )
+        for step in range(2):
+            ops.remote_store(ones, step, per_replica(np.ones((2, 2, 3), np.float32)))
+        site, state = (
+            forward.graph.bind(factories.init()).call_with_info(0),
+            accumulators.init_zero(),
+        )
+        backward.graph.bind(state).call(0, args=backward.graph.grad_graph_info.inputs_dict(site))
+        streams = store(state.accum.w)
+    assert forward.stored_buffers[x].buffer.meta_shape == (2, 4)
+    assert (
+        backward.graph.args.keys() == gradient.args.keys() == ["mean_accum_counter", "accum", "w"]
+    )
+    leaf = torch.tensor(w[0], requires_grad=True)
+    (torch.tanh(torch.tensor(xs) @ leaf + torch.tensor(b)).sum() / 2).backward()
+    assert_close(run(ir, device, streams, {source: addons.repeat(xs, 2, 1)})[0][0, 1], leaf.grad)

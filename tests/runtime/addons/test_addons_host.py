@@ -1,6 +1,9 @@
 """Streams, seeds and the helpers that work on host data."""
 
 import logging
+import subprocess
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import popxl
@@ -8,6 +11,7 @@ import popxl_addons as addons
 import pytest
 import torch
 from addons_programs import program, run, store
+from popxl_addons import utils
 from popxl_addons.array_munging import tensor_parallel_output
 
 X = np.arange(24).reshape(4, 6)
@@ -104,3 +108,62 @@ def test_memory_proportions_are_checked(proportions):
     addons.set_graph_available_memory_proportion_by_ipu(ir.main_graph, [0.2, 1])
     with pytest.raises(ValueError, match="proportions"):
         addons.set_available_memory_proportion_by_ipu(ir, proportions)
+
+
+def test_the_seed_is_shared_within_a_group_and_its_handle_is_the_hosts(device):
+    with program(4) as ir:
+        variable, seed = addons.seed_variable(7, ir.replica_grouping(group_size=2))
+        streams = store(seed)
+        with pytest.raises(ValueError, match="handle"):
+            variable + 1
+    assert (variable.name, variable.shape_on_host) == ("random_seed", (2, 2))
+    assert np.array_equal(
+        run(ir, device, streams)[0], popxl.create_seeds(7, replicas=2).repeat(2, 0)
+    )
+
+
+def test_unequal_shards_and_shorter_padding_are_refused():
+    for bad in (lambda: addons.shard(X, 4, 1), lambda: addons.pad_axis(X, 3, 0)):
+        with pytest.raises(ValueError):
+            bad()
+
+
+def test_timer_reports_to_an_active_run(monkeypatch):
+    summary = {}
+    monkeypatch.setitem(sys.modules, "wandb", SimpleNamespace(run=SimpleNamespace(summary=summary)))
+    with addons.timer("Loading"), addons.timer("Private", log_to_wandb=False):
+        pass
+    assert list(summary) == ["Loading_mins"]
+
+
+def test_small_helpers():
+    assert utils.suffix_graph_name("Linear_subgraph(12)", "grad") == "Linear_grad"
+    assert utils.duplicate_items("abcabda") == ["a", "b"]
+    assert utils.overrides(bool, int, "__repr__") and not utils.overrides(True, int, "__add__")
+    with utils.null_context() as nothing:
+        assert nothing is None
+
+
+def test_git_commit_is_that_of_the_folder_in_which_the_program_started(tmp_path, monkeypatch):
+    def git(*words):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+        return subprocess.check_output(["git", *identity, *words], cwd=tmp_path, text=True)
+
+    monkeypatch.setattr(addons, "_STARTING_FOLDER", tmp_path)
+    git("init", "--quiet")
+    for has_commit in (False, True):
+        monkeypatch.setitem(vars(addons), "GIT_COMMIT", "to be restored")
+        del addons.GIT_COMMIT
+        if has_commit:
+            git("commit", "--quiet", "--allow-empty", "--no-gpg-sign", "--message", "Start")
+        found = addons.GIT_COMMIT
+        assert found == (git("rev-parse", "HEAD")[:7] if has_commit else None)
+
+
+def test_functions_hide_their_modules_as_attributes():
+    from popxl_addons.seed_variable import seed_variable
+    from popxl_addons.transforms.autodiff import autodiff
+
+    assert addons.seed_variable is seed_variable and addons.transforms.autodiff is autodiff
+    assert all(hasattr(addons, name) for name in addons.__all__)
+    assert not any(hasattr(addons, name) for name in ("load_remote", "tensor_parallel_output"))

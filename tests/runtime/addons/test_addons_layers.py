@@ -1,11 +1,15 @@
+from statistics import NormalDist
+
 import numpy as np
+import popart
 import popxl
 import popxl_addons as addons
 import pytest
 import torch
 from addons_programs import assert_close, per_replica, program, random, spec, store
 from popxl_addons.layers import Embedding, LayerNorm, Linear
-from popxl_addons.testing_utils import TensorInput, run_module
+from popxl_addons.ops.replicated_all_reduce_TP import replicated_all_reduce_identical_inputs
+from popxl_addons.testing_utils import TensorInput, ops_of_type, run_module
 
 
 @pytest.mark.parametrize(
@@ -64,15 +68,18 @@ def test_initial_weights_are_a_truncated_normal_from_the_global_generator():
     def draw():
         np.random.seed(0)
         with program():
-            factories, _ = Linear(300).create_graph(spec(1, 300))
+            factories, _ = Linear(30).create_graph(spec(1, 20))
         assert not factories.bias.next_data().any()
         return factories.weight.next_data()
 
     weight = draw()
     assert np.array_equal(weight, draw())
-    assert 0.0399 < np.abs(weight).max() <= np.float32(0.04)
-    # Cutting at two deviations leaves 0.8796 of the deviation.
-    assert weight.std() == pytest.approx(0.02 * 0.8796, rel=0.01)
+    # SciPy takes the quantile of one uniform draw for each element.
+    np.random.seed(0)
+    normal, uniform = NormalDist(0, 0.02), np.random.uniform(size=(2, *weight.shape))[1]
+    low, high = normal.cdf(-0.04), normal.cdf(0.04)
+    expected = np.vectorize(normal.inv_cdf)(low + (high - low) * uniform)
+    np.testing.assert_allclose(weight, expected, rtol=1e-6)
 
 
 def test_layer_norm_refuses_a_batch_axis():
@@ -86,3 +93,30 @@ def test_run_module():
     assert_close(y, x @ w)
     with pytest.raises(ValueError, match="by position"):
         run_module(Linear(4), x=TensorInput(x))
+
+
+def test_variables_take_the_inputs_dtype_and_the_layers_grouping():
+    with program(4) as ir:
+        group, x = ir.replica_grouping(stride=2), spec(2, 6, dtype=popxl.float16)
+        linear, _ = Linear(3, replica_grouping=group).create_graph(x)
+        norm, _ = LayerNorm().create_graph(x)
+        table, _ = Embedding(popxl.float16, 5, 3).create_graph(spec(2, dtype=popxl.int32))
+    leaves = [*linear.values(), *norm.values(), table.weight]
+    assert {factory.dtype for factory in leaves} == {popxl.float16}
+    assert [f.next_data().shape for f in leaves] == [(2, 6, 3), (2, 3), (6,), (6,), (16, 3)]
+    assert (norm.weight.next_data() == 1).all() and not norm.bias.next_data().any()
+
+
+def test_run_module_takes_a_dtype_and_applies_no_patterns():
+    class Opening(addons.Module):
+        def build(self, x, factor, split=False):
+            return replicated_all_reduce_identical_inputs(x) if split else x * factor, x
+
+    found = run_module(Opening(), TensorInput(np.ones(2), popxl.float16), 3)
+    assert [(y.dtype, y.tolist()) for y in found] == [(np.float16, [3, 3]), (np.float16, [1, 1])]
+    with pytest.raises(popart.popart_exception, match="apply_pre_alias_patterns"):
+        run_module(Opening(), TensorInput(np.ones(2)), 3, split=True)
+
+
+def test_ops_of_type_counts_instances():
+    assert ops_of_type([1, "a", 2], int) == 2

@@ -98,3 +98,30 @@ def test_reduction_leaves_each_replica_its_slice(device, op, reference, use_io_t
     assert_close(found["all"], total["all"].reshape(4, 2))
     assert_close(found["odd"], np.stack([total["odd"]] * 4))
     assert_close(found["pairs"], np.tile(total["pairs"].reshape(2, 3), (2, 1)))
+
+
+def test_a_sharded_spec_keeps_its_shape_in_a_buffer_and_cannot_be_sharded_again():
+    with program(4) as ir:
+        shard = popxl.TensorSpec((6,), popxl.float16, (3, 4))
+        buffer = addons.create_remote_buffer(shard, 2)
+        loaded = popxl.ops.remote_load(buffer, 0)
+        assert loaded.spec == shard == rts.replica_sharded_spec(loaded, ir.replica_grouping(2))
+        whole = popxl.constant(random(4))
+        assert rts.replica_sharded_spec(whole, ir.replica_grouping(group_size=1)) == whole.spec
+        assert rts.gather_replica_sharded_tensor(whole) is whole
+        with pytest.raises(KeyError, match="'b'"):
+            groups = NamedReplicaGrouping(a=ir.replica_grouping(2))
+            rts.all_gather_replica_sharded_graph(NamedTensors(a=loaded, b=loaded), False, groups)
+
+
+def test_io_tiles_hold_what_is_loaded_and_reduced_but_not_what_is_gathered():
+    with program(2):
+        factories = factories_of(w=[random(4)], odd=[random(3)])
+        buffers = addons.named_variable_buffers(factories, shard_over_dict={"odd": 1})
+        loaded = load_remote(buffers, use_io_tiles=True)
+        gather, names = rts.all_gather_replica_sharded_graph(loaded, True)
+        whole = NamedTensors.pack(names, gather.bind(loaded).call())
+        reduce, _ = rts.reduce_replica_sharded_graph(whole, use_io_tiles=True)
+        passed = rts.gather_replica_sharded_tensor(whole.odd, use_io_tiles=True)
+        stages = loaded.tensors, (*whole.tensors, passed), reduce.bind(whole).call()
+    assert [{t.tile_set for t in stage} for stage in stages] == [{"IO"}, {"Compute"}, {"IO"}]

@@ -1,11 +1,14 @@
 import copy
+import re
 
 import popxl
 import pytest
 from addons_programs import program
 from popxl_addons import NamedTensors
+from popxl_addons import named_replica_grouping as groupings
 from popxl_addons.dot_tree import DotTree, sanitise
 from popxl_addons.named_replica_grouping import NamedReplicaGrouping, get_ild_replica_grouping
+from popxl_addons.named_tensors import print_named_tensors
 
 
 def test_paths_descend_and_misses_raise():
@@ -86,3 +89,36 @@ def test_groupings_shrink_to_the_link_domain(monkeypatch):
         assert get_ild_replica_grouping(wide) == ir.replica_grouping(stride=2, group_size=2)
         with pytest.raises(ValueError, match="Stride 8"):
             get_ild_replica_grouping(ir.replica_grouping(stride=8))
+
+
+def test_from_dict_merges_a_subtree_into_a_shared_prefix():
+    tree = DotTree.from_dict({"a.x": 1, "a": DotTree(y=2), "empty": DotTree()})
+    assert (tree.to_dict(), tree.keys()) == ({"a.x": 1, "a.y": 2}, ["a", "empty"])
+    with pytest.raises(TypeError):
+        len(tree)
+
+
+def test_named_tensors_print_with_their_keys(capsys):
+    with program():
+        print_named_tensors(NamedTensors(a=NamedTensors(b=popxl.constant([1, 2], name="pair"))))
+    assert re.fullmatch(r"a\.b: .*pair.*\(2,\).*\n", capsys.readouterr().out)
+
+
+def test_a_link_domain_has_at_most_64_replicas_unless_the_environment_says(monkeypatch):
+    monkeypatch.delenv("POPLAR_TARGET_OPTIONS", raising=False)
+    with program(128) as ir:
+        everyone, half = ir.replica_grouping(), ir.replica_grouping(group_size=64)
+        assert groupings.get_ild_size_from_popdist() == 64 and get_ild_replica_grouping() == half
+        assert groupings.is_cross_ild(everyone) and not groupings.is_cross_ild(half)
+        assert groupings.fill_none_group(None, half) is groupings.fill_none_group(half, everyone)
+        monkeypatch.setenv("POPLAR_TARGET_OPTIONS", "ipuLinkDomainSize=4")
+        with pytest.raises(ValueError, match="POPLAR_TARGET_OPTIONS must be JSON"):
+            get_ild_replica_grouping()
+
+
+def test_groupings_shrink_to_one_process(monkeypatch):
+    monkeypatch.setattr(popxl.Ir, "instance_replication_factor", 4)
+    with program(8) as ir:
+        wide, narrow = ir.replica_grouping(2, 4), ir.replica_grouping(2, 2)
+        assert groupings.is_cross_instance(wide) and not groupings.is_cross_instance(narrow)
+        assert groupings.get_instance_replica_grouping(wide) == narrow

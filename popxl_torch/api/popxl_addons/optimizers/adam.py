@@ -1,7 +1,7 @@
 """AdamW for one weight."""
 
 import math
-from typing import Optional, Union
+from typing import Any, Optional, Union
 
 import popxl
 from popxl import ops
@@ -16,6 +16,10 @@ class AdamOptimizerStep(Module):
 
     Its variables are `first_order`, `second_order` and, with bias correction, `step`.
     """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Takes `Module`'s arguments. With `cache=True`, weights of one shape share a graph."""
+        super().__init__(*args, **kwargs)
 
     def build(
         self,

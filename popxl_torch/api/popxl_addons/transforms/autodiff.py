@@ -89,10 +89,7 @@ def remap_grad_info(
         **dict(zip(old.outputs, forward_graph.outputs)),
         **dict(zip(old.inputs, forward_graph.inputs)),
     }
-    if (len(old.inputs), len(old.outputs)) != (
-        len(forward_graph.inputs),
-        len(forward_graph.outputs),
-    ):
+    if len(old.inputs + old.outputs) != len(forward_graph.inputs + forward_graph.outputs):
         raise ValueError(
             f"{forward_graph.name} lacks the inputs and outputs of {old.name}. "
             "Copy a forward graph after differentiating it."

@@ -22,10 +22,11 @@ def repeat_graph(graph: popxl.Graph, repeat_count: int) -> popxl.Graph:
             popxl.graph_input(**spec, name="carried")
     passed = move_ops(graph, body)
 
-    # "pass" forgets any open sequence, whose ops have just left the graph.
-    with graph, popxl.in_sequence("pass"):
+    with graph:
         unread = [ops.init(**spec) for spec in specs]
         results = ops.repeat(body, repeat_count, *unread, *passed)
+    for node in graph._core.nodes:
+        node.after = ()  # an open sequence may still end in an op that has left the graph
     # Existing calls of the graph have these outputs already.
     graph._core.outputs = [t._value for t in results]
     return body

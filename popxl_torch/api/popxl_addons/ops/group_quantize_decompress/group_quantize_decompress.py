@@ -25,10 +25,8 @@ def group_quantize_compress_numpy(
     moved = np.moveaxis(np.asarray(t), dim, -1)
     groups = moved.reshape(*moved.shape[:-1], _group_count(moved.shape[-1], group_size), group_size)
     with np.errstate(all="ignore"):
-        bias = groups.min(-1, keepdims=True).astype(np.float16)
-        scale = (groups.max(-1, keepdims=True).astype(np.float16) - bias) / np.float16(
-            _LARGEST_CODE
-        )
+        bias, top = (f(groups, -1, keepdims=True).astype(np.float16) for f in (np.min, np.max))
+        scale = (top - bias) / np.float16(_LARGEST_CODE)
         if not np.isfinite(scale).all():
             raise ValueError("Only finite values, whose range float16 holds, can be quantised.")
         codes = np.where(scale == 0, 0, np.round((groups - bias) / scale)).astype(np.int32)
