@@ -9,7 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .compiler import emit, flatten, layouts, overlap, ownership, placement, replicas, rewrite
+from .compiler import (
+    bundles,
+    emit,
+    flatten,
+    layouts,
+    overlap,
+    ownership,
+    placement,
+    replicas,
+    rewrite,
+)
 from .graph import Graph
 from .kernels.allocator import keep_freed_memory, release_freed_memory
 from .memory import HOST, Home
@@ -50,6 +60,7 @@ class Executable:
                 packed = {} if target.offload else layouts.pack_weights(program, variables)
             rewrite.drop_dead_steps(program, bound)
             rewrite.hoist_invariants(program)
+            bundles.bundle_sums(program, processes)
         remote = set() if target.device == HOST else placement.place(program, bound, target.device)
         if not target.strict:
             overlap.overlap(program, processes)

@@ -37,8 +37,8 @@ def _check_shards(node: Node) -> None:
         return
     if node.op in _BY_POSITION or any(_is_pattern(value, shard) for value in node.inputs):
         warn(
-            f"{node.op.name} depends on the order of the elements in {shard.name}, a shard whose "
-            "order an IPU chooses. First gather it with ops.collectives.replicated_all_gather.",
+            f"{node.op.name} depends on the order of the elements in a shard, {shard.name!r}, "
+            "which an IPU chooses. First gather it with ops.collectives.replicated_all_gather.",
             node.location,
         )
 
@@ -90,8 +90,8 @@ def _check_lost_writes(node: Node, writes: _InputWrites, variables: Set[Value]) 
         if is_loop or argument in variables or not is_used:
             advice = "Return the result" if is_branch else "Annotate it as popxl.TensorByRef"
             warn(
-                f"{writer.op.name} writes to {value.name}, but the {node.op.name} at "
-                f"{node.location} passes that by value, so {argument.name} stays as it was. "
+                f"{writer.op.name} writes to {value.name!r}, but the {node.op.name} at "
+                f"{node.location} passes that by value, so the caller never sees it. "
                 f"{advice}, or use the op's copying form.",
                 writer.location,
             )

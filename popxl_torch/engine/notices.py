@@ -29,8 +29,14 @@ def user_location(skip: int = 0) -> str:
 
 
 def warn(message: str, location: Optional[str] = None) -> None:
-    file, _, line = (location or user_location()).rpartition(":")
-    warnings.warn_explicit(message, PortabilityWarning, file, int(line), registry=_shown)
+    location = location or user_location()
+    file, _, line = location.rpartition(":")
+    try:
+        warnings.warn_explicit(message, PortabilityWarning, file, int(line), registry=_shown)
+    except PortabilityWarning:  # a filter made it an error, which shows no line of its own
+        raise PortabilityWarning(
+            message if location in message else f"{message} (at {location})"
+        ) from None
 
 
 def add_location(error: BaseException, location: Optional[str] = None) -> None:

@@ -95,7 +95,7 @@ class _Uses:
                     if any(self._aliases.overlap(a, b, base) for a, b in pairs):
                         raise ProgramError(
                             f"Inplacing ambiguity detected. {writer.op.name} at {writer.location} "
-                            f"writes {base.name} in place, {other.op.name} at {other.location} "
+                            f"writes {base.name!r} in place, {other.op.name} at {other.location} "
                             f"uses it, and nothing orders the two. {_ADVICE}, or use the tensor "
                             "that the write returns."
                         )

@@ -18,8 +18,8 @@ def place(node: Node, here: Place) -> None:
         first, second, *_ = known
         copy = "ops.io_tile_copy(t)" if first.ipu == second.ipu else "ops.ipu_copy(t, destination)"
         raise ValueError(
-            f"{node.op.name} needs its operands in one place, but {known[first].name} is on "
-            f"{first} and {known[second].name} on {second}. Move one with {copy}."
+            f"{node.op.name} needs its operands in one place, but {known[first].name!r} is on "
+            f"{first} and {known[second].name!r} on {second}. Move one with {copy}."
         )
     for value in operands:
         value.place = value.place or here

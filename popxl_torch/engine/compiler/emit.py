@@ -26,8 +26,8 @@ def emit(
     strict: bool,
 ) -> Callable[[], None]:
     """`resources` holds each buffer's slots and each stream's queue, by replica."""
-    writer = _Writer(sharing, resources, processes)
-    if strict:
+    writer = _Writer(sharing, resources, processes, strict)
+    if strict and processes.count > 1:
         writer.compare_conditions_across_processes(program)
     lines = ["def run():", *_indent(writer.block(program))]
     exec(compile("\n".join(lines), _FILE, "exec"), writer.namespace)
@@ -67,8 +67,13 @@ def _agreed_across(gather: Callable[..., torch.Tensor], *conditions: torch.Tenso
 
 class _Writer:
     def __init__(
-        self, sharing: Sharing, resources: Mapping[Tuple[Any, int], Any], processes: Processes
+        self,
+        sharing: Sharing,
+        resources: Mapping[Tuple[Any, int], Any],
+        processes: Processes,
+        strict: bool,
     ) -> None:
+        self._strict = strict
         self._sharing, self._resources, self._processes = sharing, resources, processes
         self._names: Dict[Register, str] = {}
         self._active: Sequence[int] = processes.local  # the replicas that run the current block
@@ -78,8 +83,6 @@ class _Writer:
 
     def compare_conditions_across_processes(self, program: Block) -> None:
         """Costs a message for each conditional, and turns a deadlock into an error."""
-        if self._processes.count == 1:
-            return
         for step in program.walk():
             if step.op is control.CONDITIONAL:
                 parties = self._sharing.parties(step)
@@ -171,14 +174,21 @@ class _Writer:
     def _conditional(self, step: Step) -> List[str]:
         """Each party takes its own branch, in an order on which all processes agree."""
         parties, everyone, lines = self._sharing.parties(step), self._active, []
-        for first in sorted({parties[replica] for replica in everyone}):
+        firsts = sorted({parties[replica] for replica in everyone})
+        for first in firsts:
             self._active = [replica for replica in everyone if parties[replica] == first]
-            judge = self._judges.get((step, first), "agreed")
-            then, otherwise = (_indent(self.block(body, step.outputs)) for body in step.bodies)
-            lines.append(f"if {judge}({self._all_names(step.inputs)}):{self._comment(step)}")
-            lines += [*then, "else:", *otherwise]
+            lines += self._branches(step, self._judges.get((step, first), "agreed"))
         self._active = everyone
-        return lines
+        if len(firsts) == 1 or self._strict or self._processes.count > 1:
+            return lines
+        # Parties usually agree, and in lockstep they read a shared weight while it is in the cache.
+        test = f"if len(set(map(bool, [{self._all_names(step.inputs)}]))) == 1:"
+        return [test, *_indent(self._branches(step, "agreed")), "else:", *_indent(lines)]
+
+    def _branches(self, step: Step, judge: str) -> List[str]:
+        then, otherwise = (_indent(self.block(body, step.outputs)) for body in step.bodies)
+        test = f"if {judge}({self._all_names(step.inputs)}):{self._comment(step)}"
+        return [test, *then, "else:", *otherwise]
 
     def _collective(self, step: Step) -> List[str]:
         """One call for each distinct group, in an order on which all processes agree."""

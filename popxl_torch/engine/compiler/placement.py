@@ -22,16 +22,21 @@ _Placed = Union[Register, Buffer]
 
 def place(program: Block, held: Iterable[Buffer], device: torch.device) -> Set[_Placed]:
     """Insert the transfers. Returns what lies on the device, as the `held` buffers do."""
-    remote: Set[_Placed] = set(held)
-    count = -1
-    while count != len(remote):
-        count = len(remote)
-        for step in program.walk():
-            for ends in _joined(step):
-                if any(end in remote for end in ends):
-                    remote.update(end for end in ends if not _is_source(end, step))
-            if step.op.run and not all(map(_is_small, step.outputs)):
-                remote.update(step.outputs)
+    pending: List[_Placed] = list(held)
+    followers: Dict[_Placed, List[_Placed]] = {}
+    for step in program.walk():
+        made = {*step.outputs, *(value for body in step.bodies for value in body.parameters)}
+        for ends in _joined(step):
+            results = [end for end in ends if isinstance(end, Buffer) or end in made]
+            for end in ends:
+                followers.setdefault(end, []).extend(results)
+        if step.op.run and not all(map(_is_small, step.outputs)):
+            pending += step.outputs
+    remote: Set[_Placed] = set()
+    while pending:
+        item = pending.pop()
+        remote.add(item)
+        pending += followers.pop(item, ())
     _insert_transfers(program, [], remote, device)
     return remote
 
@@ -53,11 +58,6 @@ def _joined(step: Step) -> List[List[_Placed]]:
             columns += [step.inputs, step.bodies[0].parameters]
         return [list(row) for row in zip(*columns)]
     return [[*step.inputs, *step.outputs]]
-
-
-def _is_source(end: _Placed, step: Step) -> bool:
-    made = step.outputs + [parameter for body in step.bodies for parameter in body.parameters]
-    return isinstance(end, Register) and end not in made
 
 
 def _insert_transfers(

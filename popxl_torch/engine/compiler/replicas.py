@@ -2,6 +2,7 @@
 
 import functools
 from collections import OrderedDict
+from dataclasses import dataclass
 from typing import Dict, FrozenSet, Hashable, Iterable, List, Optional, Sequence, Tuple, Union
 
 from ..ops import control
@@ -12,6 +13,31 @@ from .program import Block, Register, Step
 
 #: For each replica, the first replica of its process that holds the same value: its leader.
 Leaders = Tuple[int, ...]
+_Holder = Union[Register, Buffer]
+
+
+@dataclass(eq=False)
+class _Flow:
+    """Replicas that differ in any source may differ in the targets."""
+
+    step: Step
+    sources: Sequence[_Holder]
+    targets: Sequence[_Holder]
+
+
+def _flows(step: Step) -> List[_Flow]:
+    if step.op is control.REMOTE_STORE:
+        return [_Flow(step, step.inputs, [step.attrs["buffer"]])]
+    if step.op is control.REMOTE_LOAD:
+        return [_Flow(step, [*step.inputs, step.attrs["buffer"]], step.outputs)]
+    if step.op is control.REPEAT:
+        (body,) = step.bodies
+        ends = zip(zip(step.inputs, body.results), zip(body.parameters, step.outputs))
+        return [_Flow(step, sources, targets) for sources, targets in ends]
+    if step.op is control.CONDITIONAL:
+        results = zip(*(body.results for body in step.bodies))
+        return [_Flow(step, sources, [output]) for sources, output in zip(results, step.outputs)]
+    return [_Flow(step, step.inputs, step.outputs)]
 
 
 def _by_key(keys: Iterable[Hashable]) -> Leaders:
@@ -38,21 +64,21 @@ class Sharing:
     ) -> None:
         self._apart = tuple(range(processes.replicas))
         self._start = _by_key(map(processes.owner, self._apart)) if share else self._apart
-        self._leaders: Dict[Union[Register, Buffer], Leaders] = {}
-        self._readers: Dict[Union[Register, Buffer], List[Step]] = {}
+        self._leaders: Dict[_Holder, Leaders] = {}
+        self._readers: Dict[_Holder, List[_Flow]] = {}
         self._enclosing: Dict[Step, Optional[Step]] = {}  # the innermost conditional
         self._groupings: Dict[Step, FrozenSet[Grouping]] = {}  # that a conditional's branches use
-        self._pending: OrderedDict[Step, None] = OrderedDict()
+        self._pending: OrderedDict[_Flow, None] = OrderedDict()
         self._survey(program, conditionals=[])
         for variable in variables:
             self.separate(variable.buffer, _by_key(map(variable.piece, self._apart)))
         while share and self._pending:
-            self._visit(self._pending.popitem(last=False)[0])
+            self._follow(self._pending.popitem(last=False)[0])
 
-    def __getitem__(self, item: Union[Register, Buffer]) -> Leaders:
+    def __getitem__(self, item: _Holder) -> Leaders:
         return self._leaders.get(item, self._start)
 
-    def separate(self, item: Union[Register, Buffer], *others: Leaders) -> None:
+    def separate(self, item: _Holder, *others: Leaders) -> None:
         leaders = _by_key(zip(self[item], *others))
         if leaders != self[item]:
             self._leaders[item] = leaders
@@ -70,46 +96,30 @@ class Sharing:
         return _by_key(zip(own, self.parties(self._enclosing[conditional])))
 
     def _survey(self, block: Block, conditionals: List[Step]) -> None:
+        conditions = [conditional.inputs[0] for conditional in conditionals]
         for step in block.steps:
-            self._pending[step] = None
             self._enclosing[step] = conditionals[-1] if conditionals else None
-            read: List[Union[Register, Buffer]] = [*step.inputs]
-            read += [conditional.inputs[0] for conditional in conditionals]
-            read += [step.attrs["buffer"]] if step.op is control.REMOTE_LOAD else []
-            read += [result for body in step.bodies for result in body.results]
-            for item in read:
-                self._readers.setdefault(item, []).append(step)
-            branches = step.op is control.CONDITIONAL
-            if branches:
+            if step.op is control.CONDITIONAL:
                 collectives = (inner for inner in step.walk() if inner.op.collective)
                 self._groupings[step] = frozenset(inner.attrs["group"] for inner in collectives)
+            for flow in _flows(step):
+                self._pending[flow] = None
+                deciding = step.inputs if step.op is control.CONDITIONAL else []
+                for item in (*flow.sources, *conditions, *deciding):
+                    self._readers.setdefault(item, []).append(flow)
             for body in step.bodies:
-                self._survey(body, [*conditionals, step] if branches else conditionals)
+                self._survey(body, conditionals + [step] * (step.op is control.CONDITIONAL))
 
-    def _visit(self, step: Step) -> None:
-        sources = [self[register] for register in step.inputs]
+    def _follow(self, flow: _Flow) -> None:
+        step = flow.step
         parties = self.parties(step if step.op is control.CONDITIONAL else self._enclosing[step])
-        if step.op is control.REMOTE_STORE:
-            self.separate(step.attrs["buffer"], parties, *sources)
-        elif step.op is control.REPEAT:
-            (body,) = step.bodies
-            for start, parameter, result, output in zip(
-                sources, body.parameters, body.results, step.outputs
-            ):
-                self.separate(parameter, parties, start, self[result])
-                self.separate(output, self[parameter])
-        elif step.op is control.CONDITIONAL:
-            for output, *results in zip(step.outputs, *(body.results for body in step.bodies)):
-                self.separate(output, parties, *(self[result] for result in results))
-        else:
-            for output in step.outputs:
-                self.separate(output, parties, *self._origins(step, sources))
+        origins = self._origins(step, [self[source] for source in flow.sources])
+        for target in flow.targets:
+            self.separate(target, parties, *origins)
 
     def _origins(self, step: Step, sources: Sequence[Leaders]) -> Sequence[Leaders]:
         if step.op is control.HOST_LOAD:
             return [self._apart]
-        if step.op is control.REMOTE_LOAD:
-            return [*sources, self[step.attrs["buffer"]]]
         if step.op is POSITION:
             return [_by_key(map(step.attrs["group"].position, self._apart))]
         if step.op.collective:

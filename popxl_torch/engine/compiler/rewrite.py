@@ -69,7 +69,7 @@ def fuse(program: Block) -> None:
     """Add biases and gradients inside the ops that make their other term."""
     sources: Dict[Register, Register] = {}
     for step in program.walk():
-        if step.op is SUM_BACKWARDS:
+        if step.op.run is SUM_BACKWARDS.run:
             sources[step.outputs[0]] = sources.get(step.inputs[0], step.inputs[0])
     program.rename(sources)
     uses = Counter(register for step in program.walk() for register in step.inputs)

@@ -64,6 +64,17 @@ def _update_row(update):
     return lambda a, b: update(a, popxl.constant([1]), b[:1], [0], [1], False)
 
 
+def _add_through_halves(a, b):
+    ops.add_(ops.concat_([ops.slice_(a, 0, 2), ops.slice_(b, 2)]), -a.T)
+    return a
+
+
+def _added_through_halves(a, b):
+    total = np.concatenate([a[:, :2], b[:, 2:]], 1) - _flip(a)
+    a[:, :2], b[:, 2:] = total[:, :2], total[:, 2:]
+    return a
+
+
 #: What each does to its two operands: in PopXL, and in NumPy.
 LOCAL = {
     "add": (lambda a, b: a + b, np.add),
@@ -82,6 +93,9 @@ LOCAL = {
     "cast": (lambda a, b: ops.cast(a, a.dtype), lambda a, b: a.copy()),
     "T": (lambda a, b: a.T, lambda a, b: _flip(a).copy()),
     "T_": (lambda a, b: a.T_, lambda a, b: _flip(a)),
+    "reversed_": (lambda a, b: ops.slice_(a, step=-1, axis=0), lambda a, b: a[:, ::-1]),
+    "halves_": (_add_through_halves, _added_through_halves),
+    "maximum": (ops.maximum, np.maximum),
     "detach_": (lambda a, b: a.detach_(), lambda a, b: a),
     "half": (lambda a, b: ops.split(ops.concat([a, b]), 2)[1], lambda a, b: b.copy()),
     "zeros": (lambda a, b: ops.init(SHAPE, a.dtype), lambda a, b: 0 * a),
@@ -115,6 +129,19 @@ TRANSFER = [
 ]
 COLLECTIVE = ["all_reduce", "all_reduce_", "regather"]
 NESTED = ["call", "repeat", "conditional"]
+
+
+def sharing_a_branch(s):
+    """The least grouping within which replicas must agree, for the collectives inside `s`."""
+    inner = (*s.body, *s.otherwise)
+    used = {list(GROUPS)[t.n % len(GROUPS)] for t in inner if t.name in COLLECTIVE}
+    used = (used | set(map(sharing_a_branch, inner))) - {(1, 1)}
+    return (1, 1) if not used else used.pop() if len(used) == 1 else (1, REPLICAS)
+
+
+def peers_in(group):
+    groups = np.array(GROUPS[group])
+    return [np.flatnonzero(groups == own) for own in groups]
 
 
 def _pick(scope, back):
@@ -187,7 +214,8 @@ class Recorder(_Interpreter):
                     else popxl.remote_variable(data, self.buffers[buffer], entry, **options)
                 )
             self.block(statements, self.variables[:2], self.variables[2])
-            ops.init((), dtype)  # an Ir needs an op
+            for variable in self.variables[:3]:
+                ops.identity(variable)  # or the SDK would discard it
 
     def group(self, s):
         return self.ir.replica_grouping(*list(GROUPS)[s.n % len(GROUPS)])
@@ -246,7 +274,10 @@ class Recorder(_Interpreter):
             return self.block(statements, [y, x], offset)
 
         branches = [self.ir.create_graph(branch, *operands, body) for body in (s.body, s.otherwise)]
-        return ops.conditional(ops.host_load(self.flags), *branches, operands, operands)
+        own = operands[2] if s.a % 2 else ops.cast(ops.host_load(self.flags), popxl.int32)
+        group = self.ir.replica_grouping(*sharing_a_branch(s))
+        condition = ops.cast(collectives.replicated_all_reduce(own, "max", group), popxl.bool)
+        return ops.conditional(condition, *branches, operands, operands)
 
 
 class Reference(_Interpreter):
@@ -263,8 +294,10 @@ class Reference(_Interpreter):
         return [*self.resident, self.offset, *self.buffers.reshape(-1, REPLICAS, *SHAPE)]
 
     def run(self, data, flags):
-        """What each `observe` saw, in order."""
-        self.data, self.flags, self.observed = list(data), list(flags), defaultdict(list)
+        """What each `observe` saw on each replica, in order."""
+        self.streams, self.observed = {"data": data, "flags": flags}, defaultdict(list)
+        self.cursors = {name: np.zeros(REPLICAS, int) for name in self.streams}
+        self.active = EVERY  # the others go through a branch too, but leave no trace
         self.block(self.statements, list(self.resident), self.offset)
         return self.observed
 
@@ -275,8 +308,12 @@ class Reference(_Interpreter):
         return scope[-1].copy(), scope[-2].copy()
 
     def peers(self, s):
-        groups = np.array(list(GROUPS.values())[s.n % len(GROUPS)])
-        return [np.flatnonzero(groups == own) for own in groups]
+        return peers_in(list(GROUPS)[s.n % len(GROUPS)])
+
+    def next_in(self, name):
+        rows = self.streams[name][self.cursors[name] % TRANSFERS, EVERY]
+        self.cursors[name][self.active] += 1
+        return rows
 
     def load(self, s, a, b, offset):
         buffer, entry = self.slot(s, offset)
@@ -284,7 +321,7 @@ class Reference(_Interpreter):
 
     def store(self, s, a, b, offset):
         buffer, entry = self.slot(s, offset)
-        buffer[entry, EVERY] = a
+        buffer[np.broadcast_to(entry, REPLICAS)[self.active], self.active] = a[self.active]
 
     def step(self, s, a, b, offset):
         offset[...] = (offset + 1) % ENTRIES
@@ -294,11 +331,11 @@ class Reference(_Interpreter):
         return [a @ (_flip(weight) if s.n % 2 else weight) + _flip(b)[:, :1]]
 
     def feed(self, s, a, b, offset):
-        self.data.append(self.data.pop(0))
-        return [self.data[-1].astype(float)]
+        return [self.next_in("data").astype(float)]
 
     def observe(self, s, a, b, offset):
-        self.observed[s].append(a.copy())
+        for replica in self.active:
+            self.observed[s, replica].append(a[replica].copy())
 
     def all_reduce(self, s, a, b, offset):
         return [np.stack([a[peers].sum(0) for peers in self.peers(s)])]
@@ -323,6 +360,11 @@ class Reference(_Interpreter):
         return x, y
 
     def conditional(self, s, a, b, offset):
-        self.flags.append(self.flags.pop(0))
-        statements = s.body if self.flags[-1].all() else s.otherwise
-        return self.block(statements, [b.copy(), a.copy()], offset.copy())
+        own = offset if s.a % 2 else self.next_in("flags")
+        chosen = np.array([own[peers].any() for peers in peers_in(sharing_a_branch(s))])
+        outer, results = self.active, []
+        for statements, taken in ((s.body, chosen), (s.otherwise, ~chosen)):
+            self.active = outer[taken[outer]]
+            results.append(self.block(statements, [b.copy(), a.copy()], offset.copy()))
+        self.active = outer
+        return [np.where(chosen[:, None, None], *pair) for pair in zip(*results)]

@@ -21,6 +21,7 @@ def bump(t: TensorByRef):
     t += 1
 
 
+@pytest.mark.filterwarnings("ignore:.*is only the text")
 def test_inputs_follow_the_signature():
     def f(a, items: List[TensorByRef], *rest: TensorByRef, flag, b: "TensorByRef", **named):
         assert (type(items), type(rest), flag) == (list, tuple, {"a": 1})
@@ -80,6 +81,7 @@ def test_misuse(exception, use):
         assert popxl.gcg() is ir.main_graph
 
 
+@pytest.mark.filterwarnings("ignore:.*passes that by value")
 def test_each_level_of_a_call_needs_its_own_reference(device):
     def by_value(t):
         ops.call(inner, t)
@@ -194,6 +196,7 @@ def _around(mode, x):
         (lambda x: _around("pass", x), True),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*passes that by value")
 def test_a_write_must_be_ordered_against_other_uses(build, ambiguous):
     ir = popxl.Ir()
     with ir.main_graph:

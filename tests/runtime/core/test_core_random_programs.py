@@ -5,6 +5,7 @@ import os
 import core_random_programs as language
 import numpy as np
 import popxl
+import pytest
 from core_random_programs import GROUPS, REPLICAS, SHAPE, TRANSFERS, Statement
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -43,6 +44,7 @@ def initial_state(rng):
     return state
 
 
+@pytest.mark.filterwarnings("ignore:.*passes that by value")
 @settings(max_examples=int(os.environ.get("PODTUNE_PROGRAMS", 200)))
 @given(st.integers(0, 2**32), st.sampled_from(["float32", "float32", "int32", "float16"]))
 def test_both_modes_agree_with_numpy(seed, dtype):
@@ -50,7 +52,7 @@ def test_both_modes_agree_with_numpy(seed, dtype):
     statements = (*block(rng, depth=2), Statement("observe"), Statement("observe", 2))
     state = initial_state(rng)
     data = rng.integers(-2, 3, (RUNS, TRANSFERS, REPLICAS, *SHAPE)).astype(dtype)
-    flags = (rng.random((RUNS, TRANSFERS, 1)) < 0.5).repeat(REPLICAS, -1)
+    flags = rng.random((RUNS, TRANSFERS, REPLICAS)) < 0.4
     reference = language.Reference(statements, state)
     expected = [reference.run(*inputs) for inputs in zip(data, flags)]
     assume(reference.largest < EXACT[dtype])
@@ -62,9 +64,9 @@ def test_both_modes_agree_with_numpy(seed, dtype):
             for run, observed in enumerate(expected):
                 inputs = {recorded.data: data[run], recorded.flags: flags[run]}
                 outputs = session.run({s: inputs[s] for s in session.expected_inputs()})
-                for statement, values in observed.items():
+                for (statement, replica), values in observed.items():
                     rows = {index % TRANSFERS: value for index, value in enumerate(values)}
-                    actual = outputs[recorded.observed[statement]][: len(rows)]
+                    actual = outputs[recorded.observed[statement]][: len(rows), replica]
                     np.testing.assert_array_equal(actual, list(rows.values()), context)
         for variable, value in zip(recorded.variables, reference.variables):
             np.testing.assert_array_equal(session.get_tensor_data(variable), value, context)

@@ -67,6 +67,7 @@ def test_reads_are_views_of_the_host_copy_only_in_strict_mode(device):
     assert early == (6 if device == "ipu_model" else 0)
 
 
+@pytest.mark.filterwarnings("ignore:Writing a variable uploads")
 def test_a_write_loses_undownloaded_changes_only_in_strict_mode(device):
     ir, written, other = counters(0, 0)
     with popxl.Session(ir, device) as session:
@@ -142,3 +143,69 @@ def test_devices(capsys):
     assert capsys.readouterr().err.count("simulated") == 1
     with pytest.raises(RuntimeError):
         popxl.Session(popxl.Ir())
+
+
+@pytest.mark.parametrize("name", ["ipu_model", "ipu_hw"])
+def test_detaching_by_hand(name):
+    ir, count = counters(0)
+    session = popxl.Session(ir, name)
+    for total in (1, 2):
+        session.__enter__().run()
+        assert session.get_tensor_data(count) == total
+        before = session._was_attached_stack.pop()
+        assert isinstance(before, popart.DeviceInfo) if name == "ipu_hw" else before is False
+        session._device.detach()
+        session._pb_session.setEngineIsLoaded(False)
+        if isinstance(before, popart.DeviceInfo):
+            session._set_device(before)
+        assert not session.is_attached
+
+
+def test_a_given_device_is_attached_while_the_session_is():
+    device = popart.DeviceInfo()
+    with popxl.Session(counters(0)[0], device):
+        assert device.isAttached
+    assert not device.isAttached
+
+
+def test_an_offline_device_only_compiles(monkeypatch):
+    monkeypatch.setenv("POPXL_OFFLINE_DEVICE", "ipu2")
+    session = popxl.Session(counters(0, replicas=2)[0], "cpu")
+    with pytest.raises(RuntimeError, match="POPXL_OFFLINE_DEVICE"), session:
+        pass
+    assert not session.is_attached and not session._was_attached_stack
+
+
+def test_an_upload_restores_the_last_download():
+    ir, count = counters(0)
+    with popxl.Session(ir) as session:
+        session.run()
+        assert not count.in_sync_with_ipu
+        session.weights_to_host()
+        assert count.in_sync_with_ipu
+        session.run()
+        session.weights_from_host()
+        assert session.get_tensor_data(count) == 1
+
+
+def test_only_variables_are_written_and_constants_are_also_read(device):
+    with program() as ir:
+        w, c = popxl.variable(1), popxl.constant([2, 3])
+        total = w + c
+    session = popxl.Session(ir, device)
+    data = session.get_tensors_data([w, c])
+    assert (session.ir, data[w], data[c].tolist()) == (ir, 1, [2, 3])
+    with pytest.raises(TypeError):
+        session.get_tensor_data(total)
+    with pytest.raises(TypeError):
+        session.write_variable_data(c, data[c])
+
+
+def test_graphs_that_nothing_calls_are_discarded():
+    def unused():
+        ops.cast(ops.host_load(popxl.h2d_stream([1], popxl.float32)), popxl.float64)
+
+    ir, _ = counters(0)
+    ir.create_graph(unused)
+    with popxl.Session(ir) as session:
+        assert not session.expected_inputs() and session.run() == {}

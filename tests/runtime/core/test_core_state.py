@@ -187,3 +187,49 @@ def test_cursors_wrap_and_start_afresh_and_inputs_are_checked(device):
                 session.run(inputs)
         with pytest.raises(popart_exception):
             session.run({source: random(2, 2)})
+
+
+@pytest.mark.parametrize(
+    "assignment, refined",
+    [("00110011", "00112233"), ("01101001", "01234567"), ("01012323", "01012323")],
+)
+def test_the_constant_refinement_of_a_grouping(assignment, refined):
+    grouping = popxl.Ir(8).replica_grouping_from_assignments(list(map(int, assignment)))
+    assert grouping.const_rg.assignment == list(map(int, refined))
+    assert (grouping.const_rg is grouping) == grouping.is_const
+    assert grouping != popxl.Ir(8).replica_grouping_from_assignments(grouping.assignment)
+
+
+def test_a_group_of_one_reports_a_stride_of_one():
+    assert popxl.Ir(8).replica_grouping(4, 1).stride == 1
+
+
+def test_a_buffer_can_be_redefined_until_there_is_a_session(device):
+    with program() as ir:
+        first, buffer = (popxl.remote_buffer([1], popxl.int32) for _ in range(2))
+        buffer.set_remote_buffer_info(popxl.float32, (2, 3), 4)
+        ops.remote_store(buffer, 3, popxl.variable(random(2, 3)))
+        assert_close(evaluate(ir, device, ops.remote_load(buffer, 3))[0], random(2, 3))
+    assert (first.remote_buffer_id, buffer.remote_buffer_id, buffer.entries) == (1, 2, 4)
+    with pytest.raises(RuntimeError):
+        buffer.entries = 5
+
+
+def test_streams_belong_to_the_ir_wherever_they_are_made(device):
+    def echo():
+        streams.extend(make([], popxl.int32, "s") for make in (popxl.h2d_stream, popxl.d2h_stream))
+        ops.host_store(streams[1], ops.host_load(streams[0]))
+
+    with program(2) as ir:
+        streams, _ = [], popxl.d2h_stream([], popxl.int32)
+        ops.call(ir.create_graph(echo))
+    source, sink = streams
+    assert (source.tensor_id, source.spec) == ("s", popxl.TensorSpec((), popxl.int32))
+    assert sink.tensor_id.startswith("s__t") and ir.get_all_d2h_streams() == {sink}
+    with popxl.Session(ir, device) as session:
+        for data in (np.array([4, 5]), np.array([[4], [5]]), torch.tensor([4, 5])):
+            assert session.run({source: data})[sink].tolist() == [4, 5]
+        with pytest.raises(popart_exception):
+            session.run({source: np.array([4, 5])}, downcast_inputs=False)
+        with pytest.raises(ValueError):
+            session.run_with_outputs({source: np.array([4, 5])}, {})
