@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("--scratch_dir", help="A folder with room for the data twice over.")
     options = parser.parse_args()
     tokenizer = open_model(options.model).tokenizer
-    pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
+    pieces = tokenizer.backend_tokenizer.decode_batch([[token] for token in range(len(tokenizer))])
     words = [piece for piece in pieces if piece.startswith(" ") and piece[1:].isalpha()] or [" a"]
 
     sample = ["".join(pair) for pair in islice(_pairs(words), _SAMPLED_PAIRS)]

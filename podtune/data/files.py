@@ -86,7 +86,7 @@ class DataFile:
     def digest(self) -> str:
         total = hashlib.sha256()
         with self.open(unpack=False) as stream:
-            while block := stream.read(2**20):
+            while block := stream.read(2**16):
                 total.update(block)
         return total.hexdigest()
 
