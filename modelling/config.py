@@ -107,6 +107,8 @@ class ModelConfig:
     causal: bool = True
     #: With it, only the adapters are trained.
     lora: Optional[LoRA] = None
+    #: 4 or 8 quantises the linears of the blocks to so many bits, and the head to 8.
+    weight_bits: int = 0
     dropout: Dropout = Dropout()
     dtype: popxl.dtype = popxl.float32
     execution: Execution = Execution()
@@ -182,6 +184,10 @@ class ModelConfig:
                 raise ValueError(
                     f"The {name} token, {token!r}, is not among the model's {self.vocab_size}."
                 )
+        if self.weight_bits not in (0, 4, 8):
+            raise ValueError(f"Weights can be quantised to 4 or 8 bits, not {self.weight_bits}.")
+        if self.weight_bits and self.lora:
+            raise ValueError("Merge an adapter before its model is quantised.")
         if self.lora:
             self.lora.check(self.family)
         if self.encoder:

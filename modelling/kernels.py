@@ -152,6 +152,22 @@ def _attend(
     return (ops.cast(weights, v.dtype) @ v).transpose((0, 2, 1, 3))
 
 
+def dequantized(weight: Sequence[Tensor], dtype: popxl.dtype, fused: bool) -> Tensor:
+    """(outputs, inputs), from codes, scales and offsets. Plain 4-bit codes are LinearGQ's job."""
+    if fused:
+        return ops.cast(_fast().dequantize(weight), dtype)
+    codes, scales, offsets = (ops.cast(part, dtype) for part in weight)
+    return (codes * scales + offsets).reshape((codes.shape[0], -1))
+
+
+def quantized_product(
+    x: Tensor, weight: Sequence[Tensor], bias: Optional[Tensor], fused: bool
+) -> Tensor:
+    if fused:
+        return _fast().quantized_matmul(x, weight, bias)
+    return head_logits(x, dequantized(weight, x.dtype, fused), bias)
+
+
 def head_logits(x: Tensor, weight: Tensor, bias: Optional[Tensor]) -> Tensor:
     return x @ weight.T if bias is None else x @ weight.T + bias
 

@@ -2,14 +2,18 @@
 
 import functools
 import zlib
-from typing import Callable, Dict, Tuple
+from dataclasses import replace
+from typing import Callable, Dict, Iterator, Mapping, Tuple
 
 import numpy as np
 import torch
 
 from .config import ModelConfig
+from .layers.quantized import Part
 from .lora import is_adapter
 from .model import GPTJLMHeadModelTP
+from .parallel.parameter import Parameter
+from .stages import stages_of
 
 Shapes = Dict[str, Tuple[int, ...]]
 
@@ -47,9 +51,35 @@ def initial_tensors(config: ModelConfig, seed: int) -> Callable[[str], torch.Ten
     return lambda stored: draw(owners[stored])[stored].contiguous()
 
 
+def assembled(
+    config: ModelConfig, parameters: Mapping[str, Parameter], read: Callable[[str], torch.Tensor]
+) -> Iterator[Tuple[str, torch.Tensor]]:
+    """Each parameter whole, from a file's tensors. A head that is tied there may be a copy here."""
+    owner = stages_of(replace(config, weight_bits=0))[-1].tied.get("weight", "head.weight")
+
+    def whole(name: str) -> torch.Tensor:
+        stored = config.stored(owner if name == "head.weight" else name)
+        return stored.assemble([read(piece) for piece in stored.names])
+
+    parts: Dict[str, torch.Tensor] = {}
+    for name, parameter in parameters.items():
+        if not (isinstance(parameter, Part) and parameter.encode):
+            yield name, whole(name)
+            continue
+        if name not in parts:
+            module = name.rpartition(".")[0]
+            weight = whole(f"{module}.weight")
+            try:
+                parts.update({f"{module}.{k}": v for k, v in parameter.encode(weight).items()})
+            except ValueError as error:
+                raise FloatingPointError(f"{module} cannot be quantised: {error}.") from None
+            del weight
+        yield name, parts.pop(name)
+
+
 def _shapes(config: ModelConfig, is_wanted: Callable[[str], bool]) -> Shapes:
     shapes: Shapes = {}
-    for name, parameter in GPTJLMHeadModelTP(config).parameters().items():
+    for name, parameter in GPTJLMHeadModelTP(replace(config, weight_bits=0)).parameters().items():
         if is_wanted(name):
             shapes.update(config.stored(name).shapes(parameter.shape))
     return shapes

@@ -56,11 +56,13 @@ class Device:
         dp: int = 1,
         attention_serialisation: int = 1,
         sequence_parallel: bool = False,
+        quantize: str = "none",
     ) -> ModelConfig:
         """A `dropout` replaces all of the model's own rates."""
         dtype = getattr(_fast() if self.precision == "bfloat16" else popxl, self.precision)
         try:
             config = ModelConfig.from_hf(hf_config, tp, dtype, fused=not self.is_ipu)
+            config = replace(config, weight_bits={"none": 0, "int8": 8, "int4": 4}[quantize])
         except ValueError as error:
             raise InputError(str(error)) from None
         except (TypeError, ZeroDivisionError) as error:

@@ -21,9 +21,11 @@ __all__ = [
     "adamw_",
     "attention",
     "bfloat16",
+    "dequantize",
     "has_native_bfloat16",
     "head_scores",
     "head_statistics",
+    "quantized_matmul",
     "read_cache",
     "read_variable",
     "write_cache_",
@@ -127,6 +129,20 @@ def head_scores(
     """The same without a gradient, then the largest logit, and the first class that has it."""
     operands = [x, weight, labels, first_class] + ([] if bias is None else [bias])
     return tuple(apply_many(fused.HEAD_SCORES, *operands, classes=classes))
+
+
+def dequantize(weight: Sequence[Tensor]) -> Tensor:
+    """The float32 (outputs, inputs) matrix of some codes, scales and offsets.
+
+    Codes are uint8 (outputs, groups, 64), or int16 (outputs, groups, 16) with four in each, the
+    first in the top bits. Scales and offsets are float16 (outputs, groups, 1).
+    """
+    return apply_many(fused.DECODE, *weight)[0]
+
+
+def quantized_matmul(x: Tensor, weight: Sequence[Tensor], bias: Optional[Tensor] = None) -> Tensor:
+    """`x @ dequantize(weight).T + bias`, without forming the matrix."""
+    return apply_many(fused.QUANTIZED_PRODUCT, x, *weight, *([] if bias is None else [bias]))[0]
 
 
 def adamw_(

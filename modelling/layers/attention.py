@@ -14,7 +14,7 @@ from ..parallel.linear import ColumnParallelLinear, RowParallelLinear
 from ..parallel.parameter import Parameter
 from .branches import Branch, merge, split_seed
 from .layer import Layer
-from .linears import adapted, project
+from .linears import configured, project
 
 
 class Context(NamedTuple):
@@ -54,14 +54,16 @@ class _QueryKeyValue(ColumnParallelLinear):
         self._config = config
 
     def _bias(self, dtype: popxl.dtype) -> Tensor:
+        return self.useful_part(super()._bias(dtype))
+
+    def useful_part(self, bias: Tensor) -> Tensor:
         """Without the part that softmax cancels: that of the keys' channels which do not turn.
 
         Pythia's is so large that half precision would round away the keys beneath it.
         """
-        bias = super()._bias(dtype)
         kept = np.ones(bias.shape).reshape(3, -1, self._config.head_size)
         kept[1, :, self._config.rotary_dim :] = 0
-        return bias * popxl.constant(kept.ravel(), dtype)
+        return bias * popxl.constant(kept.ravel(), bias.dtype)
 
 
 class GPTJSelfAttentionTP(Layer):
@@ -73,8 +75,9 @@ class GPTJSelfAttentionTP(Layer):
         super().__init__(config)
         width, shards, head = config.hidden_size, self.group.size, config.head_size
         output = RowParallelLinear(width, width, shards, bias=False, unit=head)
-        self.qkv = adapted(config, "attention.qkv", _QueryKeyValue(config))
-        self.output = adapted(config, "attention.output", output)
+        qkv = _QueryKeyValue(config)
+        self.qkv = configured(config, "attention.qkv", qkv, qkv.useful_part)
+        self.output = configured(config, "attention.output", output)
         if config.attention_output_bias:
             self.declare("bias", Parameter((width,)))
 

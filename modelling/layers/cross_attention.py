@@ -12,7 +12,7 @@ from ..parallel.parameter import Parameter
 from .attention import attention_dropout
 from .branches import Branch, split_seed
 from .layer import Layer
-from .linears import adapted, project
+from .linears import configured, project
 
 
 class Source(NamedTuple):
@@ -34,9 +34,9 @@ class CrossAttention(Layer):
         query = ColumnParallelLinear(width, width, shards, unit=head)
         key_value = ColumnParallelLinear(width, 2 * width, shards, unit=head, sections=2)
         output = RowParallelLinear(width, width, shards, bias=False, unit=head)
-        self.query = adapted(config, "cross_attention.query", query)
-        self.key_value = adapted(config, "cross_attention.key_value", key_value)
-        self.output = adapted(config, "cross_attention.output", output)
+        self.query = configured(config, "cross_attention.query", query)
+        self.key_value = configured(config, "cross_attention.key_value", key_value)
+        self.output = configured(config, "cross_attention.output", output)
         self.declare("bias", Parameter((width,)))
 
     def branch(self, x: Tensor, segments: Tensor, source: Source, seed: Optional[Tensor]) -> Branch:

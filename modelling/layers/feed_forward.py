@@ -1,5 +1,6 @@
 """The feed-forward branch."""
 
+import math
 from typing import Optional
 
 from popxl import Tensor, ops
@@ -7,9 +8,10 @@ from popxl import Tensor, ops
 from ..config import ACTIVATIONS, ModelConfig
 from ..parallel.linear import ColumnParallelLinear, RowParallelLinear
 from ..parallel.parameter import Parameter
+from ..quantization import GROUP
 from .branches import Branch, merge, split_seed
 from .layer import Layer
-from .linears import adapted, project
+from .linears import configured, project
 
 
 class GPTJFeedForwardTP(Layer):
@@ -21,12 +23,11 @@ class GPTJFeedForwardTP(Layer):
     def __init__(self, config: ModelConfig, ff_size: Optional[int] = None) -> None:
         super().__init__(config)
         width, units, shards = config.hidden_size, ff_size or config.ff_size, self.group.size
-        self.intermediate = adapted(
-            config, "feed_forward.intermediate", ColumnParallelLinear(width, units, shards)
-        )
-        self.output = adapted(
-            config, "feed_forward.output", RowParallelLinear(units, width, shards, bias=False)
-        )
+        whole = math.gcd(units, GROUP) if config.weight_bits else 1  # Shards get whole groups.
+        intermediate = ColumnParallelLinear(width, units, shards, unit=whole)
+        output = RowParallelLinear(units, width, shards, bias=False, unit=whole)
+        self.intermediate = configured(config, "feed_forward.intermediate", intermediate)
+        self.output = configured(config, "feed_forward.output", output)
         self.declare("bias", Parameter((width,)))
 
     def build(self, x: Tensor, seed: Optional[Tensor] = None) -> Tensor:

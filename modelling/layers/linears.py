@@ -1,7 +1,7 @@
-"""The linears of a block, which LoRA may adapt."""
+"""The linears of a block, which may be quantised, or adapted by LoRA."""
 
 from dataclasses import replace
-from typing import Optional, Tuple, Union
+from typing import Callable, Optional, Tuple, Union
 
 import numpy as np
 import popxl
@@ -12,12 +12,20 @@ from ..lora import ADAPTER, LoRA
 from ..parallel.linear import ColumnParallelLinear, RowParallelLinear
 from ..parallel.module import TPModule
 from ..parallel.parameter import Parameter
+from .quantized import QuantizedLinear
 
-Linear = Union[ColumnParallelLinear, RowParallelLinear]
+Linear = Union[ColumnParallelLinear, RowParallelLinear, QuantizedLinear]
 
 
-def adapted(config: ModelConfig, name: str, linear: Linear) -> Linear:
-    """Gives the linear an adapter if LoRA targets it. `name` is its name within a block."""
+def configured(
+    config: ModelConfig,
+    name: str,
+    linear: Linear,
+    adjust_bias: Optional[Callable[[Tensor], Tensor]] = None,
+) -> Linear:
+    """The linear as the config wants it. `name` is its name within a block."""
+    if config.weight_bits:
+        return QuantizedLinear(config, linear.parameters(), adjust_bias)
     weight = config.family.stored(f"blocks.0.{name}.weight")
     chosen = config.lora.chosen(weight) if config.lora else []
     if config.lora and chosen:

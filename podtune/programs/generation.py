@@ -115,11 +115,8 @@ class GenerationProgram(Program):
 
     def load(self, read: Callable[[str], torch.Tensor]) -> None:
         """Fill the weights, asking for one tensor at a time by its name in a checkpoint."""
-        copies = {name: [variable] for name, variable in self._graphs.weights.variables.items()}
-        head = stages_of(self.config)[-1]
-        for name, owner in head.tied.items():
-            copies[owner] += copies.pop(f"{head.names[0]}.{name}")
-        self._write(read, copies)
+        variables = self._graphs.weights.variables
+        self._write(read, {name: [variable] for name, variable in variables.items()})
 
     def prefill(self, slot: int, token_ids: Sequence[int]) -> np.ndarray:
         """Start a slot afresh with a prompt. Returns the logits of the token after it.

@@ -1,6 +1,7 @@
 """What the host does with either program: attach it, load its weights and run it."""
 
 import functools
+from dataclasses import replace
 from typing import Any, Callable, Dict, Iterator, Mapping, Sequence, Tuple, TypeVar
 
 import numpy as np
@@ -11,7 +12,9 @@ from popxl.streams import HostToDeviceStream
 from popxl.tensor import Variable
 
 from modelling import GPTJLMHeadModelTP, ModelConfig
+from modelling.tensors import assembled
 from podtune.device import Device, ShardReader
+from podtune.errors import InputError
 
 from .replicas import Replicas
 
@@ -26,7 +29,6 @@ class Program:
 
     def __init__(self, config: ModelConfig, device: Device, session: popxl.Session) -> None:
         self.config, self._device, self._replicas = config, device, Replicas(config)
-        self._parameters = GPTJLMHeadModelTP(config).parameters()
         self._session, ir = session, session.ir
         local = ir.instance_replication_factor
         first = popdist.getInstanceIndex() * local if local < ir.replication_factor else 0
@@ -48,14 +50,18 @@ class Program:
     ) -> None:
         """Fill the variables that `copies` lists for each parameter, from a checkpoint."""
 
-        def readers() -> Iterator[Tuple[Variable, ShardReader]]:
-            for name, variables in copies.items():
-                parameter, stored = self._parameters[name], self.config.stored(name)
-                whole = stored.assemble([read(piece) for piece in stored.names])
-                for variable in variables:
-                    yield variable, functools.partial(parameter.shard, whole)
+        known = GPTJLMHeadModelTP(replace(self.config, tied_head=False)).parameters()
+        parameters = {name: known[name] for name in copies}
 
-        self._device.write(self._session, readers())
+        def readers() -> Iterator[Tuple[Variable, ShardReader]]:
+            for name, whole in assembled(self.config, parameters, read):
+                for variable in copies[name]:
+                    yield variable, functools.partial(parameters[name].shard, whole)
+
+        try:
+            self._device.write(self._session, readers())
+        except FloatingPointError as error:
+            raise InputError(f"{error} Use --quantize none.") from None
 
     def _run(self, inputs: Mapping[HostToDeviceStream, Any]) -> Dict[Any, np.ndarray]:
         """Each input broadcasts to (transfers, dp, ...). Outputs are equal on every replica."""

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from .. import dtypes
-from ..graph import Flow, Node, Op, Spec, Value
-from ..kernels import adamw, attention, head
+from ..graph import Flow, Node, Op, ProgramError, Spec, Value
+from ..kernels import adamw, attention, head, quantized
 
 
 def _attention_specs(q: Spec, *others: Spec) -> List[Spec]:
@@ -110,6 +110,27 @@ HEAD_SCORES = Op(
     ],
     steered_by=(2, 3),
     fast_only=True,
+)
+
+
+def _decoded_specs(codes: Spec, scales: Spec, offsets: Spec) -> List[Spec]:
+    words = {dtypes.uint8: quantized.GROUP, dtypes.int16: quantized.GROUP // 4}.get(codes.dtype)
+    factors = Spec((*codes.shape[:2], 1), dtypes.float16)
+    if codes.shape[2:] != (words,) or scales != factors or offsets != factors:
+        raise ProgramError(f"{codes}, {scales} and {offsets} do not make a quantised matrix.")
+    return [Spec((codes.shape[0], codes.shape[1] * quantized.GROUP), dtypes.float32)]
+
+
+def _quantized_product_specs(x: Spec, *others: Spec) -> List[Spec]:
+    ((outputs, inputs),) = (spec.shape for spec in _decoded_specs(*others[:3]))
+    if x.shape[1:] != (inputs,) or any(bias.shape != (outputs,) for bias in others[3:]):
+        raise ProgramError(f"{x} and its bias do not fit a matrix of {inputs} by {outputs}.")
+    return [Spec((x.shape[0], outputs), x.dtype)]
+
+
+DECODE = Op("dequantize", quantized.decode, Flow.REFUSED, _decoded_specs, fast_only=True)
+QUANTIZED_PRODUCT = Op(
+    "quantized_matmul", quantized.multiply, Flow.REFUSED, _quantized_product_specs, fast_only=True
 )
 
 ADAMW = Op(

@@ -1,0 +1,77 @@
+"""Rounding a matrix to 4 or 8 bits a weight, in groups of 64 inputs with a scale and an offset each."""
+
+from typing import Dict, Tuple
+
+import torch
+import torch.nn.functional as F
+
+GROUP = 64
+#: The addons' LinearGQ fixes these names, and the layout of 4-bit codes.
+CODES, SCALES, OFFSETS = (
+    "weight_compressed",
+    "weight_decompression_scale",
+    "weight_decompression_bias",
+)
+MEANS, SPREADS = "input_means", "input_spreads"
+
+_AT_ONCE = 1 << 17  # weights, so that the passes over them stay in the cache
+_REFITS = 3
+
+
+def quantize(weight: torch.Tensor, bits: int, unit: int) -> Dict[str, torch.Tensor]:
+    """`weight` is (outputs, inputs). No group spans two `unit`s of inputs, so a shard has its own."""
+    step = max(1, _AT_ONCE // weight.shape[1])
+    pieces = [
+        _rounded(_in_groups(rows.float().contiguous(), unit), bits) for rows in weight.split(step)
+    ]
+    return dict(zip((CODES, SCALES, OFFSETS), map(torch.cat, zip(*pieces))))
+
+
+def quantize_head(weight: torch.Tensor) -> Dict[str, torch.Tensor]:
+    """8 bits, after each input's weights are brought to a mean of 0 and a spread of 1.
+
+    A few of a head's inputs are hundreds of times larger than the rest. Their weights hardly differ
+    from token to token, and a grid that suits the others would round those differences away.
+    """
+    blocks = weight.split(max(1, _AT_ONCE // weight.shape[1]))
+    means = torch.stack([rows.float().sum(0) for rows in blocks]).sum(0) / len(weight)
+    squares = torch.stack([(rows - means).square_().sum(0) for rows in blocks]).sum(0)
+    spreads = (squares / len(weight)).sqrt().clamp(min=1e-20)
+    pieces = [quantize((rows - means) / spreads, 8, weight.shape[1]) for rows in blocks]
+    parts = {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
+    return {**parts, MEANS: means, SPREADS: spreads}
+
+
+def _in_groups(rows: torch.Tensor, unit: int) -> torch.Tensor:
+    """Padding repeats a neighbour, so that it widens no group's range."""
+    for size in (unit, GROUP):
+        if rows.shape[-1] % size:
+            rows = F.pad(rows, (0, -rows.shape[-1] % size), mode="replicate")
+        rows = rows.unflatten(-1, (-1, size))
+    return rows.flatten(1, 2)
+
+
+def _rounded(groups: torch.Tensor, bits: int) -> Tuple[torch.Tensor, ...]:
+    top = 2**bits - 1
+    offsets = groups.amin(-1, keepdim=True)
+    scales = (groups.amax(-1, keepdim=True) - offsets) / top
+
+    def nearest_codes() -> torch.Tensor:
+        return (groups - offsets).div_(scales.float().clamp(min=1e-30)).round_().clamp_(0, top)
+
+    # A grid that ends at the extremes wastes so few levels. Least squares draws it inwards.
+    means = groups.mean(-1, keepdim=True)
+    for _ in range(_REFITS if bits == 4 else 0):
+        codes = nearest_codes()
+        middle = codes.mean(-1, keepdim=True)
+        spread = torch.linalg.vector_norm(codes.sub_(middle), dim=-1, keepdim=True).square_()
+        scales = codes.mul_(groups).sum(-1, keepdim=True) / spread.clamp_(min=1e-30)
+        offsets = means - scales * middle
+    scales, offsets = scales.half(), offsets.half()
+    if not (scales.isfinite().all() and offsets.isfinite().all()):
+        raise ValueError("it holds a weight that is not finite, or beyond the range of float16")
+    codes = nearest_codes()
+    if bits == 8:
+        return codes.to(torch.uint8), scales, offsets
+    words = codes.view(-1, 4) @ codes.new_tensor([4096, 256, 16, 1])
+    return words.to(torch.int32).view(*codes.shape[:2], -1), scales, offsets

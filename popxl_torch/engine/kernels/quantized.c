@@ -1,0 +1,154 @@
+// Rows times a matrix of 4-bit or 8-bit codes, in groups of 64 that each have a scale and an offset.
+// Each group of a row is rounded to 16-bit integers, which multiply twice as fast as floats do, and
+// lose a hundred times less than the codes have lost. quantized.py describes the layout.
+
+#include <immintrin.h>
+#include <stdint.h>
+
+enum { GROUP = 64, MOST_ROWS = 4, BLOCK = 16, PREFETCH_BYTES = 1024 };
+
+#define INLINE static inline __attribute__((always_inline))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+
+typedef struct {
+  const int16_t *integers;  // in the order in which `unpack` gives the codes
+  const float *units;       // what 1 stands for in each group
+  const float *sums;        // of each group, for the offsets
+} Rows;
+
+INLINE float total(__m128 v) {
+  v = _mm_add_ps(v, _mm_movehl_ps(v, v));
+  return _mm_cvtss_f32(_mm_add_ss(v, _mm_movehdup_ps(v)));
+}
+
+INLINE __m128 folded(__m256 v) {
+  return _mm_add_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
+}
+
+INLINE void round_group(const float *x, int16_t *integers, float *unit, float *sum, int bits) {
+  __m256 top = _mm256_setzero_ps(), poison = top, rounded = top;
+  for (int i = 0; i < GROUP; i += 8) {
+    __m256 some = _mm256_loadu_ps(x + i);
+    top = _mm256_max_ps(top, _mm256_andnot_ps(_mm256_set1_ps(-0.0f), some));
+    poison = _mm256_add_ps(poison, _mm256_sub_ps(some, some));  // NaN unless all are finite
+  }
+  float largest = 1e-30f;
+  for (int i = 0; i < 8; i++) largest = top[i] > largest ? top[i] : largest;
+  int32_t whole[GROUP];
+  for (int i = 0; i < GROUP; i += 8) {
+    __m256 scaled = _mm256_mul_ps(_mm256_loadu_ps(x + i), _mm256_set1_ps(32767 / largest));
+    __m256i some = _mm256_cvtps_epi32(scaled);
+    _mm256_storeu_si256((__m256i *)(whole + i), some);
+    rounded = _mm256_add_ps(rounded, _mm256_cvtepi32_ps(some));
+  }
+#pragma GCC unroll 64
+  for (int i = 0; i < GROUP; i++)
+    integers[bits == 4 ? i % 4 * 16 + i / 4 : i / 32 * 32 + i % 2 * 16 + i % 32 / 2] = whole[i];
+  *unit = largest / 32767;
+  *sum = total(folded(_mm256_add_ps(rounded, poison))) * *unit;
+}
+
+INLINE void unpack(const char *codes, __m256i *weights, int bits) {
+  __m256i words = _mm256_loadu_si256((const __m256i *)codes);
+  if (bits == 4) {
+    const __m256i nibble = _mm256_set1_epi16(15);
+    weights[0] = _mm256_srli_epi16(words, 12);
+    weights[1] = _mm256_and_si256(_mm256_srli_epi16(words, 8), nibble);
+    weights[2] = _mm256_and_si256(_mm256_srli_epi16(words, 4), nibble);
+    weights[3] = _mm256_and_si256(words, nibble);
+    return;
+  }
+  const __m256i byte = _mm256_set1_epi16(255), more = _mm256_loadu_si256((const __m256i *)codes + 1);
+  weights[0] = _mm256_and_si256(words, byte), weights[1] = _mm256_srli_epi16(words, 8);
+  weights[2] = _mm256_and_si256(more, byte), weights[3] = _mm256_srli_epi16(more, 8);
+}
+
+// Multiplies each group's scale by the row's unit. Returns what the offsets add to the product.
+INLINE float combine(const uint16_t *scales, const uint16_t *offsets, const float *units,
+                     const float *sums, float *factors, int64_t groups) {
+  __m128 added = _mm_setzero_ps();
+  int64_t g = 0;
+  for (; g + 4 <= groups; g += 4) {
+    __m128 scale = _mm_cvtph_ps(_mm_loadl_epi64((const __m128i *)(scales + g)));
+    __m128 offset = _mm_cvtph_ps(_mm_loadl_epi64((const __m128i *)(offsets + g)));
+    _mm_storeu_ps(factors + g, _mm_mul_ps(scale, _mm_loadu_ps(units + g)));
+    added = _mm_fmadd_ps(offset, _mm_loadu_ps(sums + g), added);
+  }
+  float result = total(added);
+  for (; g < groups; g++) {
+    factors[g] = _cvtsh_ss(scales[g]) * units[g];
+    result += _cvtsh_ss(offsets[g]) * sums[g];
+  }
+  return result;
+}
+
+// One output of a few rows. `count` and `bits` are constants at each call, so sums stay in registers.
+INLINE void tile(Rows x, const char *codes, const uint16_t *scales, const uint16_t *offsets,
+                 float bias, float *out, int64_t groups, int64_t width, int count, int bits) {
+  float factors[count][groups], added[count];
+  __m256 sums[MOST_ROWS] = {0};
+#pragma GCC unroll 4
+  for (int r = 0; r < count; r++)
+    added[r] = combine(scales, offsets, x.units + r * groups, x.sums + r * groups, factors[r], groups);
+#pragma GCC unroll 2
+  for (int64_t g = 0; g < groups; g++, codes += bits * GROUP / 8) {
+    _mm_prefetch(codes + PREFETCH_BYTES, _MM_HINT_NTA);
+    __m256i weights[4];
+    unpack(codes, weights, bits);
+#pragma GCC unroll 4
+    for (int r = 0; r < count; r++) {
+      const __m256i *own = (const __m256i *)(x.integers + (r * groups + g) * GROUP);
+      __m256i sum = _mm256_madd_epi16(weights[0], _mm256_loadu_si256(own));
+#pragma GCC unroll 3
+      for (int v = 1; v < 4; v++)
+        sum = _mm256_add_epi32(sum, _mm256_madd_epi16(weights[v], _mm256_loadu_si256(own + v)));
+      sums[r] = _mm256_fmadd_ps(_mm256_cvtepi32_ps(sum), _mm256_set1_ps(factors[r][g]), sums[r]);
+    }
+  }
+#pragma GCC unroll 4
+  for (int r = 0; r < count; r++) out[r * width] = total(folded(sums[r])) + added[r] + bias;
+}
+
+// Some outputs of all the rows. Their codes stay in the cache while the rows pass by.
+INLINE void block(Rows x, const char *codes, const uint16_t *scales, const uint16_t *offsets,
+                  const float *bias, float *out, int64_t first, int64_t rows, int64_t groups,
+                  int64_t width, int bits) {
+  for (int64_t r = 0; r < rows; r += MOST_ROWS) {
+    const Rows some = {x.integers + r * groups * GROUP, x.units + r * groups, x.sums + r * groups};
+    for (int64_t n = first; n < MIN(first + BLOCK, width); n++) {
+#define TILE(count)                                                                         \
+  tile(some, codes + n * groups * bits * GROUP / 8, scales + n * groups, offsets + n * groups, \
+       bias ? bias[n] : 0, out + r * width + n, groups, width, count, bits)
+      switch (rows - r) {
+        case 1: TILE(1); break;
+        case 2: TILE(2); break;
+        case 3: TILE(3); break;
+        default: TILE(MOST_ROWS);
+      }
+    }
+  }
+}
+
+// x is (rows, groups * GROUP) and out is (rows, width). The workspace is as large as x. The bias
+// may be null.
+void quantized(const float *x, const char *codes, const uint16_t *scales, const uint16_t *offsets,
+               const float *bias, float *out, float *workspace, int64_t rows, int64_t groups,
+               int64_t width, int64_t bits, int64_t threads) {
+  const int64_t count = rows * groups;
+  int16_t *integers = (int16_t *)workspace;
+  float *units = workspace + count * GROUP / 2, *sums = units + count;
+  const Rows rounded = {integers, units, sums};
+#pragma omp parallel num_threads(threads)
+  {
+#pragma omp for schedule(static)
+    for (int64_t i = 0; i < count; i++) {
+      if (bits == 4) round_group(x + i * GROUP, integers + i * GROUP, units + i, sums + i, 4);
+      else round_group(x + i * GROUP, integers + i * GROUP, units + i, sums + i, 8);
+    }
+#pragma omp for schedule(guided) nowait
+    for (int64_t first = 0; first < width; first += BLOCK) {
+      if (bits == 4) block(rounded, codes, scales, offsets, bias, out, first, rows, groups, width, 4);
+      else block(rounded, codes, scales, offsets, bias, out, first, rows, groups, width, 8);
+    }
+  }
+}
