@@ -29,7 +29,11 @@ class _Device(TypedDict, total=False):
     seed: int
 
 
-class EvaluateKeywords(_Source, _Device, total=False):
+class _Quantizing(TypedDict, total=False):
+    quantize: Literal["none", "int8", "int4"]
+
+
+class _OnData(_Source, _Device, total=False):
     data: PathLike
     prompt_format: Optional[str]
     completion_format: Optional[str]
@@ -41,7 +45,11 @@ class EvaluateKeywords(_Source, _Device, total=False):
     micro_batch_size: Optional[int]
 
 
-class FinetuneKeywords(EvaluateKeywords, total=False):
+class EvaluateKeywords(_OnData, _Quantizing, total=False):
+    pass
+
+
+class FinetuneKeywords(_OnData, total=False):
     from_scratch: bool
     word_vectors: Optional[PathLike]
     output: PathLike
@@ -76,7 +84,7 @@ class FinetuneKeywords(EvaluateKeywords, total=False):
     adam_epsilon: float
 
 
-class PlanKeywords(FinetuneKeywords, total=False):
+class PlanKeywords(FinetuneKeywords, _Quantizing, total=False):
     job: Literal["finetune", "evaluate", "generate"]
     num_beams: Optional[int]
     shape: Optional[PathLike]
@@ -91,7 +99,7 @@ class ConvertKeywords(_Source, total=False):
     save_precision: Optional[_Precision]
 
 
-class LoadKeywords(_Origin, _Device, total=False):
+class LoadKeywords(_Origin, _Device, _Quantizing, total=False):
     max_new_tokens: Optional[int]
     min_new_tokens: Optional[int]
     stop: _Texts

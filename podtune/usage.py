@@ -9,7 +9,7 @@ from podtune.errors import InputError
 from podtune.settings import suggest
 from podtune.settings.kinds import FORMAT, NAME, STOPS, TEXT, Kind
 
-_GROUPS = [
+GROUPS = [
     *("Model", "Plan", "Data", "Prompts", "Decoding", "Run", "Validation", "LoRA"),
     *("Optimiser (AdamW)", "Check", "Result", "Device", "Memory"),
 ]
@@ -153,7 +153,7 @@ def help_on(name: str) -> str:
     parser.add_argument(
         "--config", metavar="NAME_OR_FILE", help="A preset, or YAML whose keys are these flags."
     )
-    for title, members in grouped(command.settings).items():
+    for title, members in _grouped(command.settings).items():
         group = parser.add_argument_group(title)
         for setting in members:
             kind = setting.metadata["kind"]
@@ -162,9 +162,9 @@ def help_on(name: str) -> str:
     return parser.format_help()
 
 
-def grouped(settings_class: type) -> Dict[str, List["Field[Any]"]]:
+def _grouped(settings_class: type) -> Dict[str, List["Field[Any]"]]:
     """What a user must give comes first, and what can be left to podtune last."""
-    groups: Dict[str, List[Field[Any]]] = {title: [] for title in _GROUPS}
+    groups: Dict[str, List[Field[Any]]] = {title: [] for title in GROUPS}
     for setting in fields(settings_class):
         groups[setting.metadata["group"]].append(setting)
     return {title: members for title, members in groups.items() if members}

@@ -20,7 +20,7 @@ from podtune.preamble import describe_model
 from podtune.programs.scoring import ScoringProgram
 from podtune.settings import EvaluateSettings
 
-_LAYOUT = ("tp", "dp", "offload", "batch_size", "micro_batch_size", "sequence_length")
+_LAYOUT = ("tp", "dp", "offload", "quantize", "batch_size", "micro_batch_size", "sequence_length")
 _PLAIN_LINES = 5
 
 
@@ -52,9 +52,8 @@ def measure(settings: EvaluateSettings, cluster: Cluster) -> Evaluation:
     sizes = {"micro_batch_size": choices.micro_batch_size, "sequence_length": length}
     with ScoringProgram(config, placed, **sizes) as program:
         cluster.on_all(lambda: weights.load_into(program))
-        evaluation = Evaluator(corpus, settings.batch_size).score_with_progress(
-            program, _PLAIN_LINES
-        )
+        evaluator = Evaluator(corpus, max(settings.batch_size, settings.dp))
+        evaluation = evaluator.score_with_progress(program, _PLAIN_LINES)
     if not math.isfinite(evaluation.loss):
         cure = (
             "Its weights are damaged"
@@ -68,7 +67,9 @@ def measure(settings: EvaluateSettings, cluster: Cluster) -> Evaluation:
 def _open(settings: EvaluateSettings) -> Tuple[Device, ModelSource, ModelConfig, Corpus]:
     device = choose_device(settings.device, settings.precision)
     source = open_model(settings.model, settings.revision, settings.tokenizer, settings.base_model)
-    config = device.model_config(source.hf_config, settings.tp, dropout=0.0, dp=settings.dp)
+    config = device.model_config(
+        source.hf_config, settings.tp, dropout=0.0, dp=settings.dp, quantize=settings.quantize
+    )
     length = settings.row_length(config.max_positions)
     corpus = prepare(settings, settings.data, source, config, length, source.formats)
     return device, source, config, corpus

@@ -102,6 +102,13 @@ class ModelSettings(SourceSettings):
 
 
 @dataclass(frozen=True)
+class _Quantizing(Settings):
+    quantize: str = _memory(
+        "none", one_of("none", "int8", "int4"), "Round the weights to fewer bits. Not for training."
+    )
+
+
+@dataclass(frozen=True)
 class DataSettings(Settings):
     """Which files hold the examples, and how their records become tokens."""
 
@@ -199,7 +206,9 @@ class FinetuneSettings(ModelSettings, DataSettings):
     )
     weight_decay: float = _optimiser(0.0, AMOUNT, "Not applied to biases and norms.")
     max_grad_norm: float = _optimiser(1.0, AMOUNT, "Clip gradients to this norm; 0 never clips.")
-    dropout: Optional[float] = _optimiser(None, BELOW_ONE, "Default: the model's own.")
+    dropout: Optional[float] = _optimiser(
+        None, BELOW_ONE, "One rate for every dropout in the model. Default: its own."
+    )
     adam_beta1: float = _optimiser(0.9, BELOW_ONE, "Decay of the gradient's mean.")
     adam_beta2: float = _optimiser(0.999, BELOW_ONE, "Decay of the gradient's mean square.")
     adam_epsilon: float = _optimiser(1e-8, EPSILON, "Added to the update's denominator.")
@@ -240,10 +249,10 @@ class FinetuneSettings(ModelSettings, DataSettings):
 
 
 @dataclass(frozen=True)
-class EvaluateSettings(ModelSettings, DataSettings):
+class EvaluateSettings(ModelSettings, DataSettings, _Quantizing):
     """The settings of `podtune evaluate`."""
 
-    batch_size: int = _memory(4, SIZE, "The most rows scored together, over all replicas.")
+    batch_size: int = _memory(4, SIZE, "Rows scored together, and at least one for each --dp.")
     micro_batch_size: Optional[int] = _memory(
         None, SIZE, "Rows computed at once. Default: as many as make about 1,024 tokens."
     )
@@ -296,7 +305,7 @@ class DecodingSettings(Settings):
 
 
 @dataclass(frozen=True)
-class GenerateSettings(ModelSettings, DecodingSettings):
+class GenerateSettings(ModelSettings, DecodingSettings, _Quantizing):
     """The settings of `podtune generate`."""
 
     prompt: Optional[str] = _prompts(None, TEXT, "One prompt. Default: standard input.")
@@ -309,7 +318,7 @@ class GenerateSettings(ModelSettings, DecodingSettings):
 
 
 @dataclass(frozen=True)
-class PlanSettings(FinetuneSettings):
+class PlanSettings(FinetuneSettings, _Quantizing):
     """The settings of `podtune plan`: those of the job, which needs no data or output yet."""
 
     job: str = _plan(
@@ -336,7 +345,9 @@ class ConvertSettings(SourceSettings):
     """The settings of `podtune convert`."""
 
     output: str = _result(None, PATH, "A new or empty folder for the model.")
-    save_precision: Optional[str] = _result(None, one_of(*_PRECISIONS), "Default: the source's.")
+    save_precision: Optional[str] = _result(
+        None, one_of(*_PRECISIONS), "Precision of the new model. Default: the source's."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
