@@ -1,4 +1,4 @@
-"""Rounding a matrix to 4 or 8 bits a weight, in groups of 64 inputs with a scale and an offset each."""
+"""Rounding weights to 4 or 8 bits, in groups of 64 inputs that share a scale and an offset."""
 
 from typing import Dict, Tuple
 
@@ -19,7 +19,7 @@ _REFITS = 3
 
 
 def quantize(weight: torch.Tensor, bits: int, unit: int) -> Dict[str, torch.Tensor]:
-    """`weight` is (outputs, inputs). No group spans two `unit`s of inputs, so a shard has its own."""
+    """`weight` is (outputs, inputs). No group spans two `unit`s of inputs, such as heads."""
     step = max(1, _AT_ONCE // weight.shape[1])
     pieces = [
         _rounded(_in_groups(rows.float().contiguous(), unit), bits) for rows in weight.split(step)

@@ -35,7 +35,7 @@ def trained_shapes(config: ModelConfig) -> Shapes:
 
 def initial_tensors(config: ModelConfig, seed: int) -> Callable[[str], torch.Tensor]:
     """Draws any of those tensors afresh. Each depends only on its name and the seed, not on tp."""
-    parameters = GPTJLMHeadModelTP(config).parameters()
+    parameters = _unquantised(config)
     owners = {stored: name for name in parameters for stored in config.stored(name).names}
 
     @functools.lru_cache(maxsize=1)  # A fused parameter's tensors are asked for in a row.
@@ -77,9 +77,13 @@ def assembled(
         yield name, parts.pop(name)
 
 
+def _unquantised(config: ModelConfig) -> Dict[str, Parameter]:
+    return GPTJLMHeadModelTP(replace(config, weight_bits=0)).parameters()
+
+
 def _shapes(config: ModelConfig, is_wanted: Callable[[str], bool]) -> Shapes:
     shapes: Shapes = {}
-    for name, parameter in GPTJLMHeadModelTP(replace(config, weight_bits=0)).parameters().items():
+    for name, parameter in _unquantised(config).items():
         if is_wanted(name):
             shapes.update(config.stored(name).shapes(parameter.shape))
     return shapes

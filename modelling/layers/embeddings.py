@@ -35,7 +35,7 @@ def _small_normal(padding_id: Optional[int], shape: Tuple[int, ...]) -> np.ndarr
     return table
 
 
-def _sinusoids(count: int, width: int) -> np.ndarray:
+def sinusoids(count: int, width: int) -> np.ndarray:
     """A position's sines, and then its cosines."""
     angles = np.arange(count)[:, None] / 10000 ** (np.arange(0, width, 2) / width)
     return np.concatenate([np.sin(angles), np.cos(angles[:, : width // 2])], axis=1)
@@ -81,7 +81,7 @@ class GPTJEmbeddingsTP(Layer):
     def _position_vectors(self, places: Tensor, dtype: popxl.dtype) -> Tensor:
         config = self.config
         if config.sinusoidal_positions:
-            table = popxl.constant(_sinusoids(config.max_positions, config.hidden_size), dtype)
+            table = popxl.constant(sinusoids(config.max_positions, config.hidden_size), dtype)
             return ops.gather(table, places, zero_OOR=True)
         rows = places + config.position_offset if config.position_offset else places
         return ops.gather(self.parameter("positions", dtype), rows, zero_OOR=True)

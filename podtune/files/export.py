@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from modelling import ModelConfig
+from modelling.layers.embeddings import sinusoids as sinusoids
 from podtune.errors import InputError
 from podtune.files.record import Record, write_record
 from podtune.files.source import ModelSource
@@ -45,22 +46,25 @@ def export_model(
     write_tokenizer(source.tokenizer, folder)
     write_record(folder, Record(source.formats))
     dtype = _write_weights(
-        folder, _group_in_shards(_with_idle_table(source, config, tensors), precision)
+        folder, _group_in_shards(_with_redundant(source, config, tensors), precision)
     )
     hf_config.update(dtype=dtype, torch_dtype=dtype)  # The second is that of Transformers 4.
     _write_json(folder / "config.json", hf_config)
 
 
-def _with_idle_table(
+def _with_redundant(
     source: ModelSource, config: ModelConfig, tensors: _NamedTensors
 ) -> _NamedTensors:
-    """Beside untied embeddings, Transformers expects a shared one that it never uses."""
+    """Transformers reports tables of sinusoids as missing, and a shared one that it never uses."""
     is_idle = config.family.is_stale(_SHARED_TABLE)
     is_expected = is_idle and source.hf_config.get("share_encoder_decoder_embeddings", True)
     for name, tensor in tensors:
         yield name, tensor
         if is_expected and name == config.stored("encoder.embeddings.word.weight").names[0]:
             yield _SHARED_TABLE, tensor.clone()
+    for stack in ("encoder.", "") if config.sinusoidal_positions else ():
+        table = torch.from_numpy(sinusoids(config.max_positions, config.hidden_size)).float()
+        yield config.stored(f"{stack}embeddings.positions").names[0], table
 
 
 def _group_in_shards(

@@ -89,7 +89,7 @@ def _sdk_classes():
         for value in vars(module).values()
         if isinstance(value, type)
         and value.__module__.split(".")[0] in (*PACKAGES, "popxl_torch")
-        and not issubclass(value, enum.Enum)
+        and not issubclass(value, (enum.Enum, type))
     }
 
 

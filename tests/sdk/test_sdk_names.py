@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +10,9 @@ import popart
 import pytest
 import sdk_uses
 import tiny_models
-import torch
 
 import popxl_torch
-from modelling import checkpoint_shapes
+from modelling import LoRA, initial_tensors
 from podtune.data.batches import Batch
 from podtune.device import choose_device
 from podtune.programs.generation import GenerationProgram
@@ -24,19 +24,29 @@ ADVICE = "If the SDK has these, add them to sdk_names.txt. If not, an IPU cannot
 
 
 def train_and_generate(family, tp, dp, savers):
-    model = tiny_models.build(family)
+    """The savers are all that saves memory: recomputation, LoRA, quantisation and so on."""
+    options = tiny_models.build(family).config.to_dict()
     device = choose_device("ipu_hw", "float16")
-    config = device.model_config(model.config.to_dict(), tp, 0.1, dp, 1 + savers)
-    state = {name: torch.ones(shape) for name, shape in checkpoint_shapes(config).items()}
+    config = device.model_config(options, tp, 0.1, dp, 1 + savers, sequence_parallel=savers)
+    config = replace(config, lora=LoRA(2, 4.0, dropout=0.1) if savers else None)
+    read = initial_tensors(config, seed=0)
     sizes = {"micro_batch_size": 1, "sequence_length": 4, "micro_batches_per_pass": 1 + savers}
     tokens = np.arange(8).reshape(2, 4)
-    with TrainingProgram(config, device, AdamW(), seed=0, recompute=savers, **sizes) as program:
-        program.load(state.__getitem__)
-        program.step(Batch(tokens, tokens, tokens % 4, np.ones_like(tokens)), 1, 1e-3)
+    fields = (tokens, tokens % 4, np.ones_like(tokens))
+    batch = Batch(tokens, *fields, *fields)
+    with TrainingProgram(
+        config, device, AdamW(), seed=0, recompute=savers, scores=True, **sizes
+    ) as program:
+        program.load(read, "frozen")
+        program.load(read)
+        program.step(batch, 1, 1e-3)
+        program.score(batch)
         program.load(dict(program.tensors("first_moments")).__getitem__, "first_moments")
-    with GenerationProgram(config, device, slots=dp) as program:
-        program.load(state.__getitem__)
+    config = device.model_config(options, tp, dp=dp, quantize="int4" if savers else "none")
+    with GenerationProgram(config, device, slots=2 * dp) as program:
+        program.load(read)
         program.prefill(0, [1, 2])
+        program.fork({dp: 0})
         program.decode({0: 3})
 
 
@@ -49,7 +59,12 @@ def test_every_imported_name_and_keyword_is_the_sdks():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "family, tp, dp, savers",
-    [("gptj", 2, 2, True), ("gpt_neo", 1, 1, False), ("gpt_neox", 2, 1, False)],
+    [
+        ("gptj", 2, 2, True),
+        ("gpt_neo", 1, 1, False),
+        ("gpt_neox", 2, 1, False),
+        ("bart", 2, 1, False),
+    ],
 )
 def test_every_member_used_on_an_ipu_is_the_sdks(family, tp, dp, savers, monkeypatch):
     # As beside the SDK, where fast mode cannot be imported.

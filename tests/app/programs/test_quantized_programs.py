@@ -102,6 +102,6 @@ def test_a_weight_that_cannot_be_quantised_is_named():
     model, device = tiny_models.build("gptj"), Device("cpu", "float32")
     model.transformer.h[1].mlp.fc_in.weight.data[3, 4] = float("nan")
     config = device.model_config(model.config.to_dict(), 1, quantize="int8")
-    with GenerationProgram(config, device, slots=1) as program:
-        with pytest.raises(InputError, match=r"blocks.1.feed_forward.intermediate.*not finite"):
-            program.load(reader_of(model))
+    refusal = pytest.raises(InputError, match=r"blocks.1.feed_forward.intermediate.*not finite")
+    with GenerationProgram(config, device, slots=1) as program, refusal:
+        program.load(reader_of(model))

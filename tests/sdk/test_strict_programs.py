@@ -1,0 +1,43 @@
+"""Strict mode finds no fault in podtune's programs as a pod runs them, IO tiles included."""
+
+from dataclasses import replace
+
+import pytest
+import tiny_models
+
+from modelling import LoRA
+from podtune.device import Device
+from podtune.programs.generation import GenerationProgram
+from podtune.programs.training import AdamW, TrainingProgram
+
+pytestmark = pytest.mark.filterwarnings("error::popxl_torch.engine.notices.PortabilityWarning")
+POD = Device("ipu_hw", "float16")
+
+
+def config_of(family, **options):
+    return POD.model_config(tiny_models.build(family).config.to_dict(), tp=2, dp=2, **options)
+
+
+@pytest.mark.parametrize(
+    "family, lora, options",
+    [
+        ("gptj", None, {"dropout": 0.1, "attention_serialisation": 2}),
+        ("gpt2", LoRA(2, 4), {"sequence_parallel": True}),
+        ("bart", None, {}),
+    ],
+)
+def test_training(family, lora, options):
+    config = replace(config_of(family, **options), lora=lora)
+    sizes = {"micro_batch_size": 1, "sequence_length": 8, "micro_batches_per_pass": 2}
+    program = TrainingProgram(config, POD, AdamW(), seed=0, recompute=True, scores=True, **sizes)
+    assert program._session._strict
+    assert any(node.outputs[0].place.io for node in loads_of(program))
+
+
+def loads_of(program):
+    return [node for node in program._session.ir._nodes() if node.op.name == "remote_load"]
+
+
+@pytest.mark.parametrize("family", ["gptj", "bart"])
+def test_generation(family):
+    assert GenerationProgram(config_of(family), POD, slots=2)._session._strict
