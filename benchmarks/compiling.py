@@ -1,4 +1,4 @@
-"""How the time to build and compile a PopXL program grows with its size. Prints a Markdown table."""
+"""How the time to build and compile a PopXL program grows with its size."""
 
 import argparse
 import gc

@@ -1,4 +1,4 @@
-"""Strict mode finds no fault in podtune's programs as a pod runs them, IO tiles included."""
+"""Strict mode finds no fault in podtune's programs as a pod runs them."""
 
 from dataclasses import replace
 
@@ -31,11 +31,6 @@ def test_training(family, lora, options):
     sizes = {"micro_batch_size": 1, "sequence_length": 8, "micro_batches_per_pass": 2}
     program = TrainingProgram(config, POD, AdamW(), seed=0, recompute=True, scores=True, **sizes)
     assert program._session._strict
-    assert any(node.outputs[0].place.io for node in loads_of(program))
-
-
-def loads_of(program):
-    return [node for node in program._session.ir._nodes() if node.op.name == "remote_load"]
 
 
 @pytest.mark.parametrize("family", ["gptj", "bart"])

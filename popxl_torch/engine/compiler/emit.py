@@ -39,7 +39,7 @@ def _run_located(run: Callable[[], None], lines: List[str], locations: List[str]
     """A line's comment gives the number of the user's line behind it."""
     try:
         run()
-    except Exception as error:
+    except (IndexError, ValueError, ProgramError) as error:  # others are the machine's
         for frame, line in traceback.walk_tb(error.__traceback__):
             if frame.f_code.co_filename == _FILE and "#" in lines[line - 1]:
                 add_location(error, locations[int(lines[line - 1].partition("#")[2])])
