@@ -8,8 +8,7 @@ from podtune.settings import ModelSettings
 
 def describe_model(settings: ModelSettings, config: ModelConfig, device: Device) -> str:
     copies = f" and dp {settings.dp}" if settings.dp > 1 else ""
-    quantize = getattr(settings, "quantize", "none")
-    weights = "" if quantize == "none" else f" with {quantize} weights"
+    weights = f" with int{config.weight_bits} weights" if config.weight_bits else ""
     return printable(
         f"Model  {settings.model} ({config.family.name}) on {device.name} "
         f"in {device.precision}{weights} at tp {settings.tp}{copies}"

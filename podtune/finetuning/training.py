@@ -59,6 +59,8 @@ class Trainer:
         with self._program:
             self._load()
             self._cluster.on_first(lambda: self._folder.begin(self._settings))
+            if self._state.step == self._state.steps:  # It may have been meant to go further.
+                divergence.check_step(self._plan, self._state, self._program)
             self._validate_start()
             self._take_steps()
             write_on_first(self._program, self._cluster, ["weights"], self._write_results)

@@ -1,5 +1,5 @@
 import os
-import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -11,7 +11,8 @@ import pytest
 import podtune
 from podtune.cli import main
 from podtune.errors import Interrupted
-from podtune.settings import FinetuneSettings, GenerateSettings
+from podtune.settings import resolve
+from podtune.usage import COMMANDS, parse_flags
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -60,6 +61,13 @@ def test_dashes_equal_underscores_and_flags_override_a_preset(parse):
     assert (s.model, s.max_new_tokens, s.top_p, s.top_k, s.tp) == ("m", 5, 0.5, 3, 2)
 
 
+def test_a_repeated_flag_collects_its_values_and_displaces_those_of_a_file(parse, tmp_path):
+    (tmp_path / "my.yaml").write_text('stop: [no, "\\n"]')
+    config = ["--config", str(tmp_path / "my.yaml")]
+    assert parse(*config).stop == ("no", "\n")
+    assert parse(*config, "--stop", "--", "--stop=a,b", "--stop", "-x").stop == ("--", "a,b", "-x")
+
+
 def test_json_is_a_switch(parse):
     assert not parse().json
     assert parse("--json", "--prompt", "a").json
@@ -75,11 +83,13 @@ def test_json_is_a_switch(parse):
         (["finetune", "--learn", "2"], "Did you mean --learning_rate?"),
         (["finetune", "--recompute", "--stepz=2"], "Did you mean --steps?"),
         (["finetune", "--top_k", "2"], "There is no flag --top_k"),
-        (["finetune", "--config", "tiny", "--tp"], "--tp: expected one argument"),
+        (["finetune", "--config", "tiny", "--tp"], "--tp needs a value: a whole number"),
         (["finetune", "--config", "tiny", "--tp", "-1"], "--tp must be a whole number"),
-        (["finetune", "--config", "tiny", "--data", "[red]\x1b"], "Cannot read [red]\\x1b"),
+        (["finetune", "--config", "tiny", "--data", "[red]\x1b"], "matches [red]\\x1b"),
         (["generate", "--prompt", "two", "words"], "'words' belongs to no flag"),
         (["generate", "--prompt", "a"], "--model is missing"),
+        (["evaluate", "--model", "m"], "--data is missing"),
+        (["evaluate", "--data", "a.csv", "b.csv"], "put quotes around a glob"),
     ],
 )
 def test_bad_usage_gets_one_line_and_status_2(capsys, tmp_path, monkeypatch, words, message):
@@ -103,11 +113,11 @@ def test_bad_usage_gets_one_line_and_status_2(capsys, tmp_path, monkeypatch, wor
     ],
 )
 def test_failures_have_their_own_status(capsys, monkeypatch, error, status, said):
-    def fail(**_):
+    def fail(_):
         raise error
 
-    monkeypatch.setattr("podtune.finetuning.run.finetune", fail)
-    assert main(["finetune"]) == status
+    monkeypatch.setattr("podtune.finetuning.run.run", fail)
+    assert main(["finetune", "--config", "tiny"]) == status
     assert capsys.readouterr() == ("", said)
 
 
@@ -120,19 +130,19 @@ def test_sigterm_unwinds_any_command(monkeypatch):
     assert signal.getsignal(signal.SIGTERM) is earlier
 
 
-@pytest.mark.parametrize(
-    ("command", "settings"), [("finetune", FinetuneSettings), ("generate", GenerateSettings)]
-)
-def test_help_lists_every_flag_in_groups(capsys, command, settings):
-    assert main([command, "--help"]) == 0
-    out = capsys.readouterr().out
-    assert all(f"--{setting.name} " in out for setting in fields(settings))
-    assert out.index("\nModel:") < out.index("\nDevice:")
-
-
-def test_the_docs_list_every_flag_of_finetune():
-    documented = set(re.findall(r"`--(\w+)", (ROOT / "docs/finetuning.md").read_text()))
-    assert documented >= {setting.name for setting in fields(FinetuneSettings)}
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_lists_every_flag_in_groups_after_examples_that_parse(capsys, name):
+    assert main([name, "--help"]) == 0
+    out, settings = capsys.readouterr().out, COMMANDS[name].settings
+    for setting in fields(settings):
+        group = out.split(f"\n{setting.metadata['group']}:\n")[1].split("\n\n")[0]
+        assert f"  --{setting.name} " in group
+    examples = out.split("Examples:\n")[1].split("\n\n")[0].replace("\\\n", "").splitlines()[1::2]
+    assert examples
+    for example in examples:
+        flags = parse_flags(name, shlex.split(example)[2:])
+        if "/" not in flags.get("config", ""):
+            resolve(settings, **flags)
 
 
 def test_the_version_is_that_of_the_distribution(capsys):
@@ -145,6 +155,7 @@ def test_the_version_is_that_of_the_distribution(capsys):
     ("words", "status"),
     [
         (["run_inference.py", "--help"], 0),
+        (["-m", "podtune", "evaluate", "--model", "m", "--data", "missing.csv"], 2),
         (["-m", "podtune", "finetune", "--help"], 0),
         (
             [
@@ -154,7 +165,7 @@ def test_the_version_is_that_of_the_distribution(capsys):
                 "--output",
                 "unused",
                 "--data",
-                "LICENSE",
+                "missing.csv",
                 "--device",
                 "cpu",
             ],
@@ -168,7 +179,7 @@ def test_help_and_bad_data_need_no_heavy_import(words, status):
     imported = {line.split("|")[-1].strip() for line in process.stderr.splitlines()}
     assert process.returncode == status
     assert "podtune.cli" in imported
-    assert not imported & {"torch", "transformers"}
+    assert not imported & {"torch", "transformers", "matplotlib"}
 
 
 def test_a_closed_pipe_is_quiet():

@@ -27,7 +27,7 @@ def config(tmp_path):
 
 def test_the_defaults_are_those_of_the_transformers_trainer():
     s = FinetuneSettings(**NEEDED)
-    assert (s.learning_rate, s.schedule, s.warmup_steps) == (5e-5, "linear", 0)
+    assert (s.peak_learning_rate, s.schedule, s.warmup_steps) == (5e-5, "linear", 0)
     assert (s.weight_decay, s.max_grad_norm) == (0, 1)
     assert (s.adam_beta1, s.adam_beta2, s.adam_epsilon) == (0.9, 0.999, 1e-8)
 
@@ -50,6 +50,20 @@ def test_a_keyword_displaces_its_rival_in_the_file(config):
     assert (s.steps, s.epochs) == (None, 2)
     s = resolve(GenerateSettings, config("prompt: a"), model="m", prompts="p.txt")
     assert (s.prompt, s.prompts) == (None, "p.txt")
+
+
+def test_lora_has_its_own_rate_and_a_rank_of_0_turns_off_that_of_a_file(config):
+    path = config("lora_rank: 4\nlora_alpha: 2\nlora_targets: [q, 'k,v']")
+    s = resolve(FinetuneSettings, path, **NEEDED)
+    assert (s.peak_learning_rate, s.lora_targets) == (2e-4, ("q", "k", "v"))
+    s = resolve(FinetuneSettings, path, **NEEDED, lora_rank="0")
+    assert (s.peak_learning_rate, s.lora_targets, s.lora_alpha) == (5e-5, (), None)
+
+
+def test_another_model_does_not_inherit_the_revision_or_base_of_a_files(config):
+    path = config("model: a\nrevision: r\nbase_model: b")
+    assert resolve(ModelSettings, path, model="a").revision == "r"
+    assert resolve(ModelSettings, path, model="other") == ModelSettings(model="other")
 
 
 def test_one_file_serves_both_commands(config):
@@ -97,6 +111,13 @@ def test_python_values_are_made_plain(monkeypatch):
         ({"model": None}, "--model is missing"),
         ({"data": None}, "--data is missing"),
         ({"steps": 1, "epochs": 1}, "either --steps or --epochs"),
+        ({"eval_data": "e", "eval_fraction": 0.1}, "either --eval_data or --eval_fraction"),
+        ({"eval_fraction": 10}, "--eval_fraction must be a number above 0 and below 1"),
+        ({"eval_every": 5}, "Add --eval_data or --eval_fraction"),
+        ({"lora_targets": "q_proj"}, "--lora_targets does nothing without LoRA"),
+        ({"lora_rank": 1, "from_scratch": True}, "would freeze the random weights"),
+        ({"word_vectors": "v.txt"}, "Add --from_scratch"),
+        ({"skip_rows": "label"}, "--skip_rows must be COLUMN=VALUE"),
         ({"lr": 1}, "Did you mean learning_rate?"),
         ({"top_k": 1}, "There is no setting top_k"),
     ],

@@ -7,12 +7,16 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import peft
 import pytest
 import tiny_models
 import torch
 import transformers
+from watched_runs import flags, metrics, stop
 
+import podtune
 from podtune.data.batches import Batches, Example
+from podtune.programs.training import TrainingProgram
 
 SCRIPT = Path(__file__).resolve().parents[3] / "run_finetune.py"
 STEPS, WARMUP, RATE, DECAY, CLIP = 10, 3, 3e-3, 0.3, 0.25
@@ -51,13 +55,18 @@ def records_of_step(step):
 @functools.lru_cache(maxsize=None)
 def reference(family):
     model = tiny_models.build(family)
+    return train(model), model.state_dict()
+
+
+def train(model):
+    trained = [p for p in model.parameters() if p.requires_grad]
     groups = [
-        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": DECAY},
-        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
+        {"params": [p for p in trained if p.ndim > 1], "weight_decay": DECAY},
+        {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0.0},
     ]
     optimiser = torch.optim.AdamW(groups, lr=RATE)
     schedule = transformers.get_linear_schedule_with_warmup(optimiser, WARMUP, STEPS)
-    metrics = []
+    lines = []
     for step in range(1, STEPS + 1):
         examples = [ids_and_labels(record) for record in records_of_step(step)]
         counts = [(labels != -100).sum() for _, labels in examples]
@@ -65,7 +74,7 @@ def reference(family):
         loss = sum(mean * count for mean, count in zip(means, counts)) / sum(counts)
         optimiser.zero_grad()
         loss.backward()
-        metrics.append(
+        lines.append(
             {
                 "step": step,
                 "loss": loss.item(),
@@ -76,8 +85,51 @@ def reference(family):
         )
         optimiser.step()
         schedule.step()
-    assert min(line["grad_norm"] for line in metrics) > CLIP
-    return metrics, model.state_dict()
+    assert min(line["grad_norm"] for line in lines) > CLIP
+    return lines
+
+
+@pytest.fixture
+def job(family, model_folder):
+    Path("data.jsonl").write_text("\n".join(map(json.dumps, RECORDS)))
+    return {
+        "model": model_folder(family),
+        "data": "data.jsonl",
+        "output": "run",
+        "device": "cpu",
+        "precision": "float32",
+        "dropout": 0,
+        "batch_size": ROWS,
+        "sequence_length": LENGTH,
+        "seed": SEED,
+        "steps": STEPS,
+        "warmup_steps": WARMUP,
+        "learning_rate": RATE,
+        "weight_decay": DECAY,
+        "max_grad_norm": CLIP,
+    }
+
+
+@pytest.fixture
+def script(monkeypatch):
+    def script(**settings):
+        monkeypatch.setattr(sys, "argv", [str(SCRIPT), *flags(settings)[1:]])
+        with pytest.raises(SystemExit) as stopped:
+            runpy.run_path(str(SCRIPT), run_name="__main__")
+        assert stopped.value.code == 0
+
+    return script
+
+
+def assert_follows(expected):
+    for name in expected[0]:
+        np.testing.assert_allclose(
+            [line[name] for line in metrics()],
+            [line[name] for line in expected],
+            rtol=0,
+            atol=1e-3 if name in ("loss", "grad_norm") else 1e-12,
+            err_msg=name,
+        )
 
 
 @pytest.mark.parametrize("family", tiny_models.FAMILIES)
@@ -92,32 +144,51 @@ def reference(family):
         (2, 3, "ipu_model", "false"),
     ],
 )
-def test_ten_steps_match(
-    family, tp, micro_batch_size, device, recompute, model_folder, tmp_path, monkeypatch
-):
-    data, output = tmp_path / "data.jsonl", tmp_path / "run"
-    data.write_text("\n".join(map(json.dumps, RECORDS)))
-    paths = ["--model", str(model_folder(family)), "--data", str(data), "--output", str(output)]
-    flags = (
-        f"--tp {tp} --micro_batch_size {micro_batch_size} --device {device} --precision float32 "
-        f"--recompute {recompute} --dropout 0 --batch_size {ROWS} --sequence_length {LENGTH} "
-        f"--seed {SEED} --steps {STEPS} --warmup_steps {WARMUP} --learning_rate {RATE} "
-        f"--weight_decay {DECAY} --max_grad_norm {CLIP}"
+def test_ten_steps_match(family, tp, micro_batch_size, device, recompute, job, script):
+    script(
+        **{**job, "device": device}, tp=tp, micro_batch_size=micro_batch_size, recompute=recompute
     )
-    monkeypatch.setattr(sys, "argv", [str(SCRIPT), *paths, *flags.split()])
-    with pytest.raises(SystemExit) as stopped:
-        runpy.run_path(str(SCRIPT), run_name="__main__")
-    assert stopped.value.code == 0
+    assert_matches_transformers(family)
 
+
+@pytest.mark.parametrize("family", ["gptj"])
+def test_sequence_parallelism_is_used_and_changes_nothing(family, job, script, monkeypatch):
+    used, enter = [], TrainingProgram.__enter__
+    monkeypatch.setattr(TrainingProgram, "__enter__", lambda it: used.append(it) or enter(it))
+    script(**job, tp=4, micro_batch_size=1, sequence_parallel="true")
+    assert used[0].config.execution.sequence_parallel
+    assert_matches_transformers(family)
+
+
+def assert_matches_transformers(family):
     expected_metrics, expected_weights = reference(family)
-    metrics = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
-    for name in expected_metrics[0]:
-        np.testing.assert_allclose(
-            [line[name] for line in metrics],
-            [line[name] for line in expected_metrics],
-            rtol=0,
-            atol=1e-3 if name in ("loss", "grad_norm") else 1e-12,
-            err_msg=name,
-        )
-    tuned = transformers.AutoModelForCausalLM.from_pretrained(output / "model")
+    assert_follows(expected_metrics)
+    tuned = transformers.AutoModelForCausalLM.from_pretrained("run/model")
     torch.testing.assert_close(tuned.state_dict(), expected_weights, rtol=0, atol=1e-4)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("family", "device"),
+    [("gpt2", "cpu"), slow("gptj", "ipu_model"), slow("gpt_neox", "cpu"), slow("codegen", "cpu")],
+)
+def test_lora_follows_peft_across_a_resume_at_another_layout(family, device, job, script):
+    job = {**job, "device": device, "lora_rank": 3, "lora_alpha": 20}
+    podtune.finetune(**{**job, "output": "start", "steps": 1})  # Its one step has a rate of 0.
+    expected = peft.PeftModel.from_pretrained(
+        tiny_models.build(family), "start/adapter", is_trainable=True
+    )
+    assert not any(p.any() for name, p in expected.named_parameters() if "lora_B" in name)
+    stop({**job, "tp": 2, "dp": 2}, at=6)
+    script(**job, tp=3, resume="true")
+    assert_follows(train(expected))
+
+    ids = ids_and_labels(RECORDS[1])[0]
+    merged = transformers.AutoModelForCausalLM.from_pretrained("run/model")
+    adapted = peft.PeftModel.from_pretrained(tiny_models.build(family), "run/adapter")
+    for model in (merged, adapted):
+        torch.testing.assert_close(model(ids).logits, expected(ids).logits, rtol=0, atol=1e-3)
+    assert (merged(ids).logits - tiny_models.build(family)(ids).logits).abs().max() > 0.1

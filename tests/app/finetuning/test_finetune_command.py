@@ -21,11 +21,6 @@ ROOT = Path(__file__).resolve().parents[3]
 TINY = ["finetune", "--config", "tiny", "--output", "run"]
 
 
-@pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def write_data(*records):
     Path("data.jsonl").write_text("\n".join(map(json.dumps, records)))
     return "data.jsonl"
@@ -138,9 +133,9 @@ def test_a_dry_run_shows_the_data_and_its_cuts_and_writes_nothing(capsys):
     assert main([*TINY, *flags]) == 0
     out, err = capsys.readouterr()
     assert 'Given  "89:"\nLearns " yes<|endoftext|>"' in out
-    assert "4 records (1 longer than a row): 37 tokens, 32 of them supervised" in out
-    assert "3 updates of 2 rows (1 epoch)" in out
-    for warning in ("start of 1 prompt", "end of 1 answer", "Left out 1 record", "Only 3 updates"):
+    assert "3 records in 5 pieces: 37 tokens, 32 of them supervised" in out
+    assert "skipped 1 empty row" in out and "3 updates of 2 rows (1 epoch)" in out
+    for warning in ("start of 1 prompt", "end of 1 answer", "Only 3 updates"):
         assert warning in err
     assert os.listdir() == [data]
 
@@ -148,14 +143,16 @@ def test_a_dry_run_shows_the_data_and_its_cuts_and_writes_nothing(capsys):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--data missing.jsonl", "Cannot read missing.jsonl"),
+        ("--data missing.jsonl", "no file or folder missing.jsonl"),
         ("--data empty.jsonl", "empty.jsonl is empty"),
         ("--data broken.jsonl", "broken.jsonl, line 2: not valid JSON"),
-        ("--data blank.jsonl", "blank.jsonl has nothing to learn"),
+        ("--data blank.jsonl --append_eos false", "blank.jsonl has nothing to learn"),
         ("--model ./no/such/model", "./no/such/model"),
         ("--model bert", "bert"),
         ("--model weightless", "weightless has no"),
         ("--learning_rat 1", "Did you mean --learning_rate?"),
+        ("--eval_data missing.csv", "missing.csv"),
+        ("--lora_rank 2 --lora_targets q_prj", "q_proj"),
         ("--tp 5", "tp"),
         ("--device ipu_hw", "ipu_model"),
         ("--sequence_length 129", "at most 128"),
@@ -169,7 +166,7 @@ def test_bad_input_gets_one_message_and_changes_nothing(
 ):
     shutil.copytree(finished_run, "old")
     Path("empty.jsonl").touch()
-    Path("blank.jsonl").write_text('{"text": ""}')
+    Path("blank.jsonl").write_text('{"text": "a"}')
     Path("broken.jsonl").write_text('{"text": "a"}\n{"text": b}')
     for name in ("bert", "weightless"):
         shutil.copytree(finished_run / "model", name, ignore=shutil.ignore_patterns("model.*"))
@@ -202,10 +199,61 @@ def test_a_skipped_step_is_reported_and_the_run_goes_on(monkeypatch, capsys):
     assert "Skipped step 2" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("steps", "last"), [(1000, 26), (4, 4)])
+@pytest.mark.parametrize(("steps", "last"), [(1000, 26), (4, 4), (1, 1)])
 def test_a_run_that_diverges_ends_with_advice_and_no_model(capsys, steps, last):
     flags = f"--learning_rate 1e30 --warmup_steps 0 --steps {steps} --tp 1"
     assert main([*TINY, *flags.split()]) == 1
     assert "Lower --learning_rate" in capsys.readouterr().err
     assert [line["skipped"] for line in metrics()] == [False] + [True] * (last - 1)
-    assert not Path("run/model").exists()
+    assert not Path("run/model").exists() and not list(Path("run").glob("checkpoints/*"))
+    assert Path("run/loss.png").exists()
+
+
+def test_a_weight_that_the_last_update_ruins_is_not_saved_even_if_no_loss_shows_it(monkeypatch):
+    tensors = TrainingProgram.tensors
+
+    def with_an_unused_row_ruined(self, kind):
+        for name, tensor in tensors(self, kind):
+            if name == "transformer.wte.weight" and len(metrics()) == 2:
+                tensor[200, 0] = math.nan
+            yield name, tensor
+
+    monkeypatch.setattr(TrainingProgram, "tensors", with_an_unused_row_ruined)
+    with pytest.raises(podtune.RunError, match=r"^Stopped at step 2.*wte.weight is no longer"):
+        podtune.finetune("tiny", output="run", steps=2, save_every=1, tp=1)
+    assert os.listdir("run/checkpoints") == ["step-1"] and not Path("run/model").exists()
+
+
+def test_the_mnli_preset_learns_its_labels_and_evaluate_reports_accuracy(capsys):
+    labels = {"So.": "entailment", "No.": "contradiction", "Eh?": "neutral"}
+    rows = [{"sentence1": "It is.", "sentence2": h, "gold_label": g} for h, g in labels.items()]
+    undecided = {**rows[0], "gold_label": "-"}
+    small = "--model tiny --tp 2 --dp 1 --device cpu --precision float32 --sequence_length 64"
+    schedule = "--steps 60 --batch_size 3 --warmup_steps 5 --learning_rate 1e-2 --lora_rank 0"
+    words = f"finetune --config mnli {small} {schedule} --output run".split()
+    assert main([*words, "--data", write_data(*rows, undecided)]) == 0
+    out, err = capsys.readouterr()
+    assert out.endswith("--prompt 'mnli hypothesis: So. premise: It is. target:'\n")
+    assert "skipped 1 row" in err
+
+    data = write_data(*rows, undecided, {**rows[0], "gold_label": "neutral"})
+    preset = podtune.evaluate("mnli", model="run/model", data=data, tp=1, dp=1, sequence_length=64)
+    recorded = podtune.evaluate(model="run/model", data=data)
+    assert [(each.examples, each.exact_match) for each in (preset, recorded)] == [(4, 0.75)] * 2
+
+
+def test_an_encoder_decoder_goes_through_every_command(model_folder):
+    answers = {"abc": "cba", "hello": "olleh", "xy": "yx"}
+    data = write_data(*({"prompt": p, "completion": a} for p, a in answers.items()))
+    shared = {"data": data, "tp": 2, "precision": "float32", "sequence_length": 16}
+    own = {"from_scratch": True, "steps": 40, "learning_rate": 1e-2, "batch_size": 1}
+    run = podtune.finetune(
+        model=model_folder("bart"), output="run", eval_data=data, **shared, **own
+    )
+    assert metrics()[0]["tokens"] == sum(len(p + a) + 1 for p, a in answers.items())
+    assert (run.initial_eval_exact_match, run.eval_exact_match) == (0, 1)
+    measured = podtune.evaluate(model=run.model, **shared)
+    assert measured.loss == pytest.approx(run.eval_loss, abs=1e-5)
+    with podtune.load(run.model, precision="float32") as model:
+        results = model.generate(list(answers), max_new_tokens=8)
+    assert [result.text for result in results] == list(answers.values())

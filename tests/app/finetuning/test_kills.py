@@ -36,7 +36,7 @@ def finetune(model_folder, tmp_path_factory):
             arguments = [*command, "--output", str(output)]
             print(json.dumps([arguments, fatal_moment]), file=runner.stdin, flush=True)
             answer = json.loads(runner.stdout.readline())
-            assert not list(folder.glob("scratch/*"))
+            assert os.listdir(folder / "scratch") == ["tokens"]
             return answer
 
         finetune("warm-up")

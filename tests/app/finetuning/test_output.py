@@ -1,6 +1,7 @@
 """A run's folder, with a few bytes standing in for the tensors."""
 
 import fcntl
+import glob
 import itertools
 import json
 import math
@@ -19,11 +20,6 @@ from podtune.settings import FinetuneSettings, resolve
 
 SETTINGS = FinetuneSettings(model="m", data="d.jsonl", output="runs/a", steps=3)
 RUN = Path("runs/a")
-
-
-@pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def snapshot(folder="."):
@@ -54,9 +50,10 @@ def run(seed=1, files=("weights",), stop_before=None, **changes):
                 raise KeyboardInterrupt
             with folder.adding_checkpoint(State(kept, {}, settings.steps, step)) as new:
                 fill(new, ["weights"], f"{seed} {step}")
-        if not folder.has_model:
-            with folder.adding_model() as new:
-                fill(new, files, f"{seed} {settings.steps}")
+        if not folder.has_results:
+            for result in ["adapter"] * bool(settings.lora_rank) + ["model"]:
+                with folder.adding(result) as new:
+                    fill(new, files, f"{seed} {settings.steps}")
         folder.finish()
     return start
 
@@ -212,7 +209,7 @@ def edit(old, new):
         ("metrics.jsonl", edit("1", "2"), "metrics.jsonl does not match its checksum"),
         ("checkpoint.json", cut, "checkpoint.json is truncated"),
         ("checkpoint.json", os.remove, "checkpoint.json is missing"),
-        ("checkpoint.json", edit('_version": 1', '_version": 3'), "checkpoint.json does not match"),
+        ("checkpoint.json", edit('_version": ', '_version": 1'), "checkpoint.json does not match"),
         ("checkpoint.json", edit('"streak": 0', '"streak": 1'), "checkpoint.json does not match"),
     ],
 )
@@ -246,11 +243,11 @@ def test_a_run_whose_only_checkpoint_is_damaged_starts_afresh():
 def test_a_newer_format_is_refused_and_left_alone():
     run()
     path = RUN / "checkpoints/step-3/checkpoint.json"
-    newer = {**json.loads(path.read_text()), "format_version": 2}
+    newer = {**json.loads(path.read_text()), "format_version": 99}
     del newer["sha256"]
     path.write_text(json.dumps({**newer, "sha256": digest(newer)}))
     before = snapshot()
-    with pytest.raises(InputError, match=r"step-3 has format version 2.*Upgrade podtune"):
+    with pytest.raises(InputError, match=r"step-3 has format version 99.*Upgrade podtune"):
         run(resume=True)
     assert snapshot() == before
 
@@ -280,6 +277,32 @@ def test_overwriting_removes_only_our_files():
     assert (RUN / "model/weights").read_text() == "2 3"
     assert not (RUN / "model/old-shard").exists() and not (RUN / ".replacement").exists()
     assert sorted(os.listdir(RUN / "checkpoints")) == ["notes.txt", "step-2", "step-3"]
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_an_adapter_is_replaced_or_goes_but_a_users_file_in_it_stays(rank):
+    run(1, ["weights", "old"], lora_rank=1)
+    (RUN / "adapter/README.md").write_text("mine")
+    run(2, overwrite=True, lora_rank=rank)
+    visible = {path.name: path.read_text() for path in RUN.glob("adapter/[!.]*")}
+    assert visible == {"README.md": "mine", **({"weights": "2 3"} if rank else {})}
+
+
+def test_a_full_run_leaves_no_adapter_of_the_run_that_it_replaces():
+    run(lora_rank=1)
+    run(2, overwrite=True)
+    assert not (RUN / "adapter").exists()
+
+
+def test_a_glob_in_saved_settings_survives_brackets_in_the_working_directory():
+    Path("[x]").mkdir()
+    os.chdir("[x]")
+    Path("a.csv").touch()
+    lists = {"lora_rank": 1, "lora_targets": "q, v", "skip_rows": ["a=no", "b=, "]}
+    run(data="*.csv", **lists)
+    saved = resolve(FinetuneSettings, RUN / "settings.yaml")
+    assert glob.glob(saved.data) == [os.path.abspath("a.csv")]
+    assert (saved.lora_targets, saved.skip_rows) == (("q", "v"), ("a=no", "b=, "))
 
 
 def test_a_users_file_in_the_way_keeps_both_runs():
@@ -355,13 +378,16 @@ def saved_steps(seed):
     [
         pytest.param({"seed": 2, "keep_checkpoints": 1}, id="new", marks=pytest.mark.slow),
         pytest.param({"seed": 1, "resume": True}, id="continued"),
+        pytest.param(
+            {"seed": 2, "overwrite": True, "lora_rank": 1}, id="LoRA", marks=pytest.mark.slow
+        ),
         pytest.param({"seed": 2, "overwrite": True}, id="replacement", marks=pytest.mark.slow),
     ],
 )
 def test_a_kill_between_any_two_file_operations_loses_nothing(job, states_during, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)  # A kill does not lose what is unflushed.
     if "resume" in job or "overwrite" in job:
-        run(1, steps=2)
+        run(1, steps=2, lora_rank=int("overwrite" in job))
         (RUN / "model/README.md").write_text("mine")
     old = snapshot(RUN)
     states = states_during(lambda: run(**job))

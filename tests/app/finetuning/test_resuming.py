@@ -19,21 +19,17 @@ import tiny_models
 import torch
 import transformers
 from safetensors.torch import load_file
+from watched_runs import checkpoints, during_steps, flags, metrics, signalled, snapshot, stop
 
 import podtune
 from podtune.cli import main
 from podtune.errors import InputError, Interrupted, RunError
 from podtune.finetuning import training
-from podtune.programs.training import StepResult, TrainingProgram
+from podtune.programs.training import StepResult
 
 SAMPLE = Path(__file__).with_name("format_version_1")
 STEPS, STOP = 10, 5  # Three steps make an epoch, so the stop is in the middle of the second.
 RECORDS = [{"prompt": f"{n} squared:", "completion": f" {n * n}" * (1 + n % 3)} for n in range(14)]
-
-
-@pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(scope="module")
@@ -58,31 +54,6 @@ def job(tmp_path_factory, model_folder):
     }
 
 
-@contextmanager
-def during_steps(action):
-    step = TrainingProgram.step
-
-    def watched(self, batch, number, rate):
-        return action(number, batch) or step(self, batch, number, rate)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(TrainingProgram, "step", watched)
-        yield
-
-
-def signalled(at, *signals):
-    def send(number, _):
-        for each in signals if number == at else ():
-            signal.raise_signal(each)
-
-    return during_steps(send)
-
-
-def stop(settings, at=STOP):
-    with signalled(at, signal.SIGTERM), pytest.raises(Interrupted):
-        podtune.finetune(**settings)
-
-
 @pytest.fixture(scope="module")
 def unbroken(job, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
@@ -93,7 +64,7 @@ def unbroken(job, tmp_path_factory):
 @pytest.fixture(scope="module")
 def stopped_once(job, tmp_path_factory):
     folder = tmp_path_factory.mktemp("stopped")
-    stop({**job, "output": folder, "save_every": 3})
+    stop({**job, "output": folder, "save_every": 3}, at=STOP)
     return folder
 
 
@@ -102,23 +73,6 @@ def resume(job, stopped_once):
     """Continues a run that has checkpoints of steps 3 and 5."""
     shutil.copytree(stopped_once, "run")
     return functools.partial(podtune.finetune, **job, resume=True)
-
-
-def metrics(run="run"):
-    lines = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
-    return [{**line, "tokens_per_second": 0} for line in lines]
-
-
-def checkpoints(run="run"):
-    return sorted(os.listdir(Path(run, "checkpoints")))
-
-
-def snapshot(run="run"):
-    return {str(path): path.is_file() and path.read_bytes() for path in Path(run).rglob("*")}
-
-
-def flags(settings):
-    return ["finetune", *(f"--{name}={value}" for name, value in settings.items())]
 
 
 def assert_identical(expected, run="run"):
@@ -157,12 +111,44 @@ def test_a_resume_at_the_same_layout_is_exact_with_dropout(job, changes, monkeyp
     settings, seen = {**job, "dropout": 0.2, **changes}, []
     with during_steps(lambda _, batch: seen.append(batch.tokens.tolist())):
         podtune.finetune(**{**settings, "output": "unbroken"})
-        stop(settings)
+        stop(settings, at=STOP)
         # The micro-batches decide the masks, so a resume keeps those that it is not given.
         podtune.finetune(**{**settings, "micro_batch_size": None}, resume=True)
     assert seen[:STEPS] == seen[STEPS:] and seen[:3] != seen[3:6]
     assert_identical("unbroken")
     assert counters("run") == counters("unbroken")
+
+
+@pytest.mark.parametrize("family", ["gpt_neo", pytest.param("bart", marks=pytest.mark.slow)])
+def test_lora_resumes_exactly_but_only_on_its_own_base(job, model_folder, family):
+    shutil.copytree(model_folder(family), "base")
+    lora = {"lora_rank": 2, "lora_dropout": 0.2, "lora_targets": "q_proj,v_proj"}
+    settings = {**job, **lora, "model": "base", "dp": 2, "dropout": 0.1}
+    podtune.finetune(**{**settings, "output": "unbroken"})
+    stop(settings, at=STOP)
+    with pytest.raises(InputError, match="--lora_targets was q_proj,v_proj and is now k_proj"):
+        podtune.finetune(**{**settings, "lora_targets": "k_proj"}, resume=True)
+    tiny_models.save(tiny_models.build(family, seed=1), "base")
+    with pytest.raises(InputError, match="base now has other weights"):
+        podtune.finetune(**settings, resume=True)
+    run = podtune.finetune("run/settings.yaml", model=model_folder(family), resume=True)
+    assert_identical("unbroken")
+
+    shutil.rmtree(run.adapter)
+    podtune.finetune("run/settings.yaml", resume=True)
+    file = "adapter/adapter_model.safetensors"
+    assert Path("run", file).read_bytes() == Path("unbroken", file).read_bytes()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("from_scratch", [False, True])
+def test_an_encoder_decoder_resumes_exactly(job, model_folder, from_scratch):
+    settings = {**job, "model": model_folder("bart"), "dropout": 0.1, "from_scratch": from_scratch}
+    podtune.finetune(**{**settings, "output": "unbroken"})
+    stop(settings, at=STOP)
+    podtune.finetune(**{**settings, "tp": 3}, sequence_parallel=True, resume=True, dry_run=True)
+    podtune.finetune(**settings, resume=True)
+    assert_identical("unbroken")
 
 
 def counters(run, step=STEPS):
@@ -199,7 +185,7 @@ def test_losses_do_not_depend_on_the_layout(job, unbroken, layout):
     run = podtune.finetune(**{**job, **layout}, scratch_dir="scratch")
     assert layout.items() <= vars(run.settings).items()
     assert_close(unbroken)
-    assert not list(Path().glob("scratch/*"))
+    assert os.listdir("scratch") == ["tokens"]
 
 
 @pytest.mark.slow
@@ -360,6 +346,14 @@ def test_diverged_weights_do_not_push_out_sound_checkpoints(resume):
     with during_steps(lambda *_: diverged), pytest.raises(RunError, match="25 steps in a row"):
         resume(steps=100, save_every=1)
     assert checkpoints() == ["step-3", "step-5"]
+
+
+def test_a_run_that_is_cut_back_to_a_diverged_checkpoint_exports_nothing(job):
+    settings = {**job, "learning_rate": 1e30, "warmup_steps": 0, "tp": 1}
+    stop(settings, at=1)
+    with pytest.raises(RunError, match="not finite after the last update"):
+        podtune.finetune(**{**settings, "steps": 1}, resume=True)
+    assert not Path("run/model").exists()
 
 
 def test_too_little_space_is_refused_before_training(job, monkeypatch):
