@@ -1,9 +1,8 @@
 """From records to a decoder's tokens: which are supervised, and how each is made to fit a row."""
 
-import json
 from typing import Any, Iterable, Iterator, List, NamedTuple, Optional, Tuple
 
-from tokenizers import Encoding, Tokenizer
+from tokenizers import Encoding, Tokenizer, processors
 
 from podtune.data.chunks import encoded, in_parts
 from podtune.data.corpus import Piece
@@ -56,9 +55,10 @@ def _bare(tokenizer: Any) -> Tokenizer:
             f"{type(tokenizer).__name__} cannot tell which characters a token holds. "
             "Give a --tokenizer that has a tokenizer.json."
         )
-    parts = json.loads(tokenizer.backend_tokenizer.to_str())
-    parts.update(post_processor=None, padding=None, truncation=None)
-    backend = Tokenizer.from_str(json.dumps(parts))
+    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    backend.post_processor = processors.Sequence([])
+    backend.no_padding()
+    backend.no_truncation()
     backend.encode_special_tokens = tokenizer.split_special_tokens
     return backend
 

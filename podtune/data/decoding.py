@@ -53,13 +53,15 @@ class TextFile:
                 yield line.lstrip(BYTE_ORDER_MARK)
 
     def _damage(self) -> InputError:
+        is_wide = self._encoding.startswith(("utf-16", "utf-32"))
+        errors, mark = ("replace", "\ufffd") if is_wide else ("surrogateescape", _UNDECODED.pattern)
         newlines = 0
         with self._file.open() as stream:
-            text = io.TextIOWrapper(stream, self._encoding, "replace")
+            text = io.TextIOWrapper(stream, self._encoding, errors)
             while block := text.read(_BLOCK):
-                before, mark, _ = block.partition("\N{REPLACEMENT CHARACTER}")
+                before, *after = re.split(mark, block, maxsplit=1)
                 newlines += before.count("\n")
-                if mark:
+                if after:
                     break
         encoding = self._encoding.replace("-sig", "").upper()
         return InputError(

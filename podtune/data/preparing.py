@@ -42,6 +42,9 @@ def prepare(
     """`recorded` has a model's own formats, which apply to the files that have their columns."""
     found = Tally()
     files = find_files(path, found)
+    for flag, text in zip(("--prompt_format", "--completion_format"), formats_of(settings)):
+        if text and "\\n" in text:
+            found.add(Event.SPELT_NEWLINE, Place(path), flag)
     names, stamps = [file.name for file in files], _stamps(files)
     reader = reader_for(settings, recorded)
     framing = Framing(

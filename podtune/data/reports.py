@@ -15,6 +15,11 @@ _OMISSIONS = {
     Event.NOTHING_TO_LEARN: ("record", "with no token to learn ({first})"),
 }
 _WARNINGS = {
+    Event.SPELT_NEWLINE: (
+        "format",
+        "{detail} holds a backslash and an n, which are kept as typed. For a line break, write "
+        "$'...\\n' in a shell, or \"...\\n\" in YAML.",
+    ),
     Event.GUESSED_ENCODING: (
         "file",
         "Guessed the encoding of {count} ({first}) as {detail}. If that is wrong, save as UTF-8.",

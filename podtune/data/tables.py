@@ -3,7 +3,7 @@
 import csv
 import re
 from itertools import islice
-from typing import Any, Dict, Iterable, Iterator, List, NamedTuple, Optional, Tuple
+from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Tuple
 
 from podtune.data.decoding import TextFile
 from podtune.data.layouts import Layouts
@@ -16,7 +16,8 @@ _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\ud800"  # No decoded text holds this.
 _HEADER_LINES = 30  # The header is among these.
 _LONGEST_HEADER = 100_000
-_SAMPLED_LINES = 100_000
+_SAMPLED_ROWS = 100_000
+_SPACED_QUOTES = re.compile(' +".*"')
 _QUOTING = 'Put such a cell in double quotes, and write each quote within it twice ("").'
 
 
@@ -96,7 +97,8 @@ def _possible_headers(text: TextFile) -> Iterator[List[Header]]:
             separator = separator if len(names) > 1 else _NO_SEPARATOR
             while names and not names[-1].strip():
                 names.pop()
-            if names:
+            is_markdown = separator == "|" and lines[start].startswith("|")
+            if names and not is_markdown:
                 end, is_spaced = start + reader.line_num, f"{separator} " in lines[start]
                 headers.append(Header(tuple(names), separator, start, end, is_spaced))
         yield sorted(headers, key=_width, reverse=True)
@@ -108,33 +110,29 @@ def _width(header: Header) -> int:
 
 def _quoting(text: TextFile, header: Header) -> Dict[str, Any]:
     """Quotes are as spreadsheets write them, unless only another reading makes a table."""
+    width = len(header.names)
 
-    def sample() -> Iterable[str]:
-        return islice(text.lines(), header.end, header.end + _SAMPLED_LINES)
-
-    def is_table(**quoting: Any) -> bool:
-        rows = _split(text, header, quoting)
+    def holds(test: Callable[[List[str]], bool], quoting: Dict[str, Any]) -> bool:
+        rows = islice(_split(text, header, quoting), _SAMPLED_ROWS)
         try:
-            return all(
-                len(cells) >= len(header.names) and not any(cells[len(header.names) :])
-                for _, cells in islice(rows, _SAMPLED_LINES)
-                if any(map(str.strip, cells))
-            )
+            return all(test(cells) for _, cells in rows if any(map(str.strip, cells)))
         except InputError:
             return False
 
-    separator = re.escape(header.separator)
-    spaced_quote = re.compile(f'"{separator} +"|{separator} +"[^"]*{separator}')
+    def fits(cells: List[str]) -> bool:
+        return len(cells) >= width and not any(cells[width:])
+
+    def fits_unspaced(cells: List[str]) -> bool:
+        return fits(cells) and not any(map(_SPACED_QUOTES.fullmatch, cells[1:]))
+
+    other: Dict[str, Any]
     if header.separator == "\t":  # Programs that write tabs often quote nothing.
-        if not is_table() and is_table(quoting=csv.QUOTE_NONE):
-            return {"quoting": csv.QUOTE_NONE}
-    elif any(map(spaced_quote.search, sample())):
-        # Typed as "a", "b". Elsewhere, a space after the separator belongs to the cell.
-        rows = islice(csv.reader(sample(), delimiter=header.separator), _HEADER_LINES)
-        is_spaced = all(cell[:1] in ("", " ") for cells in rows for cell in cells[1:])
-        if (is_spaced or not is_table()) and is_table(skipinitialspace=True):
-            return {"skipinitialspace": True}
-    return {}
+        other, is_usual = {"quoting": csv.QUOTE_NONE}, holds(fits, {})
+    elif header.is_spaced:  # People type "a", "b".
+        other, is_usual = {"skipinitialspace": True}, holds(fits_unspaced, {})
+    else:
+        return {}
+    return other if not is_usual and holds(fits, other) else {}
 
 
 def _split(
@@ -152,9 +150,9 @@ def _split(
         place = Place(text.name, number)
         if "limit" in str(error):
             raise too_large(place, "Is a closing quote missing?") from None
-        problem = "is never closed" if "end of data" in str(error) else "is followed by more text"
-        if "NUL" in str(error):
+        if "NUL" in str(error):  # Before Python 3.11.
             raise InputError(f"{place}: there is a zero byte. Remove it.") from None
+        problem = "is never closed" if "end of data" in str(error) else "is followed by more text"
         raise InputError(
             f"{place}: a cell starts with a quote that {problem}. {_QUOTING} "
             f"The columns are {listed(header.names)}."

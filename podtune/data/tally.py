@@ -16,6 +16,7 @@ class Place(NamedTuple):
 
 
 class Event(Enum):
+    SPELT_NEWLINE = auto()
     OTHER_FILE = auto()
     EMPTY_FILE = auto()
     GUESSED_ENCODING = auto()

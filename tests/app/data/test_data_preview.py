@@ -62,3 +62,8 @@ def test_progress_is_a_bar_on_a_terminal_and_plain_lines_elsewhere(prepared, mon
         shown[is_terminal] = console.file.getvalue()
     assert shown[False] == "Tokenising  100%\n"
     assert "━" in shown[True]
+
+
+def test_a_line_break_that_a_shell_left_spelt_out_is_pointed_to(prepared):
+    (concern,) = concerns(prepared([{"q": "a", "completion": "b"}], prompt_format="{q}\\n"), 128)
+    assert concern.startswith("--prompt_format holds a backslash and an n")

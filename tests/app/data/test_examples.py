@@ -81,9 +81,7 @@ def test_records_with_nothing_to_learn_are_counted(prepared):
     useless = [{"text": "a"}, pair("ab", "")]
     corpus = prepared([*useless, {"text": "ab"}], append_eos=False)
     assert (corpus.records, corpus.tally[Event.NOTHING_TO_LEARN]) == (1, 2)
-    with pytest.raises(
-        InputError, match=r"nothing to learn from\. Skipped 2 records with no token"
-    ):
+    with pytest.raises(InputError, match=r"nothing to learn from\. Skipped 2 records"):
         prepared(useless, append_eos=False)
 
 

@@ -182,6 +182,9 @@ def test_a_code_page_is_guessed_and_reported_however_late_it_shows(encoding, tex
             [('"Hi," I said', '"a'), ("b", '"c"')],
         ),
         ("a.txt", "prompt\tcompletion\r\np\tc\r\n".encode("utf-16"), [("p", "c")]),
+        ("a.csv", '"prompt", "completion"\n"a", "b"\n', [("a", "b")]),
+        ("a.csv", 'prompt,completion\na, b\nc," ""d"", ""e"""', [("a", " b"), ("c", ' "d", "e"')]),
+        ("a.md", "|prompt|completion|\n|-|-|", [(None, "|prompt|completion|\n|-|-|")]),
         ("a.txt", "Sound, text, image\n", [(None, "Sound, text, image\n")]),
         ("a.txt", '{"any": "JSON"} is text', [(None, '{"any": "JSON"} is text')]),
         ("a.txt", "A stray\0 zero in text", [(None, "A stray\0 zero in text")]),
@@ -290,7 +293,7 @@ def test_formats_that_do_not_fit_are_refused(flags, cause):
     ],
 )
 def test_a_bad_record_is_named_by_file_and_line(line, cause):
-    good = '{"text": "thé"}\n'.encode()
+    good = '{"text": "thé\ufffd"}\n'.encode()
     message = refusal("a.jsonl", good + b"\r\n" + line + b"\n" + good)
     assert message.startswith("a.jsonl, line 3: ")
     assert cause in message
