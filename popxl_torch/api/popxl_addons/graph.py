@@ -144,7 +144,7 @@ class GraphWithNamedArgs:
         core = self.graph._core
         lines = [f"Graph {core.name}({listed(core.inputs)})"]
         for node in core.nodes:
-            operands = ", ".join(item.name for item in (*node.callees, *node.inputs))
+            operands = ", ".join([g.name for g in node.callees] + [v.name for v in node.inputs])
             lines.append(f"  {node.op.name}({operands}) -> ({listed(node.outputs)})")
         return "\n".join([*lines, f"  return ({listed(core.outputs)})"])
 

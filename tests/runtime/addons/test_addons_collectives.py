@@ -5,6 +5,7 @@ import pytest
 from addons_programs import assert_close, per_replica, program, random, run, store, with_gradient
 from popxl_addons.ops import replicated_all_reduce_TP as tp
 from popxl_addons.ops import replicated_strided_collectives as strided
+from popxl_addons.ops.grad_reduce_square_add import grad_reduce_square_add
 
 X, UPSTREAM = random(4, 2, 3), random(4, 2, 3, seed=1)
 PEERS = {1: [1, 0, 3, 2], 2: [2, 3, 0, 1]}  # each replica's partner in a pair, by stride
@@ -65,3 +66,11 @@ def test_strided_scatter_and_gather(device, op):
 def test_strided_scatter_and_gather_have_no_gradient(collective):
     with pytest.raises(popart.popart_exception, match="No gradient reaches"):
         with_gradient("ipu_model", lambda t: collective(t), X, UPSTREAM)
+
+
+def test_the_sum_of_squares_stays_on_its_replica_and_has_no_gradient(device):
+    with program(4) as ir:
+        streams = store(grad_reduce_square_add(per_replica(X), 2))
+    assert_close(run(ir, device, streams)[0], (X * X).sum((1, 2)) / 4)
+    with pytest.raises(popart.popart_exception, match="No gradient reaches"):
+        with_gradient(device, lambda t: grad_reduce_square_add(t, 2), X, np.ones(4, np.float32))

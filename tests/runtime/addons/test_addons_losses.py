@@ -45,6 +45,14 @@ def test_the_sharded_loss_matches_pytorch_in_each_group(device, reduction, ignor
         assert_close(addons.unshard(grads[2 * k : 2 * k + 2], 1), grad)
 
 
+def test_a_shard_may_mark_the_labels_of_others_in_its_own_way(device):
+    local = LABELS[0] - OFFSETS[:2, None]
+    marked = np.where((local >= 0) & (local < 3), local, -1).astype(np.int32)
+    logits, ones = addons.shard(LOGITS[0], 2, 1), np.ones(2, np.float32)
+    _, grads = with_gradient(device, cross_entropy_sharded_loss, logits, ones, marked)
+    assert_close(addons.unshard(grads, 1), reference(LOGITS[0], LABELS[0], 1.0)[1])
+
+
 def test_float16_logits_give_a_float16_loss_without_overflow(device):
     logits = np.float16([[60000, 59968, -60000], [-200, -201, -202]])
     labels = np.int32([1, 2])

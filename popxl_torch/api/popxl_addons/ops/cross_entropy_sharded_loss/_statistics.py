@@ -46,13 +46,14 @@ def _warn_of_labels(shards: Tensor, classes: int, location: str) -> None:
     """Every shard's view of the rows that take part in the gradient."""
     shards = shards[..., shards[:, _KEPT].any(0).bool()]
     whole = shards[:, _LABEL] + classes * torch.arange(len(shards))[:, None]
+    drift = whole - whole[0]  # the same for every row, if a wrong offset was subtracted
     if not shards[:, _KEPT].all():
         warn(
             "Some shards ignore a row that others keep. Subtract each shard's first class from "
             "ignore_index, as from the labels.",
             location,
         )
-    elif (whole != whole[0]).any():
+    elif drift.any() and (drift == drift[:, :1]).all():
         warn(
             f"The labels of shard k are not those of shard 0 less k * {classes}, its first class. "
             "Shift labels by the head's width, not by Embedding.offsets, which are rounded to 16.",

@@ -41,7 +41,7 @@ def cross_entropy_sharded_loss(
     # A shifted label may be negative, which an unsigned one reaches by wrapping around.
     labels = ops.cast(indices, popxl.int32)
     if ignore_index is None:
-        kept = popxl.constant(np.ones(rows, bool))
+        kept: popxl.Tensor = popxl.constant(np.ones(rows, bool))
     else:
         kept = ~ops.equal(labels, ops.cast(ignore_index, popxl.int32).reshape(()))
     own = apply(STATISTICS, logits, labels, kept)

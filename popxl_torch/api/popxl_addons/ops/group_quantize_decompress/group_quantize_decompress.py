@@ -36,7 +36,7 @@ def group_quantize_compress_numpy(
             "neighbours. Convert the weights to float16 first, or use larger groups."
         )
     quartets = codes.reshape(*codes.shape[:-1], group_size // 4, 4)
-    return (quartets << np.int32(_SHIFTS)).sum(-1).astype(np.uint16), scale, bias
+    return (quartets << np.array(_SHIFTS)).sum(-1).astype(np.uint16), scale, bias
 
 
 def group_quantize_decompress_numpy(
