@@ -74,7 +74,7 @@ class _Builder:
         """Add whatever `module` has and the layer lacks."""
         if isinstance(layer, TPModule):
             layer.original = module
-        if isinstance(layer, tuple(_LAYERS.values())):
+        if isinstance(layer, (ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding)):
             for name in layer._declared:
                 if prefix and rule_for(prefix + name, self._rules):
                     raise ValueError(f"splits names {prefix}{name}. Name its layer, {prefix[:-1]}.")
@@ -162,7 +162,8 @@ def _own_tensors(module: nn.Module) -> Iterator[Tuple[str, torch.Tensor]]:
 def _start_from(layer: TPModule, module: nn.Module) -> None:
     """Take the module's weights as initial values, and tie those that it ties."""
     transfer, source = Transfer(layer), Source(module)
-    live, owners = module.state_dict(keep_vars=True), {}
+    live = module.state_dict(keep_vars=True)
+    owners: Dict[Tuple[int, ...], Tuple[str, TPModule, str]] = {}
     unplaced = {name for name, value in live.items() if isinstance(value, torch.Tensor)}
     parts = [(prefix, m) for prefix, m in transfer.modules.items() if isinstance(m, TPModule)]
     # An embedding owns what it shares with a head.

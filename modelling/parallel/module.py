@@ -56,7 +56,7 @@ class TPModule(addons.Module):
         return Transfer(self).host_arrays(variables, module)
 
     def import_shard(self, module: State, index: int) -> Dict[str, torch.Tensor]:
-        """One replica's part of each declared parameter. Nothing else of `module` is read."""
+        """One replica's part of each declared parameter, as a view where it can be."""
         if not 0 <= index < self.group.size:
             raise ValueError(f"A layer split {self.group.size} ways has no shard {index}.")
         return Transfer(self).shard(module, index)

@@ -129,7 +129,7 @@ class Transfer:
         for name, variable, parameter in self._described(variables):
             if variable not in data:
                 raise ValueError(f"There is no array for the variable {name}.")
-            array, expected = np.asarray(data[variable]), tuple(variable.shape_on_host)
+            array, expected = np.asarray(data[variable]), _host_shape(variable)
             if array.shape != expected:
                 raise ValueError(f"{name} should have shape {expected}, not {array.shape}.")
             shards = torch.tensor(array).reshape(-1, *parameter.shard_shape)
@@ -145,7 +145,7 @@ class Transfer:
     def _described(self, variables: addons.NamedTensors) -> Iterator[Tuple[str, Any, Parameter]]:
         for name, variable in variables.to_dict().items():
             groups = _groups(variable)
-            shape = tuple(variable.shape_on_host)[groups > 1 :]
+            shape = _host_shape(variable)[groups > 1 :]
             parameter = self._declared.get(name) or self._undeclared(name, shape)
             if parameter.split and groups != parameter.shards:
                 raise ValueError(
@@ -179,6 +179,10 @@ class Transfer:
 
 def numpy_of(t: torch.Tensor) -> np.ndarray:
     return (t.float() if t.dtype == torch.bfloat16 else t).cpu().numpy()
+
+
+def _host_shape(variable: Any) -> Shape:
+    return tuple(variable.shape_on_host)
 
 
 def _groups(variable: Any) -> int:

@@ -38,6 +38,7 @@ class Ring:
     def exchange(self, turn: int, sent: Tensor, received: Tensor) -> List[Any]:
         """Returns at once, with what to wait for. The pair is one batch, as NCCL needs."""
         to, source = (self.ranks[(self.place + step) % len(self.ranks)] for step in (turn, -turn))
+        sent = sent.as_strided(sent.shape, (1,))  # one element is contiguous at any stride
         return dist.batch_isend_irecv(
             [
                 dist.P2POp(dist.irecv, received.view(torch.uint8), source, self.channel()),
