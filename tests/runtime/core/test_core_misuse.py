@@ -38,6 +38,8 @@ def build(use):
             "one": t[0, 0],
             "seed": popxl.constant([1, 2], popxl.uint32),
             "zero": popxl.constant(0),
+            "autodiff": autodiff,
+            "alone": ir.replica_grouping(group_size=1),
             "negate": ir.create_graph(ops.negate, t),
             "add": ir.create_graph(ops.add, t, t),
         }
@@ -124,6 +126,12 @@ ADVISED = [
         "ops.call(negate, np.ones((2, 3)))",
         "popxl.constant",
         "ops.call(negate, popxl.constant(np.ones((2, 3))))",
+    ),
+    (
+        PE,
+        "autodiff(t.ir.create_graph(ops.dropout, t, seed, 0.5))",
+        "Leave indices, seeds",
+        "g = t.ir.create_graph(ops.dropout, t, seed, 0.5); autodiff(g, None, g.inputs[:1])",
     ),
     (PE, "ops.repeat(add, 2, t, t)", "ops.identity", "ops.repeat(add, 2, t, ops.identity(t))"),
     (
@@ -226,6 +234,7 @@ def test_some_programs_build_and_then_do_not_compile(use, message, device):
         (ValueError, "ops.scatter_reduce(t, seed, 'median')"),
         (ValueError, "ops.print_tensor(t, float_format='roman')"),
         (ValueError, "ops.init((2,), t.dtype, init_type='ones')"),
+        (ValueError, "ops.init((-1,), t.dtype)"),
         (ValueError, "ops.dropout(t, t, 0.5)"),
         (ValueError, "ops.dropout(t, seed, 1)"),
         (ValueError, "ops.split_random_seed(t)"),
@@ -243,7 +252,7 @@ def test_some_programs_build_and_then_do_not_compile(use, message, device):
         (ValueError, "replicated_all_gather(t, output_shape='meta_shape')"),
         (
             ValueError,
-            "replicated_all_gather(replica_sharded_slice(t), group=t.ir.replica_grouping(1, 1))",
+            "replicated_all_gather(replica_sharded_slice(t), 0, alone)",
         ),
         (ValueError, "replicated_all_reduce(t, group=popxl.Ir(2).replica_grouping())"),
         (NotImplementedError, "ops.remote_code_load(add, 'buffer')"),

@@ -174,6 +174,15 @@ def test_shards_keep_their_meta_shape_through_elementwise_ops():
                 combine(shard, other)
 
 
+@pytest.mark.parametrize("add", [ops.add_, ops.scaled_add_, ops.var_updates.accumulate_])
+def test_a_plain_tensor_can_take_a_shard_in_place(add, device):
+    with program(2) as ir:
+        shard = ops.collectives.replica_sharded_slice(popxl.variable([[1.0, 1.0], [1.0, 1.0]]))
+        total = ops.init(shard.shape, shard.dtype)
+        add(add(total, shard), shard)
+        assert evaluate(ir, device, total)[0].tolist() == [[2, 2], [2, 2]]
+
+
 def test_printing_happens_on_every_execution(device, capsys):
     def body(t):
         options = {"float_format": "fixed", "digits": 1, "separator": ",", "open_bracket": "("}

@@ -23,10 +23,13 @@ def recorded(node: Node) -> List[Tensor]:
 
 def apply_many(op: Op, *operands: Tensor, alias: Alias = Alias.NONE, **attrs: Any) -> List[Tensor]:
     values = [_local_value(t) for t in operands]
-    if alias is Alias.WRITE and op.specs([v.spec for v in values], attrs) != [values[0].spec]:
-        raise ValueError(
-            f"The result of {op.name} does not fit in {operands[0]!r}. Use the op's copying form."
-        )
+    if alias is Alias.WRITE:
+        (result,) = op.specs([value.spec for value in values], attrs)
+        if (result.shape, result.dtype) != (values[0].shape, values[0].dtype):
+            raise ValueError(
+                f"The result of {op.name}, {result}, does not fit in {operands[0]!r}. "
+                "Use the op's copying form."
+            )
     node = current_core().add_node(op, values, **attrs)
     node.alias = alias
     return recorded(node)

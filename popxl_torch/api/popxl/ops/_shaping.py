@@ -27,6 +27,8 @@ def init(
     if init_type not in ("zero", "undef"):
         raise ValueError(f"init_type is 'zero' or 'undef', not {init_type!r}.")
     spec = Spec(_as_shape(shape), _as_dtype(dtype), _as_shape(meta_shape))
+    if min(spec.shape, default=0) < 0:
+        raise ValueError(f"A new tensor needs every size, so its shape cannot be {spec.shape}.")
     data = torch.zeros((), dtype=dtype.storage) if init_type == "zero" else poison(dtype)
     element = Tensor._of(Value(current_core(), Spec((), dtype), data=data))
     return renamed(apply(engine.BROADCAST, element, spec=spec), name)

@@ -123,9 +123,11 @@ def _across_ipus(forwards: bool, backwards: bool) -> Callable[..., List[Tensor]]
         places = _places(ts, ipus)
         if len({_local_value(t).spec for t in ts}) != 1:
             raise ProgramError(f"all_reduce needs tensors of one shape and dtype, not {ts}.")
-        attrs = {"how": to_collective_op(op), "forwards": forwards, "backwards": backwards}
+        how = to_collective_op(op)
         with get_current_context()._moving_to(max(places, key=lambda place: place.ipu)):
-            results = apply_many(engine.ACROSS_IPUS, *ts, **attrs)
+            results = apply_many(
+                engine.ACROSS_IPUS, *ts, how=how, forwards=forwards, backwards=backwards
+            )
         for t, result, place in zip(ts, results, places):
             t._value.place, result._value.place = t._value.place or place, place
         return results
