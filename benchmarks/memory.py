@@ -5,6 +5,7 @@ Each job has a process to itself. This one imports no PyTorch, so that it takes 
 
 import io
 import json
+import math
 import multiprocessing
 import random
 import subprocess
@@ -12,16 +13,20 @@ import sys
 import tempfile
 import time
 from contextlib import redirect_stdout, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Callable, Dict, List, NamedTuple
+from typing import Any, Callable, Dict, List, NamedTuple, Tuple
 
 from .harness import memory_gib
+from .loading import GPTJ_6B
 
 TOLERANCE = 0.2
 MOST_ANONYMOUS_GIB = 6
+MOST_LORA_GIB = 18
 _NEO = {"model": "EleutherAI/gpt-neo-125m", "device": "cpu", "offload": "none"}
 _WIDE = {"model_type": "gptj", "n_layer": 4, "n_embd": 4096, "n_head": 16, "vocab_size": 50400}
 _WIDE_TOKENS = 48
+_RANDOM_VALUES = 1_000_003
 _WORDS = ["the", "of", "and", "river", "stone", "light", "went", "under", "green", "city"]
 
 Flags = Dict[str, Any]
@@ -50,11 +55,15 @@ def generate(folder: Path, prompt_tokens: int, new_tokens: int, **flags: Any) ->
 
 def offload(folder: Path) -> Result:
     """Mapped files count as resident while nothing else wants the memory, so they are left out."""
-    shape = _write(folder / "config.json", [json.dumps(_WIDE)])
-    flags = {**_NEO, "shape": shape, "precision": "float32", "offload": "disk", "batch_size": 1}
-    planned = _planned({**flags, "sequence_length": _WIDE_TOKENS})
-    measured = _peak(_train_wide_model, field="RssAnon")
+    flags = {"precision": "float32", "offload": "disk", "lora_rank": 0}
+    planned, measured = _random_model(folder, _WIDE, flags, "RssAnon")
     return Result(planned, measured, measured < MOST_ANONYMOUS_GIB)
+
+
+def lora(folder: Path, hf_config: Flags = GPTJ_6B) -> Result:
+    flags = {"precision": "bfloat16", "offload": "none", "lora_rank": 8}
+    planned, measured = _random_model(folder, hf_config, flags, "VmHWM")
+    return Result(planned, measured, measured < MOST_LORA_GIB)
 
 
 JOBS: Dict[str, Callable[[Path], Result]] = {
@@ -73,21 +82,33 @@ JOBS: Dict[str, Callable[[Path], Result]] = {
     ),
     "generate": lambda folder: generate(folder, 120, 16, **_NEO, precision="float32", batch_size=8),
     "offload": offload,
+    "lora": lambda folder: finetune(
+        folder, **_NEO, precision="float32", lora_rank=8, batch_size=2, sequence_length=512
+    ),
+    "lora-6b": lora,
 }
 
 
-def _train_wide_model() -> None:
-    """Two steps of 1.2 billion random parameters, with no checkpoint to read or write."""
+def _random_model(folder: Path, hf_config: Flags, flags: Flags, field: str) -> Tuple[float, float]:
+    shape = _write(folder / "config.json", [json.dumps(hf_config)])
+    extent = {"batch_size": 1, "sequence_length": _WIDE_TOKENS}
+    planned = _planned({**_NEO, **flags, **extent, "shape": shape})
+    return planned, _peak(_train_random_model, hf_config, flags, field=field)
+
+
+def _train_random_model(hf_config: Flags, flags: Flags) -> None:
+    """Two steps, with no checkpoint to read or write."""
     import numpy as np
     import torch
 
-    from modelling import checkpoint_shapes
+    from modelling import LoRA, checkpoint_shapes, initial_tensors
     from podtune.data.batches import Batch
     from podtune.device import choose_device
     from podtune.programs.training import AdamW, TrainingProgram
 
-    device = choose_device("cpu", "float32", "disk")
-    config = device.model_config(_WIDE, tp=1)
+    device, rank = choose_device("cpu", flags["precision"], flags["offload"]), flags["lora_rank"]
+    config = device.model_config(hf_config, tp=1)
+    config = replace(config, lora=LoRA(rank, 2 * rank)) if rank else config
     shapes = checkpoint_shapes(config)
     tokens = np.random.default_rng(0).integers(config.vocab_size, size=(1, _WIDE_TOKENS + 1))
     positions = np.arange(_WIDE_TOKENS)[None]
@@ -95,13 +116,16 @@ def _train_wide_model() -> None:
     torch.manual_seed(0)
 
     def random_tensor(name: str) -> torch.Tensor:
-        is_gain = len(shapes[name]) == 1 and name.endswith("weight")
-        return torch.empty(shapes[name]).uniform_(is_gain - 0.02, is_gain + 0.02)
+        """Drawing billions of values is slow, so a block of them repeats."""
+        is_gain, count = len(shapes[name]) == 1 and name.endswith("weight"), math.prod(shapes[name])
+        block = torch.empty(min(count, _RANDOM_VALUES)).uniform_(is_gain - 0.02, is_gain + 0.02)
+        return block.repeat(math.ceil(count / len(block)))[:count].view(shapes[name])
 
     with TrainingProgram(
         config, device, AdamW(), micro_batch_size=1, sequence_length=_WIDE_TOKENS, seed=0
     ) as program:
-        program.load(random_tensor)
+        program.load(random_tensor, kind="frozen")
+        program.load(initial_tensors(config, 0) if rank else random_tensor)
         losses = [program.step(batch, number, 1e-5).loss for number in (1, 2)]
     print(f"Losses: {losses[0]:.3f}, then {losses[1]:.3f}", file=sys.stderr)
     if not losses[1] < losses[0]:

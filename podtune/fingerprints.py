@@ -2,10 +2,8 @@
 
 from typing import Dict
 
-from modelling import ModelConfig
 from podtune.checkpoints.manifest import digest
 from podtune.files.source import ModelSource
-from podtune.files.weights import Weights
 
 _INCIDENTAL = ("_name_or_path", "transformers_version")
 
@@ -16,7 +14,3 @@ def of_model(source: ModelSource) -> Dict[str, str]:
         "the model's config": digest(config),
         "the tokenizer": digest([source.tokenizer.get_vocab(), source.eos_token_ids]),
     }
-
-
-def of_weights(weights: Weights, config: ModelConfig) -> str:
-    return weights.fingerprint()

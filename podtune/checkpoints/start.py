@@ -96,7 +96,8 @@ class Start:
         program.load(self.untrained.__getitem__, kind="frozen")
 
     def require_same_base(self, fingerprint: str, checkpoint: Path) -> None:
-        if self.config.lora and self.fingerprint() != fingerprint:
+        could_change = self.config.lora and self.source.location.repository
+        if could_change and self.fingerprint() != fingerprint:
             raise InputError(
                 f"Cannot resume {checkpoint}: it holds only an adapter, and "
                 f"{self.source.location.name} now has other weights than those that it was trained "

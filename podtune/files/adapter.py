@@ -12,6 +12,7 @@ from modelling import ModelConfig, checkpoint_shapes
 from modelling.families.gpt2 import GPT2
 from podtune.console import warn
 from podtune.errors import InputError
+from podtune.files import tiny
 from podtune.files.adapter_options import FILE, AdapterOptions, ends_with_any
 from podtune.files.formats import PickleFile, SafetensorsFile, TensorFile
 from podtune.files.merging import PREFIX, Merger
@@ -36,6 +37,8 @@ class Adapter:
         if base is None:
             raise InputError(f"The {FILE} of {self.name} names no base model. Give --base_model.")
         self.base = base
+        # That never changes, but the last bits of its random weights vary with the processor.
+        self._is_base_built_in = base == self.options.base and tiny.is_built_in(base)
 
     def merger(self, config: ModelConfig) -> Merger:
         return Merger(self.name, self.base, self.options, self._open_tensors(), config)
@@ -43,7 +46,7 @@ class Adapter:
     def require_own_base(self, fingerprint: Callable[[], str]) -> None:
         """An adapter of ours knows its base. On other weights it would give nonsense in silence."""
         expected = self.record.base_fingerprint
-        if expected is None or fingerprint() == expected:
+        if expected is None or self._is_base_built_in or fingerprint() == expected:
             return
         fact = f"{self.base} has other weights than those that {self.name} was trained on."
         if not self._is_base_given:

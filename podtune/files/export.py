@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from modelling import ModelConfig
-from modelling.layers.embeddings import sinusoids as sinusoids
+from modelling.layers.embeddings import sinusoids
 from podtune.errors import InputError
 from podtune.files.record import Record, write_record
 from podtune.files.source import ModelSource

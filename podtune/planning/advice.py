@@ -82,6 +82,9 @@ def _kinds(job: Job, machine: Machine) -> Iterator[List[Change]]:
         yield [{"precision": "float16" if job.is_ipu else "bfloat16"}]
     if job.training:
         yield _halving("sequence_length", job.sequence_length, _SHORTEST_SEQUENCE)
+    else:
+        coarser = (bits for bits in (8, 4) if bits < (job.weight_bits or 16))
+        yield [{"quantize": f"int{bits}"} for bits in coarser]
     yield _halving("num_beams", job.num_beams)
     yield list(_more_hosts(job))
 

@@ -30,6 +30,11 @@ class Job:
     keep_checkpoints: int = 2
     scoring: bool = False  # A job that neither trains nor scores generates.
     num_beams: int = 1
+    quantize: str = "none"
+
+    @property
+    def weight_bits(self) -> int:
+        return 0 if self.training else {"none": 0, "int8": 8, "int4": 4}[self.quantize]
 
     @property
     def command(self) -> str:

@@ -48,7 +48,7 @@ def footprint(job: Job, holders: Holders) -> Footprint:
 class _Program:
     def __init__(self, job: Job, holders: Holders) -> None:
         self.job, self.holders, self.config = job, holders, job.shape.config
-        self.stages, self.item = job.shape.stages(job.tp), job.item_size
+        self.stages, self.item = job.shape.stages(job.tp, job.weight_bits), job.item_size
         self.blocks = [stage for stage in self.stages if stage.is_block]
         self.classes = math.ceil(self.config.vocab_size / job.tp)
         self.tokens = (job.micro_batch_size or 1) * job.sequence_length
@@ -65,8 +65,9 @@ class _Program:
     def ff_width(self, config: ModelConfig) -> int:
         return math.ceil(config.ff_size / self.job.tp)
 
-    def weights(self, shards: Iterable[Shard]) -> int:
-        return self.item * sum(map(self.holders.unsliced, shards))
+    def weights(self, shards: Iterable[Shard], item: int = 0) -> int:
+        """`item` is the bytes of an element that is not quantised, if not the precision's."""
+        return sum((s.item or item or self.item) * self.holders.unsliced(s) for s in shards)
 
     def whole_stream(self) -> int:
         """One micro-batch of the residual stream, inside a split region."""
@@ -89,6 +90,7 @@ class _Program:
         if self.config.offset_logits and self.item == 2:
             # The centred weight, and any gradient of it.
             held += (1 + self.trains_table()) * self.table()
+        held += self.table() if self.job.weight_bits else 0  # It is decoded whole.
         return (held + 4 * self.tokens * self.config.hidden_size) * self.holders.by_both
 
     def table(self) -> int:
@@ -210,8 +212,8 @@ class _Generation(_Program):
         # The beams of a prompt read one source, but each has room for its own.
         sources = 0 if config.encoder is None else job.rows if is_lazy else slots
         cache = 2 * (slots + sources) * places * self.attention_width(config) * self.item * own
-        head = self.weights(self.stages[-1].used)  # A tied one has a copy of its own.
-        head = head // self.item * 4 if config.offset_logits else head
+        in_float32 = config.offset_logits or job.weight_bits
+        head = self.weights(self.stages[-1].used, 4 if in_float32 else 0)  # A copy, even if tied.
         body = sum(stage.repeat * self.weights(stage.owned) for stage in self.stages[:-1])
         buffers = {"weights": body + head, "key-value cache": config.layers * cache}
         tokens = max(slots, job.sequence_length if config.encoder else _PREFILL_TOKENS)

@@ -93,6 +93,8 @@ def _output(job: Job) -> int:
 def _file_transfers(job: Job) -> int:
     """Reading holds a tensor and a copy of it. Writing holds a file's worth besides."""
     tensor = 4 * job.shape.largest_tensor
+    if job.weight_bits:  # A head is quantised from the whole table.
+        return 2 * tensor * job.instances
     if not job.training:  # The embedding and a tied head load first, while there is still room.
         later = (shard.size for stage in job.shape.stages(1)[1:] for shard in stage.owned)
         return 2 * 4 * max(later) * job.instances

@@ -19,8 +19,8 @@ _OWN_SETTINGS = {
         *("micro_batch_size", "micro_batches_per_pass", "recompute"),
         *("attention_serialisation", "sequence_parallel"),
     ),
-    "evaluate": ("micro_batch_size",),
-    "generate": ("num_beams",),
+    "evaluate": ("micro_batch_size", "quantize"),
+    "generate": ("num_beams", "quantize"),
 }
 _SETTINGS = (
     *("device", "precision", "tp", "dp", "instances"),
@@ -90,6 +90,7 @@ def _heading(plan: Mapping[str, Any]) -> Iterator[str]:
     if plan["job"] == "generate":
         beams = f", with {settings['num_beams']} beams each" if settings["num_beams"] > 1 else ""
         yield f"Batch   {counted(rows, 'sequence')} of up to {length}{beams}"
+        yield from [f"        quantize {settings['quantize']}"] * (settings["quantize"] != "none")
         return
     yield f"Batch   {counted(rows, 'row')} of {length}, {math.ceil(rows / dp)} for each replica"
     own = [f"{name} {str(settings[name]).lower()}" for name in _OWN_SETTINGS[plan["job"]]]

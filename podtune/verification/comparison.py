@@ -56,8 +56,8 @@ class Comparison:
             with StageProgram(stage, self._config, self._device, spec, sample) as program:
                 for repeat, name in enumerate(stage.names):
                     program.load(repeat, read)
-                    self.checks += self._layer_alone(name, program, index)
                     outcome = program.run(carried, reference.output_gradients[index], memory)
+                    self.checks += self._layer_alone(name, program, index)
                     carried, index = outcome.output[0], index + 1
             spec = program.output_spec
             del program  # Its weights go before the next ones come.

@@ -92,11 +92,18 @@ def test_scoring_buffers(family, buffer_bytes):
     assert sum(footprint(job, Holders()).buffers.values()) == buffer_bytes()
 
 
-@pytest.mark.parametrize("family, beams", [("gpt_neo", 1), ("bart", 3)])
-def test_generation_buffers(family, beams, buffer_bytes):
+@pytest.mark.parametrize(
+    "family, beams, quantize",
+    [("gpt_neo", 1, "none"), ("bart", 3, "none"), ("gpt2", 1, "int8"), ("gptj", 1, "int4")],
+)
+def test_generation_buffers(family, beams, quantize, buffer_bytes):
     device = Device("cpu", "float16")
-    job = job_for(family, device, False, tp=2, dp=2, num_beams=beams, offload="disk")
-    GenerationProgram(job.shape.config, device, slots=job.batch_size * beams)
+    job = job_for(
+        family, device, False, tp=2, dp=2, num_beams=beams, offload="disk", quantize=quantize
+    )
+    GenerationProgram(
+        replace(job.shape.config, weight_bits=job.weight_bits), device, slots=job.batch_size * beams
+    )
     assert sum(footprint(job, Holders()).buffers.values()) == buffer_bytes()
 
 

@@ -6,6 +6,7 @@ import pytest
 from podtune.cli import main
 from podtune.planning import command
 from podtune.planning.machine import Machine, Room
+from podtune.planning.report import as_text
 from podtune.settings import PlanSettings, resolve
 
 GIB = 2**30
@@ -70,7 +71,12 @@ def test_the_flags_offered_can_be_pasted(plan, gptj_shape, monkeypatch):
     job = ["--model", "m", "--shape", gptj_shape, "--job", "generate", "--device", "cpu"]
     job += ["--precision", "float32", "--offload", "none", "--json"]
     found = plan(*job)
-    assert found["changes"] == ["--offload auto", "--precision bfloat16", "--tp 2 on 2 such hosts"]
+    assert found["changes"] == [
+        "--offload auto",
+        "--precision bfloat16",
+        "--quantize int8",
+        "--tp 2 on 2 such hosts",
+    ]
     assert not found["fits"]
     assert all(plan(*job, *change.split())["fits"] for change in found["changes"][:2])
 
@@ -121,3 +127,31 @@ def test_another_model_does_not_take_a_presets_shape():
 
 def test_a_plan_for_generation_has_its_default_batch():
     assert resolve(PlanSettings, model="m", job="generate").batch_size == 8
+
+
+def planned(**flags):
+    return command.plan(resolve(PlanSettings, device="cpu", offload="none", **flags))
+
+
+def test_lora_of_gptj_needs_little_more_than_its_weights(gptj_shape):
+    flags = {"model": "gpt-j", "shape": gptj_shape, "precision": "bfloat16", "batch_size": 1}
+    found = planned(**flags, lora_rank=8, lora_targets="q_proj,v_proj", sequence_length=64)
+    assert found["trained_parameters"] == 28 * 2 * 2 * 8 * 4096
+    assert 11.2 < found["needs"]["host"]["bytes"] / 2**30 < 15
+    assert "LoRA of rank 8 trains 3,670,016 more" in as_text(found)
+    disk = found["needs"]["output"]["bytes"]
+    assert disk == pytest.approx(4 * found["parameters"], rel=0.01)
+
+
+def test_beams_come_from_the_model_unless_given(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", "num_beams": 4}))
+    plans = [planned(model=tmp_path, job="generate", **flags) for flags in ({}, {"num_beams": 1})]
+    assert plans[0]["replica"]["key-value cache"] == 4 * plans[1]["replica"]["key-value cache"]
+    assert "with 4 beams each" in as_text(plans[0])
+
+
+@pytest.mark.parametrize("job", ["finetune", "evaluate", "generate"])
+def test_each_job_of_an_encoder_decoder(job):
+    found = planned(model="tiny-seq2seq", job=job, tp=2, quantize="int8")
+    assert (found["job"], found["parameters"], found["fits"]) == (job, 201_090, True)
+    assert ("quantize int8" in as_text(found)) == (job != "finetune")

@@ -121,8 +121,8 @@ def test_real_models_pass(verify, downloaded, name):
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_a_bias_that_every_shard_adds(verify, tmp_path, monkeypatch, precision):
-    def faulty(self, x):
-        partial, bias = branch(self, x)
+    def faulty(self, x, seed):
+        partial, bias = branch(self, x, seed)
         return Branch(partial + bias, None)
 
     branch = GPTJFeedForwardTP.branch
