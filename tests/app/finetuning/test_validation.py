@@ -128,12 +128,13 @@ def test_a_resume_refuses_other_validation_data(job, unbroken):
 def test_a_held_out_fraction_shares_no_prompt_with_training(job, monkeypatch, capsys):
     data = write(Path("data.jsonl"), [(p, c) for c in "123" for p in "abcdefghij"])
     seen = {"step": set(), "score": set()}
+    methods = {name: getattr(TrainingProgram, name) for name in seen}
     for name in seen:
 
-        def watched(self, batch, *rest, name=name, method=getattr(TrainingProgram, name)):
+        def watched(self, batch, *rest, name=name):
             if len(metrics()) < 30:  # After the last step, some training rows are scored too.
                 seen[name].update(batch.tokens[(batch.positions == 0) & (batch.segments > 0)])
-            return method(self, batch, *rest)
+            return methods[name](self, batch, *rest)
 
         monkeypatch.setattr(TrainingProgram, name, watched)
     own = {"data": data, "eval_data": None, "steps": 30, "learning_rate": 0.03, "dp": 2}

@@ -1,0 +1,52 @@
+import inspect
+import re
+import typing
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+import podtune
+from podtune import keywords, settings
+
+ROOT = Path(__file__).resolve().parents[2]
+NOT_KEYWORDS = {"json", "prompt", "prompts"}
+
+
+def flattened(annotation):
+    parts = typing.get_args(annotation)
+    return {each for part in parts for each in flattened(part)} if parts else {annotation}
+
+
+@pytest.mark.parametrize("name", ["Finetune", "Evaluate", "Load", "Plan", "Verify", "Convert"])
+def test_the_typed_keywords_are_the_settings(name):
+    declared = fields(getattr(settings, f"{name.replace('Load', 'Generate')}Settings"))
+    absent = NOT_KEYWORDS | ({"model", "prompt_format"} if name == "Load" else set())
+    typed = getattr(keywords, f"{name}Keywords").__annotations__
+    assert set(typed) == {setting.name for setting in declared} - absent
+    for setting in (setting for setting in declared if setting.name in typed):
+        kind, allowed = setting.metadata["kind"], flattened(typed[setting.name])
+        choices = set(kind.metavar[1:-1].split(",")) if "{" in kind.metavar else {kind.type}
+        assert choices <= allowed and all(kind.allows(x) for x in allowed if isinstance(x, str))
+        assert (type(None) in allowed) == (type(None) in flattened(setting.type)), setting.name
+
+
+def test_every_public_name_and_field_is_documented():
+    documented = set(re.findall(r"\w+", (ROOT / "docs/python.md").read_text()))
+    assert documented >= set(podtune.__all__)
+    for name in set(podtune.__all__) - {"__version__"}:
+        assert inspect.getdoc(getattr(podtune, name))
+    for result in (podtune.Run, podtune.Evaluation, podtune.Result):
+        assert documented >= {field.name for field in fields(result)}
+
+
+@pytest.mark.parametrize("name", ["finetune", "evaluate", "load", "plan", "verify", "convert"])
+def test_a_function_raises_where_its_command_would_exit(name):
+    with pytest.raises(podtune.InputError, match="Did you mean revision"):
+        getattr(podtune, name)(model="tiny", revison="main")
+
+
+def test_plan_convert_and_verify_return_their_results(tmp_path):
+    assert podtune.plan("tiny", tp=4).tensor_parallel_groups == [[0, 1, 2, 3]]
+    folder = podtune.convert(model="tiny", output=tmp_path / "copy")
+    assert podtune.verify(model=folder, tp=2, precision="float32", sequence_length=8).passed
