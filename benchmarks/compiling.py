@@ -154,7 +154,6 @@ def main() -> None:
     parser.add_argument("--ops", nargs=2, type=int, default=[1000, 10000], metavar=("FEW", "MANY"))
     parser.add_argument("--rounds", type=int, default=3, help="the fastest is reported")
     options = parser.parse_args()
-    gc.freeze()  # or each full collection would visit all of PyTorch
 
     sizes = " | ".join(f"{count:,} ops: build + compile (s)" for count in options.ops)
     print(f"| Graph | Mode | {sizes} | Ratio |\n{'|---' * 5}|")

@@ -1,9 +1,11 @@
 """A compiled program, with the memory of this process's replicas."""
 
+import contextlib
 import functools
+import gc
 import math
 from dataclasses import dataclass
-from typing import Any, Callable, Dict, List, Mapping, Optional, Tuple
+from typing import Any, Callable, Dict, Iterator, List, Mapping, Optional, Tuple
 
 import numpy as np
 import torch
@@ -44,7 +46,20 @@ class Target:
     offload: Optional[Home] = None  # where remote buffers lie, if not on the device
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Compiling makes many objects and little garbage, which Python would look for repeatedly."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Executable:
+    @_without_collections()
     def __init__(
         self, main: Graph, variables: List[Variable], processes: Processes, target: Target
     ) -> None:

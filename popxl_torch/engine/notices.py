@@ -55,10 +55,12 @@ def add_location(error: BaseException, location: Optional[str] = None) -> None:
 
 @contextlib.contextmanager
 def located() -> Iterator[None]:
+    """Adds locations to errors, but not to the machine's, such as a lack of memory."""
     try:
         yield
     except Exception as error:
-        add_location(error)
+        if not isinstance(error, (RuntimeError, OSError, MemoryError)):
+            add_location(error)
         raise
 
 

@@ -4,7 +4,7 @@ Sets of a graph's nodes are integers here, with one bit for each node.
 """
 
 from collections import defaultdict
-from typing import Any, Dict, Iterator, NamedTuple, Tuple, Union
+from typing import Any, Dict, Iterator, List, NamedTuple, Tuple, Union
 
 from .aliases import Aliases
 from .graph import Alias, Graph, Node, ProgramError, Value
@@ -41,10 +41,10 @@ def _with_ancestors(graph: Graph) -> Iterator[Tuple[Node, int]]:
     last_use: Dict[Any, Node] = {}
     for node in graph.nodes:
         last_use.update(dict.fromkeys([*node.inputs, id(node.after)], node))
-    followers: Dict[Node, list] = defaultdict(list)
-    for key, nodes in {id(node.after): node.after for node in graph.nodes}.items():
+    followers: Dict[Node, List[int]] = defaultdict(list)
+    for identity, nodes in {id(node.after): node.after for node in graph.nodes}.items():
         for node in nodes:
-            followers[node].append(key)
+            followers[node].append(identity)
     kept: Dict[Any, int] = {}
     for index, node in enumerate(graph.nodes):
         ancestors = 1 << index

@@ -24,9 +24,9 @@ def as_dot(graphs: Iterable[Graph]) -> str:
     for index, graph in enumerate(graphs):
         lines += [f"subgraph cluster_{index} {{", f"label={_quoted(graph.name or 'main')}"]
         for node in graph.nodes:
-            edges = [(v, node) for v in node.inputs], [(node, v) for v in node.outputs]
-            for start, end in (*edges[0], *edges[1]):
-                lines.append(f"{vertex(start)} -> {vertex(end)}")
+            box = vertex(node)
+            lines += [f"{vertex(value)} -> {box}" for value in node.inputs]
+            lines += [f"{box} -> {vertex(value)}" for value in node.outputs]
         lines.append("}")
     return "\n".join([*lines, "}\n"])
 

@@ -6,7 +6,7 @@ Every tensor is a square. In PyTorch it has a leading axis of replicas, and auto
 import popxl
 import torch
 import torch.nn.functional as F
-from core_random_programs import GROUPS, REPLICAS, SHAPE, SIDE, peers_in
+from core_random_programs import GROUPS, REPLICAS, SHAPE, SIDE, group_of, peers_in, sharing_a_branch
 from popxl import ops
 from popxl.ops import collectives
 from popxl_addons.ops import replicated_all_reduce_TP as tp
@@ -104,18 +104,6 @@ class _Across(torch.autograd.Function):
         return ACROSS[context.name][2](gradient, context.peers), None, None
 
 
-def _group(s):
-    return list(GROUPS)[s.n % len(GROUPS)]
-
-
-def _agreeing(s):
-    """The grouping of the flag that a conditional tests, which its collectives allow."""
-    inner = (*s.body, *s.otherwise)
-    used = {_group(t) for t in inner if t.name in ACROSS} | set(map(_agreeing, inner))
-    used -= {(1, 1)}
-    return (1, 1) if not used else used.pop() if len(used) == 1 else (1, REPLICAS)
-
-
 class _Interpreter:
     def block(self, statements, x, y, flags):
         """`flags` has a bool for each grouping. Both results depend on both operands."""
@@ -148,7 +136,7 @@ class Recorder(_Interpreter):
         return self._graphs[statements]
 
     def across(self, s, a):
-        return ACROSS[s.name][0](a, group=popxl.gir().replica_grouping(*_group(s)))
+        return ACROSS[s.name][0](a, group=popxl.gir().replica_grouping(*group_of(s)))
 
     def call(self, s, a, b, flags):
         for _ in range(1 + s.n % 2):
@@ -162,7 +150,7 @@ class Recorder(_Interpreter):
 
     def conditional(self, s, a, b, flags):
         branches = [self.graph(body, a, b, flags) for body in (s.body, s.otherwise)]
-        flag = flags[list(GROUPS).index(_agreeing(s))]
+        flag = flags[list(GROUPS).index(sharing_a_branch(s, ACROSS))]
         return ops.conditional(flag, *branches, [a, b, flags], [b, a, flags])
 
 
@@ -170,7 +158,7 @@ class Reference(_Interpreter):
     side = 1
 
     def across(self, s, a):
-        return _Across.apply(a, s.name, peers_in(_group(s)))
+        return _Across.apply(a, s.name, peers_in(group_of(s)))
 
     def call(self, s, a, b, flags):
         for _ in range(1 + s.n % 2):
@@ -184,6 +172,6 @@ class Reference(_Interpreter):
         return a + x.detach(), b + y.detach()
 
     def conditional(self, s, a, b, flags):
-        flag = flags[:, list(GROUPS).index(_agreeing(s)), None, None]
+        flag = flags[:, list(GROUPS).index(sharing_a_branch(s, ACROSS)), None, None]
         pairs = zip(self.block(s.body, a, b, flags), self.block(s.otherwise, b, a, flags))
         return [torch.where(flag, *pair) for pair in pairs]

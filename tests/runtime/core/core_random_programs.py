@@ -131,11 +131,15 @@ COLLECTIVE = ["all_reduce", "all_reduce_", "regather"]
 NESTED = ["call", "repeat", "conditional"]
 
 
-def sharing_a_branch(s):
+def group_of(s):
+    return list(GROUPS)[s.n % len(GROUPS)]
+
+
+def sharing_a_branch(s, collective=COLLECTIVE):
     """The least grouping within which replicas must agree, for the collectives inside `s`."""
     inner = (*s.body, *s.otherwise)
-    used = {list(GROUPS)[t.n % len(GROUPS)] for t in inner if t.name in COLLECTIVE}
-    used = (used | set(map(sharing_a_branch, inner))) - {(1, 1)}
+    used = {group_of(t) for t in inner if t.name in collective}
+    used = (used | {sharing_a_branch(t, collective) for t in inner}) - {(1, 1)}
     return (1, 1) if not used else used.pop() if len(used) == 1 else (1, REPLICAS)
 
 
@@ -218,7 +222,7 @@ class Recorder(_Interpreter):
                 ops.identity(variable)  # or the SDK would discard it
 
     def group(self, s):
-        return self.ir.replica_grouping(*list(GROUPS)[s.n % len(GROUPS)])
+        return self.ir.replica_grouping(*group_of(s))
 
     def load(self, s, a, b, offset):
         return [ops.remote_load(*self.slot(s, offset))]
@@ -308,7 +312,7 @@ class Reference(_Interpreter):
         return scope[-1].copy(), scope[-2].copy()
 
     def peers(self, s):
-        return peers_in(list(GROUPS)[s.n % len(GROUPS)])
+        return peers_in(group_of(s))
 
     def next_in(self, name):
         rows = self.streams[name][self.cursors[name] % TRANSFERS, EVERY]
