@@ -82,7 +82,8 @@ def _pair(
     given = encoding.char_to_token(boundary)
     if given is None:  # The completion is empty, or starts with something that no token holds.
         given = next((i for i, (_, end) in enumerate(encoding.offsets) if end > boundary), len(ids))
-    if given < len(ids) and encoding.token_to_chars(given)[0] < boundary:
+    span = encoding.token_to_chars(given)
+    if span and span[0] < boundary:
         tally.add(Event.SPLIT_TOKEN, record.place)
     if ids and not given:
         # The very first token belongs to the answer, and must be predicted from something.

@@ -12,7 +12,7 @@ from podtune.data.limits import RECORD_CHARACTERS, too_large
 from podtune.data.tally import Event, Place, Tally
 from podtune.errors import InputError
 
-BYTE_ORDER_MARK = "\ufeff"
+_BYTE_ORDER_MARK = "\ufeff"
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # It starts with the mark of UTF-16.
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -50,7 +50,7 @@ class TextFile:
                 if len(line) > RECORD_CHARACTERS:
                     raise too_large(Place(self.name, number), "Break it into several lines.")
                 # Files that were joined end to end keep their marks.
-                yield line.lstrip(BYTE_ORDER_MARK)
+                yield line.lstrip(_BYTE_ORDER_MARK)
 
     def _damage(self) -> InputError:
         is_wide = self._encoding.startswith(("utf-16", "utf-32"))

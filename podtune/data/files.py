@@ -9,7 +9,7 @@ import re
 import zlib
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Iterator, List, Optional, cast
+from typing import IO, Iterator, List, Optional, Set, cast
 
 from podtune.data.tally import Event, Place, Tally
 from podtune.errors import InputError
@@ -100,7 +100,7 @@ def find_files(path: str, tally: Optional[Tally] = None) -> List[DataFile]:
         raise InputError(f"{problem} {path}. Check the path.")
     if "**" in path and matches != [path]:  # It has matched what the folders hold, too.
         matches = [match for match in matches if not os.path.isdir(match)] or matches
-    names = set()
+    names: Set[str] = set()
     for match in matches:
         names.update(_walk(match, tally) if os.path.isdir(match) else [match])
     if not names:

@@ -70,10 +70,13 @@ class Layouts:
         return sorted({index for column in columns for index in locate(names, column)[0]})
 
     def choose(self, row: Row) -> Layout:
+        skips = self._choices[-1].skips  # Those of the flag, not of the model.
+        if any(skip.applies(row) for skip in skips):  # Such a row need have no other column.
+            return self._choices[-1]
         if not self.fitting(row.names):
             raise self.mismatch(row.place, row.names)
         first, *others = self._fitting
-        for column, _ in self._choices[-1].skips:  # Those of the flag, not of the model.
+        for column, _ in skips:
             if not locate(row.names, column)[0]:
                 raise InputError(
                     f'{row.place}: --skip_rows needs the column "{column}", but the columns are '

@@ -17,8 +17,8 @@ _BUFFER_BYTES = 2**20
 
 
 def read_parquet(file: DataFile, layouts: Layouts) -> Iterator[Row]:
-    import pyarrow
-    import pyarrow.parquet
+    import pyarrow  # type: ignore[import-untyped]
+    import pyarrow.parquet  # type: ignore[import-untyped]
 
     with ExitStack() as stack:
         stream = stack.enter_context(file.open())

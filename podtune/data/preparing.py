@@ -5,7 +5,7 @@ import json
 import os
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Iterator, List, Optional, Sequence, Tuple
+from typing import TYPE_CHECKING, Any, Iterator, List, Optional, Sequence, Tuple, Union
 
 import tokenizers
 
@@ -20,7 +20,7 @@ from podtune.data.reading import formats_of, no_records, reader_for
 from podtune.data.tally import Event, Note, Place, Tally
 from podtune.device import scratch_root
 from podtune.errors import InputError
-from podtune.settings import DataSettings
+from podtune.settings import EvaluateSettings, FinetuneSettings
 
 if TYPE_CHECKING:
     from modelling import ModelConfig
@@ -32,7 +32,7 @@ _PROBE = "A probe: na\N{LATIN SMALL LETTER I WITH DIAERESIS}ve  1,234\n"
 
 
 def prepare(
-    settings: DataSettings,
+    settings: Union[FinetuneSettings, EvaluateSettings],
     path: str,
     source: "ModelSource",
     config: "ModelConfig",

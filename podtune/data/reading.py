@@ -88,7 +88,7 @@ class Reader:
                 continue
             if empty:
                 self.tally.add(Event.EMPTY_COLUMN, row.place, empty[0])
-            prompt = layout.prompt and layout.prompt.fill(row)
+            prompt = layout.prompt.fill(row) if layout.prompt else None
             yield _checked(Record(prompt, layout.completion.fill(row), row.place))
 
 

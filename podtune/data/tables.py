@@ -1,6 +1,7 @@
 """CSV and TSV. The header is the first line that has the wanted columns, under any separator."""
 
 import csv
+import io
 import re
 from itertools import islice
 from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Tuple
@@ -15,7 +16,9 @@ from podtune.errors import InputError
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\ud800"  # No decoded text holds this.
 _HEADER_LINES = 30  # The header is among these.
-_LONGEST_HEADER = 100_000
+_HEADER_LINES_IN_TEXT = 5  # Fewer, since a folder may hold a great many small texts.
+_LONGEST_START = 2**18  # Characters up to the header's end.
+_FENCE = "```"
 _SAMPLED_ROWS = 100_000
 _SPACED_QUOTES = re.compile(' +".*"')
 _QUOTING = 'Put such a cell in double quotes, and write each quote within it twice ("").'
@@ -32,7 +35,7 @@ class Header(NamedTuple):
 def find_header(text: TextFile, layouts: Layouts, *, is_sure: bool) -> Optional[Header]:
     """Unless the file `is_sure` to be a table, one wanted name is too little."""
     widest_title = 0
-    for headers in _possible_headers(text):
+    for headers in _possible_headers(text, _HEADER_LINES if is_sure else _HEADER_LINES_IN_TEXT):
         for header in (each for each in headers if layouts.fitting(each.names)):
             # A lone word such as "text" may well be a cell of another table, or part of a story.
             if len(layouts.used(header.names)) > 1:
@@ -47,7 +50,7 @@ def find_header(text: TextFile, layouts: Layouts, *, is_sure: bool) -> Optional[
 
 def missing_header(text: TextFile, layouts: Layouts) -> InputError:
     """Names the line that looks most like one: the first to be as wide as most lines are."""
-    lines = [headers for headers in _possible_headers(text) if headers]
+    lines = [headers for headers in _possible_headers(text, _HEADER_LINES) if headers]
     if not lines:
         return InputError(f"{text.name} has no header in its first {_HEADER_LINES} lines.")
     shapes = [(header.separator, _width(header)) for headers in lines for header in headers]
@@ -58,7 +61,9 @@ def missing_header(text: TextFile, layouts: Layouts) -> InputError:
 
 
 def read_table(text: TextFile, header: Header, layouts: Layouts, tally: Tally) -> Iterator[Row]:
+    is_fenced = False  # As a table that was copied from a chat is.
     for number, line in enumerate(islice(text.lines(), header.start), start=1):
+        is_fenced |= line.startswith(_FENCE)
         event = Event.TITLE_LINE if line.strip(f'{_SEPARATORS}" \n') else Event.EMPTY_ROW
         tally.add(event, Place(text.name, number))
     names, width = header.names, len(header.names)
@@ -66,7 +71,7 @@ def read_table(text: TextFile, header: Header, layouts: Layouts, tally: Tally) -
     needed, first_name = max(used) + 1, names[0].strip()
     for number, cells in _split(text, header, _quoting(text, header)):
         place = Place(text.name, number)
-        if not any(map(str.strip, cells)):
+        if not any(map(str.strip, cells)) or (is_fenced and cells == [_FENCE]):
             tally.add(Event.EMPTY_ROW, place)
             continue
         if len(cells) < needed or any(map(str.strip, cells[width:])):
@@ -81,10 +86,11 @@ def read_table(text: TextFile, header: Header, layouts: Layouts, tally: Tally) -
         yield Row(place, names, [*cells, *[""] * (width - len(cells))])
 
 
-def _possible_headers(text: TextFile) -> Iterator[List[Header]]:
+def _possible_headers(text: TextFile, count: int) -> Iterator[List[Header]]:
     """For each of the first lines, how it splits under each separator, the widest first."""
     csv.field_size_limit(max(csv.field_size_limit(), RECORD_CHARACTERS))
-    lines = [line[:_LONGEST_HEADER] for line in islice(text.lines(), _HEADER_LINES)]
+    with text.open() as stream:
+        lines = list(islice(io.StringIO(stream.read(_LONGEST_START)), count))
     for start in range(len(lines)):
         headers = []
         for separator in _SEPARATORS:

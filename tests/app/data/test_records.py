@@ -184,6 +184,7 @@ def test_a_code_page_is_guessed_and_reported_however_late_it_shows(encoding, tex
         ("a.txt", "prompt\tcompletion\r\np\tc\r\n".encode("utf-16"), [("p", "c")]),
         ("a.csv", '"prompt", "completion"\n"a", "b"\n', [("a", "b")]),
         ("a.csv", 'prompt,completion\na, b\nc," ""d"", ""e"""', [("a", " b"), ("c", ' "d", "e"')]),
+        ("a.csv", "```csv\ntext\na\n```\n", [(None, "a")]),
         ("a.md", "|prompt|completion|\n|-|-|", [(None, "|prompt|completion|\n|-|-|")]),
         ("a.txt", "Sound, text, image\n", [(None, "Sound, text, image\n")]),
         ("a.txt", '{"any": "JSON"} is text', [(None, '{"any": "JSON"} is text')]),
@@ -219,6 +220,14 @@ def test_everything_that_is_passed_over_is_counted():
     short, empty = warnings(tally)
     assert "fewer cells than columns in 1 row (a.csv, line 8)" in short
     assert "(a.csv, line 8). --skip_rows 'completion='" in empty
+
+
+def test_rows_with_a_null_or_missing_value_can_be_skipped():
+    content = (
+        '{"prompt": "a"}\n{"prompt": "b", "completion": null}\n{"prompt": "c", "completion": 0}'
+    )
+    records, tally = read_all("a.jsonl", content, skip_rows=["completion="])
+    assert (records, tally[Event.SKIPPED_ROW]) == ([("c", "0")], 2)
 
 
 def test_spaces_after_separators_are_reported_where_the_header_has_them_too():
@@ -343,6 +352,7 @@ def test_records_at_the_limits_are_read_and_larger_ones_refused():
     huge = "a" * (limits.RECORD_CHARACTERS + 1)
     for name, start in [("a.jsonl", GOOD + '{"text": "'), ("a.csv", "text\n")]:
         assert "line 2: a record has more than 32,000,000" in refusal(name, start + huge)
+    assert "".join(part for _, part in read("a.txt", huge)) == huge
 
 
 def test_a_folder_or_glob_gives_its_data_files_in_order(tmp_path):
