@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import tiny_models
 
-from podtune.data import cache, chunks, corpus, json_rows, preparing
+from podtune.data import cache, chunks, corpus, json_rows, preparing, tables
 from podtune.data.batches import Batches
 from podtune.data.cache import Cache
 from podtune.data.formats import Formats
@@ -142,6 +142,7 @@ def test_memory_hardly_grows_with_the_data(run, tmp_path, monkeypatch, suffix):
     )  # So that small files fill every buffer.
     monkeypatch.setattr(corpus, "_PIECES_AT_ONCE", 16)
     monkeypatch.setattr(json_rows, "_BLOCK", 2**12)
+    monkeypatch.setattr(tables, "_LONGEST_START", 2**12)
 
     def peak(count):
         path = tmp_path / f"{count}.{suffix}"
