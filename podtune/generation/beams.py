@@ -2,7 +2,7 @@
 
 import math
 import sys
-from typing import List, NamedTuple, Optional, Sequence
+from typing import List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
@@ -36,7 +36,8 @@ class BeamSearch:
         """`logits` has a row for each move of the last step."""
         width, parents = self._decoding.num_beams, self._running
         candidates = self._candidates(logits)
-        self._running, moves = [], []
+        self._running = []
+        moves: List[Tuple[int, int]] = []
         for rank, (parent, token, logprob, score, _) in enumerate(candidates):
             if len(moves) == width:
                 break

@@ -93,7 +93,8 @@ class GenerationConfig:
         values: Dict[str, Any] = {key: self._flag(key) for key in _FLAGS if key in self._stored}
         runs = self._stored.get("bad_words_ids", [])
         bad = [self._ids("bad_words_ids", r) for r in (runs if isinstance(runs, list) else [runs])]
-        bad = [run for run in bad if run and run not in zip(self._source.eos_token_ids)]
+        endings = [(token,) for token in self._source.eos_token_ids]  # These are never banned.
+        bad = [run for run in bad if run and run not in endings]
         return Decoding(
             **values,
             renormalize_logits=self._stored.get("renormalize_logits") is True,

@@ -28,7 +28,7 @@ from podtune.settings import DecodingSettings, GenerateSettings
 
 #: The settings that may differ from those that the model was loaded with.
 PER_CALL = [*(setting.name for setting in fields(DecodingSettings)), "seed", "batch_size"]
-_LAYOUT = ["tp", "dp", "precision", "offload"]
+_LAYOUT = ["tp", "dp", "precision", "offload", "quantize"]
 
 
 def open_source(settings: GenerateSettings) -> ModelSource:
@@ -50,8 +50,11 @@ class Generator:
             cluster.require_same({**flags, "--device": device.name, **of_model(source)})
         # Hosts may disagree on the fastest precision.
         device = replace(device, precision=cluster.gather(device.precision)[0])
-        self._config = config = device.model_config(source.hf_config, settings.tp, dp=settings.dp)
+        self._config = config = device.model_config(
+            source.hf_config, settings.tp, dp=settings.dp, quantize=settings.quantize
+        )
         self.has_encoder = config.encoder is not None
+        self._start_id = config.decoder_start_id if self.has_encoder else None
         unknown = np.setdiff1d(np.arange(config.vocab_size), list(source.vocabulary))
         self._limits = Limits(config.max_positions, source.eos_token_ids, unknown)
         self._defaults = self._read_defaults()
@@ -75,8 +78,7 @@ class Generator:
         stored = GenerationConfig(self._source)
         defaults = self._cluster.on_all(stored.defaults)
         self._cluster.require_same({"the generation config": digest(repr(defaults))})
-        start_id = self._config.decoder_start_id if self.has_encoder else None
-        for warning in stored.warnings(self.settings, start_id):
+        for warning in stored.warnings(self.settings, self._start_id):
             warn(warning)
         return defaults
 
@@ -126,7 +128,7 @@ class Generator:
         speller = Speller(self._source.tokenizer, decoding.stop)
 
         def make_search(index: int) -> Search:
-            start = [self._config.decoder_start_id] if self.has_encoder else prompts[index]
+            start = prompts[index] if self._start_id is None else [self._start_id]
             rules = Rules(start, decoding, self._limits, speller)
             seed = (settings.seed, first_number + index)
             return BeamSearch(rules, seed) if decoding.num_beams > 1 else Sampler(rules, seed)

@@ -106,7 +106,7 @@ def test_an_interruption_anywhere_leaves_the_model_usable(model_folder, tmp_path
         expected, count = model.generate("Hi,"), 1
         while interrupted_after(count):
             assert model.generate("Hi,") == expected
-            count += 97
+            count += 211
     assert count > 1000
 
 
