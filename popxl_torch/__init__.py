@@ -1,11 +1,15 @@
 """PopXL on PyTorch. Importing this package is cheap, and changes nothing until `activate`."""
 
 import sys
-from pathlib import Path
+from typing import TYPE_CHECKING, Any, ContextManager
 
-__all__ = ["activate"]
+from . import _environment
+from .engine.notices import PortabilityWarning
 
-_API_FOLDER = str(Path(__file__).parent / "api")
+if TYPE_CHECKING:
+    from .engine.profiling import Profile
+
+__all__ = ["PortabilityWarning", "activate", "listing", "profile"]
 
 
 def activate() -> None:
@@ -13,5 +17,33 @@ def activate() -> None:
 
     They go last on the path, so that an installed Poplar SDK always wins.
     """
-    if _API_FOLDER not in sys.path:
-        sys.path.append(_API_FOLDER)
+    if _environment.API_FOLDER not in sys.path:
+        sys.path.append(_environment.API_FOLDER)
+
+
+def listing(program: Any) -> str:
+    """An Ir or a graph as text, with a line for each op, followed by the graphs that it calls.
+
+    A Session stands for its Ir, and the addons' wrappers for their graph.
+    """
+    activate()
+    from popxl._listing import listing
+
+    return listing(program)
+
+
+def profile() -> ContextManager["Profile"]:
+    """Measure the time and memory of every Session's runs inside a `with` block."""
+    from .engine.profiling import recording
+
+    return recording()
+
+
+def pytest_addoption() -> None:
+    """Serves `pytest -p popxl_torch`. This is the first hook, before any conftest is imported."""
+    import pytest
+
+    try:
+        _environment.take_over()
+    except _environment.SettingError as error:
+        raise pytest.UsageError(str(error)) from None

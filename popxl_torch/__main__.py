@@ -1,38 +1,65 @@
-"""Runs a program on this runtime, even where the Poplar SDK is installed."""
+"""Runs a PopXL program on PyTorch, even where the Poplar SDK is installed.
 
+options:
+  --listing  print each Ir when its Session is made
+  --profile  at the end, print time and memory by graph, by op and by line
+
+Programs run in strict mode, which refuses what the SDK refuses. For fast mode, set
+POPXL_TORCH_DEVICE to cpu, cuda or cuda:N.
+"""
+
+import importlib.util
 import os
 import runpy
 import sys
 from typing import List
 
-from . import _API_FOLDER
+from . import _environment
 
-_USAGE = "usage: python -m popxl_torch (SCRIPT | -m MODULE) [ARGS ...]"
+_USAGE = "usage: python -m popxl_torch [--listing] [--profile] (SCRIPT | -m MODULE) [ARGS ...]"
+_OPTIONS = {"--listing": _environment.LISTING, "--profile": _environment.PROFILE}
 
 
 def main(arguments: List[str]) -> int:
+    while arguments and arguments[0] in _OPTIONS:
+        os.environ[_OPTIONS[arguments.pop(0)]] = "1"
     if arguments[:1] in (["-h"], ["--help"]):
-        print(f"{_USAGE}\n\n{__doc__}")
+        print(f"{_USAGE}\n\n{__doc__}", end="")
         return 0
     is_module = arguments[:1] == ["-m"]
     command = arguments[1:] if is_module else arguments
-    if not command or not (is_module or os.path.exists(command[0])):
-        cause = f"There is no script {command[0]!r}." if command else "Name a program to run."
-        print(f"{cause}\n{_USAGE}", file=sys.stderr)
-        return 2
+    if not command:
+        return _refuse(f"Name a program to run.\n{_USAGE}")
+    program = command[0]
+    if not is_module and not os.path.exists(program):
+        kind = "option" if program.startswith("-") else "script"
+        return _refuse(f"There is no {kind} {program!r}.\n{_USAGE}")
 
+    if not is_module and not getattr(sys.flags, "safe_path", sys.flags.isolated):
+        sys.path[0] = os.path.dirname(os.path.realpath(program))  # as under `python SCRIPT`
+    try:
+        _environment.take_over()
+    except _environment.SettingError as error:
+        return _refuse(str(error))
     sys.argv = command
-    if not is_module:  # as under `python SCRIPT`, its neighbours can be imported
-        sys.path.insert(0, os.path.dirname(os.path.realpath(command[0])))
-    sys.path.insert(0, _API_FOLDER)
-    # Processes that the program starts must make the same choice.
-    inherited = filter(None, [_API_FOLDER, os.environ.get("PYTHONPATH")])
-    os.environ["PYTHONPATH"] = os.pathsep.join(inherited)
-    if is_module:
-        runpy.run_module(command[0], run_name="__main__", alter_sys=True)
+    if not is_module:
+        runpy.run_path(program, run_name="__main__")
+    elif _is_module(program):
+        runpy.run_module(program, run_name="__main__", alter_sys=True)
     else:
-        runpy.run_path(command[0], run_name="__main__")
+        return _refuse(f"There is no module {program!r}.\n{_USAGE}")
     return 0
+
+
+def _is_module(name: str) -> bool:
+    """Anything else that is wrong with it is left for Python to report."""
+    first = name.partition(".")[0]
+    return bool(first) and not name.endswith(".py") and importlib.util.find_spec(first) is not None
+
+
+def _refuse(message: str) -> int:
+    print(message, file=sys.stderr)
+    return 2
 
 
 if __name__ == "__main__":

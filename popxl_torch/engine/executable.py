@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from . import profiling
 from .compiler import (
     bundles,
     emit,
@@ -25,6 +26,7 @@ from .compiler import (
 from .graph import Graph
 from .kernels.allocator import keep_freed_memory, release_freed_memory
 from .memory import HOST, Home
+from .meter import Meter
 from .ops.control import REMOTE_STORE
 from .ops.shaping import PAD_FLAT
 from .processes import Processes
@@ -102,7 +104,12 @@ class Executable:
         for stream, array in arrays.items():
             for index, replica in enumerate(self._processes.local):
                 self._resources[stream, replica].start(array[:, index])
-        self._run()
+        if profiling.active:
+            meter, run = self._metered
+            meter.start_run()
+            run()
+        else:
+            self._run()
 
     def write(self, variable: Variable, data_of: Callable[[int], Tensor]) -> None:
         """Fill a variable, asking for one group's data at a time, and only if it is held here."""
@@ -130,6 +137,14 @@ class Executable:
         if variable.shards == 1:
             return pieces[0].reshape(variable.shape)
         return torch.cat(pieces)[: math.prod(variable.shape)].view(variable.shape)
+
+    @functools.cached_property
+    def _metered(self) -> Tuple[Meter, Callable[[], None]]:
+        """A second function over the same memory, so that the first pays nothing for profiles."""
+        held = {slots: key[0] for key, slots in self._resources.items() if isinstance(slots, Slots)}
+        meter = Meter(self.program, held.values(), self._target.device)
+        parts = self._sharing, self._resources, self._processes, self._target.strict
+        return meter, emit.emit(self.program, *parts, meter.measured)
 
     def _held(self, variable: Variable, replica: int) -> Tensor:
         return self._resources[variable.buffer, replica].read(variable.entry).cpu()

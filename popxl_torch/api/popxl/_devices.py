@@ -3,11 +3,12 @@
 import os
 import sys
 from pathlib import Path
-from typing import Any, Union
+from typing import Any, Tuple, Union
 
 import popart
 import torch
 
+from popxl_torch import _environment
 from popxl_torch.engine.executable import Target
 from popxl_torch.engine.memory import HOST, Home
 
@@ -48,7 +49,16 @@ class _CompileOnlyDevice(popart.DeviceInfo):
         raise RuntimeError("POPXL_OFFLINE_DEVICE allows only compiling. Unset it to run.")
 
 
-def strict_device(description: Any, ir: Ir) -> popart.DeviceInfo:
+def choose_device(description: Any, ir: Ir) -> Tuple[popart.DeviceInfo, Target]:
+    if isinstance(description, _FastDevice):
+        return popart.DeviceInfo(), description.target
+    fast = _environment.fast_device() if description in _NAMES else None
+    if fast:
+        return popart.DeviceInfo(), _FastDevice(fast).target
+    return _strict_device(description, ir), Target(strict=True)
+
+
+def _strict_device(description: Any, ir: Ir) -> popart.DeviceInfo:
     if isinstance(description, popart.DeviceInfo):
         return description
     if isinstance(description, str) and os.environ.get("POPXL_OFFLINE_DEVICE"):

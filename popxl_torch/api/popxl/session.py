@@ -1,13 +1,16 @@
 """Compiles an Ir, and runs it."""
 
+import sys
 from typing import Any, Dict, Iterable, List, Mapping, Optional, Set, Union
 
 import numpy as np
 import popart
 
+from popxl_torch import _environment
+from popxl_torch.engine import profiling
 from popxl_torch.engine.checks import check_node
 from popxl_torch.engine.dtypes import to_host
-from popxl_torch.engine.executable import Executable, Target
+from popxl_torch.engine.executable import Executable
 from popxl_torch.engine.graph import ProgramError, Shape
 from popxl_torch.engine.hazards import warn_of_hazards
 from popxl_torch.engine.notices import located, warn
@@ -15,7 +18,8 @@ from popxl_torch.engine.ordering import check_order
 from popxl_torch.engine.processes import Processes
 
 from . import _host_data
-from ._devices import OfflineDevice, _FastDevice, strict_device
+from ._devices import OfflineDevice, choose_device
+from ._listing import listing
 from .ir import Ir
 from .streams import DeviceToHostStream, HostToDeviceStream, Stream
 from .tensor import Constant, Variable
@@ -37,6 +41,8 @@ class _Engine:
 class Session:
     """A device's name means strict mode, and a `popxl_torch.fast.Device` fast mode.
 
+    With POPXL_TORCH_DEVICE set, a name means fast mode too.
+
     In strict mode variables have host copies, which change only on a download, as in the SDK.
     Fast mode has none, memmaps aside: reads and writes go straight to the replicas.
     """
@@ -48,10 +54,11 @@ class Session:
         device_desc: Union[str, popart.DeviceInfo] = "cpu",
         weights_to_host_on_exit: bool = True,
     ) -> None:
-        if isinstance(device_desc, _FastDevice):
-            self._device, target = popart.DeviceInfo(), device_desc.target
-        else:
-            self._device, target = strict_device(device_desc, ir), Target(strict=True)
+        self._device, target = choose_device(device_desc, ir)
+        if _environment.is_on(_environment.LISTING):  # first, since it helps with a refusal
+            sys.stderr.write(f"{listing(ir)}\n\n")
+        if _environment.is_on(_environment.PROFILE):
+            profiling.record_until_exit()
         self._strict = target.strict
         _check_program(ir, self._strict)
         processes = Processes(ir.replication_factor, ir._instance, ir._instances)

@@ -5,6 +5,7 @@ from typing import Any, Dict, Iterable, Mapping, Optional, Sequence, Tuple
 
 import popxl
 from popxl import ops
+from popxl._listing import own_listing
 from popxl.ops.call import CallSiteInfo
 from popxl.transforms.autodiff import GradGraphInfo, autodiff
 from popxl_addons._binding_checks import require_gathered, warn_if_permuted
@@ -137,16 +138,7 @@ class GraphWithNamedArgs:
 
     def print_schedule(self) -> str:
         """The graph as text, with a line for each op in the order in which they run here."""
-
-        def listed(values: Iterable[Any]) -> str:
-            return ", ".join(f"{value.name}: {value.spec}" for value in values)
-
-        core = self.graph._core
-        lines = [f"Graph {core.name}({listed(core.inputs)})"]
-        for node in core.nodes:
-            operands = ", ".join([g.name for g in node.callees] + [v.name for v in node.inputs])
-            lines.append(f"  {node.op.name}({operands}) -> ({listed(node.outputs)})")
-        return "\n".join([*lines, f"  return ({listed(core.outputs)})"])
+        return own_listing(self.graph)
 
     def _differentiate(
         self,

@@ -16,6 +16,7 @@ from .program import Block, Register, Step
 from .replicas import Sharing
 
 _FILE = "<popxl_torch program>"
+_Wrap = Callable[[Step, Callable[..., Any]], Callable[..., Any]]
 
 
 def emit(
@@ -24,9 +25,13 @@ def emit(
     resources: Mapping[Tuple[Any, int], Any],
     processes: Processes,
     strict: bool,
+    wrap: _Wrap = lambda step, function: function,
 ) -> Callable[[], None]:
-    """`resources` holds each buffer's slots and each stream's queue, by replica."""
-    writer = _Writer(sharing, resources, processes, strict)
+    """`resources` holds each buffer's slots and each stream's queue, by replica.
+
+    `wrap` gives what to call in place of a step's function.
+    """
+    writer = _Writer(sharing, resources, processes, strict, wrap)
     if strict and processes.count > 1:
         writer.compare_conditions_across_processes(program)
     lines = ["def run():", *_indent(writer.block(program))]
@@ -72,8 +77,9 @@ class _Writer:
         resources: Mapping[Tuple[Any, int], Any],
         processes: Processes,
         strict: bool,
+        wrap: _Wrap,
     ) -> None:
-        self._strict = strict
+        self._strict, self._wrap = strict, wrap
         self._sharing, self._resources, self._processes = sharing, resources, processes
         self._names: Dict[Register, str] = {}
         self._active: Sequence[int] = processes.local  # the replicas that run the current block
@@ -199,7 +205,7 @@ class _Writer:
             takers.setdefault(tuple(sources), []).append(self._name(output, leader))
         lines = []
         for members, names in sorted(takers.items()):
-            function = self._processes.collective(step.op, members, **step.attrs)
+            function = self._wrap(step, self._processes.collective(step.op, members, **step.attrs))
             local = ", ".join(self._name(operand, m) for m in members if m in self._processes.local)
             lines.append(f"{' = '.join(names)} = {self._global(step.op.name, function)}([{local}])")
         return lines
@@ -216,4 +222,4 @@ class _Writer:
             function = resource.load if loads else resource.store
         else:
             function = functools.partial(op.run, **attrs) if attrs else op.run
-        return f"{self._global(op.name, function)}({operands})"
+        return f"{self._global(op.name, self._wrap(step, function))}({operands})"

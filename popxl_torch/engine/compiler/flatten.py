@@ -20,7 +20,7 @@ from .tensors import Tensors
 def flatten(main: Graph, variables: Sequence[Variable]) -> Block:
     """An on-device variable is loaded at the start, and stored at the end if it changed."""
     block = Block()
-    frame = _Frame(block, constants={})
+    frame = _Frame(block, constants={}, graphs=(main.name,))
     first = frame.constant(Spec((), dtypes.int32), torch.tensor(0, dtype=torch.int32))
     resident = {variable.value: variable.buffer for variable in variables if variable.value}
     loaded = {}
@@ -38,8 +38,10 @@ def flatten(main: Graph, variables: Sequence[Variable]) -> Block:
 class _Frame:
     """One execution of one graph, which adds its steps to a block."""
 
-    def __init__(self, block: Block, constants: Dict[Any, Register]) -> None:
-        self._block, self._constants = block, constants
+    def __init__(
+        self, block: Block, constants: Dict[Any, Register], graphs: Tuple[str, ...]
+    ) -> None:
+        self._block, self._constants, self._graphs = block, constants, graphs
         self._location = ""
         self.tensors = Tensors(self.add, self._literal)
 
@@ -49,7 +51,8 @@ class _Frame:
     def _append(
         self, op: Op, inputs: List[Register], outputs: List[Register], attrs: Any, *bodies: Block
     ) -> List[Register]:
-        self._block.steps.append(Step(op, inputs, outputs, attrs, list(bodies), self._location))
+        step = Step(op, inputs, outputs, attrs, list(bodies), self._location, self._graphs)
+        self._block.steps.append(step)
         return outputs
 
     def constant(self, spec: Spec, data: torch.Tensor) -> Register:
@@ -103,7 +106,7 @@ class _Frame:
         self, block: Block, graph: Graph, operands: Sequence[Register]
     ) -> Tuple[List[Register], List[Register]]:
         """The graph's outputs, and its inputs as they end up."""
-        frame = _Frame(block, self._constants)
+        frame = _Frame(block, self._constants, (*self._graphs, graph.name))
         for value, operand in zip(graph.inputs, operands):
             frame.tensors.write(value, operand)
         frame.run(graph)

@@ -1,7 +1,7 @@
 """The compiler's form of a program: nested blocks of steps over registers assigned once."""
 
 from dataclasses import dataclass, field
-from typing import Any, Dict, Iterator, List, Optional, Set
+from typing import Any, Dict, Iterator, List, Optional, Set, Tuple
 
 from torch import Tensor
 
@@ -24,6 +24,7 @@ class Step:
     attrs: Dict[str, Any] = field(default_factory=dict)
     bodies: List["Block"] = field(default_factory=list)
     location: str = ""  # the line of the user's program behind it, if there is one
+    graphs: Tuple[str, ...] = ()  # the names of the graph that held it and its callers, main first
 
     def walk(self) -> Iterator["Step"]:
         yield self

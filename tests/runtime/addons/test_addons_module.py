@@ -272,4 +272,4 @@ def test_a_graph_describes_itself():
     assert graph.bind(variables).subgraph_io_map(x, outs=[y]) == dict(
         zip((*inner.inputs, *inner.outputs), (x, variables.weight, variables.bias, y))
     )
-    assert "  matmul(x, weight) -> (matmul: float32 (1, 3))" in graph.print_schedule().splitlines()
+    assert "\n  matmul: float32 (1, 3) = matmul(x, weight)  # " in graph.print_schedule()

@@ -1,0 +1,60 @@
+"""How a program that is not edited gets this runtime, and is steered. Its subprocesses follow."""
+
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Optional
+
+DEVICE = "POPXL_TORCH_DEVICE"
+LISTING = "POPXL_TORCH_LISTING"
+PROFILE = "POPXL_TORCH_PROFILE"
+
+API_FOLDER = str(Path(__file__).parent / "api")
+_FOLDERS = [API_FOLDER, str(Path(__file__).parent / "_path")]
+
+
+class SettingError(ValueError):
+    """An environment variable asks for what cannot be done."""
+
+
+def take_over() -> None:
+    """Put this runtime before any SDK, once the variables are known to be usable."""
+    fast_device(), is_on(LISTING), is_on(PROFILE)
+    sys.path[:] = _FOLDERS + [entry for entry in sys.path if entry not in _FOLDERS]
+    inherited = os.environ.get("PYTHONPATH")
+    others = [e for e in inherited.split(os.pathsep) if e not in _FOLDERS] if inherited else []
+    os.environ["PYTHONPATH"] = os.pathsep.join(_FOLDERS + others)
+
+
+def is_on(variable: str) -> bool:
+    value = os.environ.get(variable, "")
+    if value not in ("", "0", "1"):
+        raise SettingError(f"{variable} is 1 or 0, not {value!r}.")
+    return value == "1"
+
+
+def fast_device() -> Optional[str]:
+    """PyTorch's name for the device that replaces those which a program names, if one does."""
+    value = os.environ.get(DEVICE, "")
+    if value in ("", "strict"):
+        return None
+    if value == "cpu":
+        return value
+    if not re.fullmatch(r"cuda(:[0-9]+)?", value):
+        raise SettingError(
+            f"{DEVICE} is strict, or for fast mode cpu, cuda or cuda:N, not {value!r}."
+        )
+    import torch
+
+    index = int(value.partition(":")[2] or os.environ.get("LOCAL_RANK", 0))
+    count = torch.cuda.device_count()
+    if not count:
+        raise SettingError(
+            f"{DEVICE}={value} needs a GPU and a CUDA build of PyTorch. {DEVICE}=cpu works here."
+        )
+    if index >= count:
+        raise SettingError(
+            f"{DEVICE}={value} asks for GPU {index}, but the last one here is cuda:{count - 1}."
+        )
+    return f"cuda:{index}"

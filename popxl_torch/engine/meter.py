@@ -1,0 +1,83 @@
+"""Measures each step of a compiled program, for the profiles that are being recorded."""
+
+import math
+import time
+import weakref
+from typing import Any, Callable, Dict, Iterable, Iterator, Tuple
+
+import torch
+
+from . import profiling
+from .compiler.program import Block, Step
+from .ops.control import REMOTE_LOAD
+from .profiling import Cost, Site
+from .state import Buffer
+
+
+class Meter:
+    def __init__(self, program: Block, buffers: Iterable[Buffer], device: torch.device) -> None:
+        """`buffers` has an item for each copy that this process holds."""
+        self._device = device
+        self._sites = dict(_sites(program, ("",)))
+        self._stored = sum(
+            buffer.entries * math.prod(buffer.spec.shape) * buffer.spec.dtype.storage.itemsize
+            for buffer in buffers
+        )
+        self._results = _Results()
+
+    def start_run(self) -> None:
+        self._results = _Results()
+        profiling.count_run(self._stored)
+
+    def measured(self, step: Step, function: Callable[..., Any]) -> Callable[..., Any]:
+        site = self._sites[step]
+
+        def call(*operands: Any) -> Any:
+            start = time.perf_counter()
+            results = function(*operands)
+            if self._device.type == "cuda":
+                torch.cuda.synchronize(self._device)
+            seconds = time.perf_counter() - start
+            allocated = 0 if step.op is REMOTE_LOAD else self._results.add(results, operands)
+            profiling.count_call(site, Cost(1, seconds, allocated, self._results.held))
+            return results
+
+        return call
+
+
+class _Results:
+    """Follows the memory that one run's ops return, until PyTorch frees it."""
+
+    def __init__(self) -> None:
+        self.held = 0
+
+    def add(self, results: Any, operands: Any) -> int:
+        """Returns how many of the bytes are new."""
+        old, allocated = _storages(operands), 0
+        for key, storage in _storages(results).items():
+            if key not in old:
+                self.held += storage.nbytes()
+                allocated += storage.nbytes()
+                weakref.finalize(storage, self._release, storage.nbytes())
+        return allocated
+
+    def _release(self, size: int) -> None:
+        self.held -= size
+
+
+def _storages(item: Any) -> Dict[int, torch.UntypedStorage]:
+    if isinstance(item, (list, tuple)):
+        return {key: storage for part in item for key, storage in _storages(part).items()}
+    if not isinstance(item, torch.Tensor):
+        return {}
+    storage = item.untyped_storage()
+    return {storage.data_ptr(): storage}
+
+
+def _sites(block: Block, graphs: Tuple[str, ...]) -> Iterator[Tuple[Step, Site]]:
+    """A step that the compiler added, such as a copy, counts for the graph of the next one."""
+    for step in reversed(block.steps):
+        graphs = step.graphs or graphs
+        yield step, Site(tuple(name or "main" for name in graphs), step.op.name, step.location)
+        for body in step.bodies:
+            yield from _sites(body, graphs)
