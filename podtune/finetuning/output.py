@@ -104,9 +104,10 @@ class RunFolder:
         return None
 
     def surviving(self, model: str) -> str:
-        """A checkpoint of this run may have been given as the model, and since been removed."""
-        is_own = Path(os.path.realpath(model)).parent == self.store.path
-        is_gone = is_own and not os.path.exists(model)
+        """The model may be a checkpoint or an adapter that this very run has since removed."""
+        path = Path(os.path.realpath(model))
+        is_own = path.parent == self.store.path or path == self.path / ADAPTER
+        is_gone = is_own and not any(path.glob("*config.json"))
         return str(self.checkpoint.folder) if is_gone and self.checkpoint else model
 
     def begin(self, resolved: FinetuneSettings) -> None:

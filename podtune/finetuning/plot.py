@@ -2,13 +2,13 @@
 
 import io
 from pathlib import Path
-from typing import TYPE_CHECKING, List, Sequence, Tuple
+from typing import TYPE_CHECKING, Sequence
 
 import numpy as np
 
 from podtune.checkpoints.durable import DurableFolder
 from podtune.console import warn
-from podtune.finetuning.metrics import Line, read_metrics
+from podtune.finetuning.metrics import Line, points, read_metrics, validation_losses
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 PLOT = "loss.png"
 
+_SIGNATURE = "podtune"
 _TRAINING, _VALIDATION, _SKIPPED = "#1f6fb4", "#d95f02", "#b2182b"
 _MOST_MARKERS = 40
 _MOST_UNSMOOTHED = 100
@@ -26,6 +27,8 @@ _WIDEST_LINEAR_RANGE = 20  # The ratio of the highest loss to the lowest.
 def save_plot(run: Path) -> None:
     """No run should fail, or have its own failure hidden, for want of a picture."""
     try:
+        if (run / PLOT).exists() and _SIGNATURE.encode() not in (run / PLOT).read_bytes():
+            raise FileExistsError("a file of that name is in the way, and podtune did not write it")
         metrics = read_metrics(run)
         if metrics:
             DurableFolder(run).write(PLOT, _as_png(metrics))
@@ -38,7 +41,7 @@ def _as_png(metrics: Sequence[Line]) -> bytes:
 
     content = io.BytesIO()
     with matplotlib.style.context("default"):  # A user's own may need LaTeX, or absent fonts.
-        draw(metrics).savefig(content, format="png", pil_kwargs={"compress_level": 1})
+        draw(metrics).savefig(content, format="png", metadata={"Software": _SIGNATURE})
     return content.getvalue()
 
 
@@ -48,9 +51,7 @@ def draw(metrics: Sequence[Line]) -> "Figure":
 
     figure = Figure(figsize=(8, 4.5), dpi=120)
     axes = figure.add_axes((0.1, 0.12, 0.86, 0.78))
-    training = _points(metrics, "loss")
-    before = [(0, loss) for _, loss in _points(metrics[:1], "initial_eval_loss")]
-    validation = before + _points(metrics, "eval_loss")
+    training, validation = points(metrics, "loss"), validation_losses(metrics)
     if training:
         _draw_training(axes, *np.array(training).T)
     if validation:
@@ -78,10 +79,6 @@ def draw(metrics: Sequence[Line]) -> "Figure":
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False)
     return figure
-
-
-def _points(metrics: Sequence[Line], name: str) -> List[Tuple[int, float]]:
-    return [(line["step"], line[name]) for line in metrics if line.get(name) is not None]
 
 
 def _draw_training(axes: "Axes", steps: np.ndarray, losses: np.ndarray) -> None:

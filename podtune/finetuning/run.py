@@ -2,18 +2,17 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Dict, Optional
+from typing import TYPE_CHECKING, Optional
 
 from podtune import launch
 from podtune.checkpoints.manifest import State
 from podtune.cluster import Cluster, join, naming_lost_processes
-from podtune.console import counted, warn
 from podtune.data.reading import check_data
 from podtune.finetuning.closing import closing_summary
 from podtune.finetuning.events import require_tensorboard
-from podtune.finetuning.metrics import read_metrics
 from podtune.finetuning.output import RunFolder
 from podtune.finetuning.result import Run, run_from_json
+from podtune.finetuning.review import review
 from podtune.finetuning.saved_model import ADAPTER, MODEL
 from podtune.settings import FinetuneSettings, PathLike, resolve
 
@@ -22,8 +21,6 @@ if TYPE_CHECKING:
 
     from podtune.finetuning.plan import Plan
     from podtune.keywords import FinetuneKeywords
-
-_NOTABLY_WORSE = 1.05  # A ratio of validation losses that noise does not explain.
 
 
 def finetune(config: Optional[PathLike] = None, **keywords: "Unpack[FinetuneKeywords]") -> Run:
@@ -89,10 +86,16 @@ def _finetune_in(folder: RunFolder, settings: FinetuneSettings, cluster: Cluster
         cluster.require_same({"the model's weights": state.fingerprints["weights"]})
     _complete(plan, cluster, folder, state, is_done)
     model = Path(settings.output, MODEL) if cluster.is_first else None
-    adapter = model.with_name(ADAPTER) if model and settings.lora_rank else None
-    scores = cluster.on_first(lambda: _review(folder, state))
-    outcome = (model, state.loss, state.skipped_steps, adapter)
-    return Run(plan.settings, plan.steps, prompt, *outcome, **scores)
+    return Run(
+        plan.settings,
+        plan.steps,
+        prompt,
+        model,
+        state.loss,
+        state.skipped_steps,
+        adapter=model.with_name(ADAPTER) if model and settings.lora_rank else None,
+        **cluster.on_first(lambda: review(folder.current)),
+    )
 
 
 def _complete(
@@ -110,23 +113,3 @@ def _complete(
     finally:
         if folder.has_begun:
             save_plot(folder.current)
-
-
-def _review(folder: RunFolder, state: State) -> Dict[str, Any]:
-    """Warns of what went badly. Returns the first and the last validation, as fields of a `Run`."""
-    if state.skipped_steps:
-        warn(f"Skipped {counted(state.skipped_steps, 'step')} in all. metrics.jsonl says which.")
-    metrics = read_metrics(folder.current)
-    first, last = metrics[0], metrics[-1]
-    losses = {line["step"]: line["eval_loss"] for line in metrics if line.get("eval_loss")}
-    best = min(losses, key=losses.__getitem__, default=None)
-    if last.get("eval_loss", 0) is None:
-        warn("The last validation loss was not finite. Try `podtune evaluate --precision float32`.")
-    elif best and last.get("eval_loss", 0) > losses[best] * _NOTABLY_WORSE:
-        warn(
-            f"The validation loss was lowest after step {best:,} ({losses[best]:.4f}), and has "
-            "risen since. A shorter run, or more data, may give a better model."
-        )
-    names = ("eval_loss", "eval_exact_match")
-    before = {f"initial_{name}": first.get(f"initial_{name}") for name in names}
-    return {**before, **{name: last.get(name) for name in names}}

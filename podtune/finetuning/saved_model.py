@@ -3,9 +3,9 @@
 import json
 import os
 import shutil
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Dict, Iterator
+from typing import Any, Dict, Iterator, List
 
 from podtune.checkpoints.durable import DurableFolder
 from podtune.checkpoints.manifest import Checkpoint
@@ -34,17 +34,23 @@ def exporting(folder: Path, checkpoint: Checkpoint, precision: str) -> Iterator[
 
 def withdraw(folder: Path) -> None:
     """Removes what podtune exported there."""
-    if (folder / _RECEIPT).exists():
+    if not (folder / _RECEIPT).exists():
+        return
+    if _added_files(folder):
         with DurableFolder(folder.parent).building(folder.name) as new:
             new.mkdir()
             _copy_added_files(folder, new)
-        with suppress(OSError):
-            folder.rmdir()
+    else:
+        DurableFolder(folder.parent).remove(folder.name)
+
+
+def _added_files(folder: Path) -> List[Path]:
+    ours = {_RECEIPT, *_read_receipt(folder).get("files", [])}
+    return [path for path in folder.glob("*") if path.name not in ours]
 
 
 def _copy_added_files(old: Path, new: Path) -> None:
-    ours = {_RECEIPT, *_read_receipt(old).get("files", [])}
-    for added in (path for path in old.glob("*") if path.name not in ours):
+    for added in _added_files(old):
         if (new / added.name).exists():
             raise RunError(f"{added} is in the way, and podtune did not write it")
         if added.is_dir() and not added.is_symlink():

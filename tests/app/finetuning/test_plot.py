@@ -46,9 +46,11 @@ def test_skipped_steps_are_marked_even_if_there_are_no_others():
     assert list(curves(lines([None, None]))[1]["Skipped: 2"].get_xdata()) == [1, 2]
 
 
-def test_a_torn_last_line_is_passed_over_and_a_failure_is_only_a_warning(capsys):
+def test_a_torn_last_line_is_passed_over_and_a_users_own_picture_stays(capsys):
     Path("metrics.jsonl").write_text(json.dumps(lines([1.0])[0]) + '\n{"step": 2, "lo')
     save_plot(Path())
     assert Path("loss.png").read_bytes().startswith(b"\x89PNG")
-    save_plot(Path("missing"))
-    assert "Warning: Could not write missing/loss.png" in capsys.readouterr().err
+    Path("loss.png").write_bytes(b"mine")
+    save_plot(Path())
+    assert "Warning: Could not write loss.png" in capsys.readouterr().err
+    assert Path("loss.png").read_bytes() == b"mine"

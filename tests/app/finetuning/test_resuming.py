@@ -480,6 +480,14 @@ def test_a_resume_that_saves_nothing_removes_nothing(job):
     assert len(os.listdir("run/checkpoints")) == 4
 
 
+def test_a_full_run_outlives_the_adapter_that_it_began_from_and_replaced(job):
+    job = {**job, "tp": 1, "steps": 1}
+    podtune.finetune(**job, lora_rank=1)
+    podtune.finetune(**{**job, "model": "run/adapter"}, overwrite=True)
+    assert not Path("run/adapter").exists()
+    assert podtune.finetune("run/settings.yaml", steps=2, resume=True).steps == 2
+
+
 def test_a_run_outlives_the_checkpoint_that_was_given_as_its_model(job):
     podtune.finetune(**{**job, "steps": 1})
     again = {**job, "model": "run/checkpoints/step-1", "resume": True, "keep_checkpoints": 1}

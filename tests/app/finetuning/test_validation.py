@@ -17,6 +17,7 @@ from watched_runs import flags, metrics, signalled, stop
 import podtune
 from podtune.cli import main
 from podtune.errors import Interrupted
+from podtune.finetuning.review import review
 from podtune.programs.training import TrainingProgram
 
 TRAINING = [(f"{n} squared:", f" {n * n}" * (1 + n % 3)) for n in range(14)]
@@ -144,11 +145,22 @@ def test_a_held_out_fraction_shares_no_prompt_with_training(job, monkeypatch, ca
     assert "\nEval   6 records" in capsys.readouterr().err
 
 
-def test_a_validation_loss_that_rises_again_gets_a_warning(job, capsys):
-    data = write(Path("data.jsonl"), [("1 squared:", " a")])
-    podtune.finetune(**{**job, "data": data, "learning_rate": 0.03}, eval_every=1)
-    best = min(metrics(), key=lambda line: line["eval_loss"])["step"]
-    assert f"Warning: The validation loss was lowest after step {best} " in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("losses", "warning"),
+    [
+        ([3, 2, 2.09], ""),
+        ([3, 2, 2.2], "lowest after step 1 (2.0000)"),
+        ([3, None, 4], "lowest before training (3.0000)"),
+        ([3, 2, None], "not finite"),
+    ],
+)
+def test_a_validation_loss_that_ends_badly_gets_a_warning(losses, warning, capsys):
+    lines = [{"step": n, "skipped": False, "eval_loss": losses[n]} for n in (1, 2)]
+    lines[0]["initial_eval_loss"] = losses[0]
+    Path("metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    review(Path())
+    said = capsys.readouterr().err
+    assert warning in said and bool(said) == bool(warning)
 
 
 def test_tensorboard_gets_each_scalar_once(unbroken):
