@@ -8,8 +8,8 @@ from typing import Callable, List, Optional, Sequence, Tuple
 import popxl
 import torch
 from popxl import Tensor
+from popxl._devices import _FastDevice as Device
 from popxl.ops._record import apply_many
-from popxl.session import _FastDevice as Device
 
 from .engine.dtypes import bfloat16
 from .engine.kernels import head
