@@ -23,7 +23,7 @@ def check_step(plan: Plan, state: State, program: TrainingProgram) -> None:
         _stop(plan, state, f"the loss or gradients were not finite for {steps} in a row")
     if is_last:  # No later step will show what the last update did, so some of its rows must.
         rows = plan.choices.micro_batch_size * plan.given.dp
-        batch = Batch(*(x if x is None else x[:rows] for x in plan.batches.at(step - streak)))
+        batch = Batch(*(part[:rows] for part in plan.batches.at(step - streak) if part is not None))
         if not np.isfinite(program.score(batch).losses).all():
             _stop(plan, state, "the loss is not finite after the last update")
 

@@ -39,8 +39,8 @@ class EventLog:
         _remove(run)
 
     def add(self, lines: Sequence[Line]) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event
-        from tensorboard.summary.writer.record_writer import RecordWriter
+        from tensorboard.compat.proto.event_pb2 import Event  # type: ignore
+        from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore
 
         if not lines:
             return

@@ -2,7 +2,7 @@
 
 import io
 from pathlib import Path
-from typing import TYPE_CHECKING, Sequence
+from typing import TYPE_CHECKING, Any, Dict, Sequence
 
 import numpy as np
 
@@ -61,9 +61,9 @@ def draw(metrics: Sequence[Line]) -> "Figure":
         axes.plot(*zip(*validation), color=_VALIDATION, marker=marker, label=label, clip_on=False)
     skipped = [line["step"] for line in metrics if line.get("skipped")]
     if skipped:
-        top = axes.get_xaxis_transform()
-        style = {"color": _SKIPPED, "label": f"Skipped: {len(skipped):,}", "transform": top}
-        axes.plot(skipped, [0.98] * len(skipped), "|", **style)
+        label, in_height = f"Skipped: {len(skipped):,}", axes.get_xaxis_transform()
+        top = [0.98] * len(skipped)
+        axes.plot(skipped, top, "|", color=_SKIPPED, label=label, transform=in_height)
 
     losses = [loss for _, loss in training + validation]
     if losses and 0 < min(losses) < max(losses) / _WIDEST_LINEAR_RANGE:
@@ -87,7 +87,7 @@ def _draw_training(axes: "Axes", steps: np.ndarray, losses: np.ndarray) -> None:
         marker = "." if count <= _MOST_MARKERS else ""
         axes.plot(steps, losses, color=_TRAINING, marker=marker, label="Training")
         return
-    faint = {"color": _TRAINING, "alpha": 0.25, "label": "Training"}
+    faint: Dict[str, Any] = {"color": _TRAINING, "alpha": 0.25, "label": "Training"}
     shown = np.linspace(0, count - 1, min(count, _MOST_POINTS)).round().astype(int)
     if count <= _MOST_POINTS:
         axes.plot(steps, losses, linewidth=0.8, **faint)
