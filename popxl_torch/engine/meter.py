@@ -9,6 +9,7 @@ import torch
 
 from . import profiling
 from .compiler.program import Block, Step
+from .ops.autograd import label
 from .ops.control import REMOTE_LOAD
 from .profiling import Cost, Site
 from .state import Buffer
@@ -24,6 +25,10 @@ class Meter:
             for buffer in buffers
         )
         self._results = _Results()
+        # PyTorch's first gradient imports for a second, which would be charged to some small op.
+        with torch.enable_grad():
+            leaf = torch.ones((), requires_grad=True)
+            torch.autograd.grad(-leaf, leaf, torch.ones(()))
 
     def start_run(self) -> None:
         self._results = _Results()
@@ -50,19 +55,21 @@ class _Results:
 
     def __init__(self) -> None:
         self.held = 0
+        self._sizes: Dict[int, int] = {}  # by the storage's identity
 
     def add(self, results: Any, operands: Any) -> int:
         """Returns how many of the bytes are new."""
         old, allocated = _storages(operands), 0
         for key, storage in _storages(results).items():
-            if key not in old:
+            if key not in old and key not in self._sizes:
+                self._sizes[key] = storage.nbytes()
                 self.held += storage.nbytes()
                 allocated += storage.nbytes()
-                weakref.finalize(storage, self._release, storage.nbytes())
+                weakref.finalize(storage, self._release, key)
         return allocated
 
-    def _release(self, size: int) -> None:
-        self.held -= size
+    def _release(self, key: int) -> None:
+        self.held -= self._sizes.pop(key)
 
 
 def _storages(item: Any) -> Dict[int, torch.UntypedStorage]:
@@ -71,13 +78,14 @@ def _storages(item: Any) -> Dict[int, torch.UntypedStorage]:
     if not isinstance(item, torch.Tensor):
         return {}
     storage = item.untyped_storage()
-    return {storage.data_ptr(): storage}
+    return {id(storage): storage}
 
 
 def _sites(block: Block, graphs: Tuple[str, ...]) -> Iterator[Tuple[Step, Site]]:
     """A step that the compiler added, such as a copy, counts for the graph of the next one."""
     for step in reversed(block.steps):
         graphs = step.graphs or graphs
-        yield step, Site(tuple(name or "main" for name in graphs), step.op.name, step.location)
+        names = tuple(name or "main" for name in graphs)
+        yield step, Site(names, label(step.op, step.attrs), step.location)
         for body in step.bodies:
             yield from _sites(body, graphs)

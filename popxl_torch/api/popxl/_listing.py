@@ -7,6 +7,7 @@ from typing import Any, Dict, Iterable, List, Set
 from popxl_torch.engine import graph as engine
 from popxl_torch.engine.dtypes import dtype
 from popxl_torch.engine.graph import Alias, Node, Place, Spec, Value
+from popxl_torch.engine.ops.autograd import BY_PYTORCH, label
 from popxl_torch.engine.state import Buffer, Grouping, Stream
 
 from .graph import Graph
@@ -14,8 +15,8 @@ from .ir import Ir
 from .replica_grouping import _assign
 from .tensor import Variable
 
-_UNLISTED = ("specs", "caller")  # attributes that the rest of the line shows
-_WIDTH = 100  # beyond which a graph's inputs get a line each
+_UNLISTED = ("specs", "caller", "to")  # attributes that the rest of the line shows
+_WIDTH = 100  # beyond which a graph's inputs, or an op's results, get a line each
 
 
 def listing(program: Any) -> str:
@@ -100,14 +101,18 @@ class _Listing:
             ("ref " * (index in node.by_ref)) + names.operand(value)
             for index, value in enumerate(node.inputs)
         ]
+        attrs = node.attrs["attrs"] if node.op is BY_PYTORCH else node.attrs
         arguments += [
             f"{key}={self._attribute(value)}"
-            for key, value in node.attrs.items()
+            for key, value in attrs.items()
             if key not in _UNLISTED and value is not None
         ]
-        line = f"{node.op.name}{'_' * (node.alias is not Alias.NONE)}({', '.join(arguments)})"
+        name = label(node.op, node.attrs) + "_" * (node.alias is not Alias.NONE)
+        line = f"{name}({', '.join(arguments)})"
         if node.outputs:
-            line = f"{', '.join(map(names.declared, node.outputs))} = {line}"
+            results = list(map(names.declared, node.outputs))
+            separator = ", " if len(", ".join(results)) <= _WIDTH else ",\n  "
+            line = f"{separator.join(results)} = {line}"
             if node.outputs[0].place not in (None, Place()):
                 line += f" on {node.outputs[0].place}"
         return f"{line}  # {os.path.basename(node.location)}"

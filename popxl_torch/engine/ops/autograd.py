@@ -25,3 +25,8 @@ BY_PYTORCH = Op(
     lambda grad, *operands, of, attrs, index: [operands[index]],
     Result.REPEATS,
 )
+
+
+def label(op: Op, attrs: Any) -> str:
+    """What listings and profiles call an op."""
+    return f"{attrs['of'].name}_grad" if op is BY_PYTORCH else op.name
