@@ -6,10 +6,24 @@ import logging
 import re
 import sys
 import time
-from typing import Any, Dict, Hashable, Iterable, Iterator, List, MutableMapping, Optional, Union
+from typing import (
+    Any,
+    Dict,
+    Hashable,
+    Iterable,
+    Iterator,
+    List,
+    MutableMapping,
+    Optional,
+    TypeVar,
+    Union,
+)
 
 import numpy as np
 import popxl
+
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
 
 
 @contextlib.contextmanager
@@ -49,7 +63,7 @@ def timer(title: Optional[str] = None, log_to_wandb: bool = True) -> Iterator[No
         run.summary[f"{title}_mins"] = minutes
 
 
-class OrderedDict(collections.OrderedDict):
+class OrderedDict(collections.OrderedDict, MutableMapping[_Key, _Value]):
     """An ordered dictionary whose values can also be reached by position."""
 
     def idx(self, idx: Union[int, slice]) -> Any:
