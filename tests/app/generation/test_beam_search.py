@@ -1,14 +1,13 @@
 """Beam search beside Transformers', first on its own logits and then through the program."""
 
 from collections import Counter
+from random import Random
 
 import numpy as np
 import pytest
 import tiny_models
 import torch
 from generation_rules import BYTES, rules
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import podtune
 from podtune.generation.beams import BeamSearch
@@ -40,33 +39,29 @@ def small():
     return model, lambda texts: model(torch.tensor(texts)).logits[:, -1].detach().numpy()
 
 
-OPTIONS = st.fixed_dictionaries(
-    {
-        "num_beams": st.integers(2, 4),
-        "length_penalty": st.sampled_from([1.0, 2.0, 0.0, 0.6, -1.0]),
-        "early_stopping": st.sampled_from([False, True, "never"]),
-        "max_new_tokens": st.integers(4, 12),
-        "min_new_tokens": st.integers(0, 4),
-        "no_repeat_ngram_size": st.sampled_from([0, 2, 3]),
-        "repetition_penalty": st.sampled_from([1.0, 1.7]),
-        "renormalize_logits": st.booleans(),
-    }
-)
-IDS = st.integers(0, 11)
+CHOICES = {
+    "num_beams": [2, 2, 3, 4],
+    "length_penalty": [1.0, 2.0, 1.5, 0.0, 0.6, -1.0],
+    "early_stopping": [False, True, "never"],
+    "max_new_tokens": [4, 9, 12],
+    "min_new_tokens": [0, 0, 3],
+    "no_repeat_ngram_size": [0, 2, 3],
+    "repetition_penalty": [1.0, 1.7],
+    "renormalize_logits": [False, True],
+}
 
 
-@settings(max_examples=80)
-@given(
-    OPTIONS,
-    st.lists(IDS, min_size=1, max_size=4),
-    st.lists(IDS, min_size=1, max_size=2, unique=True),
-)
-def test_any_options_give_transformers_tokens(small, options, prompt, eos):
-    model, logits_of = small
-    steps = searched(logits_of, BeamSearch(rules(prompt, eos, **options), [0]), prompt)
-    tokens = [token for step in steps for token in step]
-    assert [t.id for t in tokens] == transformers_tokens(model, prompt, eos_token_id=eos, **options)
-    assert [t.finish_reason is None for t in tokens] == [True] * (len(tokens) - 1) + [False]
+def test_any_options_give_transformers_tokens(small):
+    (model, logits_of), random = small, Random(0)
+    for _ in range(100):
+        options = {name: random.choice(values) for name, values in CHOICES.items()}
+        prompt = random.choices(range(12), k=random.randint(1, 4))
+        eos = random.sample(range(12), random.randint(1, 4))
+        steps = searched(logits_of, BeamSearch(rules(prompt, eos, **options), [0]), prompt)
+        tokens = [token for step in steps for token in step]
+        expected = transformers_tokens(model, prompt, eos_token_id=eos, **options)
+        assert [token.id for token in tokens] == expected, (prompt, eos, options)
+        assert [bool(t.finish_reason) for t in tokens] == [False] * (len(tokens) - 1) + [True]
 
 
 def test_tokens_are_handed_over_once_every_beam_has_them(small):
