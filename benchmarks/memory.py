@@ -126,7 +126,7 @@ def _train_random_model(hf_config: Flags, flags: Flags) -> None:
     ) as program:
         program.load(random_tensor, kind="frozen")
         program.load(initial_tensors(config, 0) if rank else random_tensor)
-        losses = [program.step(batch, number, 1e-5).loss for number in (1, 2)]
+        losses = [program.step(batch, number, 2e-4 if rank else 1e-5).loss for number in (1, 2)]
     print(f"Losses: {losses[0]:.3f}, then {losses[1]:.3f}", file=sys.stderr)
     if not losses[1] < losses[0]:
         sys.exit("The loss did not fall.")

@@ -101,7 +101,8 @@ class Start:
             raise InputError(
                 f"Cannot resume {checkpoint}: it holds only an adapter, and "
                 f"{self.source.location.name} now has other weights than those that it was trained "
-                "on. Put them back, or name the original with --model or --revision."
+                "on. Put them back, or name the original with --model or --revision. The "
+                "checkpoint's adapter_config.json records which it was."
             )
 
     def unchanged_base(self) -> Weights:

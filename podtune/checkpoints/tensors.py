@@ -15,7 +15,7 @@ from podtune.checkpoints.manifest import Checkpoint
 from podtune.checkpoints.start import Start
 from podtune.files import adapter, record
 from podtune.files.adapter_options import AdapterOptions
-from podtune.files.export import export_model
+from podtune.files.export import export_model, export_weights
 from podtune.files.formats import ComputedTensors
 from podtune.files.lora import adapted_modules
 from podtune.files.merging import PREFIX, Merger
@@ -63,9 +63,7 @@ def write_model(folder: Path, start: Start, tensors: _NamedTensors, precision: s
     file = ComputedTensors({n: tuple(t.shape) for n, t in factors.items()}, factors.__getitem__)
     options = AdapterOptions("the adapter", _peft_config(start))
     merger = Merger("the adapter", source.location.name, options, file, config)
-    with start.unchanged_base().changed(merger.merge).reading("Merging") as read:
-        merged = ((name, read(name)) for name in checkpoint_shapes(config))
-        export_model(folder, source, config, merged, precision)
+    export_weights(folder, source, config, start.unchanged_base().changed(merger.merge), precision)
 
 
 def tensor_reader(checkpoint: Checkpoint, kind: str) -> Callable[[str], torch.Tensor]:

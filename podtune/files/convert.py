@@ -3,15 +3,13 @@
 import os
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError
 
-from modelling import checkpoint_shapes
 from podtune.checkpoints.durable import DurableFolder
 from podtune.console import printable
 from podtune.device import choose_device
 from podtune.errors import InputError, RunError
-from podtune.files.export import export_model
+from podtune.files.export import export_weights
 from podtune.files.source import open_model
 from podtune.settings import ConvertSettings
 
@@ -22,21 +20,15 @@ def run(settings: ConvertSettings) -> None:
     source = open_model(settings.model, settings.revision, settings.tokenizer, settings.base_model)
     # Nothing is computed, and this device exists with the SDK and without it.
     config = choose_device("ipu_model", "float32").model_config(source.hf_config, 1)
-    with source.weights(config).reading("Converting") as read:
-        # Copies, because the tensors of a pickle may overlap, and those of safetensors may not.
-        tensors = (
-            (name, read(name).clone(memory_format=torch.contiguous_format))
-            for name in checkpoint_shapes(config)
-        )
-        target = output.resolve()
-        # The parent is the user's, and other conversions may be writing there too.
-        parent = DurableFolder(target.parent, hidden=f".{target.name}.partial")
-        parent.recover()
-        try:
-            with parent.building(target.name, overwrite=False) as folder:
-                export_model(folder, source, config, tensors, settings.save_precision)
-        except (OSError, SafetensorError) as error:
-            raise RunError(f"The model could not be written to {output}: {error}") from error
+    weights, target = source.weights(config), output.resolve()
+    # The parent is the user's, and other conversions may be writing there too.
+    parent = DurableFolder(target.parent, hidden=f".{target.name}.partial")
+    parent.recover()
+    try:
+        with parent.building(target.name, overwrite=False) as folder:
+            export_weights(folder, source, config, weights, settings.save_precision)
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"The model could not be written to {output}: {error}") from error
     base, _, adapter = source.location
     merged = f", merged into {base}," if adapter else ""
     print(printable(f"Saved {settings.model}{merged} as {config.family.name} in {output}."))

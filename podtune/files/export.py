@@ -9,12 +9,13 @@ from typing import Any, Dict, Iterable, Iterator, List, Optional, Tuple
 import torch
 from safetensors.torch import save_file
 
-from modelling import ModelConfig
+from modelling import ModelConfig, checkpoint_shapes
 from modelling.layers.embeddings import sinusoids
 from podtune.errors import InputError
 from podtune.files.record import Record, write_record
 from podtune.files.source import ModelSource
 from podtune.files.tokenizer import write_tokenizer
+from podtune.files.weights import Weights
 
 _SHARD_BYTES = 2**30  # Also the most that an export holds in memory, besides one tensor.
 _SHARED_TABLE = "model.shared.weight"
@@ -50,6 +51,23 @@ def export_model(
     )
     hf_config.update(dtype=dtype, torch_dtype=dtype)  # The second is that of Transformers 4.
     _write_json(folder / "config.json", hf_config)
+
+
+def export_weights(
+    folder: Path,
+    source: ModelSource,
+    config: ModelConfig,
+    weights: Weights,
+    precision: Optional[str],
+) -> None:
+    """The same, for tensors that come from files."""
+    with weights.reading("Writing the model") as read:
+        # Copies, because the tensors of a pickle may overlap, and those of safetensors may not.
+        tensors = (
+            (name, read(name).clone(memory_format=torch.contiguous_format))
+            for name in checkpoint_shapes(config)
+        )
+        export_model(folder, source, config, tensors, precision)
 
 
 def _with_redundant(

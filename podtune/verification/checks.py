@@ -45,6 +45,15 @@ def tolerance(least: float, sensitivity: float) -> float:
     return min(max(least, _HEADROOM * sensitivity), _LARGEST_TOLERANCE)
 
 
+def relu_allowance(activations: int, precision: str) -> float:
+    """How far a block's gradients move if rounding switches a ReLU or two, where it well may.
+
+    That is too rare for one disturbance of the reference to be sure to show it.
+    """
+    expected_switches = activations * torch.finfo(getattr(torch, precision)).eps
+    return 3 / math.sqrt(activations) if expected_switches > 1e-3 else 0.0
+
+
 def difference(ours: Tensor, theirs: Tensor) -> float:
     """The size of the error, over the size of the reference."""
     return _ratio(_size(ours - theirs), _size(theirs))

@@ -7,8 +7,8 @@ import popxl
 import torch
 from torch import Tensor
 
-from modelling import ModelConfig
-from modelling.stages import stages_of
+from modelling import GPTJDecoderBlockTP, ModelConfig
+from modelling.stages import Stage, stages_of
 from podtune.device import Device
 from podtune.files.weights import Reader, Weights
 from podtune.programs.generation import GenerationProgram
@@ -16,8 +16,10 @@ from podtune.programs.training import AdamW, TrainingProgram
 from podtune.verification.checks import (
     TOLERANCES,
     Check,
+    Tolerances,
     difference,
     logit_difference,
+    relu_allowance,
     scalar_difference,
     token_difference,
     tolerance,
@@ -57,7 +59,7 @@ class Comparison:
                 for repeat, name in enumerate(stage.names):
                     program.load(repeat, read)
                     outcome = program.run(carried, reference.output_gradients[index], memory)
-                    self.checks += self._layer_alone(name, program, index)
+                    self.checks += self._layer_alone(name, program, index, self._least_for(stage))
                     carried, index = outcome.output[0], index + 1
             spec = program.output_spec
             del program  # Its weights go before the next ones come.
@@ -103,8 +105,18 @@ class Comparison:
         limit = max(check.tolerance for check in self.checks if "gradient" in check.quantity)
         self.checks.append(Check("finetune", "gradient norm", found, limit))
 
-    def _layer_alone(self, name: str, program: StageProgram, index: int) -> Iterator[Check]:
-        reference, least = self._reference, self._least
+    def _least_for(self, stage: Stage) -> Tolerances:
+        config, least = stage.layer.config, self._least
+        if config.activation != "relu" or not isinstance(stage.layer, GPTJDecoderBlockTP):
+            return least
+        activations = self._sample.sequences.size * config.ff_size
+        allowance = relu_allowance(activations, self._device.precision)
+        return least._replace(gradient=max(least.gradient, allowance))
+
+    def _layer_alone(
+        self, name: str, program: StageProgram, index: int, least: Tolerances
+    ) -> Iterator[Check]:
+        reference = self._reference
         ours = program.run(
             reference.inputs[index], reference.output_gradients[index], reference.memory
         )

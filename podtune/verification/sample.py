@@ -64,7 +64,7 @@ def draw_sample(
     )
     random = np.random.default_rng(seed)
     sequences = np.stack([prose, random.choice(config.vocab_size, length)])
-    if config.encoder is None:
+    if config.encoder is None or config.decoder_start_id is None:
         return Sample(sequences)
     answers = np.stack([prose, random.choice(config.vocab_size, length)])
     return Sample(np.insert(answers[:, :-1], 0, config.decoder_start_id, axis=1), sequences)

@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import huggingface_hub
 import pytest
 import tiny_models
+from peft_reference import edit_options, make_adapter
 from torch.testing import assert_close
 
 from podtune.errors import InputError
@@ -113,3 +114,19 @@ def test_unknown_names(hub):
         open_model(NAME, tokenizer="someone/else")
     with pytest.raises(InputError, match="no revision float8"):
         open_model(NAME, "float8")
+
+
+def test_an_adapter_and_its_base_at_their_own_revisions(hub, read_model, tmp_path):
+    folder = hub.revisions["adapter"] = tmp_path / "adapter"
+    merged = make_adapter(hub.revisions["sharded"], folder).merge_and_unload()
+    edit_options(folder, base_model_name_or_path=NAME, revision="sharded")
+    expected = dict(merged.named_parameters())
+    assert_close(read_model(NAME, "adapter"), expected)
+    edit_options(folder, revision="main")
+    assert_close(read_model(folder, "sharded"), expected)
+    pinned = (NAME, digest(b"sharded"))
+    assert open_model(NAME, "adapter").reference == pinned
+
+    hub.reachable = False
+    assert open_model(NAME, "adapter").reference == pinned
+    assert_close(read_model(*pinned), parameters(1))

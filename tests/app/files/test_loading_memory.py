@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks.harness import memory_gib
-from benchmarks.loading import GPTJ_6B, write_random_model
+from benchmarks.loading import GPTJ_6B
+from benchmarks.models import write_random_model
 
 pytestmark = [
     pytest.mark.slow,

@@ -8,6 +8,7 @@ from pathlib import Path
 import peft
 import pytest
 import tiny_models
+import torch
 from peft_reference import (
     assert_same_logits,
     load_base,
@@ -18,6 +19,7 @@ from peft_reference import (
 from safetensors.torch import load_file
 
 import podtune
+from modelling import adapter_shapes
 from podtune.checkpoints.start import find_start
 from podtune.checkpoints.tensors import write_model
 from podtune.errors import InputError
@@ -162,6 +164,18 @@ def test_a_changed_base_is_noticed(copy_model, read_model, start, tmp_path, caps
         write_model(tmp_path / "model", begun, tensors, "float32")
     our_logits(run / "adapter", base_model=str(base))
     assert "has other weights" in capsys.readouterr().err
+
+
+def test_a_base_whose_pickled_tensors_overlap_is_merged(copy_model, start, tmp_path):
+    base = copy_model()
+    tensors = load_file(base / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["transformer.wte.weight"]
+    torch.save(tensors, base / "pytorch_model.bin")
+    (base / "model.safetensors").unlink()
+    begun = start(base, **LORA)
+    zeros = [(name, torch.zeros(shape)) for name, shape in adapter_shapes(begun.config).items()]
+    write_model(tmp_path / "model", begun, zeros, "float32")
+    torch.testing.assert_close(load_file(tmp_path / "model" / "model.safetensors"), tensors)
 
 
 def test_the_stored_checkpoint_resumes_and_loads(tmp_path):
