@@ -35,12 +35,15 @@ def main(arguments: List[str]) -> int:
         kind = "option" if program.startswith("-") else "script"
         return _refuse(f"There is no {kind} {program!r}.\n{_USAGE}")
 
-    if not is_module and not getattr(sys.flags, "safe_path", sys.flags.isolated):
-        sys.path[0] = os.path.dirname(os.path.realpath(program))  # as under `python SCRIPT`
+    # As under Python itself, the script's folder or else the working one is searched first.
+    first = [] if getattr(sys.flags, "safe_path", sys.flags.isolated) else [sys.path.pop(0)]
+    if first and not is_module:
+        first = [os.path.dirname(os.path.realpath(program))]
     try:
         _environment.take_over()
     except _environment.SettingError as error:
         return _refuse(str(error))
+    sys.path[:0] = first
     sys.argv = command
     if not is_module:
         runpy.run_path(program, run_name="__main__")

@@ -20,7 +20,9 @@ class SettingError(ValueError):
 
 def take_over() -> None:
     """Put this runtime before any SDK, once the variables are known to be usable."""
-    fast_device(), is_on(LISTING), is_on(PROFILE)
+    fast_device()
+    for variable in (LISTING, PROFILE):
+        is_on(variable)
     sys.path[:] = _FOLDERS + [entry for entry in sys.path if entry not in _FOLDERS]
     inherited = os.environ.get("PYTHONPATH")
     others = [e for e in inherited.split(os.pathsep) if e not in _FOLDERS] if inherited else []
