@@ -49,7 +49,7 @@ def fast_device() -> Optional[str]:
         )
     import torch
 
-    index = int(value.partition(":")[2] or os.environ.get("LOCAL_RANK", 0))
+    index = int(value.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
     count = torch.cuda.device_count()
     if not count:
         raise SettingError(

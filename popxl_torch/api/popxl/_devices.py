@@ -54,7 +54,8 @@ def choose_device(description: Any, ir: Ir) -> Tuple[popart.DeviceInfo, Target]:
         return popart.DeviceInfo(), description.target
     fast = _environment.fast_device() if description in _NAMES else None
     if fast:
-        return popart.DeviceInfo(), _FastDevice(fast).target
+        device = OfflineDevice() if description == "ipu_hw" else popart.DeviceInfo()
+        return device, _FastDevice(fast).target
     return _strict_device(description, ir), Target(strict=True)
 
 

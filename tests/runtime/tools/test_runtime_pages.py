@@ -65,7 +65,7 @@ def test_no_covered_name_is_a_refusal():
 def test_a_name_that_is_left_out_imports_and_refuses_use(module, name):
     member = resolve(module, name)
     with popxl.Ir().main_graph, pytest.raises(
-        NotImplementedError, match="popxl_torch has no|Graphcore's SDK"
+        NotImplementedError, match=r"popxl_torch has no|Graphcore's SDK"
     ):
         if isinstance(member, popxl.dtype):
             popxl.constant(1.0, member)
