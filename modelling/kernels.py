@@ -36,8 +36,8 @@ def attention(
     With `key_segments`, a token attends to every key that has its segment, wherever that stands.
     The plain form takes the queries in `pieces`. The fused one never holds all scores anyway.
     """
-    if fused and dropout is None:  # PyTorch's fused attention takes no seed
-        return _fast().attention(*qkv, segments, window, scale, key_segments)
+    if fused:
+        return _fast().attention(*qkv, segments, window, scale, key_segments, dropout)
     seed, rate = dropout or (None, 0.0)
     q, k, v = qkv
     causal, keys = key_segments is None, segments if key_segments is None else key_segments

@@ -64,14 +64,18 @@ def attention(
     window: Tensor,
     scale: Tensor,
     key_segments: Optional[Tensor] = None,
+    dropout: Optional[Tuple[Tensor, float]] = None,
 ) -> Tensor:
     """Each token attends to the last `window` of its segment, itself included.
 
     `q`, `k` and `v` are (batch, length, heads, features), and `segments` is (batch, length).
     With `key_segments`, a token attends to every key that has its segment, wherever that stands.
+    `dropout` is a seed and a rate, and gives the mask that `ops.dropout` would on all the weights.
     """
-    keys = [] if key_segments is None else [key_segments]
-    return apply_many(fused.ATTENTION, q, k, v, segments, window, scale, *keys)[0]
+    causal, (seed, rate) = key_segments is None, dropout or (None, 0.0)
+    operands = [q, k, v, segments, segments if causal else key_segments, window, scale]
+    seeds = [] if seed is None else [seed]
+    return apply_many(fused.ATTENTION, *operands, *seeds, causal=causal, rate=rate)[0]
 
 
 def write_cache_(

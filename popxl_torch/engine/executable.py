@@ -22,6 +22,7 @@ from .compiler import (
     placement,
     replicas,
     rewrite,
+    simplify,
 )
 from .graph import Graph
 from .kernels.allocator import keep_freed_memory, release_freed_memory
@@ -71,6 +72,8 @@ class Executable:
         rewrite.drop_dead_steps(program, bound)
         packed: Dict[Buffer, bool] = {}
         if not target.strict:
+            simplify.simplify(program)
+            rewrite.drop_dead_steps(program, bound)
             rewrite.fuse(program)
             if target.device == HOST:
                 keep_freed_memory()

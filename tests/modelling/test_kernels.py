@@ -9,7 +9,10 @@ from popxl import ops
 
 from modelling import kernels
 from popxl_torch import fast
-from popxl_torch.engine.kernels import adamw, attention, head, matmul
+from popxl_torch.engine.kernels import adamw, compiled, head, matmul
+
+# The harness passes variables by value, and reads what was written from the outputs.
+pytestmark = pytest.mark.filterwarnings("ignore:.*passes that by value")
 
 
 @pytest.fixture(params=["private ops", "public fallbacks"], autouse=True)
@@ -19,7 +22,7 @@ def route(request, monkeypatch):
         matmul, "prefers_onednn", lambda: private and matmul.has_onednn(torch.float32)
     )
     if not private:
-        monkeypatch.setattr(attention, "has_flash_backward", lambda: False)
+        monkeypatch.setattr(compiled, "kernel", lambda *names: None)
         monkeypatch.setattr(adamw, "has_fused_kernel", lambda: False)
 
 
@@ -50,6 +53,21 @@ def assert_forms_agree(build, *arrays, differentiate=0):
         np.testing.assert_allclose(fused, plain, atol=2e-5)
 
 
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("length, features", [(1, 1), (33, 20), (130, 64)])
+def test_attention_with_dropout_and_scattered_segments(length, features, causal):
+    segments = np.random.default_rng(0).integers(3, size=(2, length))
+    segments[1].sort()
+    qkv = [normal(2, length, 2, features, seed=seed) for seed in range(3)]
+
+    def build(fused, *inputs):
+        dropout = popxl.constant([7, 2**32 - 1], popxl.uint32), 0.3
+        keys = None if causal else inputs[3]
+        return kernels.attention(inputs[:3], *inputs[3:], dropout, fused, key_segments=keys)
+
+    assert_forms_agree(build, *qkv, segments, 50, features**-0.5, differentiate=3)
+
+
 @pytest.mark.parametrize("length, window", [(9, 100), (9, 3), (9, 1), (600, 70)])
 def test_attention(length, window):
     segments = np.array([[1] * 4 + [2] * 3 + [0] * (length - 7), [1] * length])
@@ -74,17 +92,17 @@ def test_attention_to_other_keys(pieces):
 
 
 @pytest.mark.parametrize("window", [100, 2])
-@pytest.mark.parametrize("positions", [[[2, 3, 4], [0, 1, -1]], [[5], [0]], [[3], [-1]]], ids=str)
+@pytest.mark.parametrize("positions", [[[2, 3, 4], [0, 1, -1]], [[150], [0]], [[3], [-1]]], ids=str)
 def test_cached_attention(positions, window):
     positions = np.array(positions)
-    qkv = [normal(*positions.shape, 3, 4, seed=seed) for seed in range(3)]
-    cache = [normal(3, 8, 3, 4, seed=seed) for seed in range(2)]
+    qkv = [normal(*positions.shape, 3, 16, seed=seed) for seed in range(3)]
+    cache = [normal(3, 160, 3, 16, seed=seed) for seed in range(2)]
 
     def build(fused, *inputs):
         written = kernels.write_cache(inputs[3:5], inputs[1:3], *inputs[5:7], fused)
         out = kernels.read_cache(inputs[0], written, *inputs[5:], fused)
         real = popxl.constant((positions >= 0)[..., None, None], out.dtype)
-        return [out * real, *(written[:, :7] for written in inputs[3:5])]
+        return [out * real, *(written[:, :159] for written in inputs[3:5])]
 
     assert_forms_agree(build, *qkv, *cache, [2, 0], positions, window, 0.7)
 

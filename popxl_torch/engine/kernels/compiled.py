@@ -16,23 +16,28 @@ import torch
 # With -nostdlib a kernel uses the OpenMP threads that PyTorch has loaded, not a second pool.
 _FLAGS = ["-O2", "-mavx2", "-mfma", "-mf16c", "-fopenmp", "-shared", "-fPIC", "-nostdlib"]
 
+_PLAIN = {int, bool, bytes, type(None)}
+TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as vectors.h numbers them
+
 
 @functools.lru_cache(maxsize=None)
-def kernel(name: str) -> Optional[Callable[..., None]]:
-    """The function `name` of `name`.c. It takes tensors and integers, and gets the thread count."""
+def kernel(file: str, name: Optional[str] = None) -> Optional[Callable[..., int]]:
+    """A function of `file`.c, by default its namesake. Its last argument is the thread count.
+
+    The others are given as integers, or as tensors, bytes or None for pointers.
+    """
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         return None
     try:
-        function = _library(Path(__file__).with_name(f"{name}.c"))[name]
+        function = _library(Path(__file__).with_name(f"{file}.c"))[name or file]
     except (OSError, subprocess.CalledProcessError):
         return None
-    function.argtypes, function.restype = None, None
 
-    def call(*arguments: Union[torch.Tensor, int]) -> None:
-        if function.argtypes is None:
-            function.argtypes = [ctypes.c_int64] * (len(arguments) + 1)
-        words = [a if isinstance(a, int) else a.data_ptr() for a in arguments]
-        function(*words, torch.get_num_threads())
+    def call(*arguments: Union[torch.Tensor, int, bytes, None]) -> int:
+        if function.argtypes is None:  # An integer is passed just as a pointer is.
+            function.argtypes = [ctypes.c_void_p] * (len(arguments) + 1)
+        words = [a if type(a) in _PLAIN else a.data_ptr() for a in arguments]  # type: ignore[union-attr]
+        return function(*words, torch.get_num_threads())
 
     return call
 
@@ -40,7 +45,12 @@ def kernel(name: str) -> Optional[Callable[..., None]]:
 def _library(source: Path) -> Any:
     """From the user's cache if it can be kept there, since building takes a second."""
     command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS]
-    digest = hashlib.sha256(source.read_bytes() + " ".join(command).encode()).hexdigest()
+    texts = [
+        source.read_bytes(),
+        source.with_name("vectors.h").read_bytes(),
+        repr(command).encode(),
+    ]
+    digest = hashlib.sha256(b"".join(texts)).hexdigest()
     with suppress(OSError, RuntimeError):  # no home, none that can be written, or a damaged file
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "popxl_torch")
         cache.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .allocator import zeros_in_huge_pages
 from .matmul import add_product, computable, matmul
+from .rows import log_totals, scaled_exponentials
 
 KEPT_LOGITS = 1 << 26
 CHUNK_LOGITS = 1 << 20
@@ -113,8 +114,7 @@ def _reduce(chunks: _Chunks, visit: Callable[[slice, Tensor], None]) -> Tuple[Te
         logits = logits.float()
         rows, columns = chunks.labelled(chunk)
         picked[rows] = logits[rows, columns]
-        top = logits.amax(1)
-        total = total.logaddexp(logits.sub_(top[:, None]).exp_().sum(1).log_().add_(top))
+        total = total.logaddexp(log_totals(logits))
     return total, picked
 
 
@@ -140,7 +140,7 @@ def add_gradients(
     for chunk in chunks:
         place = chunks.place_in(kept, chunk)
         logits = chunks.logits(chunk) if place is None else place
-        grad = (logits - total[:, None]).exp_().mul_(total_grad[:, None])
+        grad = scaled_exponentials(logits, total, total_grad)
         rows, columns = chunks.labelled(chunk)
         grad[rows, columns] += picked_grad[rows]
         if bias is not None:

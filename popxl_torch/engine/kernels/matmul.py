@@ -60,32 +60,32 @@ def computable(t: Tensor) -> Tensor:
 def matmul(a: Tensor, b: Tensor, bias: Optional[Tensor], dtype: torch.dtype) -> Tensor:
     """`a @ b + bias`, as `dtype`."""
     a = a.float() if dtype == torch.float32 else computable(a)
+    if _suits_own(a, b):
+        out = a.new_empty((len(a), b.shape[1]))
+        start = out if bias is None else out.copy_(bias)
+        return own_product(start, a, b, adds=bias is not None).to(dtype)
     b, bias = b.to(a.dtype), bias if bias is None else bias.to(a.dtype)
     if _suits_onednn(a, b):
         return onednn_linear(a, b.T, bias).to(dtype)
-    if _suits_own(a, b):
-        out = a.new_empty((len(a), b.shape[1]))
-        return own_product(out if bias is None else out.copy_(bias), a, b, bias is not None).to(
-            dtype
-        )
     return (torch.matmul(a, b) if bias is None else torch.addmm(bias, a, b)).to(dtype)
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """`total += a @ b`, for matrices."""
-    a, b = computable(a), computable(b)
+    a = computable(a)
     if a.dtype != total.dtype or _suits_onednn(a, b):
         return total.add_(matmul(a, b, None, a.dtype))
     if total.is_contiguous() and _suits_own(a, b):
         return own_product(total, a, b, adds=True)
-    return total.addmm_(a, b)
+    return total.addmm_(a, computable(b))
 
 
 def own_product(out: Tensor, a: Tensor, b: Tensor, adds: bool) -> Tensor:
     kernel = compiled.kernel("product")
     assert kernel and out.shape == (len(a), b.shape[1]) and a.shape[1] == len(b)
-    assert out.dtype == a.dtype == b.dtype == torch.float32
-    kernel(a, b, out, a.new_empty(_WORKSPACE), *a.shape, b.shape[1], *a.stride(), *b.stride(), adds)
+    assert out.dtype == a.dtype == torch.float32  # `b` is widened as it is read.
+    sizes = (*a.shape, b.shape[1], *a.stride(), *b.stride())
+    kernel(a, b, out, a.new_empty(_WORKSPACE), *sizes, compiled.TYPES[b.dtype], adds)
     return out
 
 

@@ -11,12 +11,11 @@ from .allocator import zeros_in_huge_pages
 
 _MOST_ROWS = 64  # with more rows than this, arithmetic takes longer than reading
 _PANEL_WIDTH = 32
-_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as panels.c numbers them
 _WORTH_COMPILING = 1 << 16  # elements
 
 
 def pays(dtype: torch.dtype, rows: int) -> bool:
-    return rows <= _MOST_ROWS and dtype in _TYPES
+    return rows <= _MOST_ROWS and dtype in compiled.TYPES
 
 
 def pack(weight: Tensor) -> Union["OneDnnWeight", "PanelWeight"]:
@@ -90,7 +89,7 @@ class CompiledPanelWeight(PanelWeight):
         if x.dtype is not torch.float32 or not x.is_contiguous():
             x = x.float().contiguous()
         out = x.new_empty((rows, self._count * _PANEL_WIDTH))
-        kernel(x, self._panels, out, rows, depth, self._count, _TYPES[self._panels.dtype])
+        kernel(x, self._panels, out, rows, depth, self._count, compiled.TYPES[self._panels.dtype])
         return out
 
 

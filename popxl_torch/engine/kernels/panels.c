@@ -1,25 +1,13 @@
 // A few rows times a matrix that is stored as panels of 32 columns, at the speed of memory.
-// Needs AVX2, FMA and F16C. compiled.py builds it, and packing.py does without it if that fails.
 
-#include <immintrin.h>
-#include <stdint.h>
+#include "vectors.h"
 
-enum { FLOAT32, BFLOAT16, FLOAT16 };
-enum { LANES = 8, VECTORS = 4, WIDTH = LANES * VECTORS, MOST_ROWS = 3, PREFETCH_BYTES = 1024 };
-
-#define INLINE static inline __attribute__((always_inline))
-
-INLINE __m256 widen(const char *weights, int vector, int type) {
-  if (type == FLOAT32) return _mm256_loadu_ps((const float *)weights + vector * LANES);
-  __m128i halves = _mm_loadu_si128((const __m128i *)weights + vector);
-  if (type == FLOAT16) return _mm256_cvtph_ps(halves);
-  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16));
-}
+enum { VECTORS = 4, WIDTH = LANES * VECTORS, MOST_ROWS = 3, PREFETCH_BYTES = 1024 };
 
 // `rows` and `type` are constants at each call, so the sums stay in registers.
 INLINE void tile(const float *x, const char *panel, float *out, int64_t depth, int64_t out_stride,
                  int rows, int type, int read_once) {
-  const int bytes = WIDTH * (type == FLOAT32 ? 4 : 2);
+  const int bytes = WIDTH * size_of(type);
   __m256 sums[MOST_ROWS][VECTORS] = {0};
   for (int64_t k = 0; k < depth; k++, panel += bytes) {
     for (int line = 0; line < bytes; line += 64) {
@@ -29,7 +17,7 @@ INLINE void tile(const float *x, const char *panel, float *out, int64_t depth, i
     }
 #pragma GCC unroll 4
     for (int v = 0; v < VECTORS; v++) {
-      __m256 weights = widen(panel, v, type);
+      __m256 weights = widen(panel, v * LANES, type);
 #pragma GCC unroll 3
       for (int r = 0; r < rows; r++)
         sums[r][v] = _mm256_fmadd_ps(_mm256_set1_ps(x[r * depth + k]), weights, sums[r][v]);
@@ -53,7 +41,7 @@ INLINE void one_panel(const float *x, const char *panel, float *out, int64_t row
 // x is (rows, depth), weights is (count, depth, WIDTH), and out is (rows, count * WIDTH).
 void panels(const float *x, const char *weights, float *out, int64_t rows, int64_t depth,
             int64_t count, int64_t type, int64_t threads) {
-  const int64_t panel_bytes = depth * WIDTH * (type == FLOAT32 ? 4 : 2), stride = count * WIDTH;
+  const int64_t panel_bytes = depth * WIDTH * size_of(type), stride = count * WIDTH;
 #pragma omp parallel for schedule(static) num_threads(threads)
   for (int64_t p = 0; p < count; p++) {
     const char *panel = weights + p * panel_bytes;

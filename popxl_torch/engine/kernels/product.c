@@ -1,85 +1,134 @@
 // c += a @ b in float32, for AVX2 processors on which PyTorch's BLAS falls short.
 // The operands may have any strides: blocks are copied into the order in which they are read.
 
-#include <immintrin.h>
-#include <stdint.h>
+#include "vectors.h"
 
 // A tile's sums fill the registers, a strip of `a` stays in L1, and a block of `b` in L2.
 enum { TILE_ROWS = 6, TILE_COLUMNS = 16, DEPTH = 384, BLOCK_COLUMNS = 128, BLOCK_ROWS = 1026 };
 
-#define INLINE static inline __attribute__((always_inline))
-#define MIN(a, b) ((a) < (b) ? (a) : (b))
+typedef struct {
+  const void *data;
+  int64_t by_line, by_depth;  // A line is a row of `a`, or a column of `b`.
+} Matrix;
 
-// Lays out `count` lines of `depth` elements with the lines interleaved, and zeros up to `width`.
-INLINE void interleave(float *restrict to, const float *from, int64_t by_line, int64_t by_depth,
-                       int64_t count, int64_t depth, int width) {
-  if (count == width && by_line == 1) {
+// A strip keeps the order of `a`: row by row if its rows are contiguous, or else interleaved.
+INLINE void copy_strip(float *restrict to, const float *from, Matrix a, int64_t rows, int64_t depth) {
+  if (a.by_depth == 1 && rows == TILE_ROWS)
+    for (int64_t k = 0; k < depth; k += LANES)
+      for (int r = 0; r < TILE_ROWS; r++)
+        _mm256_storeu_ps(to + r * DEPTH + k,
+                         _mm256_maskload_ps(from + r * a.by_line + k, first_lanes(depth - k)));
+  else if (a.by_line == 1 && rows == TILE_ROWS)
     for (int64_t k = 0; k < depth; k++) {
-      _mm_prefetch(from + (k + 8) * by_depth, _MM_HINT_T0);
-      __builtin_memcpy(to + k * width, from + k * by_depth, width * sizeof(float));
+      _mm_prefetch(from + k * a.by_depth + 32, _MM_HINT_T1);
+      __builtin_memcpy(to + k * TILE_ROWS, from + k * a.by_depth, TILE_ROWS * sizeof(float));
     }
-    return;
+  else
+    for (int r = 0; r < TILE_ROWS; r++)
+      for (int64_t k = 0; k < depth; k++)
+        to[a.by_depth == 1 ? r * DEPTH + k : k * TILE_ROWS + r] =
+            r < rows ? from[r * a.by_line + k * a.by_depth] : 0;
+}
+
+// Lays out a block of `b` in float32 as panels, each of a tile's columns, padded with zeros.
+INLINE void copy_block(float *restrict to, Matrix b, int64_t at, int64_t columns, int64_t depth,
+                       int type) {
+  const int64_t whole = columns / LANES * LANES;
+#define PLACE(j, k) (to + (j) / TILE_COLUMNS * TILE_COLUMNS * depth + (k) * TILE_COLUMNS + (j) % TILE_COLUMNS)
+  int64_t done = 0;  // of the depth, in those whole vectors
+  if (b.by_line == 1)
+    for (; done < depth; done++)
+      for (int64_t j = 0; j < whole; j += LANES) {
+        const int64_t from = at + done * b.by_depth + j;
+        _mm_prefetch(b.data + (from + 4 * b.by_depth) * size_of(type), _MM_HINT_T0);
+        _mm256_store_ps(PLACE(j, done), widen(b.data, from, type));
+      }
+  else if (b.by_depth == 1) {
+    done = depth / LANES * LANES;
+    for (int64_t j = 0; j < whole; j += LANES)
+      for (int64_t k = 0; k < done; k += LANES) {
+        __m256 lines[LANES];
+#pragma GCC unroll 8
+        for (int i = 0; i < LANES; i++) {
+          const int64_t from = at + (j + i) * b.by_line + k;
+          _mm_prefetch(b.data + (from + LANES * b.by_line) * size_of(type), _MM_HINT_T1);
+          lines[i] = widen(b.data, from, type);
+        }
+        store_turned(PLACE(j, k), TILE_COLUMNS, lines);
+      }
   }
-  for (int line = 0; line < width; line++)
-    for (int64_t k = 0; k < depth; k++)
-      to[k * width + line] = line < count ? from[line * by_line + k * by_depth] : 0;
+  for (int64_t j = 0; j < columns || j % TILE_COLUMNS; j++)
+    for (int64_t k = j < whole ? done : 0; k < depth; k++)
+      *PLACE(j, k) = j < columns ? widen_one(b.data, at + j * b.by_line + k * b.by_depth, type) : 0;
 }
 
 INLINE void tile(const float *a, const float *b, float *c, int64_t c_stride, int64_t depth,
-                 int64_t rows, int64_t columns, int adds) {
+                 int64_t rows, int64_t columns, int adds, int interleaved) {
   __m256 sums[TILE_ROWS][2] = {0};
-  for (int r = 0; r < rows; r++) _mm_prefetch(c + r * c_stride + 8, _MM_HINT_T0);
+#pragma GCC unroll 6
+  for (int r = 0; r < TILE_ROWS; r++) _mm_prefetch(c + r * c_stride + TILE_COLUMNS - 1, _MM_HINT_T0);
 #pragma GCC unroll 4
-  for (int64_t k = 0; k < depth; k++, a += TILE_ROWS, b += TILE_COLUMNS) {
-    __m256 left = _mm256_load_ps(b), right = _mm256_load_ps(b + 8);
+  for (int64_t k = 0; k < depth; k++, a += interleaved ? TILE_ROWS : 1, b += TILE_COLUMNS) {
+    const __m256 left = _mm256_load_ps(b), right = _mm256_load_ps(b + LANES);
 #pragma GCC unroll 6
     for (int r = 0; r < TILE_ROWS; r++) {
-      __m256 factor = _mm256_broadcast_ss(a + r);
+      const __m256 factor = _mm256_broadcast_ss(a + r * (interleaved ? 1 : DEPTH));
       sums[r][0] = _mm256_fmadd_ps(factor, left, sums[r][0]);
       sums[r][1] = _mm256_fmadd_ps(factor, right, sums[r][1]);
     }
   }
-  float done[TILE_ROWS][TILE_COLUMNS];
-#pragma GCC unroll 6
-  for (int r = 0; r < TILE_ROWS; r++) {
-    _mm256_storeu_ps(done[r], sums[r][0]);
-    _mm256_storeu_ps(done[r] + 8, sums[r][1]);
-  }
-  for (int r = 0; r < rows; r++, c += c_stride) {
-    if (columns == TILE_COLUMNS)
-      for (int at = 0; at < TILE_COLUMNS; at += 8) {
-        __m256 sum = _mm256_loadu_ps(done[r] + at);
-        _mm256_storeu_ps(c + at, adds ? _mm256_add_ps(sum, _mm256_loadu_ps(c + at)) : sum);
-      }
-    else
-      for (int at = 0; at < columns; at++) c[at] = adds ? c[at] + done[r][at] : done[r][at];
+#pragma GCC unroll 12
+  for (int i = 0; i < 2 * TILE_ROWS; i++) {
+    float *to = c + i / 2 * c_stride + i % 2 * LANES;
+    __m256 sum = sums[i / 2][i % 2];
+    if (rows == TILE_ROWS && columns == TILE_COLUMNS) {
+      if (adds) sum += _mm256_loadu_ps(to);
+      _mm256_storeu_ps(to, sum);
+    } else if (i / 2 < rows) {
+      const __m256i real = first_lanes(columns - i % 2 * LANES);
+      if (adds) sum += _mm256_maskload_ps(to, real);
+      _mm256_maskstore_ps(to, real, sum);
+    }
   }
 }
 
-// a is (m, k), b is (k, n), and c is (m, n) and contiguous. Unless `adds`, c is overwritten.
-// The workspace holds BLOCK_ROWS * DEPTH elements.
-void product(const float *a, const float *b, float *c, float *workspace, int64_t m, int64_t k,
-             int64_t n, int64_t a_by_row, int64_t a_by_depth, int64_t b_by_depth,
-             int64_t b_by_column, int64_t adds, int64_t threads) {
+static __attribute__((noinline)) void strip(const float *a, const float *block, float *c,
+                                            int64_t c_stride, int64_t depth, int64_t rows,
+                                            int64_t columns, int adds, int interleaved) {
+  const int64_t share = TILE_ROWS * DEPTH / (BLOCK_COLUMNS / TILE_COLUMNS);
+  const float *next = a + TILE_ROWS * DEPTH;
+  for (int64_t j = 0; j < columns; j += TILE_COLUMNS, next += share) {
+    for (int i = 0; i < share; i += 16) _mm_prefetch(next + i, _MM_HINT_T1);
+    const int64_t own = MIN(TILE_COLUMNS, columns - j);
+    if (interleaved) tile(a, block + j * depth, c + j, c_stride, depth, rows, own, adds, 1);
+    else tile(a, block + j * depth, c + j, c_stride, depth, rows, own, adds, 0);
+  }
+}
+
+// a is (m, k), b is (k, n) and of any type, and c is (m, n) and contiguous. Unless `adds`, c is
+// overwritten. The workspace holds BLOCK_ROWS * DEPTH elements.
+void product(const float *a_data, const void *b_data, float *c, float *workspace, int64_t m,
+             int64_t k, int64_t n, int64_t a_by_row, int64_t a_by_depth, int64_t b_by_depth,
+             int64_t b_by_column, int64_t type, int64_t adds, int64_t threads) {
+  const Matrix a = {a_data, a_by_row, a_by_depth}, b = {b_data, b_by_column, b_by_depth};
 #pragma omp parallel num_threads(threads)
   for (int64_t top = 0; top < m; top += BLOCK_ROWS)
     for (int64_t front = 0; front < k; front += DEPTH) {
       const int64_t rows = MIN(BLOCK_ROWS, m - top), depth = MIN(DEPTH, k - front);
 #pragma omp for schedule(static)
       for (int64_t i = 0; i < rows; i += TILE_ROWS)
-        interleave(workspace + i * depth, a + (top + i) * a_by_row + front * a_by_depth, a_by_row,
-                   a_by_depth, MIN(TILE_ROWS, rows - i), depth, TILE_ROWS);
+        copy_strip(workspace + i * DEPTH, a_data + (top + i) * a_by_row + front * a_by_depth, a,
+                   MIN(TILE_ROWS, rows - i), depth);
 #pragma omp for schedule(dynamic)
       for (int64_t side = 0; side < n; side += BLOCK_COLUMNS) {
         float block[BLOCK_COLUMNS * DEPTH] __attribute__((aligned(64)));
         const int64_t columns = MIN(BLOCK_COLUMNS, n - side);
-        for (int64_t j = 0; j < columns; j += TILE_COLUMNS)
-          interleave(block + j * depth, b + front * b_by_depth + (side + j) * b_by_column,
-                     b_by_column, b_by_depth, MIN(TILE_COLUMNS, columns - j), depth, TILE_COLUMNS);
+        const int64_t at = front * b_by_depth + side * b_by_column;
+        if (type == FLOAT32) copy_block(block, b, at, columns, depth, FLOAT32);
+        else copy_block(block, b, at, columns, depth, type);
         for (int64_t i = 0; i < rows; i += TILE_ROWS)
-          for (int64_t j = 0; j < columns; j += TILE_COLUMNS)
-            tile(workspace + i * depth, block + j * depth, c + (top + i) * n + side + j, n, depth,
-                 MIN(TILE_ROWS, rows - i), MIN(TILE_COLUMNS, columns - j), adds || front);
+          strip(workspace + i * DEPTH, block, c + (top + i) * n + side, n, depth,
+                MIN(TILE_ROWS, rows - i), columns, adds || front, a_by_depth != 1);
       }
     }
 }

@@ -2,28 +2,15 @@
 // Each group of a row is rounded to 16-bit integers, which multiply twice as fast as floats do, and
 // lose a hundred times less than the codes have lost. quantized.py describes the layout.
 
-#include <immintrin.h>
-#include <stdint.h>
+#include "vectors.h"
 
 enum { GROUP = 64, MOST_ROWS = 4, BLOCK = 16, PREFETCH_BYTES = 1024 };
-
-#define INLINE static inline __attribute__((always_inline))
-#define MIN(a, b) ((a) < (b) ? (a) : (b))
 
 typedef struct {
   const int16_t *integers;  // in the order in which `unpack` gives the codes
   const float *units;       // what 1 stands for in each group
   const float *sums;        // of each group, for the offsets
 } Rows;
-
-INLINE float total(__m128 v) {
-  v = _mm_add_ps(v, _mm_movehl_ps(v, v));
-  return _mm_cvtss_f32(_mm_add_ss(v, _mm_movehdup_ps(v)));
-}
-
-INLINE __m128 folded(__m256 v) {
-  return _mm_add_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
-}
 
 INLINE void round_group(const float *x, int16_t *integers, float *unit, float *sum, int bits) {
   __m256 top = _mm256_setzero_ps(), poison = top, rounded = top;
@@ -32,11 +19,10 @@ INLINE void round_group(const float *x, int16_t *integers, float *unit, float *s
     top = _mm256_max_ps(top, _mm256_andnot_ps(_mm256_set1_ps(-0.0f), some));
     poison = _mm256_add_ps(poison, _mm256_sub_ps(some, some));  // NaN unless all are finite
   }
-  float largest = 1e-30f;
-  for (int i = 0; i < 8; i++) largest = top[i] > largest ? top[i] : largest;
+  const float peak = MAX(largest(top), 1e-30f);
   int32_t whole[GROUP];
   for (int i = 0; i < GROUP; i += 8) {
-    __m256 scaled = _mm256_mul_ps(_mm256_loadu_ps(x + i), _mm256_set1_ps(32767 / largest));
+    __m256 scaled = _mm256_mul_ps(_mm256_loadu_ps(x + i), _mm256_set1_ps(32767 / peak));
     __m256i some = _mm256_cvtps_epi32(scaled);
     _mm256_storeu_si256((__m256i *)(whole + i), some);
     rounded = _mm256_add_ps(rounded, _mm256_cvtepi32_ps(some));
@@ -44,8 +30,8 @@ INLINE void round_group(const float *x, int16_t *integers, float *unit, float *s
 #pragma GCC unroll 64
   for (int i = 0; i < GROUP; i++)
     integers[bits == 4 ? i % 4 * 16 + i / 4 : i / 32 * 32 + i % 2 * 16 + i % 32 / 2] = whole[i];
-  *unit = largest / 32767;
-  *sum = total(folded(_mm256_add_ps(rounded, poison))) * *unit;
+  *unit = peak / 32767;
+  *sum = total(rounded + poison) * *unit;
 }
 
 INLINE void unpack(const char *codes, __m256i *weights, int bits) {
@@ -74,7 +60,7 @@ INLINE float combine(const uint16_t *scales, const uint16_t *offsets, const floa
     _mm_storeu_ps(factors + g, _mm_mul_ps(scale, _mm_loadu_ps(units + g)));
     added = _mm_fmadd_ps(offset, _mm_loadu_ps(sums + g), added);
   }
-  float result = total(added);
+  float result = total(_mm256_zextps128_ps256(added));
   for (; g < groups; g++) {
     factors[g] = _cvtsh_ss(scales[g]) * units[g];
     result += _cvtsh_ss(offsets[g]) * sums[g];
@@ -106,7 +92,7 @@ INLINE void tile(Rows x, const char *codes, const uint16_t *scales, const uint16
     }
   }
 #pragma GCC unroll 4
-  for (int r = 0; r < count; r++) out[r * width] = total(folded(sums[r])) + added[r] + bias;
+  for (int r = 0; r < count; r++) out[r * width] = total(sums[r]) + added[r] + bias;
 }
 
 // Some outputs of all the rows. Their codes stay in the cache while the rows pass by.

@@ -30,13 +30,14 @@ def multiply(
     kernel = compiled.kernel("quantized") if x.is_cpu else None
     if kernel is None:
         return _multiply_decoded(x, codes, scales, offsets, bias)
-    wide, (width, groups, words) = x.float().contiguous(), codes.shape
-    weights = codes.contiguous(), scales.contiguous(), offsets.contiguous()
-    added = 0 if bias is None else bias.float().contiguous()
-    out = wide.new_empty((len(x), width))
-    bits = 8 if words == GROUP else 4
-    kernel(wide, *weights, added, out, torch.empty_like(wide), len(x), groups, width, bits)
-    return out.to(x.dtype)
+    if x.dtype is not torch.float32:
+        wide_bias = None if bias is None else bias.float()
+        return multiply(x.float(), codes, scales, offsets, wide_bias).to(x.dtype)
+    rows, (width, groups, words) = x.shape[0], codes.shape
+    operands = [t if t is None else t.contiguous() for t in (x, codes, scales, offsets, bias)]
+    out = x.new_empty((rows, width))
+    kernel(*operands, out, torch.empty_like(x), rows, groups, width, 8 if words == GROUP else 4)
+    return out
 
 
 def _multiply_decoded(

@@ -70,7 +70,7 @@ CEIL = _number_op("ceil", torch.ceil)
 CLIP = _op("clip", lambda t, low, high: dtypes.widened(t).clamp(low, high).to(t.dtype))
 SQRT = _op("sqrt", lambda t: dtypes.widened(t).sqrt().to(t.dtype))
 EXP = _float_op("exp", torch.exp, lambda tape, node, grad: (tape(MUL, grad, node.outputs[0]),))
-LOG = _float_op("log", torch.log)
+LOG = _float_op("log", torch.log, lambda tape, node, grad: (tape(DIV, grad, node.inputs[0]),))
 LOG2 = _float_op("log2", torch.log2)
 SIN = _float_op("sin", torch.sin)
 COS = _float_op("cos", torch.cos)
@@ -80,11 +80,11 @@ SWISH = _float_op("swish", F.silu)
 INCREMENT_MOD = _op("increment_mod", _increment_mod, Flow.STOPS)
 SCALED_ADD = Op("scaled_add", _scaled_add, infer=_scaled_add_specs)
 
-_GELU_GRADIENT = _op("gelu_gradient", torch.ops.aten.gelu_backward.default, Flow.REFUSED)
+GELU_GRADIENT = _op("gelu_gradient", torch.ops.aten.gelu_backward.default, Flow.REFUSED)
 GELU = _float_op(
     "gelu",
     F.gelu,
-    lambda tape, node, grad: (tape(_GELU_GRADIENT, grad, node.inputs[0], **node.attrs),),
+    lambda tape, node, grad: (tape(GELU_GRADIENT, grad, node.inputs[0], **node.attrs),),
 )
 
 EQUAL = Op("equal", torch.eq, Flow.REFUSED, predicate)

@@ -1,52 +1,79 @@
 """Fast mode's own ops. Only these use data-dependent shapes inside."""
 
-from typing import Any, List, Optional, Tuple
+from typing import Any, List, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
 
 from .. import dtypes
 from ..graph import Flow, Node, Op, ProgramError, Spec, Value
-from ..kernels import adamw, attention, head, quantized
+from ..kernels import adamw, attention, cache, head, quantized
 
 
-def _attention_specs(q: Spec, *others: Spec) -> List[Spec]:
-    batch, length, heads, _ = q.shape
-    return [q, Spec((batch, heads, length), dtypes.float32)]
+def _attention_specs(q: Spec, k: Spec, v: Spec, *others: Spec, **attrs: Any) -> List[Spec]:
+    batch, length, heads, features = q.shape
+    shapes = (k.shape, *(segments.shape for segments in others[:2]))
+    expected = ((batch, k.shape[1], heads, features), (batch, length), k.shape[:2])
+    if k != v or shapes != expected or (attrs["causal"] and k != q):
+        raise ProgramError(f"{q}, {k}, {v} and segments of {shapes[1:]} do not fit together.")
+    return [q, Spec((2, batch, heads, length), dtypes.float32)]
 
 
 _ATTENTION_GRADIENTS = Op(
     "attention_gradients",
     attention.attend_backward,
     Flow.REFUSED,
-    lambda grad, out, log_totals, *operands: operands[:3],
-    steered_by=(7, 8),
+    lambda grad, statistics, *operands, **attrs: operands[:3],
+    steered_by=(7, 8, 9),
     fast_only=True,
 )
 ATTENTION = Op(
     "attention",
     attention.attend,
-    lambda tape, node, grad, _: tape(_ATTENTION_GRADIENTS, grad, *node.outputs, *node.inputs),
+    lambda tape, node, grad, _: tape(
+        _ATTENTION_GRADIENTS, grad, node.outputs[1], *node.inputs, **node.attrs
+    ),
     _attention_specs,
-    steered_by=(4, 5),
+    steered_by=(5, 6, 7),
     fast_only=True,
 )
+
+
+def _check_cache(held: Sequence[Spec], new: Sequence[Spec], places: Sequence[Spec]) -> None:
+    """A C kernel trusts these. `places` is the slots, the positions, and any window and scale."""
+    (batch, length), keys = new[0].shape[:2], held[0]
+    expected = [
+        *[keys] * len(held),
+        *[Spec((batch, length, *keys.shape[2:]), keys.dtype)] * len(new),
+        *(Spec(shape, dtypes.int32) for shape in ((batch,), (batch, length), ())),
+        Spec((), dtypes.float32),
+    ]
+    for given, wanted in zip([*held, *new, *places], expected):
+        if given != wanted:
+            raise ProgramError(f"A cache of {keys} goes with {wanted}, not with {given}.")
+
+
+def _written_specs(*operands: Spec) -> Sequence[Spec]:
+    _check_cache(operands[:2], operands[2:4], operands[4:])
+    return operands[:2]
+
+
+def _read_specs(*operands: Spec) -> Sequence[Spec]:
+    _check_cache(operands[1:3], operands[:1], operands[3:])
+    return operands[:1]
+
+
 WRITE_CACHE = Op(
     "write_cache",
-    attention.write_cache,
+    cache.write,
     Flow.REFUSED,
-    lambda *operands: operands[:2],
+    _written_specs,
     mutates=2,
     steered_by=(4, 5),
     fast_only=True,
 )
 READ_CACHE = Op(
-    "read_cache",
-    attention.read_cache,
-    Flow.REFUSED,
-    lambda q, *others: [q],
-    steered_by=(3, 4, 5, 6),
-    fast_only=True,
+    "read_cache", cache.read, Flow.REFUSED, _read_specs, steered_by=(3, 4, 5, 6), fast_only=True
 )
 
 
@@ -123,7 +150,7 @@ def _decoded_specs(codes: Spec, scales: Spec, offsets: Spec) -> List[Spec]:
 
 def _quantized_product_specs(x: Spec, *others: Spec) -> List[Spec]:
     ((outputs, inputs),) = (spec.shape for spec in _decoded_specs(*others[:3]))
-    if x.shape[1:] != (inputs,) or any(bias.shape != (outputs,) for bias in others[3:]):
+    if x.shape[1:] != (inputs,) or any(bias != Spec((outputs,), x.dtype) for bias in others[3:]):
         raise ProgramError(f"{x} and its bias do not fit a matrix of {inputs} by {outputs}.")
     return [Spec((x.shape[0], outputs), x.dtype)]
 

@@ -82,6 +82,16 @@ def test_our_own_product(m, k, n, layout):
     torch.testing.assert_close(found, start + exact, atol=2e-4, rtol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_our_own_product_widens_half_precision(dtype):
+    require_compiler()
+    torch.manual_seed(0)
+    a, b = torch.randn(7, 405), torch.randn(405, 141).to(dtype)
+    for laid_out in (b, b.T.contiguous().T):
+        found = matmul.own_product(torch.empty(7, 141), a, laid_out, adds=False)
+        torch.testing.assert_close(found, (a.double() @ b.double()).float(), atol=2e-4, rtol=0)
+
+
 def test_large_products_are_right_by_whichever_route_this_processor_takes():
     torch.manual_seed(0)
     a, b, bias = torch.randn(70, 300), torch.randn(300, 2100), torch.randn(2100)

@@ -12,7 +12,7 @@ from popxl_torch.engine.kernels import compiled, quantized
 @pytest.fixture(params=["compiled", "without a compiler"])
 def route(request, monkeypatch):
     if request.param != "compiled":
-        monkeypatch.setattr(compiled, "kernel", lambda name: None)
+        monkeypatch.setattr(compiled, "kernel", lambda *names: None)
     elif torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and shutil.which("cc"):
         assert compiled.kernel("quantized")
     else:

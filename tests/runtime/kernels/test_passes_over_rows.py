@@ -1,0 +1,80 @@
+"""The compiled passes over activations, against PyTorch in float64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from popxl_torch.engine.kernels import cache, compiled, rows
+from popxl_torch.engine.kernels.dropout import Mask, dropout
+
+SEED = torch.tensor([3, 2**32 - 5])
+
+
+@pytest.fixture(autouse=True, params=["compiled", "without a compiler"])
+def route(request, monkeypatch):
+    torch.manual_seed(0)
+    if request.param != "compiled":
+        monkeypatch.setattr(compiled, "kernel", lambda *names: None)
+
+
+def test_gelu_and_its_gradient():
+    x = torch.cat([torch.linspace(-12, 12, 40_001), torch.tensor([-1e12, 1e12, 1e-30, torch.nan])])
+    exact, grad = x.double().requires_grad_(), torch.rand(len(x)) - 0.5
+    expected = F.gelu(exact, approximate="tanh")
+    expected.backward(grad.double())
+    close = {"atol": 2e-6, "rtol": 2e-6, "equal_nan": True}
+    torch.testing.assert_close(rows.gelu(x, "tanh"), expected.detach().float(), **close)
+    torch.testing.assert_close(rows.gelu_gradient(grad, x, "tanh"), exact.grad.float(), **close)
+
+
+@pytest.mark.parametrize("width", [1, 8, 13, 5000])
+def test_the_parts_of_a_softmax(width):
+    x, factors = torch.randn(9, width) * 30 - 200, torch.randn(9)
+    totals = rows.log_totals(x)
+    torch.testing.assert_close(totals, x.double().logsumexp(1).float())
+    expected = (x.double() - totals[:, None]).exp() * factors[:, None]
+    found = rows.scaled_exponentials(x, totals, factors)
+    torch.testing.assert_close(found, expected.float(), atol=1e-12, rtol=1e-5)
+    x[4, -1] = torch.nan
+    assert rows.log_totals(x).isnan().tolist() == [row == 4 for row in range(9)]
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.01, 0.5, 0.9])
+def test_dropout_is_the_same_by_every_route_and_looks_random(rate):
+    count = 400_003
+    out = dropout(torch.ones(count), SEED, rate)
+    dropped = Mask.of(SEED, rate).dropped((count,), out.device)
+    torch.testing.assert_close(out, ~dropped / (1 - rate))
+    centred, noise = dropped.float() - rate, 4.5 / count**0.5
+    assert centred.mean().abs() <= noise * (rate * (1 - rate)) ** 0.5
+    others = [centred.roll(lag) for lag in (1, 2, 8, 768, 4096, 65536)]
+    for change in ([1, 0], [0, 1], [1, 1]):  # as a shard's number is added
+        others.append(
+            (dropout(torch.ones(count), SEED + torch.tensor(change), rate) == 0) * 1.0 - rate
+        )
+    for other in others:
+        assert (centred * other).mean().abs() <= noise * rate * (1 - rate)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_cache_in_half_precision(dtype):
+    keys, values = torch.randn(2, 3, 100, 2, 24).to(dtype)
+    q, k, v = torch.randn(2, 1, 6, 24).to(dtype).split(2, dim=2)
+    places = torch.tensor([2, 0]).int(), torch.tensor([[70], [0]]).int()
+    cache.write(keys, values, k, v, *places)
+    assert torch.equal(keys[2, 70], k[0, 0]) and torch.equal(values[0, 0], v[1, 0])
+    out = cache.read(q, keys, values, *places, torch.tensor(68).int(), torch.tensor(0.3))
+    heads = [t.double().transpose(0, 1) for t in (q[0], keys[2, 3:71], values[2, 3:71])]
+    expected = F.scaled_dot_product_attention(*heads, scale=0.3).transpose(0, 1)
+    torch.testing.assert_close(out, torch.stack([expected.to(dtype), v[1]]))
+
+
+@pytest.mark.parametrize("slot, position", [(3, 0), (-1, 0), (0, 10), (0, -2)])
+def test_a_place_outside_the_cache_is_refused(slot, position):
+    keys, new = torch.zeros(3, 10, 1, 8), torch.ones(1, 1, 1, 8)
+    places = torch.tensor([slot]).int(), torch.tensor([[position]]).int()
+    with pytest.raises(IndexError, match="no places"):
+        cache.write(keys, keys, new, new, *places)
+    with pytest.raises(IndexError, match="no places"):
+        cache.read(new, keys, keys, *places, torch.tensor(5).int(), torch.tensor(1.0))
+    assert not keys.any()
