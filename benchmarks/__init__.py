@@ -1,1 +1,1 @@
-"""podtune beside Transformers, on the same work, in one run. Start with `make bench`."""
+"""podtune beside its peers, on the same work, in one run. Start with `make bench`."""

@@ -1,76 +1,146 @@
-"""Runs the benchmarks, and prints a Markdown table."""
+"""Runs podtune beside its peers, and prints a Markdown table. OMP_NUM_THREADS sets the threads."""
 
 import argparse
-import itertools
+import json
 import os
-import statistics
+import sys
+import tempfile
+import traceback
+from contextlib import ExitStack, redirect_stdout
+from dataclasses import fields
 from functools import partial
-from typing import Any, Dict
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Callable, Dict
 
-from . import decoding, finetuning
-from .harness import Contender, race
+from . import batching, commands, decoding, finetuning, report
+from .harness import race
+from .rows import OURS, Row, Setup, Unavailable
+
+ROWS: Dict[str, Callable[[Setup], Row]] = {
+    "finetune-float32": partial(finetuning.small, precision="float32"),
+    "finetune-bfloat16": partial(finetuning.small, precision="bfloat16"),
+    "finetune-wide": finetuning.wide,
+    "lora": finetuning.adapter,
+    "epoch": commands.epoch,
+    "decode-bfloat16": partial(decoding.wide, precision="bfloat16"),
+    "decode-int8": partial(decoding.wide, precision="int8"),
+    "decode-int4": partial(decoding.wide, precision="int4"),
+    "decode-gpt2": decoding.gpt2,
+    "prompts": batching.row,
+    "first-token": commands.first_token,
+}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--model", default="EleutherAI/gpt-neo-125m")
-    parser.add_argument(
-        "--work", nargs="+", choices=["finetune", "decode"], default=["finetune", "decode"]
-    )
-    parser.add_argument(
-        "--precision", nargs="+", choices=["float32", "bfloat16"], default=["float32", "bfloat16"]
-    )
-    parser.add_argument("--tp", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--batch", nargs=2, type=int, metavar=("ROWS", "LENGTH"))
-    options = parser.parse_args()
+    options = _parse()
     os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
-
-    print("| Work | Precision | Program | Tokens/s | Speed (range) | Peak GiB | Memory | Result |")
-    print("|---" * 8 + "|", flush=True)
-    for work, precision in itertools.product(options.work, options.precision):
-        module: Any = finetuning if work == "finetune" else decoding
-        extent, tokens = (), decoding.NEW_TOKENS
-        if work == "finetune":
-            extent = options.batch or _default_batch(precision)
-            work, tokens = "finetune {} x {}".format(*extent), extent[0] * extent[1]
-        arguments = (options.model, precision, *extent)
-        contenders: Dict[str, Contender] = {
-            "Transformers": partial(module.transformers, *arguments)
-        }
-        contenders.update(
-            {f"podtune, tp {n}": partial(module.ours, *arguments, n) for n in options.tp}
-        )
-        measurements = race(contenders, options.rounds)
-        peer = measurements["Transformers"]
-        for name, own in measurements.items():
-            # Round by round, since a shared machine's speed drifts.
-            ratios = [theirs / ours for theirs, ours in zip(peer.seconds, own.seconds)]
-            cells = [
-                work,
-                precision,
-                name,
-                f"{tokens / own.median:.1f}",
-                f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
-                f"{own.peak_gib:.2f}",
-                f"{own.peak_gib / peer.peak_gib:.2f}",
-                _agreement(own.first_result, peer.first_result),
-            ]
-            print(f"| {' | '.join(cells)} |", flush=True)
+    options.results.parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        setup = _setup(options, stack)
+        print(report.HEADER, flush=True)
+        failed = [name for name in options.rows or ROWS if not _run(name, setup, options)]
+    if failed:
+        sys.exit(f"These failed, or gave different results: {', '.join(failed)}.")
 
 
-def _default_batch(precision: str) -> Any:
-    from popxl_torch.engine.kernels.matmul import has_native_bfloat16
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add, batch = parser.add_argument, {"nargs": 2, "type": _count, "metavar": ("ROWS", "LENGTH")}
+    add("rows", nargs="*", metavar="ROW", help=f"Default: all of {', '.join(ROWS)}.")
+    add("--without", nargs="+", default=[], metavar="WORD", help="Omit programs with this name.")
+    add("--device", choices=["cpu", "cuda"], default="cpu", help="cuda has not been tried.")
+    add("--rounds", type=_count, help="Timed calls after the warm-up. Default: 1 to 5, by row.")
+    add("--batch", **batch, help="For GPT-Neo. Default: 4 256.")
+    add("--bfloat16_batch", **batch, help="Default: --batch, or 1 16 if bfloat16 is emulated.")
+    add("--wide_batch", **batch, help="Default: 2 256.")
+    add("--new_tokens", type=_count, help="To decode at batch 1. Default: 32.")
+    add("--prompts", type=_count, help="Default: 64.")
+    add("--slots", type=_count, default=16, help="podtune's batch size for those prompts.")
+    add("--data", help="For the epoch: a CSV file with the columns mr and ref, such as E2E's.")
+    add("--fraction", type=float, default=1.0, help="The share of --data to train on.")
+    add("--scratch_dir", type=Path, help="Keep generated models here (12 GiB), and reuse them.")
+    add("--results", type=Path, default=report.RESULTS, help="Gets a line of JSON for each row.")
+    add("--tiny", action="store_true", help="Only check that it all runs, on tiny random models.")
+    options = parser.parse_args()
+    for name in set(options.rows) - set(ROWS):
+        parser.error(f"There is no row {name}. Choose from {', '.join(ROWS)}.")
+    if not 0 < options.fraction <= 1:
+        parser.error("--fraction must be above 0, and at most 1.")
+    if options.data and not os.path.isfile(options.data):
+        parser.error(f"--data {options.data} is not a file.")
+    return options
 
-    # Without bfloat16 instructions, Transformers needs minutes for one step of the full size.
-    return (1, 128) if precision == "bfloat16" and not has_native_bfloat16() else (4, 256)
+
+def _count(text: str) -> int:
+    if not text.isdigit() or not int(text):
+        raise argparse.ArgumentTypeError(f"give a whole number above 0, not {text}")
+    return int(text)
 
 
-def _agreement(own: Any, peer: Any) -> str:
-    if isinstance(own, float):
-        return f"loss {own:.4f}"
-    same = next((n for n, (a, b) in enumerate(zip(own, peer)) if a != b), len(peer))
-    return f"first {same} of {len(peer)} tokens equal"
+def _setup(options: argparse.Namespace, stack: ExitStack) -> Setup:
+    import torch
+
+    from podtune import InputError
+    from podtune.device import choose_device, scratch_root
+
+    try:
+        has_bfloat16 = choose_device(options.device, "auto").precision == "bfloat16"
+    except InputError as error:
+        sys.exit(str(error))
+    scratch = scratch_root(options.scratch_dir).resolve()
+    scratch.mkdir(parents=True, exist_ok=True)
+    if not options.scratch_dir:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory("", "bench-", scratch)))
+    batch = options.batch or ((2, 256) if options.tiny else (4, 256))
+    defaults = {
+        "threads": torch.get_num_threads(),
+        "has_bfloat16": has_bfloat16,
+        "scratch": scratch,
+        "batch": batch,
+        # Without bfloat16 instructions, Transformers needs minutes for a step of the full size.
+        "bfloat16_batch": batch if has_bfloat16 else (1, 16),
+        "wide_batch": (2, 256),
+        "new_tokens": 8 if options.tiny else 32,
+        "prompts": 4 if options.tiny else 64,
+    }
+    given = {name: value for name, value in vars(options).items() if value is not None}
+    return Setup(**{f.name: given.get(f.name, defaults.get(f.name)) for f in fields(Setup)})
+
+
+def _run(name: str, setup: Setup, options: argparse.Namespace) -> bool:
+    """Whether the row was sound. One that fails does not stop the others."""
+    try:
+        with redirect_stdout(sys.stderr):
+            record = _measure(ROWS[name](setup), options)
+    except Unavailable as reason:
+        print(f"Skipped {name}: {reason}.", file=sys.stderr)
+        return True
+    except Exception:
+        traceback.print_exc()
+        return False
+    record.update(version=1, row=name, device=setup.device, threads=setup.threads, tiny=setup.tiny)
+    record["title"] += " (tiny stand-in)" * setup.tiny
+    print(*report.lines_of(record), sep="\n", flush=True)
+    with options.results.open("a") as file:
+        print(json.dumps(record), file=file)
+    agree = all(own["agrees"] for own in record["programs"].values())
+    return agree and "failed" not in record["absent"].values()
+
+
+def _measure(row: Row, options: argparse.Namespace) -> report.Record:
+    contenders, absent = {}, {}
+    for name, entry in row.entries.items():
+        missing = [module for module in entry.needs if not find_spec(module)]
+        if name != OURS and any(word.lower() in name.lower() for word in options.without):
+            absent[name] = "left out"
+        elif missing:
+            absent[name] = f"missing: needs {' and '.join(missing)}, from the bench extra"
+        else:
+            contenders[name] = entry.prepare()
+    found = race(contenders, options.rounds or row.rounds, may_fail=set(contenders) - {OURS})
+    absent.update({name: "failed" for name in contenders if name not in found})
+    return report.record_of(row, found, absent)
 
 
 if __name__ == "__main__":

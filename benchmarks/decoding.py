@@ -1,35 +1,123 @@
-"""Greedy decoding of one prompt, from its text to the new tokens."""
+"""Greedy decoding of one short prompt, by a model that is already loaded."""
 
-from typing import Callable, List
+from functools import partial
+from typing import Any, Callable, Dict, List, Mapping, NamedTuple, Sequence
 
-PROMPT = "The old lighthouse keeper climbed the stairs one last time, and"
-NEW_TOKENS = 64
+from . import limits
+from .harness import Measurement
+from .models import Shape
+from .peers import ctranslate2, llama_cpp, transformers
+from .rows import (
+    COMPILED,
+    EAGER,
+    GPT2,
+    OURS,
+    OURS_SPLIT,
+    SPLIT_TARGET,
+    Agreement,
+    Entry,
+    Row,
+    Setup,
+    Target,
+    ready,
+)
+
+_CTRANSLATE2, _LLAMA_CPP = "CTranslate2", "llama.cpp"
+_WIDE_TARGETS = {
+    "bfloat16": [Target(EAGER, 2), Target(COMPILED, 2), Target(_LLAMA_CPP, 1), SPLIT_TARGET],
+    "int8": [Target(_CTRANSLATE2, 2), Target(_LLAMA_CPP, 1)],
+    "int4": [Target(_LLAMA_CPP, 1)],
+}
+#: For a weight of the blocks and one of the head, with their scales.
+_OUR_BITS = {"bfloat16": (16, 16), "int8": (8.5, 8.5), "int4": (4.5, 8.5)}
+#: Rounding changes close calls, but a wrong model picks from all over the vocabulary.
+_WORST_RANKS = {"bfloat16": 5, "int8": 25, "int4": 250}
 
 
-def ours(model: str, precision: str, tp: int) -> Callable[[], List[int]]:
+class Request(NamedTuple):
+    model: str
+    device: str
+    threads: int
+    precision: str  # A type of float, int8 or int4.
+    prompt: str
+    prompt_ids: List[int]
+    prompt_tokens: List[str]
+    eos: int  # It is forbidden, so that all do the same work.
+    new_tokens: int
+
+
+def request_for(model: str, prompt: str, **rest: Any) -> Request:
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    spelled = {"prompt_ids": tokenizer.encode(prompt), "prompt_tokens": tokenizer.tokenize(prompt)}
+    return Request(model, prompt=prompt, eos=tokenizer.eos_token_id, **spelled, **rest)
+
+
+def ours(request: Request, tp: int) -> Callable[[], List[int]]:
     import podtune
 
-    loaded = podtune.load(model, device="cpu", precision=precision, tp=tp, batch_size=1)
-    lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
-    return lambda: list(loaded.generate([PROMPT], **lengths)[0].token_ids)
+    weights = {"quantize" if "int" in request.precision else "precision": request.precision}
+    loaded = podtune.load(
+        request.model, device=request.device, tp=tp, batch_size=1, offload="none", **weights
+    )
+    lengths = dict.fromkeys(["min_new_tokens", "max_new_tokens"], request.new_tokens)
+    return lambda: loaded.generate(request.prompt, **lengths)[0].token_ids
 
 
-def transformers(model: str, precision: str) -> Callable[[], List[int]]:
-    import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+def wide(setup: Setup, precision: str) -> Row:
+    return _row(setup, "4 wide blocks", setup.wide(4), "Once", precision, _WIDE_TARGETS[precision])
 
-    network = AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, precision))
-    tokenizer = AutoTokenizer.from_pretrained(model)
 
-    @torch.inference_mode()
-    def generate() -> List[int]:
-        tokens = network.generate(
-            **tokenizer(PROMPT, return_tensors="pt"),
-            min_new_tokens=NEW_TOKENS,
-            max_new_tokens=NEW_TOKENS,
-            do_sample=False,
-            pad_token_id=tokenizer.eos_token_id,
+def gpt2(setup: Setup) -> Row:
+    targets = [Target(_CTRANSLATE2, 1.5), SPLIT_TARGET]
+    return _row(setup, "GPT-2", setup.pretrained(GPT2), "Once upon a time", "int8", targets)
+
+
+def _row(
+    setup: Setup, name: str, model: str, prompt: str, precision: str, targets: Sequence[Target]
+) -> Row:
+    """The contenders are those that the targets name."""
+    shape, count = Shape.of(model), setup.new_tokens
+    machine = {"device": setup.device, "threads": setup.threads}
+    request = request_for(model, prompt, precision=precision, new_tokens=count, **machine)
+
+    def read(block_bits: float, head_bits: float) -> float:
+        return count * (shape.block_weights * block_bits + shape.head_weights * head_bits) / 8
+
+    entries = {
+        EAGER: ready(partial(transformers.decoder, request, compiled=False), read(16, 16)),
+        COMPILED: ready(partial(transformers.decoder, request, compiled=True), read(16, 16)),
+        _CTRANSLATE2: Entry(
+            partial(ctranslate2.prepare, request, setup.scratch), read(8, 8), ["ctranslate2"]
+        ),
+        _LLAMA_CPP: Entry(
+            partial(llama_cpp.prepare, request, setup.scratch),
+            read(*llama_cpp.BITS[precision]),
+            ["llama_cpp", "gguf"],
+        ),
+        OURS: ready(partial(ours, request, 1), read(*_OUR_BITS[precision])),
+        OURS_SPLIT: ready(partial(ours, request, 2), read(*_OUR_BITS[precision])),
+    }
+    named = {name for target in targets for name in (target.program, target.against)}
+    return Row(
+        f"Decode {name}, batch 1, {count} tokens, {precision}",
+        {name: entry for name, entry in entries.items() if name in named},
+        targets,
+        partial(_check, request),
+        rounds=5,
+        tokens=count,
+        limit=partial(limits.memory, setup.device, setup.tiny),
+    )
+
+
+def _check(request: Request, found: Mapping[str, Measurement]) -> Dict[str, Agreement]:
+    """Texts part for good at the first close call, so float32 judges each token in its context."""
+    ranks = transformers.ranks(request, [own.last_result for own in found.values()])
+    return {
+        name: Agreement(
+            len(own) == request.new_tokens and max(own) <= _WORST_RANKS[request.precision],
+            f"{own.count(1)} of {len(own)} tokens are float32's choice, worst rank {max(own)}",
         )
-        return tokens[0, -NEW_TOKENS:].tolist()
-
-    return generate
+        for name, own in zip(found, ranks)
+    }

@@ -1,7 +1,6 @@
 """Loads a random float16 checkpoint of GPT-J 6B's shape, and generates from it."""
 
 import argparse
-import math
 import multiprocessing
 import os
 import shutil
@@ -9,11 +8,11 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, Dict, Mapping, Tuple
+from typing import Dict, Tuple
 
 from .harness import memory_gib
+from .models import write_random_model
 
 GPTJ_6B = {
     "model_type": "gptj",
@@ -24,32 +23,9 @@ GPTJ_6B = {
     "n_head": 16,
     "rotary_dim": 64,
 }
-BOUND_GIB = 14
+BOUNDS_GIB = {"none": 14, "int4": 6}
 _NEW_TOKENS = 8
-_RANDOM_VALUES = 1_000_003  # A prime, so that no two rows are alike.
 _SAMPLING_SECONDS = 0.01
-
-
-def write_random_model(folder: Path, hf_config: Mapping[str, Any]) -> None:
-    """In float16 shards. Drawing billions of values is slow, so one block of them repeats."""
-    import torch
-
-    from modelling import ModelConfig, checkpoint_shapes
-    from podtune.files.export import export_model
-    from podtune.files.source import open_model
-
-    block = (0.02 * torch.randn(_RANDOM_VALUES, generator=torch.Generator().manual_seed(0))).half()
-
-    def values(number: int, name: str, shape: Tuple[int, ...]) -> torch.Tensor:
-        count = math.prod(shape)
-        tensor = block.roll(number).repeat(count // len(block) + 1)[:count].view(shape)
-        return tensor + 1 if len(shape) == 1 and name.endswith(".weight") else tensor
-
-    config = ModelConfig.from_hf(hf_config)
-    shapes = checkpoint_shapes(config).items()
-    tensors = ((name, values(n, name, shape)) for n, (name, shape) in enumerate(shapes))
-    source = replace(open_model("tiny"), hf_config=dict(hf_config))
-    export_model(folder, source, config, tensors, "float16")
 
 
 def main() -> None:
@@ -57,6 +33,7 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks.loading", description=__doc__)
     parser.add_argument("--tp", type=int, default=4)
+    parser.add_argument("--quantize", choices=list(BOUNDS_GIB), default="none")
     parser.add_argument("--layers", type=int, default=GPTJ_6B["n_layer"])
     parser.add_argument("--scratch_dir", help="A folder on a disk with 12 GiB free.")
     options = parser.parse_args()
@@ -66,7 +43,7 @@ def main() -> None:
     try:
         write_random_model(scratch / "model", {**GPTJ_6B, "n_layer": options.layers})
         size = sum(map(_evict, (scratch / "model").iterdir())) / 2**30
-        seconds, peak = _measure(scratch / "model", options.tp)
+        seconds, peak = _measure(scratch / "model", options.tp, options.quantize)
     finally:
         shutil.rmtree(scratch)
 
@@ -74,8 +51,8 @@ def main() -> None:
     print("|---" * 6 + "|")
     times = "{load:.1f} | {prompt:.1f} | {token:.2f}".format(**seconds)
     print(f"| {size:.2f} | {options.tp} | {times} | {peak:.2f} |")
-    if peak >= BOUND_GIB:
-        sys.exit(f"The peak is above the bound of {BOUND_GIB} GiB.")
+    if peak >= BOUNDS_GIB[options.quantize]:
+        sys.exit(f"The peak is above the bound of {BOUNDS_GIB[options.quantize]} GiB.")
 
 
 def _evict(path: Path) -> int:
@@ -85,18 +62,18 @@ def _evict(path: Path) -> int:
     return path.stat().st_size
 
 
-def _measure(model: Path, tp: int) -> Tuple[Dict[str, float], float]:
+def _measure(model: Path, tp: int, quantize: str) -> Tuple[Dict[str, float], float]:
     """In a fresh process. Linux keeps no peak of anonymous memory, so it is sampled."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         pid = pool.submit(os.getpid).result()
-        work, peak = pool.submit(_load_and_generate, str(model), tp), 0.0
+        work, peak = pool.submit(_load_and_generate, str(model), tp, quantize), 0.0
         while not work.done():
             peak = max(peak, memory_gib(pid, "RssAnon"))
             time.sleep(_SAMPLING_SECONDS)
         return work.result(), peak
 
 
-def _load_and_generate(folder: str, tp: int) -> Dict[str, float]:
+def _load_and_generate(folder: str, tp: int, quantize: str) -> Dict[str, float]:
     from podtune import load
 
     def seconds_for(tokens: int) -> float:
@@ -104,8 +81,9 @@ def _load_and_generate(folder: str, tp: int) -> Dict[str, float]:
         model.generate("Tell me", min_new_tokens=tokens, max_new_tokens=tokens)
         return time.perf_counter() - start
 
+    weights = {"precision": "float16"} if quantize == "none" else {"quantize": quantize}
     start = time.perf_counter()
-    with load(folder, device="cpu", precision="float16", tp=tp, offload="none") as model:
+    with load(folder, device="cpu", tp=tp, offload="none", **weights) as model:
         loading = time.perf_counter() - start
         seconds_for(2)  # warm-up
         prompt = seconds_for(1)

@@ -1,0 +1,1 @@
+"""The programs that podtune is measured against, each at its best settings."""
