@@ -2,9 +2,11 @@
 
 import math
 from collections import Counter
-from typing import Dict, Optional, Set
+from typing import Dict, List, Optional, Set
 
+from ..dtypes import float32
 from ..graph import Op
+from ..kernels.matmul import THIN
 from ..ops import control
 from ..ops.collectives import POSITION, SUM_BACKWARDS
 from ..ops.elementwise import ADD
@@ -90,16 +92,27 @@ def _fuse_block(block: Block, uses: Dict[Register, int]) -> None:
         source = block.steps[place]
         return source if source.outputs[0] is register else None
 
+    def thin_term(add: Step) -> Optional[List[Register]]:
+        """The operands, last a low-rank product that would take longer to store than to compute."""
+        for total, term in (add.inputs, add.inputs[::-1]):
+            source = sole_source(term, total)
+            if source and _is_plain_matmul(source) and total.spec == term.spec:
+                (rows, depth), is_exact = source.inputs[0].spec.shape, term.spec.dtype is float32
+                if is_exact and depth <= THIN < rows:
+                    return [total, term]
+        return None
+
     for step in block.steps:
-        if step.op is ADD:
+        thin = step.op is ADD and thin_term(step)
+        if step.op is ADD and not thin:
             product, bias = step.inputs
             source = sole_source(product, bias)
             is_row = bias.spec.shape == product.spec.shape[1:]
             if not (source and is_row and _is_plain_matmul(source)):
                 continue
             source.inputs.append(bias)
-        elif step.op is ACCUMULATE:
-            total, term = step.inputs
+        elif thin or step.op is ACCUMULATE:
+            total, term = thin or step.inputs
             source = sole_source(term, total)
             if source is None or source.op.adds_into is None:
                 continue

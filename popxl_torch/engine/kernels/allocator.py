@@ -5,14 +5,17 @@ import functools
 import math
 import mmap
 import platform
+import weakref
 from contextlib import suppress
-from typing import Any, Tuple
+from typing import Any, List, Tuple
 
+import numpy as np
 import torch
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_MMAP_THRESHOLD = 32 << 20
 _HUGE_PAGE = 2 << 20
+_spare: List[mmap.mmap] = []
 
 
 def keep_freed_memory() -> None:
@@ -27,6 +30,7 @@ def keep_freed_memory() -> None:
 
 def release_freed_memory() -> None:
     """Return the holes in glibc's heap, which loading leaves between the weights."""
+    _spare.clear()
     if _glibc():
         _glibc().malloc_trim(0)
 
@@ -41,7 +45,24 @@ def zeros_in_huge_pages(shape: Tuple[int, ...], dtype: torch.dtype) -> torch.Ten
     size = math.prod(shape) * dtype.itemsize
     if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
         return torch.zeros(shape, dtype=dtype)
+    return torch.frombuffer(_huge_pages(size), dtype=dtype).view(shape)
+
+
+def recycled(count: int, dtype: torch.dtype) -> torch.Tensor:
+    """An empty vector too large for glibc to keep. Once it is freed, its memory serves the next."""
+    size = count * dtype.itemsize
+    if size < _LARGEST_MMAP_THRESHOLD or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.empty(count, dtype=dtype)
+    if _spare and len(_spare[-1]) != size:
+        _spare.clear()
+    memory = _spare.pop() if _spare else _huge_pages(size)
+    lease = np.frombuffer(memory, np.uint8)
+    weakref.finalize(lease, _spare.append, memory)
+    return torch.from_numpy(lease).view(dtype)
+
+
+def _huge_pages(size: int) -> mmap.mmap:
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=dtype).view(shape)
+    return memory

@@ -67,7 +67,7 @@ def read(
 
 
 def _suits(new: Tensor, keys: Tensor, values: Tensor) -> bool:
-    """Whether cache.c can do the work. If it finds a place outside the cache, `_spans` says which."""
+    """Whether cache.c can do the work. It leaves a place outside the cache to `_spans`."""
     _, length, _, features = new.shape
     return (
         length == 1

@@ -9,12 +9,12 @@ from typing import Any, Callable, Iterator, Optional, Tuple
 import torch
 from torch import Tensor
 
-from .allocator import zeros_in_huge_pages
+from .allocator import recycled
 from .matmul import add_product, computable, matmul
 from .rows import log_totals, scaled_exponentials
 
 KEPT_LOGITS = 1 << 26
-CHUNK_LOGITS = 1 << 20
+CHUNK_LOGITS = 1 << 21
 _NEVER = -1e30  # the log of zero, kept finite for a shard that holds only padding
 
 
@@ -37,7 +37,7 @@ class _Chunks:
 
     def __iter__(self) -> Iterator[slice]:
         # An accelerator has no cache to stay in, and each launch costs it time.
-        logits = CHUNK_LOGITS if self.x.is_cpu else 32 * CHUNK_LOGITS
+        logits = CHUNK_LOGITS if self.x.is_cpu else 16 * CHUNK_LOGITS
         width = max(64, logits // max(1, len(self.rows)) // 64 * 64)
         return (slice(at, min(at + width, self._real)) for at in range(0, self._real, width))
 
@@ -72,7 +72,7 @@ def statistics(
 ) -> Tuple[Tensor, Tensor, Tensor]:
     """Each row's log-sum-exp and its label's logit, both 0 without a label, and kept logits."""
     chunks = _Chunks(x, weight, labels, first_class, bias, classes)
-    kept = zeros_in_huge_pages((keep,), x.dtype) if x.is_cpu else x.new_empty(keep)
+    kept = recycled(keep, x.dtype) if x.is_cpu else x.new_empty(keep)
 
     def keep_logits(chunk: slice, logits: Tensor) -> None:
         place = chunks.place_in(kept, chunk)

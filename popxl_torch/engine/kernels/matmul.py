@@ -9,6 +9,8 @@ from torch import Tensor
 
 from . import compiled
 
+#: A product with a size no larger than this takes as long as its operands take to read.
+THIN = 64
 # As in product.c.
 _WORKSPACE, _BLOCK_COLUMNS = 1026 * 384, 128
 _WORTH_COMPILING = 1 << 24  # multiplications
@@ -75,6 +77,8 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
     a = computable(a)
     if a.dtype != total.dtype or _suits_onednn(a, b):
         return total.add_(matmul(a, b, None, a.dtype))
+    if a.is_cpu and a.stride(0) == 1 and b.shape[1] <= THIN < len(a):
+        return total.add_((computable(b).T @ a.T).T)  # This way round, `a` is read in order.
     if total.is_contiguous() and _suits_own(a, b):
         return own_product(total, a, b, adds=True)
     return total.addmm_(a, computable(b))

@@ -73,6 +73,15 @@ def test_some_linears_follow_peft(family, targets):
     assert_follows_peft(family, replace(LORA, targets=targets), dp=2)
 
 
+def test_many_tokens_at_once_add_the_adapters_products_in_place():
+    assert_follows_peft("gpt2", LORA, micro_batch_size=4)
+    program = program_for(tiny_models.build("gpt2"), lora=LORA, micro_batch_size=4)
+    steps = program._session._executable.program.walk()
+    assert (96, 64) in [
+        step.outputs[0].spec.shape for step in steps if step.op.name == "matmul_into"
+    ]
+
+
 def test_sequence_parallelism_changes_nothing():
     assert_follows_peft("gptj", LORA, sequence_parallel=True)
 

@@ -92,6 +92,12 @@ def test_our_own_product_widens_half_precision(dtype):
         torch.testing.assert_close(found, (a.double() @ b.double()).float(), atol=2e-4, rtol=0)
 
 
+def test_a_thin_product_is_added():
+    torch.manual_seed(0)
+    a, b = torch.randn(90, 200).T, torch.randn(90, 8)
+    torch.testing.assert_close(matmul.add_product(torch.ones(200, 8), a, b), a @ b + 1)
+
+
 def test_large_products_are_right_by_whichever_route_this_processor_takes():
     torch.manual_seed(0)
     a, b, bias = torch.randn(70, 300), torch.randn(300, 2100), torch.randn(2100)
