@@ -36,7 +36,9 @@ def draw(records: List[Record]) -> Figure:
             if target:
                 axes.plot(target, y, **_TARGET, zorder=6)
             text = f"{speed:.2f}" + " (cut)" * (speed > _LONGEST)
-            axes.text(max(most, target or 0) + 0.05, y, text, va="center", size=9)
+            is_inside = least > 0.8
+            x, ink = (0.04, "white") if is_inside else (most + 0.04, "black")
+            axes.text(x, y, text, va="center", size=9, weight="bold", color=ink, zorder=7)
             labels[y] = "tp 2 against tp 1" if each["against"] == OURS else each["against"]
         y += 1.3
     axes.axvline(1, color="grey", linewidth=0.8, linestyle="--")

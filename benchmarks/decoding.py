@@ -22,10 +22,10 @@ from .rows import (
     ready,
 )
 
-_CTRANSLATE2, _LLAMA_CPP = "CTranslate2", "llama.cpp"
+_CTRANSLATE2, _WITH_MKL, _LLAMA_CPP = "CTranslate2", "CTranslate2, MKL", "llama.cpp"
 _WIDE_TARGETS = {
     "bfloat16": [Target(EAGER, 2), Target(COMPILED, 2), Target(_LLAMA_CPP, 1), SPLIT_TARGET],
-    "int8": [Target(_CTRANSLATE2, 2), Target(_LLAMA_CPP, 1)],
+    "int8": [Target(_CTRANSLATE2, 2), Target(_WITH_MKL, 2), Target(_LLAMA_CPP, 1)],
     "int4": [Target(_LLAMA_CPP, 1)],
 }
 #: For a weight of the blocks and one of the head, with their scales.
@@ -70,7 +70,7 @@ def wide(setup: Setup, precision: str) -> Row:
 
 
 def gpt2(setup: Setup) -> Row:
-    targets = [Target(_CTRANSLATE2, 1.5), SPLIT_TARGET]
+    targets = [Target(_CTRANSLATE2, 1.5), Target(_WITH_MKL, 1.5), SPLIT_TARGET]
     return _row(setup, "GPT-2", setup.pretrained(GPT2), "Once upon a time", "int8", targets)
 
 
@@ -85,12 +85,12 @@ def _row(
     def read(block_bits: float, head_bits: float) -> float:
         return count * (shape.block_weights * block_bits + shape.head_weights * head_bits) / 8
 
+    converted = partial(ctranslate2.prepare, request, setup.scratch)
     entries = {
         EAGER: ready(partial(transformers.decoder, request, compiled=False), read(16, 16)),
         COMPILED: ready(partial(transformers.decoder, request, compiled=True), read(16, 16)),
-        _CTRANSLATE2: Entry(
-            partial(ctranslate2.prepare, request, setup.scratch), read(8, 8), ["ctranslate2"]
-        ),
+        _CTRANSLATE2: Entry(converted, read(8, 8), ["ctranslate2"]),
+        _WITH_MKL: Entry(partial(converted, mkl=True), read(8, 8), ["ctranslate2"]),
         _LLAMA_CPP: Entry(
             partial(llama_cpp.prepare, request, setup.scratch),
             read(*llama_cpp.BITS[precision]),

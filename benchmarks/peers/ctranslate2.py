@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from ..decoding import Request
 
 
-def prepare(request: "Request", scratch: Path) -> Contender:
+def prepare(request: "Request", scratch: Path, mkl: bool = False) -> Contender:
+    """By itself it uses MKL only on Intel's processors, though it may be faster on others too."""
+
     def convert(path: Path) -> None:
         from ctranslate2.converters import TransformersConverter
 
@@ -21,10 +23,12 @@ def prepare(request: "Request", scratch: Path) -> Contender:
         TransformersConverter(request.model).convert(str(path), quantization=stored)
 
     folder = made_once(scratch, f"{request.model}-{request.precision}.ct2", convert)
-    return partial(_decoder, request, folder)
+    return partial(_decoder, request, folder, mkl)
 
 
-def _decoder(request: "Request", folder: str) -> Callable[[], List[int]]:
+def _decoder(request: "Request", folder: str, mkl: bool) -> Callable[[], List[int]]:
+    if mkl:
+        os.environ["CT2_USE_MKL"] = "1"
     os.environ.setdefault("CT2_USE_EXPERIMENTAL_PACKED_GEMM", "1")
     # It imports these for its converters if it can, and they would count as its memory.
     for module in ("torch", "transformers"):
