@@ -17,7 +17,7 @@ Manifest = Dict[str, Any]
 
 LIMIT_BYTES = 10 * 2**30
 _LEAST_BYTES = 2**21  # What even a small entry counts as, which bounds their number too.
-_MANIFEST = "manifest.json"
+_MANIFEST = "manifest"  # JSON, but under a name that no folder of data would give.
 _PARTIAL = ".partial"
 _ENTRIES = "[0-9a-f]" * 32
 

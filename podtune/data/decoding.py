@@ -13,6 +13,7 @@ from podtune.data.tally import Event, Place, Tally
 from podtune.errors import InputError
 
 _BYTE_ORDER_MARK = "\ufeff"
+_END_MARK = "\x1a"
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # It starts with the mark of UTF-16.
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -49,8 +50,9 @@ class TextFile:
                 number += 1
                 if len(line) > RECORD_CHARACTERS:
                     raise too_large(Place(self.name, number), "Break it into several lines.")
-                # Files that were joined end to end keep their marks.
-                yield line.lstrip(_BYTE_ORDER_MARK)
+                # Files that were joined end to end keep their marks, and on Windows gain another.
+                if line != _END_MARK:
+                    yield line.lstrip(_BYTE_ORDER_MARK)
 
     def _damage(self) -> InputError:
         is_wide = self._encoding.startswith(("utf-16", "utf-32"))

@@ -14,6 +14,7 @@ from typing import IO, Iterator, List, Optional, Set, cast
 from podtune.data.tally import Event, Place, Tally
 from podtune.errors import InputError
 
+RUN_MARK = ".podtune-run"  # Marks a folder as a run's, whose files are never data.
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TEXT_SUFFIXES = (".txt", ".text", ".md")
@@ -100,6 +101,7 @@ def find_files(path: str, tally: Optional[Tally] = None) -> List[DataFile]:
         raise InputError(f"{problem} {path}. Check the path.")
     if "**" in path and matches != [path]:  # It has matched what the folders hold, too.
         matches = [match for match in matches if not os.path.isdir(match)] or matches
+    matches = [match for match in matches if not _is_in_run(match)] or matches
     names: Set[str] = set()
     for match in matches:
         names.update(_walk(match, tally) if os.path.isdir(match) else [match])
@@ -122,7 +124,8 @@ def _walk(folder: str, tally: Tally) -> Iterator[str]:
     seen = set()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         real = os.path.realpath(parent)
-        is_new = real not in seen  # Links may form a loop.
+        is_run = RUN_MARK in names and parent != folder
+        is_new = real not in seen and not is_run  # Links may form a loop.
         seen.add(real)
         folders[:] = sorted(name for name in folders if is_new and not _is_hidden(name))
         for name in sorted(name for name in names if is_new and not _is_hidden(name)):
@@ -131,6 +134,10 @@ def _walk(folder: str, tally: Tally) -> Iterator[str]:
                 yield path
             else:
                 tally.add(Event.OTHER_FILE, Place(path))
+
+
+def _is_in_run(path: str) -> bool:
+    return any(os.path.exists(folder / RUN_MARK) for folder in (Path(path), *Path(path).parents))
 
 
 def _is_hidden(name: str) -> bool:

@@ -58,8 +58,15 @@ class Layouts:
     def fitting(self, names: Names) -> List[Layout]:
         if names != self._names:  # Most files have the same in every row.
             self._names = names
-            self._fitting = [layout for layout in self._choices if layout.fits(names)]
+            fitting = (layout for layout in self._choices if layout.fits(names))
+            self._fitting = [self._for_columns(layout, names) for layout in fitting]
         return self._fitting
+
+    def _for_columns(self, layout: Layout, names: Names) -> Layout:
+        """A skip that a model has recorded needs its column, which a flag's does not."""
+        given = self._choices[-1].skips
+        skips = (skip for skip in layout.skips if skip in given or locate(names, skip.column)[0])
+        return layout._replace(skips=tuple(skips))
 
     def used(self, names: Names) -> List[int]:
         """The indices of the columns that will be read."""

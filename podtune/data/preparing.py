@@ -63,7 +63,7 @@ def prepare(
         to_pieces = decoder_pieces if config.encoder is None else encoder_decoder_pieces
         with closing(read_with_progress(reader, files)) as records:
             pieces = to_pieces(records, source.tokenizer, framing, reader.tally)
-            if max(source.vocabulary) >= config.vocab_size:
+            if max(source.tokenizer.get_vocab().values()) >= config.vocab_size:
                 pieces = _embeddable(pieces, source, config.vocab_size)
             count, digest = write_pieces(pieces, folder, token_type)
         if not count:

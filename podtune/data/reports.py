@@ -34,6 +34,11 @@ _WARNINGS = {
         "There are fewer cells than columns in {count} ({first}), though none that is needed is "
         "missing. If a cell holds a line break, put it in double quotes.",
     ),
+    Event.JOINED_LINES: (
+        "row",
+        "In {count} ({first}), a quoted cell holds both tabs and line breaks. If those lines are "
+        "rows of their own, and the quotes are part of their text, save the file as CSV.",
+    ),
     Event.EMPTY_COLUMN: (
         "record",
         "A cell is empty in {count} ({first}). --skip_rows '{detail}=' would leave such rows out.",

@@ -81,6 +81,8 @@ def read_table(text: TextFile, header: Header, layouts: Layouts, tally: Tally) -
             continue
         if len(cells) < width:
             tally.add(Event.SHORT_ROW, place)
+        if header.separator == "\t" and any("\n" in cell and "\t" in cell for cell in cells):
+            tally.add(Event.JOINED_LINES, place)  # Or two stray quotes have swallowed rows.
         if header.is_spaced and any(index and cells[index].startswith(" ") for index in used):
             tally.add(Event.SPACED_CELL, place)
         yield Row(place, names, [*cells, *[""] * (width - len(cells))])

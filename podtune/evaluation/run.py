@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Optional
 from podtune import launch
 from podtune.cluster import join, naming_lost_processes
 from podtune.data.files import find_files
-from podtune.evaluation.result import Evaluation
+from podtune.evaluation.result import Evaluation, as_json, as_text
 from podtune.place import is_first_process
 from podtune.settings import EvaluateSettings, PathLike, resolve
 
@@ -29,7 +29,7 @@ def evaluate(
 def run(settings: EvaluateSettings) -> None:
     evaluation = _evaluate(settings)
     if is_first_process():
-        print(evaluation.as_json() if settings.json else evaluation.as_text())
+        print(as_json(evaluation) if settings.json else as_text(evaluation))
 
 
 def _evaluate(settings: EvaluateSettings) -> Evaluation:

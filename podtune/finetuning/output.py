@@ -10,6 +10,7 @@ from typing import Any, Iterator, Mapping, Optional
 from podtune.checkpoints.durable import DurableFolder, flush
 from podtune.checkpoints.manifest import MANIFEST, Checkpoint, State, read_manifest
 from podtune.checkpoints.store import Store
+from podtune.data.files import RUN_MARK
 from podtune.errors import DivergedError, InputError, RunError
 from podtune.finetuning import events, saved_model
 from podtune.finetuning.lock import Lock
@@ -19,7 +20,6 @@ from podtune.settings import FinetuneSettings
 from podtune.settings.saving import as_yaml
 
 _SETTINGS = "settings.yaml"
-_MARK = ".podtune-run"  # Marks a folder as ours, and is locked while a run uses it.
 _REPLACEMENT = ".replacement"  # Holds a new run, checkpoints and all, until it replaces the old.
 _TELLTALES = {_SETTINGS: b"keep_checkpoints:", METRICS: b'"grad_norm"'}
 _CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
@@ -72,7 +72,7 @@ class RunFolder:
         settings = self._settings
         self._refuse_foreign_folder()
         if not settings.dry_run:
-            self._lock = Lock(self.path / _MARK)
+            self._lock = Lock(self.path / RUN_MARK)
             for run in (self.path, self.path / _REPLACEMENT):
                 DurableFolder(run).recover()
                 Store(run).recover()
@@ -202,7 +202,7 @@ class RunFolder:
         # A copy of a run may lack its hidden files.
         has_checkpoints = any((path / MANIFEST).exists() for path in self.store.folders())
         is_copy = has_checkpoints and all(_could_be_ours(folder / name) for name in _TELLTALES)
-        if names and _MARK not in names and not is_copy:
+        if names and RUN_MARK not in names and not is_copy:
             listed = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
             raise InputError(
                 f"--output {output} holds other files ({listed}), which podtune never overwrites. "

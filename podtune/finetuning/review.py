@@ -7,6 +7,7 @@ from podtune.console import counted, warn
 from podtune.finetuning.metrics import Line, read_metrics, validation_losses
 
 _NOTABLY_WORSE = 1.05  # A ratio of validation losses.
+_NOISE = 0.05  # In nats. A loss near zero wanders by much more than that ratio.
 
 
 def review(run: Path) -> Dict[str, Any]:
@@ -30,7 +31,7 @@ def _concerns(metrics: Sequence[Line]) -> Iterator[str]:
         yield "The last validation loss was not finite. Try `podtune evaluate --precision float32`."
         return
     step, best = min(validation_losses(metrics), key=lambda point: point[1])
-    if last > best * _NOTABLY_WORSE:
+    if last > max(best * _NOTABLY_WORSE, best + _NOISE):
         when = f"after step {step:,}" if step else "before training"
         cure = "A shorter run" if step else "A lower --learning_rate"
         yield (

@@ -1,12 +1,14 @@
 """What a run tells its user about the data and the plan."""
 
-from typing import Iterator, Sequence
+import os
+from typing import Iterator, Sequence, Set
 
 from rich.console import Console
 
 from podtune.checkpoints.manifest import Checkpoint
 from podtune.console import counted, printable, stderr, warn
 from podtune.data import preview
+from podtune.data.corpus import Corpus
 from podtune.data.reading import Record
 from podtune.finetuning.output import RunFolder
 from podtune.finetuning.plan import Plan
@@ -93,6 +95,8 @@ def _concerns(plan: Plan) -> Iterator[str]:
         yield from (f"In --eval_data: {each}" for each in preview.concerns(plan.validation, limit))
         if plan.validation.digest == plan.data.digest:
             yield "--eval_data holds the examples of --data, so its loss cannot show overfitting."
+        elif shared := _real_paths(plan.validation) & _real_paths(plan.data):
+            yield f"--data takes in {min(shared)} too, so the model is validated on what it learns."
     if plan.given.sequence_parallel and plan.given.tp == 1:
         yield "--sequence_parallel saves nothing at --tp 1."
     if plan.given.warmup_steps >= plan.steps:
@@ -102,6 +106,10 @@ def _concerns(plan: Plan) -> Iterator[str]:
             f"Only {counted(plan.steps, 'update')}: fewer than {_FEW_UPDATES} may change the model "
             "very little. Raise --steps or --epochs, or lower --batch_size."
         )
+
+
+def _real_paths(corpus: Corpus) -> Set[str]:
+    return set(map(os.path.realpath, corpus.files))
 
 
 def trial_prompt(records: Sequence[Record], max_positions: int) -> str:

@@ -57,10 +57,10 @@ def _gather_prompts(settings: GenerateSettings, source: ModelSource) -> Optional
         if not prompts:
             raise InputError("There is no prompt. Give --prompt, --prompts FILE or standard input.")
         return prompts
-    if settings.prompt_format is not None:
-        raise InputError(
-            "--prompt_format builds prompts from the columns of --prompts FILE or of a pipe. "
-            "A typed prompt has none: write it out in full, and leave --prompt_format out."
+    if settings.prompt_format is not None:  # No error, since it may come from --config.
+        warn(
+            f"--prompt_format {settings.prompt_format!r} builds prompts from the columns of "
+            "--prompts FILE or of a pipe. A typed prompt goes to the model exactly as written."
         )
     return None if settings.prompt is None else [settings.prompt]
 

@@ -19,8 +19,9 @@ def prepared(tmp_path_factory):
         if isinstance(data, list):
             lines, data = map(json.dumps, data), folder / f"{next(numbers)}.jsonl"
             data.write_text("\n".join(lines))
-        source = replace(tiny, tokenizer=tokenizer or tiny.tokenizer)
-        hf_config = hf_config or {**tiny.hf_config, "vocab_size": len(source.tokenizer)}
+        tokenizer = tokenizer or tiny.tokenizer
+        hf_config = hf_config or {**tiny.hf_config, "vocab_size": len(tokenizer)}
+        source = replace(tiny, tokenizer=tokenizer, hf_config=hf_config)
         flags = {"model": "tiny", "data": data, "scratch_dir": folder, **flags}
         settings, config = resolve(EvaluateSettings, **flags), ModelConfig.from_hf(hf_config)
         return prepare(settings, settings.data, source, config, length, recorded)

@@ -93,6 +93,17 @@ def test_a_token_that_the_model_cannot_embed_is_refused(prepared):
         )
 
 
+@pytest.mark.parametrize("family", ["bart", "gptj"])
+def test_a_mask_token_that_has_no_embedding_row_is_refused(prepared, family):
+    tokenizer, size = tiny_models.tokenizer(), len(tiny_models.tokenizer())
+    tokenizer.add_special_tokens({"mask_token": "<mask>"})
+    hf_config = tiny_models.build(family, vocab_size=size).config.to_dict()
+    assert len(prepared([pair("a", "b")], tokenizer=tokenizer, hf_config=hf_config)) == 1
+    for record in (pair("a<mask>", "b"), pair("a", "<mask>")):
+        with pytest.raises(InputError, match=f"line 1: '<mask>' is token {size}"):
+            prepared([record], tokenizer=tokenizer, hf_config=hf_config)
+
+
 @pytest.mark.parametrize(
     ("length", "tokens", "learnt", "cuts"),
     [

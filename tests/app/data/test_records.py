@@ -415,3 +415,30 @@ def test_a_pipe_serves_for_prompts_but_not_for_data(tmp_path):
     threading.Thread(target=pipe.write_text, args=[GOOD], daemon=True).start()
     assert read_prompts(str(pipe)) == read_piped_prompts(GOOD.encode("utf-16")) == ["fine"]
     assert read_piped_prompts(b" \n") == []
+
+
+@pytest.mark.parametrize("pattern", ["", "*", "**", "**/*.jsonl"])
+def test_a_run_among_the_data_is_not_data(tmp_path, pattern):
+    (tmp_path / "run/model").mkdir(parents=True)
+    for name in ("a.jsonl", "run/.podtune-run", "run/metrics.jsonl", "run/model/merges.txt"):
+        (tmp_path / name).touch()
+    assert [file.name for file in find_files(f"{tmp_path}/{pattern}")] == [f"{tmp_path}/a.jsonl"]
+    assert len(find_files(f"{tmp_path}/run/*.jsonl")) == 1
+
+
+def test_a_recorded_skip_of_empty_cells_spares_files_without_that_column():
+    recorded = Formats(skip_rows=("checked=",))
+    assert read("a.csv", "text,checked\na,yes\nb,\n", recorded) == [(None, "a")]
+    assert read("a.csv", "prompt,completion\np,c\n", recorded) == [("p", "c")]
+    assert read("a.txt", "A story", recorded) == [(None, "A story")]
+
+
+def test_stray_quotes_cannot_join_the_rows_of_a_tsv_in_silence():
+    _, tally = read_all("a.tsv", 'prompt\tcompletion\n"Wait\ta\nfor me"\tb\nc\td\n')
+    assert "(a.tsv, line 2), a quoted cell holds both" in "".join(warnings(tally))
+    assert not read_all("a.tsv", 'prompt\tcompletion\n"Wait\nfor me"\tb\n')[1].notes
+
+
+def test_the_end_mark_that_windows_copy_adds_is_no_row():
+    assert read("a.csv", "prompt,completion\r\np,c\r\n\x1a") == [("p", "c")]
+    assert read("a.txt", "a\r\n\x1a", text_split="line") == [(None, "a")]

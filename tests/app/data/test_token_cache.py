@@ -64,7 +64,7 @@ def test_whatever_changes_the_examples_changes_the_key(run, data):
     assert [run(data.with_suffix(".txt"), text_split=s).records for s in ("file", "line")] == [1, 2]
 
 
-@pytest.mark.parametrize("name", ["tokens", "length", "manifest.json"])
+@pytest.mark.parametrize("name", ["tokens", "length", "manifest"])
 def test_a_damaged_entry_is_built_again(run, data, tmp_path, name):
     digest = run(data).digest
     (entry,) = entries(tmp_path / "tokens")

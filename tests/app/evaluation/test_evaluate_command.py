@@ -15,6 +15,7 @@ import torch
 
 import podtune
 from podtune.cli import main
+from podtune.evaluation.result import as_json
 from podtune.programs.scoring import ScoringProgram
 
 ROOT = Path(__file__).resolve().parents[3]
@@ -114,14 +115,15 @@ def test_every_family_is_scored_without_its_dropout(speller, family, tmp_path, c
     assert json.loads(capsys.readouterr().out) == reference(model, data, [tiny_models.EOS])
 
 
-def test_quantised_weights_move_the_loss_a_little(speller, capsys):
-    settings = {"model": speller[1] / "model", "data": speller[1] / "pairs.jsonl", "tp": 2}
-    exact, rounded = (
-        podtune.evaluate(**settings, precision="float32", quantize=name)
-        for name in ("none", "int8")
-    )
-    assert 1e-5 < abs(rounded.loss - exact.loss) < 0.05
-    assert "in float32 with int8 weights" in capsys.readouterr().err
+@pytest.mark.parametrize(("quantize", "most"), [("int8", 0.05), ("int4", 0.5)])
+def test_quantised_weights_move_the_loss_a_little(speller, quantize, most, capsys):
+    model, data = speller[1] / "model", speller[1] / "pairs.jsonl"
+    flags = f"--tp 2 --precision float32 --quantize {quantize} --json".split()
+    assert main(["evaluate", "--model", str(model), "--data", str(data), *flags]) == 0
+    out, err = capsys.readouterr()
+    exact = reference(speller[0], data, [tiny_models.EOS])["loss"].expected
+    assert 1e-5 < abs(json.loads(out)["loss"] - exact) < most
+    assert f"in float32 with {quantize} weights" in err
 
 
 @pytest.mark.slow
@@ -174,7 +176,7 @@ def test_a_huge_loss_is_strict_json_and_one_that_is_not_finite_is_an_error(spell
     settings = {"data": data, "precision": "float32"}
     model.lm_head.bias.data[0] = 1e4
     found = podtune.evaluate(model=tiny_models.save(model, tmp_path / "huge"), **settings)
-    assert (found.perplexity, json.loads(found.as_json())["perplexity"]) == (math.inf, None)
+    assert (found.perplexity, json.loads(as_json(found))["perplexity"]) == (math.inf, None)
     model.lm_head.bias.data[0] = math.nan
     with pytest.raises(podtune.RunError, match=r"not finite\. Its weights are damaged"):
         podtune.evaluate(model=tiny_models.save(model, tmp_path / "nan"), **settings)

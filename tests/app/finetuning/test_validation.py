@@ -149,6 +149,7 @@ def test_a_held_out_fraction_shares_no_prompt_with_training(job, monkeypatch, ca
     ("losses", "warning"),
     [
         ([3, 2, 2.09], ""),
+        ([9, 0.21, 0.23], ""),
         ([3, 2, 2.2], "lowest after step 1 (2.0000)"),
         ([3, None, 4], "lowest before training (3.0000)"),
         ([3, 2, None], "not finite"),
@@ -200,3 +201,13 @@ def test_two_processes_validate_and_resume_lora_as_one_does(job):
     run = podtune.finetune(**job, instances=2, resume=True)
     assert (run.adapter, run.initial_eval_loss) == (Path("run/adapter"), expected.initial_eval_loss)
     assert metrics() == [pytest.approx(line, abs=1e-4) for line in metrics("alone")]
+
+
+def test_validation_data_in_the_training_folder_gets_a_warning(tmp_path, capsys):
+    (tmp_path / "texts").mkdir()
+    for name in ("train.txt", "test.txt"):
+        (tmp_path / "texts" / name).write_text(f"The words of {name}")
+    job = {"eval_data": tmp_path / "texts/test.txt", "output": tmp_path / "out", "dry_run": True}
+    for data, is_leak in (("texts", True), ("texts/train.txt", False)):
+        podtune.finetune(model="tiny", data=tmp_path / data, **job)
+        assert ("test.txt too, so the model is validated" in capsys.readouterr().err) == is_leak

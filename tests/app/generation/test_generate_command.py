@@ -151,12 +151,6 @@ def test_a_bare_prompt_stays_as_it_is_and_brings_a_reminder(generate, tuned, mon
     assert "'Capital of {country}:', to answer ' {city}'" in err
 
 
-def test_a_format_is_refused_for_a_literal_prompt(generate):
-    status, _, err = generate("--prompt", "a", "--prompt_format", "{a}")
-    assert status == 2
-    assert "--prompts FILE" in err
-
-
 def test_stop_may_be_repeated(generate, repeating):
     folder = repeating(ord("z"))
     assert generate("--prompt", "a", "--stop", "zzy", model=folder)[:2] == (0, "zzzz\n")
@@ -164,3 +158,21 @@ def test_stop_may_be_repeated(generate, repeating):
     result = json.loads(out)
     assert (result["text"], result["token_ids"], result["finish_reason"]) == ("", [122] * 2, "stop")
     assert r"$'\n'" in err
+
+
+def test_a_typed_prompt_works_with_a_config_that_has_a_format(generate):
+    status, out, err = generate("--config", "mnli", "--prompt", "ab", "--json")
+    assert (status, prompts_of(out)) == (0, ["ab"])
+    assert "'mnli hypothesis: {sentence2}" in err and "exactly as written" in err
+
+
+def test_quantised_weights_move_the_logprobs_a_little(generate):
+    def first(quantize):
+        flags = ("--prompt", "ab", "--json", "--tp", 2, "--quantize", quantize)
+        status, out, _ = generate(*flags, "--max_new_tokens", 1)
+        assert status == 0
+        return json.loads(out)["logprobs"][0]
+
+    exact = first("none")
+    assert 1e-6 < abs(first("int8") - exact) < 0.05
+    assert 1e-4 < abs(first("int4") - exact) < 0.5
