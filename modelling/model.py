@@ -129,6 +129,9 @@ class EncoderDecoderModelTP(GPTJLMHeadModelTP):
         """`ids` are the decoder's. A token sees the source in its own row that has its segment."""
         if not self.config.encoder:
             raise ValueError(f"A {self.config.family.name} has no encoder. Use GPTJLMHeadModelTP.")
+        rows = [t.nelms // t.shape[-1] for t in (ids, source_ids)]
+        if rows[0] != rows[1]:
+            raise ValueError(f"There are {rows[0]} rows of ids, but {rows[1]} of source_ids.")
         inputs = {
             **self._fields(ids, positions, segments),
             **self._fields(source_ids, source_positions, source_segments, SOURCE),

@@ -8,6 +8,7 @@ from .family import Family, Stored, linear, norm, tensor
 from .options import unimplemented, with_aliases
 
 _SHARED = "model.shared.weight"
+_SHARING = "share_encoder_decoder_embeddings"
 _TABLES = [f"model.{side}.embed_tokens.weight" for side in ("encoder", "decoder")]
 _DEFAULTS = {
     "vocab_size": 50265,
@@ -34,6 +35,11 @@ def _translate(
             raise unimplemented(f"{side}_layerdrop", "dropping whole layers")
     if options.get("decoder_vocab_size") not in (None, options["vocab_size"]):
         raise unimplemented("decoder_vocab_size", "a second vocabulary")
+    if _SHARING not in defaults and not options.get(_SHARING, True):
+        raise ValueError(
+            f"The model's config sets {_SHARING} to false, which Transformers heeds only in "
+            "Marian. Remove it, and for separate embeddings set tie_word_embeddings to false."
+        )
     tied, dropout = options["tie_word_embeddings"], options["dropout"]
     sizes = ("layers", "attention_heads", "ffn_dim")
     return {
@@ -54,7 +60,7 @@ def _translate(
         "frozen_head_bias": True,
         "tied_head": tied,
         # As in Transformers 5, where untying the head unties the two embeddings as well.
-        "shared_embeddings": tied and options.get("share_encoder_decoder_embeddings", True),
+        "shared_embeddings": tied and options.get(_SHARING, True),
         "scaled_embeddings": options["scale_embedding"],
         "padding_id": options["pad_token_id"],
         "decoder_start_id": options["decoder_start_token_id"],
@@ -148,7 +154,7 @@ BART = _family(
 MARIAN = _family(
     "Marian",
     "MarianMTModel",
-    {"vocab_size": 58101, "pad_token_id": 58100, "decoder_start_token_id": 58100},
+    {"vocab_size": 58101, "pad_token_id": 58100, "decoder_start_token_id": 58100, _SHARING: True},
     norm_first=False,
     final_norm=False,
     sinusoidal_positions=True,

@@ -11,7 +11,6 @@ from popxl_addons.ops.rotary_pos_embed import rotary_pos_embed, trig_table_const
 from .. import kernels
 from ..config import ModelConfig
 from ..parallel.linear import ColumnParallelLinear, RowParallelLinear
-from ..parallel.parameter import Parameter
 from .branches import Branch, merge, split_seed
 from .layer import Layer
 from .linears import configured, project
@@ -79,7 +78,7 @@ class GPTJSelfAttentionTP(Layer):
         self.qkv = configured(config, "attention.qkv", qkv, qkv.useful_part)
         self.output = configured(config, "attention.output", output)
         if config.attention_output_bias:
-            self.declare("bias", Parameter((width,)))
+            self.declare_on_stream("bias")
 
     @staticmethod
     def cache_shape(config: ModelConfig, slots: int) -> Tuple[int, ...]:
@@ -98,6 +97,7 @@ class GPTJSelfAttentionTP(Layer):
         # Optional would hide from PopXL that these come by reference.
         cache: List[TensorByRef] = None,  # type: ignore[assignment]  # noqa: RUF013
     ) -> Tensor:
+        self.check_stream(x)
         inner_seed, output_seed = split_seed(seed, 2)
         context = Context(positions, segments, window, scale, cache)
         branch = self.branch(self.enter(x, positions), context, inner_seed)
@@ -133,7 +133,7 @@ class GPTJSelfAttentionTP(Layer):
             )
         partial = project(self.output, y.reshape((x.shape[0], -1)), output_seed)
         return Branch(
-            partial, self.unsplit("bias", x.dtype) if config.attention_output_bias else None
+            partial, self.parameter("bias", x.dtype) if config.attention_output_bias else None
         )
 
     def _with_defaults(self, context: Context, x: Tensor) -> Tuple[Tensor, ...]:

@@ -54,6 +54,7 @@ class GPTJDecoderBlockTP(Layer):
 
         A cache is self-attention's keys and values, and then cross-attention's.
         """
+        self.check_stream(x)
         seeds = split_seed(seed, 3)
         context = Context(positions, segments, window, scale, cache and cache[:2])
         if self.config.parallel_block:
@@ -101,6 +102,8 @@ class GPTJDecoderBlockTP(Layer):
     ) -> Source:
         if memory is None and not cache:
             raise ValueError("A block with cross-attention needs `memory`, the encoder's output.")
+        if memory is not None:
+            self.check_stream(memory)
         entered = None if memory is None else self.enter(memory, segments)
         return Source(entered, _or_one_sequence(segments, entered), positions, cache)
 

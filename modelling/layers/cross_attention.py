@@ -8,7 +8,6 @@ from popxl import Tensor, ops
 from .. import kernels
 from ..config import ModelConfig
 from ..parallel.linear import ColumnParallelLinear, RowParallelLinear
-from ..parallel.parameter import Parameter
 from .attention import attention_dropout
 from .branches import Branch, split_seed
 from .layer import Layer
@@ -37,7 +36,7 @@ class CrossAttention(Layer):
         self.query = configured(config, "cross_attention.query", query)
         self.key_value = configured(config, "cross_attention.key_value", key_value)
         self.output = configured(config, "cross_attention.output", output)
-        self.declare("bias", Parameter((width,)))
+        self.declare_on_stream("bias")
 
     def branch(self, x: Tensor, segments: Tensor, source: Source, seed: Optional[Tensor]) -> Branch:
         """The part that lies inside a split region."""
@@ -59,7 +58,7 @@ class CrossAttention(Layer):
                 key_segments=source.segments,
             )
         partial = project(self.output, y.reshape((x.shape[0], -1)), output_seed)
-        return Branch(partial, self.unsplit("bias", x.dtype))
+        return Branch(partial, self.parameter("bias", x.dtype))
 
     def _keys_and_values(self, source: Source, seed: Optional[Tensor]) -> Sequence[Tensor]:
         assert source.memory is not None

@@ -7,7 +7,6 @@ from popxl import Tensor, ops
 
 from ..config import ACTIVATIONS, ModelConfig
 from ..parallel.linear import ColumnParallelLinear, RowParallelLinear
-from ..parallel.parameter import Parameter
 from ..quantization import GROUP
 from .branches import Branch, merge, split_seed
 from .layer import Layer
@@ -28,7 +27,7 @@ class GPTJFeedForwardTP(Layer):
         output = RowParallelLinear(units, width, shards, bias=False, unit=whole)
         self.intermediate = configured(config, "feed_forward.intermediate", intermediate)
         self.output = configured(config, "feed_forward.output", output)
-        self.declare("bias", Parameter((width,)))
+        self.declare_on_stream("bias")
 
     def build(self, x: Tensor, seed: Optional[Tensor] = None) -> Tensor:
         inner_seed, output_seed = split_seed(seed, 2)
@@ -40,4 +39,4 @@ class GPTJFeedForwardTP(Layer):
         hidden = ACTIVATIONS[self.config.activation](project(self.intermediate, x, first_seed))
         if hidden_seed is not None and self.config.dropout.activation:
             hidden = ops.dropout(hidden, self.own_seed(hidden_seed), self.config.dropout.activation)
-        return Branch(project(self.output, hidden, last_seed), self.unsplit("bias", x.dtype))
+        return Branch(project(self.output, hidden, last_seed), self.parameter("bias", x.dtype))

@@ -58,14 +58,14 @@ class _Adapter(TPModule):
         (inputs, outputs), (pairs, tensors) = weight.shape, selection.shape
         split = replace(weight.split, sections=weight.split.sections // tensors * pairs)
         down, up = (split, None) if self._by_rows else (None, split)
-        self.declare("down", Parameter((inputs, pairs * lora.rank), down, _bounded_by_fan_in))
-        self.declare("up", Parameter((lora.rank, pairs * outputs // tensors), up))
+        shapes = (inputs, pairs * lora.rank), (lora.rank, pairs * outputs // tensors)
+        # Each shard gives the unsplit matrix only one term of its gradient.
+        self.declare("down", Parameter(shapes[0], down, _bounded_by_fan_in, summed=not down))
+        self.declare("up", Parameter(shapes[1], up, summed=not up))
 
     def build(self, x: Tensor, seed: Optional[Tensor]) -> Tensor:
         lora, (pairs, tensors) = self._lora, self._selection.shape
         down, up = self.parameter("down", x.dtype), self.parameter("up", x.dtype)
-        # Each shard gives the unsplit matrix only one term of its gradient.
-        down, up = (down, self.group.open(up)) if self._by_rows else (self.group.open(down), up)
         if seed is not None and lora.dropout:
             if self._by_rows:  # Shards hold different features, so each needs a mask of its own.
                 seed = seed + ops.cast(self.group.shard_index(), popxl.uint32)

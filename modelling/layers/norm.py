@@ -4,7 +4,6 @@ import numpy as np
 from popxl import Tensor, ops
 
 from ..config import ModelConfig
-from ..parallel.parameter import Parameter
 from .layer import Layer
 
 
@@ -13,9 +12,9 @@ class Norm(Layer):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        self.declare("weight", Parameter((config.hidden_size,), init=np.ones))
-        self.declare("bias", Parameter((config.hidden_size,)))
+        self.declare_on_stream("weight", np.ones)
+        self.declare_on_stream("bias")
 
     def build(self, x: Tensor) -> Tensor:
-        weight, bias = self.unsplit("weight", x.dtype), self.unsplit("bias", x.dtype)
+        weight, bias = self.parameter("weight", x.dtype), self.parameter("bias", x.dtype)
         return ops.layer_norm(x, weight, bias, self.config.norm_eps)

@@ -20,14 +20,23 @@ def check_fusing(sequence_parallel: bool, fuse_sequence_parallel: bool) -> None:
 
 
 def initialiser(init_method: Callable[..., Any], transposed: bool = False) -> InitMethod:
-    """From a function of a shape, or one of `torch.nn.init`, which fills PyTorch's layout."""
-    origin = getattr(getattr(init_method, "func", init_method), "__module__", None)
+    """From a function of a shape, or one that fills a tensor in PyTorch's layout."""
+    if not callable(init_method):
+        raise ValueError(f"init_method must be a function, not {init_method!r}.")
+
+    def filled(shape: Shape) -> np.ndarray:
+        tensor = torch.full(shape[::-1] if transposed else shape, torch.nan)
+        result = init_method(tensor)
+        whole = result if isinstance(result, torch.Tensor) else tensor
+        if whole.isnan().any():
+            raise ValueError(f"init_method did not fill its tensor of shape {tuple(tensor.shape)}.")
+        return (whole.T if transposed else whole).detach().numpy()
 
     def draw(shape: Shape) -> np.ndarray:
-        if origin == torch.nn.init.__name__:
-            whole = init_method(torch.empty(shape[::-1] if transposed else shape)).numpy()
-            return whole.T if transposed else whole
-        whole = np.asarray(init_method(shape))
+        try:
+            whole = np.asarray(init_method(shape))
+        except (AttributeError, TypeError):  # only a call tells which kind a lambda is
+            whole = filled(shape)
         if whole.shape != shape:
             raise ValueError(f"init_method was asked for the shape {shape}, not {whole.shape}.")
         return whole

@@ -16,7 +16,7 @@ from .group import Group, Replicas
 from .linear import ColumnParallelLinear, RowParallelLinear
 from .module import TPModule
 from .parameter import Parameter, Shape
-from .splits import Columns, Rows, Rule, Summed, Vocabulary, matches, rule_for
+from .splits import Columns, Rows, Rule, Summed, Vocabulary, check_patterns, matches, rule_for
 from .transfer import Source, Transfer, is_conv1d, numpy_of
 from .whole import Whole
 
@@ -63,12 +63,7 @@ class _Builder:
 
     def complete(self, layer: TPModule, module: nn.Module) -> None:
         self._fill(layer, module, "", self._on_shares)
-        for pattern in self._rules:
-            if not any(matches(pattern, name) for name in self._names):
-                raise ValueError(
-                    f"splits names {pattern}, which {type(module).__name__} lacks. "
-                    f"It has {sorted(self._names, key=lambda name: (name.count('.'), name))[:12]}."
-                )
+        check_patterns(self._rules, self._names, type(module).__name__)
 
     def _fill(self, layer: Any, module: nn.Module, prefix: str, summed: bool) -> None:
         """Add whatever `module` has and the layer lacks."""
@@ -123,8 +118,8 @@ class _Builder:
             if is_layer:
                 return self.made(rule, module, {})
             return self.made(_LAYERS[type(rule)], module, rule.options)
-        except ValueError as error:
-            raise ValueError(f"{name}: {error}") from None
+        except (TypeError, ValueError) as error:  # the first for an option that the layer lacks
+            raise ValueError(f"{name}: {error}") from error
 
     def _whole(self, module: nn.Module, summed: bool) -> TPModule:
         """A layer that is split one way is whole."""

@@ -54,7 +54,10 @@ class VocabParallelEmbedding(TPModule):
         super().__init__(replica_grouping)
         check_sizes(num_embeddings=num_embeddings, embedding_dim=embedding_dim)
         check_sizes(pad_to_multiple=pad_to_multiple)
-        if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
+        if padding_idx is not None and not (
+            isinstance(padding_idx, (int, np.integer))
+            and -num_embeddings <= padding_idx < num_embeddings
+        ):
             raise ValueError(f"padding_idx {padding_idx} is not among {num_embeddings} embeddings.")
         if max_norm is not None and not (max_norm > 0 and norm_type > 0):
             raise ValueError(f"max_norm {max_norm} and norm_type {norm_type} must be above 0.")

@@ -214,6 +214,8 @@ def _check_units(name: str, size: int, unit: int, sections: int = 1) -> None:
 
 
 def _check_features(layer: TPModule, x: Tensor, expected: int, meaning: str) -> None:
+    if not x.dtype.is_floating_point:  # the weights take the input's type
+        raise ValueError(f"{type(layer).__name__} takes floating-point features, not {x.dtype}.")
     if x.shape[-1:] != (expected,):
         raise ValueError(
             f"{type(layer).__name__} takes {expected} features ({meaning}), "

@@ -10,7 +10,7 @@ from popxl import ops
 
 from .group import Group, Replicas
 from .parameter import Parameter
-from .transfer import State, Transfer, modules_of
+from .transfer import State, Transfer, modules_of, ties_of
 
 _Layer = TypeVar("_Layer", bound="TPModule")
 
@@ -49,23 +49,29 @@ class TPModule(addons.Module):
 
         return import_module(cls, module, replica_grouping, options)
 
+    def create_graph(
+        self, *args: Any, **kwargs: Any
+    ) -> Tuple[addons.NamedVariableFactories, addons.GraphWithNamedArgs]:
+        ties_of(self)  # an owner outside this layer would leave an input without a variable
+        return super().create_graph(*args, **kwargs)
+
     def import_weights(
         self, variables: addons.NamedTensors, module: State
     ) -> Dict[popxl.Tensor, np.ndarray]:
         """For `Session.write_variables_data`, from a PyTorch module or its state dictionary."""
-        return Transfer(self).host_arrays(variables, module)
+        return self._transfer().host_arrays(variables, module)
 
     def import_shard(self, module: State, index: int) -> Dict[str, torch.Tensor]:
         """One replica's part of each declared parameter, as a view where it can be."""
         if not 0 <= index < self.group.size:
             raise ValueError(f"A layer split {self.group.size} ways has no shard {index}.")
-        return Transfer(self).shard(module, index)
+        return self._transfer().shard(module, index)
 
     def export_weights(
         self, variables: addons.NamedTensors, data: Mapping[popxl.Tensor, np.ndarray]
     ) -> Dict[str, torch.Tensor]:
         """A PyTorch state dictionary, from `session.get_tensors_data(variables.tensors)`."""
-        return Transfer(self).state_dict(variables, data)
+        return self._transfer().state_dict(variables, data)
 
     def declare(self, name: str, parameter: Parameter) -> None:
         """In `__init__`, so that parameters are known without a graph."""
@@ -117,6 +123,9 @@ class TPModule(addons.Module):
     def _like(cls: Type[_Layer], module: Any, replicas: Replicas, **options: Any) -> _Layer:
         """A layer of `module`'s sizes, to which `import_module` adds whatever it lacks."""
         return cls(replica_grouping=replicas, **options)
+
+    def _transfer(self) -> Any:
+        return Transfer(self)
 
     def _input(self, name: str, dtype: popxl.dtype) -> popxl.Tensor:
         """One for each graph, however often the parameter is used there."""

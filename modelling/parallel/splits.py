@@ -1,7 +1,7 @@
 """What a `TPModule` can say, in `splits`, about its children and parameters."""
 
 from fnmatch import fnmatchcase
-from typing import Any, Mapping, Optional
+from typing import Any, Collection, Iterable, Mapping, Optional
 
 from .parameter import Split
 
@@ -51,6 +51,15 @@ def matches(pattern: str, name: str) -> bool:
     """Dotted names. A wildcard stays within its own part."""
     parts, patterns = name.split("."), pattern.split(".")
     return len(parts) == len(patterns) and all(map(fnmatchcase, parts, patterns))
+
+
+def check_patterns(patterns: Iterable[str], names: Collection[str], owner: str) -> None:
+    for pattern in patterns:
+        if not any(matches(pattern, name) for name in names):
+            shallowest = sorted(filter(None, names), key=lambda name: (name.count("."), name))
+            raise ValueError(
+                f"splits names {pattern}, which {owner} lacks. It has {shallowest[:12]}."
+            )
 
 
 def rule_for(name: str, rules: Mapping[str, Any]) -> Optional[Any]:

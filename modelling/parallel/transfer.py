@@ -12,7 +12,7 @@ from popxl.utils import to_numpy
 from popxl_addons.layers import Linear
 
 from .parameter import Parameter, Shape
-from .splits import Columns, Rows, Rule, rule_for
+from .splits import Columns, Rows, Rule, check_patterns, rule_for
 
 State = Union[torch.nn.Module, Mapping[str, Any]]
 
@@ -23,6 +23,20 @@ def modules_of(module: addons.Module, prefix: str = "") -> Iterator[Tuple[str, A
         if isinstance(child, addons.Module):
             yield from modules_of(child, f"{prefix}{name}.")
     yield prefix, module
+
+
+def ties_of(layer: addons.Module) -> Dict[str, str]:
+    """Each tied parameter's name, and that of its owner."""
+    prefixes, ties = {id(module): prefix for prefix, module in modules_of(layer)}, {}
+    for prefix, module in modules_of(layer):
+        for name, (owner, owners_name) in getattr(module, "_ties", {}).items():
+            if id(owner) not in prefixes:
+                raise ValueError(
+                    f"{prefix}{name} is tied to a {type(owner).__name__} outside this "
+                    f"{type(layer).__name__}. Make both layers children of one TPModule."
+                )
+            ties[prefix + name] = prefixes[id(owner)] + owners_name
+    return ties
 
 
 def is_conv1d(module: Any) -> bool:
@@ -68,7 +82,7 @@ class Transfer:
 
     def __init__(self, layer: Any) -> None:
         self._layer, self._declared = layer, layer.parameters()
-        self.modules = dict(modules_of(layer))
+        self.modules, self._ties = dict(modules_of(layer)), ties_of(layer)
         self._rules = {
             prefix + pattern: rule
             for prefix, module in self.modules.items()
@@ -84,15 +98,6 @@ class Transfer:
         parent = child[: child.rfind(".") + 1]
         return [f"{parent}{source}.{own}" for source in rule.sources]
 
-    def ties(self) -> Dict[str, str]:
-        """Each tied parameter's name, and that of its owner."""
-        prefixes = {id(module): prefix for prefix, module in self.modules.items()}
-        return {
-            prefix + name: prefixes[id(owner)] + owners_name
-            for prefix, module in self.modules.items()
-            for name, (owner, owners_name) in getattr(module, "_ties", {}).items()
-        }
-
     def shard(self, module: State, index: int) -> Dict[str, torch.Tensor]:
         source = Source(module)
         return {
@@ -103,7 +108,7 @@ class Transfer:
     def read(self, source: Source, name: str, parameter: Parameter) -> torch.Tensor:
         names = self.dense_names(name)
         if names[0] not in source.state:  # a file keeps a tied tensor under just one of its names
-            others = [other for other, owner in self.ties().items() if owner == name]
+            others = [other for other, owner in self._ties.items() if owner == name]
             names = [other for other in others if other in source.state][:1] or names
         return source.read(names, parameter)
 
@@ -112,12 +117,9 @@ class Transfer:
     ) -> Dict[popxl.Tensor, np.ndarray]:
         source, arrays = Source(module), {}
         for name, variable, parameter in self._described(variables):
-            whole, groups = self.read(source, name, parameter), _groups(variable)
-            if whole.is_meta:
-                raise ValueError(f"{name} is on PyTorch's meta device, so it has no values.")
-            shards = [parameter.shard(whole, index % parameter.shards) for index in range(groups)]
-            host = (torch.stack(shards) if groups > 1 else shards[0]).cpu()
-            arrays[variable] = to_numpy(numpy_of(host), variable.dtype)
+            arrays[variable] = to_host(
+                name, self.read(source, name, parameter), parameter, variable
+            )
         return arrays
 
     def state_dict(
@@ -129,23 +131,21 @@ class Transfer:
         for name, variable, parameter in self._described(variables):
             if variable not in data:
                 raise ValueError(f"There is no array for the variable {name}.")
-            array, expected = np.asarray(data[variable]), _host_shape(variable)
-            if array.shape != expected:
-                raise ValueError(f"{name} should have shape {expected}, not {array.shape}.")
-            shards = torch.tensor(array).reshape(-1, *parameter.shard_shape)
-            whole, names = parameter.join(list(shards)), self.dense_names(name)
+            whole = from_host(name, data[variable], parameter, _groups(variable))
+            names = self.dense_names(name)
             pieces = [whole]
             if len(names) > 1:
                 pieces = list(whole.split([s[-1] for s in _shapes(names, parameter)], -1))
             for own, piece in zip(names, pieces):
                 state[own] = (piece.T if parameter.transposed else piece).contiguous()
-        state.update({name: state[owner] for name, owner in self.ties().items() if owner in state})
+        state.update({name: state[owner] for name, owner in self._ties.items() if owner in state})
         return state
 
     def _described(self, variables: addons.NamedTensors) -> Iterator[Tuple[str, Any, Parameter]]:
+        self._check_rules(variables)
         for name, variable in variables.to_dict().items():
             groups = _groups(variable)
-            shape = _host_shape(variable)[groups > 1 :]
+            shape = tuple(variable.shape_on_host)[groups > 1 :]
             parameter = self._declared.get(name) or self._undeclared(name, shape)
             if parameter.split and groups != parameter.shards:
                 raise ValueError(
@@ -158,6 +158,11 @@ class Transfer:
                     "so it belongs to another layer."
                 )
             yield name, variable, parameter
+
+    def _check_rules(self, variables: addons.NamedTensors) -> None:
+        paths = [*self.modules, *self._declared, *self._ties, *variables.to_dict()]
+        names = {path.rsplit(".", n)[0] for path in paths for n in range(path.count(".") + 1)}
+        check_patterns(self._rules, names, type(self._layer).__name__)
 
     def _undeclared(self, name: str, shape: Shape) -> Parameter:
         """A variable that plain PopXL made, with a shard's shape if `splits` mentions it."""
@@ -177,12 +182,24 @@ class Transfer:
         return Parameter(tuple(whole), split, transposed=transposed)
 
 
+def to_host(name: str, whole: torch.Tensor, parameter: Parameter, variable: Any) -> np.ndarray:
+    """The variable's host array, which stacks the shards if there are several."""
+    if whole.is_meta:
+        raise ValueError(f"{name} is on PyTorch's meta device, so it has no values.")
+    shards = [parameter.shard(whole, n % parameter.shards) for n in range(_groups(variable))]
+    return to_numpy(numpy_of(torch.stack(shards) if len(shards) > 1 else shards[0]), variable.dtype)
+
+
+def from_host(name: str, array: np.ndarray, parameter: Parameter, groups: int) -> torch.Tensor:
+    """The inverse of `to_host`."""
+    array, expected = np.asarray(array), (groups,) * (groups > 1) + parameter.shard_shape
+    if array.shape != expected:
+        raise ValueError(f"{name} should have shape {expected}, not {array.shape}.")
+    return parameter.join(list(torch.tensor(array).reshape(groups, *parameter.shard_shape)))
+
+
 def numpy_of(t: torch.Tensor) -> np.ndarray:
     return (t.float() if t.dtype == torch.bfloat16 else t).cpu().numpy()
-
-
-def _host_shape(variable: Any) -> Shape:
-    return tuple(variable.shape_on_host)
 
 
 def _groups(variable: Any) -> int:

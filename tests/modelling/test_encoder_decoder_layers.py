@@ -1,13 +1,18 @@
 """The layers of an encoder-decoder, used alone, against Transformers and PyTorch."""
 
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
+import popxl
 import pytest
 import tiny_models
 import torch
 from harness import run_layer
+from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
+import modelling
 from modelling import (
     EncoderBlockTP,
     EncoderDecoderModelTP,
@@ -137,6 +142,7 @@ def test_clashing_options_are_refused(changes, message):
         ({"decoder_layerdrop": 0.1}, "decoder_layerdrop"),
         ({"is_encoder_decoder": False}, "is_encoder_decoder to false"),
         ({"decoder_vocab_size": 7}, "decoder_vocab_size"),
+        ({"share_encoder_decoder_embeddings": False}, "only in Marian"),
     ],
 )
 def test_a_config_that_cannot_be_followed_is_refused(options, message):
@@ -150,3 +156,51 @@ def test_a_source_is_not_forgotten():
         run_layer(GPTJLMHeadModelTP(config), "ipu_model", None, [1, 2])
     with pytest.raises(ValueError, match="needs `memory`"):
         run_layer(GPTJDecoderBlockTP(config), "ipu_model", None, np.zeros((2, 32)))
+
+
+def test_wrong_shapes_are_refused():
+    config = config_for(tiny_models.build("bart"), 2)
+    with pytest.raises(ValueError, match="2 rows of ids, but 1 of source_ids"):
+        run_layer(EncoderDecoderModelTP(config), "ipu_model", None, [[1], [2]], source_ids=[1, 2])
+    with pytest.raises(ValueError, match=r"takes \(tokens, 32\), not \(2, 3, 32\)"):
+        run_layer(EncoderBlockTP(config), "ipu_model", None, np.zeros((2, 3, 32)))
+    with pytest.raises(ValueError, match=r"takes \(tokens, 32\), not \(3, 8\)"):
+        x, memory = np.zeros((2, 32)), np.zeros((3, 8))
+        run_layer(GPTJDecoderBlockTP(config), "ipu_model", None, x, memory=memory)
+
+
+def test_a_layer_has_the_methods_of_a_tp_module():
+    model = tiny_models.build("bart")
+    dense, layer = model.model.encoder.layers[0], EncoderBlockTP(config_for(model, 3))
+    with popxl.Ir(3).main_graph:
+        variables = layer.create_graph(popxl.constant(np.zeros((2, 32))))[0].init()
+    arrays = layer.import_weights(variables, dense)
+    state = layer.export_weights(variables, arrays)
+    torch.testing.assert_close(state, dict(dense.state_dict()), rtol=0, atol=0)
+    for name, shard in layer.import_shard(dense, 1).items():
+        array = arrays[variables[name]]
+        np.testing.assert_array_equal(shard, array if array.shape == shard.shape else array[1])
+    with pytest.raises(ValueError, match="from a ModelConfig"):
+        EncoderBlockTP.import_module(dense, 3)
+
+
+def test_the_documented_mixture_of_options():
+    """No family has it, so the reference is Pegasus without its final norms and tied head."""
+    page = (Path(__file__).parents[2] / "docs" / "layers.md").read_text()
+    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    names = {}
+    exec(example, names)
+    model = AutoModelForSeq2SeqLM.from_config(AutoConfig.for_model(**names["options"])).eval()
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
+    model.model.encoder.layer_norm = model.model.decoder.layer_norm = torch.nn.Identity()
+    assert not model.load_state_dict(names["state"], strict=False).unexpected_keys
+    source, ids = (torch.tensor(names[name]) for name in ("source", "target"))
+    expected = model(source, decoder_input_ids=ids).logits.flatten(0, 1).detach()
+    np.testing.assert_allclose(names["logits"][0], expected, atol=1e-4)
+
+
+def test_every_public_name_is_documented():
+    docs = Path(__file__).parents[2] / "docs"
+    for package, page in ((modelling, "layers.md"), (modelling.parallel, "parallel.md")):
+        text = (docs / page).read_text()
+        assert [name for name in package.__all__ if not re.search(rf"`{name}\b", text)] == []

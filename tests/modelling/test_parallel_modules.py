@@ -210,6 +210,13 @@ def test_a_label_beyond_the_vocabulary_has_an_infinite_loss():
             [0],
             3,
         ),
+        (
+            functools.partial(  # as PyTorch's libraries take it: in place, and (out, in)
+                ColumnParallelLinear, 40, 50, init_method=lambda w: w.normal_(0, w.shape[1])
+            ),
+            np.ones((1, 40)),
+            40,
+        ),
     ],
 )
 def test_one_seed_gives_one_weight_at_any_split(make, x, std):
@@ -262,7 +269,33 @@ def uneven():
     return popxl.Ir(4).replica_grouping_from_assignments([0, 1, 1, 0])
 
 
+def tied_to_a_stranger():
+    head = ColumnParallelLinear(4, 9, 2)
+    head.tie("weight", VocabParallelEmbedding(9, 4, 2))
+    return head
+
+
+class Misspelt(TPModule):
+    splits = {"upp": Columns()}  # noqa: RUF012
+
+    def __init__(self):
+        super().__init__(2)
+        self.up = Linear(4)
+
+    def build(self, x):
+        return self.up(x)
+
+
 REFUSALS = {
+    r"tied to a VocabParallelEmbedding outside": lambda: traced(tied_to_a_stranger(), (1, 4)),
+    r"names upp, which Misspelt lacks.*'up'": lambda: forward(Misspelt(), np.ones((1, 4))),
+    r"head: .*'gather'": lambda: imported(head=Columns(gather=True)),
+    r"floating-point features": lambda: forward(ColumnParallelLinear(2, 4, 2), [[1, 2]]),
+    r"padding_idx 1\.5": lambda: VocabParallelEmbedding(5, 2, 2, padding_idx=1.5),
+    r"must be a function, not None": lambda: RowParallelLinear(4, 4, 2, init_method=None),
+    r"did not fill .* \(6, 4\)": lambda: traced(
+        ColumnParallelLinear(4, 6, 2, init_method=lambda w: w[0].zero_() is None), (1, 4)
+    ),
     r"in_features .* not 0": lambda: ColumnParallelLinear(0, 4, 2),
     r"out_features .* not 2\.5": lambda: ColumnParallelLinear(4, [4, 2.5], 2),
     r"not \[\]": lambda: ColumnParallelLinear(4, [], 2),
