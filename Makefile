@@ -4,16 +4,18 @@ BIN := .venv/bin
 READY := .venv/.ready
 INSTALLING := .venv/.installing
 PY38 := .venv-py38
+# The models are tiny, so processes use the cores better than threads do.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
 
 .PHONY: install test test-slow test-py38 soak lint demo bench bench-memory
 
 install: $(READY)
 
 test: $(READY)
-	$(BIN)/python -m pytest -m "not slow and not soak"
+	$(PYTEST) -m "not slow and not soak" --dist worksteal
 
 test-slow: $(READY)
-	$(BIN)/python -m pytest -m "slow and not soak"
+	$(PYTEST) -m "slow and not soak" --dist loadfile --maxprocesses 2
 
 test-py38: $(PY38)/.ready
 	$(PY38)/bin/python tests/sdk/on_python38.py
@@ -31,11 +33,15 @@ demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 bench: $(READY)
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m pip install --disable-pip-version-check --no-binary llama-cpp-python \
+		--editable ".[bench]"
+	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m benchmarks.scaling
 
 bench-memory: $(READY)
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.loading
+	$(BIN)/python -m benchmarks.loading --quantize int4 --tp 1
 
 # An interrupted install can leave half a package that pip takes for whole, so start afresh then.
 $(READY): requirements.txt pyproject.toml

@@ -31,6 +31,17 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def threads():
+    """For the compiled kernels, since `make test` gives each process one thread."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(params=["ipu_model", "cpu"])
 def device(request):
     """What `popxl.Session` takes for strict mode, then for fast mode."""

@@ -74,8 +74,9 @@ class _Program:
         return self.tokens * self.config.hidden_size * self.item * self.holders.by_data
 
     def scores(self, config: ModelConfig) -> int:
-        """The elements of the attention scores, which fused attention never holds."""
-        if not self.job.is_ipu and not (self.job.training and config.dropout.attention):
+        """The elements of the attention scores, which only dropout makes a GPU hold at all."""
+        drops = self.job.training and config.dropout.attention
+        if not self.job.is_ipu and not (drops and self.job.device == "cuda"):
             return 0
         return self.tokens * self.heads(config) * self.job.sequence_length * self.holders.by_both
 
@@ -149,11 +150,12 @@ class _Training(_Program):
         attentions = 2 if block.encoder else 1
         inputs = 1 if block.shared_norm else 2 * attentions  # Cross-attention has two.
         sums = (0 if block.parallel_block else attentions) + (not block.norm_first)
-        masks = 1 + attentions if block.dropout.residual else 0
+        keeps_masks = block.parallel_block or self.job.sequence_parallel
+        masks = (1 + attentions) * bool(block.dropout.residual and keeps_masks)
         attention, scores = 4 * item, 0  # Queries, keys, values and the result.
-        if self.scores(block) and pieces == 1:
+        if self.job.is_ipu and pieces == 1:
             attention, scores = 2 * 4 + 2 * item, self.scores(block) * (4 + item)
-        elif self.scores(block):  # Each piece also keeps its queries, and the keys and values.
+        elif self.job.is_ipu:  # Each piece also keeps its queries, and the keys and values.
             attention = (6 + pieces) * item
         token = 2 * self.ff_width(block) * item
         token += attentions * self.attention_width(block) * attention
@@ -170,7 +172,7 @@ class _Training(_Program):
     def phases(self) -> Iterator[int]:
         job, own = self.job, self.holders.by_both
         yield self.gathered(self.stages[0]) + self.trains_table() * self.table() * own
-        pieces = job.attention_serialisation
+        pieces = job.attention_serialisation if job.is_ipu else 1
         elsewhere = job.recompute or job.offload != "none" or job.device == "ipu_hw"
         for block in self.blocks:
             gradients = 2 * self.tokens * self.ff_width(block.config) * self.item * own

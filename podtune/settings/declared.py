@@ -177,7 +177,7 @@ class FinetuneSettings(ModelSettings, DataSettings):
         False, BOOLEAN, "Between split regions, each replica holds only its share of the tokens."
     )
     attention_serialisation: int = _memory(
-        1, SIZE, "Attend in this many pieces. Saves memory on IPUs, or with attention dropout."
+        1, SIZE, "Attend in this many pieces. Saves memory on IPUs."
     )
     save_precision: str = _run("float32", one_of(*_PRECISIONS), "Precision of the saved model.")
     tensorboard: bool = _run(False, BOOLEAN, "Also log to tensorboard/ in --output.")

@@ -55,7 +55,7 @@ def assert_forms_agree(build, *arrays, differentiate=0):
 
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize("length, features", [(1, 1), (33, 20), (130, 64)])
-def test_attention_with_dropout_and_scattered_segments(length, features, causal):
+def test_attention_with_dropout_and_scattered_segments(length, features, causal, threads):
     segments = np.random.default_rng(0).integers(3, size=(2, length))
     segments[1].sort()
     qkv = [normal(2, length, 2, features, seed=seed) for seed in range(3)]
@@ -93,7 +93,7 @@ def test_attention_to_other_keys(pieces):
 
 @pytest.mark.parametrize("window", [100, 2])
 @pytest.mark.parametrize("positions", [[[2, 3, 4], [0, 1, -1]], [[150], [0]], [[3], [-1]]], ids=str)
-def test_cached_attention(positions, window):
+def test_cached_attention(positions, window, threads):
     positions = np.array(positions)
     qkv = [normal(*positions.shape, 3, 16, seed=seed) for seed in range(3)]
     cache = [normal(3, 160, 3, 16, seed=seed) for seed in range(2)]

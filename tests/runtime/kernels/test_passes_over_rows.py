@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from popxl_torch.engine.kernels import allocator, cache, compiled, rows
 from popxl_torch.engine.kernels.dropout import Mask, dropout
 
+pytestmark = pytest.mark.usefixtures("threads")
+
 SEED = torch.tensor([3, 2**32 - 5])
 
 

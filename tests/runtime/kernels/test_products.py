@@ -8,6 +8,8 @@ import torch
 
 from popxl_torch.engine.kernels import compiled, matmul, packing
 
+pytestmark = pytest.mark.usefixtures("threads")
+
 
 def require_compiler():
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512") or not shutil.which("gcc"):

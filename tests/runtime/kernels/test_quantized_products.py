@@ -8,6 +8,8 @@ import torch
 
 from popxl_torch.engine.kernels import compiled, quantized
 
+pytestmark = pytest.mark.usefixtures("threads")
+
 
 @pytest.fixture(params=["compiled", "without a compiler"])
 def route(request, monkeypatch):
