@@ -21,7 +21,7 @@ _INSTEAD = {
 
 
 def _refused(what: str, instead: str) -> Any:
-    def refuse(*operands: Any) -> NoReturn:
+    def refuse(*operands: Any, **options: Any) -> NoReturn:
         raise TypeError(f"A PopXL tensor does not support {what}. Use {instead}.")
 
     return refuse
@@ -35,6 +35,9 @@ class TorchHabits:
     __abs__ = _refused("abs()", "ops.abs(t)")
     __iter__ = _refused("iteration", "ops.split(t, len(t))")
     __contains__ = _refused("`in`", "ops.equal(t, value)")
+    __float__ = __int__ = __array__ = _refused(
+        "conversion to host data", "ops.host_store(stream, t), and read the stream after a run"
+    )
     __setitem__ = _refused("item assignment", "ops.dynamic_update_, ops.scatter or ops.where")
 
     if not TYPE_CHECKING:  # or a type checker would accept every attribute

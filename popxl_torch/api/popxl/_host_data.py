@@ -29,6 +29,8 @@ def blank(shape: Shape, stream: Stream, poisoned: bool) -> np.ndarray:
 
 def by_replica(stream: Stream, array: np.ndarray, transfers: int, replicas: int) -> np.ndarray:
     """A view of `array` as (transfers, replicas, *stream.shape)."""
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"{stream!r} fills a NumPy array, not a {type(array).__name__}.")
     if array.dtype != stream.dtype.as_numpy():
         raise ProgramError(
             f"{stream!r} was given {array.dtype} data. Streams do not convert, "

@@ -8,9 +8,9 @@ from popxl_torch.engine.graph import ProgramError, Shape, Spec, Value
 from popxl_torch.engine.notices import user_location
 
 from . import dtypes
-from .context import _scoped, get_current_graph, get_ir
-from .remote_buffer import RemoteBuffer
-from .replica_grouping import ReplicaGrouping
+from .context import _scoped, get_current_graph
+from .remote_buffer import RemoteBuffer, _own_buffer
+from .replica_grouping import ReplicaGrouping, _or_all_replicas
 from .tensor import HostTensor, Tensor, Variable
 from .utils import _snapshot
 
@@ -103,7 +103,7 @@ def replica_sharded_buffer(
     entries: int = 1,
 ) -> RemoteBuffer:
     """`shape` is the host's, with any group axis."""
-    grouping = replica_grouping or get_ir().replica_grouping()
+    grouping = _or_all_replicas(replica_grouping)
     shards = shard_over or grouping.group_size
     if grouping.group_size % shards:
         raise ValueError(f"shard_over={shards} must divide the group size, {grouping.group_size}.")
@@ -131,7 +131,7 @@ def _handle(
         raise ValueError(
             f"retrieval_mode is one_per_group or all_replicas, not {retrieval_mode!r}."
         )
-    grouping = grouping or graph.ir.replica_grouping()
+    grouping = _or_all_replicas(grouping)
     array = _snapshot(data, dtype, downcast, log2_scale=log2_scale, nan_on_overflow=nan_on_overflow)
     spec = Spec(_without_group_axis(array.shape, grouping), dtype or dtypes.dtype.as_dtype(array))
     core = state.Variable(spec.shape, state.Buffer(spec), 0, grouping._core, user_location())
@@ -167,7 +167,10 @@ def _sharded(handle: Variable, buffer: RemoteBuffer, offset: int) -> Variable:
 
 
 def _bound(handle: Variable, buffer: RemoteBuffer, offset: int, shards: int) -> Variable:
-    handle._core.buffer, handle._core.entry, handle._core.shards = buffer._core, offset, shards
+    if isinstance(offset, Tensor):
+        raise TypeError(f"A variable lies at a fixed offset, so give an int, not {offset!r}.")
+    core = handle._core
+    core.buffer, core.entry, core.shards = _own_buffer(buffer), offset, shards
     return _registered(handle)
 
 

@@ -8,7 +8,7 @@ from typing import Any, Dict, List, Optional, Sequence, Set, Union
 import popdist
 
 from popxl_torch.engine import graph as engine
-from popxl_torch.engine.ops import control
+from popxl_torch.engine.ops import collectives, control
 from popxl_torch.engine.processes import world
 
 from ._dot import as_dot
@@ -59,6 +59,8 @@ class Ir:
         self._streams: Dict[Any, Stream] = {}
         is_launched = replication == "popdist"
         self._instance, self._instances = world() if is_launched else (0, 1)
+        self._replicas = 1
+        self._all_replicas = self.replica_grouping()  # what an omitted grouping means
         self.replication_factor = popdist.getNumTotalReplicas() if is_launched else int(replication)
         self.num_host_transfers = 1
 
@@ -80,6 +82,7 @@ class Ir:
         if value % self._instances:
             raise ValueError(f"{self._instances} processes cannot share out {value} replicas.")
         self._replicas = self._changeable("replication_factor", value)
+        self._regroup()
 
     @property
     def instance_replication_factor(self) -> int:
@@ -123,6 +126,18 @@ class Ir:
 
     def get_all_d2h_streams(self) -> Set[DeviceToHostStream]:
         return self._streams_of(control.HOST_STORE)
+
+    def _regroup(self) -> None:
+        """What was made for all replicas stays so, unless their number decided its shape."""
+        before, after = self._all_replicas._core, self.replica_grouping()._core
+        self._all_replicas._core = after
+        for variable in self._variables:
+            if variable._core.grouping is before and variable._core.shards == 1:
+                variable._core.grouping = after
+        for graph in self._graphs:
+            for node in graph._core.nodes:
+                if node.op is collectives.ALL_REDUCE and node.attrs["group"] is before:
+                    node.attrs["group"] = after
 
     def _streams_of(self, op: engine.Op) -> Set[Any]:
         return {self._streams[node.attrs["stream"]] for node in self._nodes() if node.op is op}

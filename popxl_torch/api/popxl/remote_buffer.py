@@ -1,14 +1,14 @@
 """Memory off the chip, in which each replica has its own slots."""
 
 from dataclasses import replace
-from typing import Iterable, Optional
+from typing import Any, Iterable, Optional
 
-from popxl_torch.engine.graph import Shape, Spec
+from popxl_torch.engine.graph import Shape
 from popxl_torch.engine.state import Buffer
 
 from . import dtypes
 from .context import get_ir
-from .tensor import Tensor, _as_shape
+from .tensor import Tensor, _as_shape, _as_spec
 
 
 class RemoteBuffer:
@@ -17,7 +17,7 @@ class RemoteBuffer:
     ) -> None:
         self._ir = get_ir()
         self._id = next(self._ir._buffer_ids)
-        self._core = Buffer(Spec(_as_shape(tensor_shape), tensor_dtype))
+        self._core = Buffer(_as_spec(tensor_shape, tensor_dtype))
         self._shards: Optional[int] = None
         self.entries = entries
 
@@ -25,7 +25,7 @@ class RemoteBuffer:
         self, tensor_dtype: dtypes.dtype, tensor_shape: Iterable[int], entries: int
     ) -> None:
         self.entries = entries
-        self._core.spec = Spec(_as_shape(tensor_shape), tensor_dtype, self.meta_shape)
+        self._core.spec = _as_spec(tensor_shape, tensor_dtype, self.meta_shape)
 
     @property
     def remote_buffer_id(self) -> int:
@@ -64,6 +64,15 @@ class RemoteBuffer:
             shapes.append((-(-t.nelms // num_shards),))
         if self.tensor_shape not in shapes or t.dtype is not self.tensor_dtype:
             raise ValueError(f"{t!r} does not fit a remote buffer of {self._core.spec}.")
+
+
+def _own_buffer(buffer: Any) -> Buffer:
+    """The engine's buffer, if the current Ir may use it."""
+    if not isinstance(buffer, RemoteBuffer):
+        raise TypeError(f"Expected a buffer from popxl.remote_buffer, not {buffer!r}.")
+    if buffer._ir is not get_ir():
+        raise ValueError("This remote buffer belongs to another Ir. Make one for each Ir.")
+    return buffer._core
 
 
 def remote_buffer(

@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING, List, Optional, Sequence
 
 from popxl_torch.engine.state import Grouping
 
+from .context import get_ir
+
 if TYPE_CHECKING:
     from .ir import Ir
 
@@ -92,3 +94,11 @@ class ReplicaGrouping:
 
     def __repr__(self) -> str:
         return f"ReplicaGrouping(assignment={self.assignment})"
+
+
+def _or_all_replicas(grouping: Optional[ReplicaGrouping]) -> ReplicaGrouping:
+    if grouping is None:
+        return get_ir()._all_replicas
+    if not isinstance(grouping, ReplicaGrouping):
+        raise TypeError(f"A grouping is made by ir.replica_grouping, unlike {grouping!r}.")
+    return grouping

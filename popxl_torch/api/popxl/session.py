@@ -16,6 +16,7 @@ from popxl_torch.engine.hazards import warn_of_hazards
 from popxl_torch.engine.notices import located, warn
 from popxl_torch.engine.ordering import check_order
 from popxl_torch.engine.processes import Processes
+from popxl_torch.engine.state import Grouping
 
 from . import _host_data
 from ._devices import OfflineDevice, choose_device
@@ -179,6 +180,8 @@ class Session:
     def write_variables_data(self, tensors: Mapping[Any, Any]) -> None:
         """In strict mode this uploads every variable, so the others lose undownloaded changes."""
         arrays = {v: _host_data.checked(v, data) for v, data in tensors.items()}
+        for variable in arrays:
+            self._require_own(variable)
         if self._strict and self.is_attached and self._ran_since_download:
             self._warn_of_lost_changes(arrays)
         for variable, array in arrays.items():
@@ -217,6 +220,7 @@ class Session:
     def _data_of(self, tensor: Any) -> np.ndarray:
         if not isinstance(tensor, (Variable, Constant)):
             raise TypeError(f"Only variables and constants have data on the host, not {tensor!r}.")
+        self._require_own(tensor)
         if self._strict and tensor.dtype.name in ("int8", "uint8"):
             raise ValueError(f"The SDK cannot read back {tensor!r}. Send it through a stream.")
         if tensor._value.data is not None:
@@ -231,6 +235,10 @@ class Session:
             )
         return self._host_copies[tensor]
 
+    def _require_own(self, tensor: Union[Variable, Constant]) -> None:
+        if tensor.ir is not self._ir:
+            raise ValueError(f"{tensor!r} belongs to another Ir. Use the Session of that one.")
+
     def _require_attached(self, action: str) -> None:
         if not self.is_attached:
             raise ValueError(f"{action} needs an attached session. Use it inside `with session:`.")
@@ -241,6 +249,7 @@ def _check_program(ir: Ir, strict: bool) -> None:
     if not nodes:
         raise RuntimeError("The Ir has no ops to run. Make them inside `with ir.main_graph:`.")
     for variable in ir._variables:
+        _check_grouping(ir, variable._core.grouping, repr(variable), variable._core.location)
         if not 0 <= variable._core.entry < variable._core.buffer.entries:
             raise ProgramError(
                 f"{variable!r}, made at {variable._core.location}, lies outside the entries of "
@@ -248,9 +257,20 @@ def _check_program(ir: Ir, strict: bool) -> None:
             )
     for node in nodes:
         check_node(node, strict)
+        if "group" in node.attrs:
+            _check_grouping(ir, node.attrs["group"], node.op.name, node.location)
     if strict:
         check_order(main, ir._pb_ir.getSessionOptions().enableInplaceAmbiguityChecking)
         warn_of_hazards(main, {variable._value for variable in ir._variables})
+
+
+def _check_grouping(ir: Ir, grouping: Grouping, user: str, location: str) -> None:
+    if len(grouping.assignment) != ir.replication_factor:
+        raise ProgramError(
+            f"{user} at {location} was made for a replication factor of "
+            f"{len(grouping.assignment)}, but the Ir's is {ir.replication_factor}. "
+            "Set ir.replication_factor before making groupings, shards and collectives."
+        )
 
 
 def _unused_variables(ir: Ir) -> Set[Variable]:

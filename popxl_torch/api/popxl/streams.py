@@ -3,11 +3,11 @@
 from typing import Iterable, Optional
 
 from popxl_torch.engine import state
-from popxl_torch.engine.graph import Shape, Spec
+from popxl_torch.engine.graph import Shape
 
 from . import dtypes
 from .context import _scoped, get_ir
-from .tensor import TensorSpec, _as_shape
+from .tensor import TensorSpec, _as_spec
 
 
 class Stream:
@@ -20,7 +20,7 @@ class Stream:
         while name in ir._stream_names:
             name += f"__t{len(ir._streams)}"
         ir._stream_names.add(name)
-        self._core = state.Stream(Spec(_as_shape(shape), dtype), name)
+        self._core = state.Stream(_as_spec(shape, dtype), name)
         ir._streams[self._core] = self
 
     @property

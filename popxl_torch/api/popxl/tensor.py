@@ -54,6 +54,13 @@ def _as_size(size: Any) -> int:
     return int(size) if isinstance(size, float) and size.is_integer() else operator.index(size)
 
 
+def _as_spec(shape: Iterable[int], dtype: Any, meta_shape: Optional[Iterable[int]] = None) -> Spec:
+    spec = Spec(_as_shape(shape), _as_dtype(dtype), _as_shape(meta_shape))
+    if min(spec.shape, default=0) < 0:
+        raise ValueError(f"Every size is fixed in PopXL, so a shape cannot be {spec.shape}.")
+    return spec
+
+
 @dataclass(frozen=True)
 class TensorSpec(Mapping[str, Any]):
     shape: Shape
@@ -346,7 +353,7 @@ def graph_input(
     graph = _open_graph()
     if graph is graph.main_graph:
         raise ValueError("The main graph has no inputs. Use a stream or a variable.")
-    spec = Spec(_as_shape(shape), _as_dtype(dtype), _as_shape(meta_shape))
+    spec = _as_spec(shape, dtype, meta_shape)
     for call in graph._core.calls:
         call.fault = f"{graph.name} gained an input after this call. Add all its inputs first."
     value = graph._core.add_input(spec, _scoped(name))

@@ -5,6 +5,7 @@ import os
 from typing import Iterable, Optional
 
 import popxl
+from popxl.replica_grouping import _or_all_replicas
 from popxl_addons.dot_tree import DotTree
 
 _LARGEST_LINK_DOMAIN = 64
@@ -25,10 +26,6 @@ def fill_none_group(
     rg: Optional[popxl.ReplicaGrouping], none_value: popxl.ReplicaGrouping
 ) -> popxl.ReplicaGrouping:
     return none_value if rg is None else rg
-
-
-def _or_all_replicas(grouping: Optional[popxl.ReplicaGrouping]) -> popxl.ReplicaGrouping:
-    return popxl.gir().replica_grouping() if grouping is None else grouping
 
 
 def get_instance_replica_grouping(

@@ -4,10 +4,10 @@ from typing import List, Mapping, NoReturn, Optional, Tuple, Union
 
 import popxl
 from popxl import ops
+from popxl.replica_grouping import _or_all_replicas
 from popxl_addons._placement import tile_set
 from popxl_addons.dot_tree import DotTree
 from popxl_addons.graph import GraphWithNamedArgs
-from popxl_addons.named_replica_grouping import _or_all_replicas
 from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.variable_factory import NamedVariableFactories, _shard_shape
 
@@ -42,13 +42,14 @@ def named_variable_buffers(
     """A buffer for each factory.
 
     `shard_over_dict` is True (shard over the whole group), False (do not shard), a number of
-    shards, or such numbers by dotted name, where a missing name means the whole group.
+    shards, or any of these by dotted name, where a missing name means the whole group.
     """
 
     def shards(key: str) -> Optional[int]:
-        if isinstance(shard_over_dict, bool):
-            return None if shard_over_dict else 1
-        return shard_over_dict.get(key) if isinstance(shard_over_dict, Mapping) else shard_over_dict
+        choice = shard_over_dict
+        if isinstance(choice, Mapping):
+            choice = choice.get(key, True)
+        return None if choice is True else 1 if choice is False else choice
 
     buffers = {}
     for key, factory in factories.to_dict().items():

@@ -4,14 +4,11 @@ from typing import Callable, List, Optional, Tuple
 
 import popxl
 from popxl import ops
+from popxl.replica_grouping import _or_all_replicas
 from popxl_addons._accumulation import warn_if_counter
 from popxl_addons._placement import tile_set
 from popxl_addons.graph import GraphWithNamedArgs, _input_like
-from popxl_addons.named_replica_grouping import (
-    NamedReplicaGrouping,
-    _or_all_replicas,
-    fill_none_group,
-)
+from popxl_addons.named_replica_grouping import NamedReplicaGrouping, fill_none_group
 from popxl_addons.named_tensors import NamedTensors
 
 

@@ -9,10 +9,11 @@ from typing import Any, Callable, Iterable, Iterator, MutableMapping, Optional, 
 import numpy as np
 import popxl
 from popxl import ops
+from popxl.replica_grouping import _or_all_replicas
 from popxl.utils import to_numpy
 from popxl_addons._memmap import open_memmap
 from popxl_addons.dot_tree import DotTree
-from popxl_addons.named_replica_grouping import NamedReplicaGrouping, _or_all_replicas
+from popxl_addons.named_replica_grouping import NamedReplicaGrouping
 from popxl_addons.named_tensors import NamedTensors
 
 from popxl_torch.engine.notices import warn

@@ -16,7 +16,13 @@ def factories_of(grouping=None, **sources):
 
 @pytest.mark.parametrize(
     ("choice", "shapes"),
-    [(True, [(2,), (1,)]), (False, [(2, 4), (4,)]), (2, [(4,), (2,)]), ({"w": 1}, [(2, 4), (1,)])],
+    [
+        (True, [(2,), (1,)]),
+        (False, [(2, 4), (4,)]),
+        (2, [(4,), (2,)]),
+        ({"w": 1}, [(2, 4), (1,)]),
+        ({"w": False, "b": True}, [(2, 4), (1,)]),
+    ],
 )
 def test_buffers_shard_as_asked(choice, shapes):
     with program(4):

@@ -7,7 +7,7 @@ from popxl_torch.engine.ops import random as engine
 from popxl_torch.engine.ops.specs import broadcast_shapes
 
 from .. import dtypes
-from ..tensor import Tensor, _as_shape, _local_value, constant
+from ..tensor import Tensor, _as_shape, _as_spec, _local_value, constant
 from ._record import apply
 
 
@@ -53,7 +53,7 @@ def random_uniform(
     high: float = 1.0,
     dtype: dtypes.dtype = dtypes.float32,
 ) -> Tensor:
-    spec = Spec(_as_shape(shape), dtype)
+    spec = _as_spec(shape, dtype)
     return apply(engine.UNIFORM, _seed(seed_tensor), spec=spec, low=low, high=high)
 
 
@@ -64,5 +64,5 @@ def random_normal(
     std: float = 1.0,
     dtype: dtypes.dtype = dtypes.float32,
 ) -> Tensor:
-    spec = Spec(_as_shape(shape), dtype)
+    spec = _as_spec(shape, dtype)
     return apply(engine.NORMAL, _seed(seed_tensor), spec=spec, mean=mean, std=std)

@@ -11,8 +11,7 @@ from popxl_torch.engine.graph import Alias, Shape, Spec, Value
 from popxl_torch.engine.ops import shaping as engine
 
 from .. import dtypes
-from ..tensor import Tensor, _as_shape, _local_value
-from ..utils import _as_dtype
+from ..tensor import Tensor, _as_shape, _as_spec, _local_value
 from ._record import apply, apply_many, as_list, axis_of, current_core, renamed
 
 
@@ -26,9 +25,7 @@ def init(
     """Zeros on each execution. Undefined contents are poisoned."""
     if init_type not in ("zero", "undef"):
         raise ValueError(f"init_type is 'zero' or 'undef', not {init_type!r}.")
-    spec = Spec(_as_shape(shape), _as_dtype(dtype), _as_shape(meta_shape))
-    if min(spec.shape, default=0) < 0:
-        raise ValueError(f"A new tensor needs every size, so its shape cannot be {spec.shape}.")
+    spec = _as_spec(shape, dtype, meta_shape)
     data = torch.zeros((), dtype=dtype.storage) if init_type == "zero" else poison(dtype)
     element = Tensor._of(Value(current_core(), Spec((), dtype), data=data))
     return renamed(apply(engine.BROADCAST, element, spec=spec), name)

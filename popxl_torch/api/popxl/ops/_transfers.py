@@ -8,7 +8,7 @@ from popxl_torch.engine.ops import control
 from popxl_torch.engine.ops.updates import ASSIGN
 
 from ..context import get_ir
-from ..remote_buffer import RemoteBuffer
+from ..remote_buffer import RemoteBuffer, _own_buffer
 from ..streams import DeviceToHostStream, HostToDeviceStream, Stream
 from ..tensor import Tensor, _as_tensor, _local_value
 from ._record import apply, apply_many, overwrite, renamed
@@ -42,14 +42,16 @@ def _offset(offset: Union[int, Tensor]) -> Tensor:
 
 
 def _require_fit(buffer: RemoteBuffer, t: Tensor) -> None:
-    if (_local_value(t).shape, t.dtype) != (buffer.tensor_shape, buffer.tensor_dtype):
-        raise ValueError(f"{t!r} does not fit a remote buffer of {buffer._core.spec}.")
+    spec = _own_buffer(buffer).spec
+    if (_local_value(t).shape, t.dtype) != (spec.shape, spec.dtype):
+        raise ValueError(f"{t!r} does not fit a remote buffer of {spec}.")
 
 
 def remote_load(
     remote_buffer: RemoteBuffer, offset: Union[int, Tensor], name: Optional[str] = None
 ) -> Tensor:
-    return renamed(apply(control.REMOTE_LOAD, _offset(offset), buffer=remote_buffer._core), name)
+    buffer = _own_buffer(remote_buffer)
+    return renamed(apply(control.REMOTE_LOAD, _offset(offset), buffer=buffer), name)
 
 
 def remote_load_(remote_buffer: RemoteBuffer, offset: Union[int, Tensor], t: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from popxl_torch.engine.state import Grouping
 
 from .. import _layout
 from ..context import get_current_context, get_ir
-from ..replica_grouping import ReplicaGrouping
+from ..replica_grouping import ReplicaGrouping, _or_all_replicas
 from ..tensor import Tensor, _local_value
 from ._record import apply, apply_many, axis_of, overwrite
 from ._shaping import squeeze
@@ -20,9 +20,7 @@ _Group = Optional[ReplicaGrouping]
 
 
 def _grouping(group: _Group) -> Grouping:
-    group = group or get_ir().replica_grouping()
-    if not isinstance(group, ReplicaGrouping):
-        raise TypeError(f"group is made by ir.replica_grouping, unlike {group!r}.")
+    group = _or_all_replicas(group)
     if group._ir is not get_ir():
         raise ValueError(f"{group!r} belongs to another Ir.")
     if not group.is_const:
