@@ -34,6 +34,11 @@ _WARNINGS = {
         "There are fewer cells than columns in {count} ({first}), though none that is needed is "
         "missing. If a cell holds a line break, put it in double quotes.",
     ),
+    Event.UNNAMED_CELL: (
+        "row",
+        "In {count} ({first}), a cell after the last named column is left out. If it is the rest "
+        "of a cell that holds a separator, put that in double quotes.",
+    ),
     Event.JOINED_LINES: (
         "row",
         "In {count} ({first}), a quoted cell holds both tabs and line breaks. If those lines are "

@@ -30,6 +30,7 @@ class Header(NamedTuple):
     start: int  # The lines above it.
     end: int  # Those above the first row.
     is_spaced: bool  # A space follows its separators.
+    cells: int  # With the empty ones after its last name.
 
 
 def find_header(text: TextFile, layouts: Layouts, *, is_sure: bool) -> Optional[Header]:
@@ -74,8 +75,12 @@ def read_table(text: TextFile, header: Header, layouts: Layouts, tally: Tally) -
         if not any(map(str.strip, cells)) or (is_fenced and cells == [_FENCE]):
             tally.add(Event.EMPTY_ROW, place)
             continue
-        if len(cells) < needed or any(map(str.strip, cells[width:])):
+        has_more = any(map(str.strip, cells[width:]))
+        # A spreadsheet with a note beside its table gives every line as many cells.
+        if len(cells) < needed or (has_more and len(cells) != header.cells):
             raise _misshapen(place, cells, names)
+        if has_more:
+            tally.add(Event.UNNAMED_CELL, place)
         if width > 1 and cells[0].strip() == first_name and _repeats(cells, names):
             tally.add(Event.REPEATED_HEADER, place)
             continue
@@ -103,12 +108,13 @@ def _possible_headers(text: TextFile, count: int) -> Iterator[List[Header]]:
                 continue
             # A comma in the only column is part of its text.
             separator = separator if len(names) > 1 else _NO_SEPARATOR
+            cells = len(names)
             while names and not names[-1].strip():
                 names.pop()
             is_markdown = separator == "|" and lines[start].startswith("|")
             if names and not is_markdown:
                 end, is_spaced = start + reader.line_num, f"{separator} " in lines[start]
-                headers.append(Header(tuple(names), separator, start, end, is_spaced))
+                headers.append(Header(tuple(names), separator, start, end, is_spaced, cells))
         yield sorted(headers, key=_width, reverse=True)
 
 

@@ -25,6 +25,7 @@ class Event(Enum):
     EMPTY_ROW = auto()
     SPACED_CELL = auto()
     SHORT_ROW = auto()
+    UNNAMED_CELL = auto()
     JOINED_LINES = auto()
     SKIPPED_ROW = auto()
     EMPTY_COLUMN = auto()

@@ -442,3 +442,13 @@ def test_stray_quotes_cannot_join_the_rows_of_a_tsv_in_silence():
 def test_the_end_mark_that_windows_copy_adds_is_no_row():
     assert read("a.csv", "prompt,completion\r\np,c\r\n\x1a") == [("p", "c")]
     assert read("a.txt", "a\r\n\x1a", text_split="line") == [(None, "a")]
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+def test_a_note_beside_a_spreadsheets_table_is_left_out_with_a_warning(separator):
+    rows = [("prompt", "completion", "", ""), ("p", "c", "", ""), ("q", 'a "d"', "", "check")]
+    records, tally = read_all("a.csv", as_table(rows, delimiter=separator))
+    assert records == [("p", "c"), ("q", 'a "d"')]
+    assert "1 row (a.csv, line 3), a cell after the last" in "".join(warnings(tally))
+    spilt = as_table([*rows, ("r", "one", " two", "", "")], delimiter=separator)
+    assert "line 4" in refusal("a.csv", spilt)
