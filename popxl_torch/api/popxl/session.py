@@ -19,7 +19,7 @@ from popxl_torch.engine.processes import Processes
 from popxl_torch.engine.state import Grouping
 
 from . import _host_data
-from ._devices import OfflineDevice, choose_device
+from ._devices import OfflineDevice, _FastDevice, choose_device
 from ._listing import listing
 from .ir import Ir
 from .streams import DeviceToHostStream, HostToDeviceStream, Stream
@@ -44,8 +44,8 @@ class Session:
 
     With POPXL_TORCH_DEVICE set, a name means fast mode too.
 
-    In strict mode variables have host copies, which change only on a download, as in the SDK.
-    Fast mode has none, memmaps aside: reads and writes go straight to the replicas.
+    Variables have host copies, which change only on a download, as in the SDK.
+    On a `fast.Device` they have none, memmaps aside: reads and writes go straight to the replicas.
     """
 
     @located()
@@ -61,6 +61,7 @@ class Session:
         if _environment.is_on(_environment.PROFILE):
             profiling.record_until_exit()
         self._strict = target.strict
+        self._keeps_copies = not isinstance(device_desc, _FastDevice)
         _check_program(ir, self._strict)
         processes = Processes(ir.replication_factor, ir._instance, ir._instances)
         cores = [variable._core for variable in ir._variables]
@@ -75,10 +76,10 @@ class Session:
         self._host_copies = {
             variable: _host_data.host_copy(variable)
             for variable in ir._variables
-            if self._strict or isinstance(variable._initial, np.memmap)
+            if self._keeps_copies or isinstance(variable._initial, np.memmap)
         }
         self._read_only = [v for v, kept in self._host_copies.items() if not kept.flags.writeable]
-        if not self._strict:
+        if not self._keeps_copies:
             for variable in ir._variables:
                 _host_data.upload(self._executable, variable, variable._initial)
 
@@ -168,8 +169,8 @@ class Session:
 
     @located()
     def get_tensors_data(self, tensors: Iterable[Any]) -> Dict[Any, np.ndarray]:
-        """In strict mode the results are the host copies themselves, which downloads change."""
-        if self._strict and self.is_attached and self._ran_since_download:
+        """The results are the host copies themselves, if there are any, which downloads change."""
+        if self._keeps_copies and self.is_attached and self._ran_since_download:
             self.weights_to_host()
         return {tensor: self._data_of(tensor) for tensor in tensors}
 
@@ -178,14 +179,14 @@ class Session:
 
     @located()
     def write_variables_data(self, tensors: Mapping[Any, Any]) -> None:
-        """In strict mode this uploads every variable, so the others lose undownloaded changes."""
+        """This uploads every host copy, so the other variables lose undownloaded changes."""
         arrays = {v: _host_data.checked(v, data) for v, data in tensors.items()}
         for variable in arrays:
             self._require_own(variable)
-        if self._strict and self.is_attached and self._ran_since_download:
+        if self._keeps_copies and self.is_attached and self._ran_since_download:
             self._warn_of_lost_changes(arrays)
         for variable, array in arrays.items():
-            if self._strict:
+            if self._keeps_copies:
                 self._host_copies[variable][...] = array
             else:
                 _host_data.upload(self._executable, variable, array)
@@ -212,7 +213,7 @@ class Session:
             )
 
     def _upload(self) -> None:
-        if self._strict:
+        if self._keeps_copies:
             self._set_stale(False)
             for variable, array in self._host_copies.items():
                 _host_data.upload(self._executable, variable, array)
@@ -226,7 +227,7 @@ class Session:
         if tensor._value.data is not None:
             return to_host(tensor._value.data, tensor.dtype).copy()
         assert isinstance(tensor, Variable)
-        if not self._strict:
+        if not self._keeps_copies:
             return _host_data.download(self._executable, tensor)
         if tensor in self._discarded:
             raise ProgramError(

@@ -1,4 +1,4 @@
-"""Sessions: host copies in strict mode, none in fast mode, and what strict mode refuses."""
+"""Sessions: host copies, of which a fast.Device has none, and what strict mode refuses."""
 
 import contextlib
 
@@ -209,3 +209,17 @@ def test_graphs_that_nothing_calls_are_discarded():
     ir.create_graph(unused)
     with popxl.Session(ir) as session:
         assert not session.expected_inputs() and session.run() == {}
+
+
+@pytest.mark.parametrize("mode", ["strict", "cpu"])
+def test_a_program_keeps_its_host_copies_when_the_environment_chooses_the_mode(monkeypatch, mode):
+    monkeypatch.setenv("POPXL_TORCH_DEVICE", mode)
+    ir, count = counters(0)
+    session = popxl.Session(ir, "ipu_model", weights_to_host_on_exit=False)
+    with session:
+        session.run()
+        session.weights_from_host()
+        session.run()
+        assert session.get_tensor_data(count) == 1
+        session.run()
+    assert session.get_tensor_data(count) == 1
