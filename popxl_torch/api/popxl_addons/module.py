@@ -25,9 +25,10 @@ class NameScopeMeta(type):
 
     def __init__(cls, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        build: Any = vars(cls).get("build")
-        if build is None:
-            return
+        owner = next(base for base in cls.__mro__ if "build" in vars(base))
+        if owner is not cls and isinstance(owner, NameScopeMeta):
+            return  # wrapped already, unlike a plain mixin's
+        build: Any = vars(owner)["build"]
 
         # `wraps` keeps the signature, from which create_graph reads names and TensorByRef.
         @functools.wraps(build)

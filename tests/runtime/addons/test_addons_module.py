@@ -273,3 +273,24 @@ def test_a_graph_describes_itself():
         zip((*inner.inputs, *inner.outputs), (x, variables.weight, variables.bias, y))
     )
     assert "\n  matmul: float32 (1, 3) = matmul(x, weight)  # " in graph.print_schedule()
+
+
+def test_a_build_from_a_plain_mixin_runs_in_its_name_scope():
+    class Shifting:
+        def build(self, x):
+            return x + self.add_variable_input("shift", [np.zeros(2, np.float32)])
+
+    class Child(Shifting, addons.Module):
+        pass
+
+    class Parent(addons.Module):
+        def __init__(self):
+            super().__init__()
+            self.child = Child()
+
+        def build(self, x):
+            return self.child(x)
+
+    with program():
+        _, graph = Parent().create_graph(spec(2))
+    assert graph.args.child.shift.name == "child/shift"
