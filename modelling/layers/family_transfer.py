@@ -42,9 +42,8 @@ class FamilyTransfer:
         return {name: p.shard(self._read(name, state), index) for name, p in self._declared.items()}
 
     def state_dict(self, variables: NamedTensors, data: Any) -> Dict[str, torch.Tensor]:
-        return self.exported(
-            {name: data[v] for name, v in variables.to_dict().items() if v in data}
-        )
+        named = variables.to_dict().items()
+        return self.exported({name: data[variable] for name, variable in named if variable in data})
 
     def exported(self, data: Any, module: Any = None) -> Dict[str, torch.Tensor]:
         """With the names and sizes of `module`, if there is one."""

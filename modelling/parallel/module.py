@@ -1,6 +1,8 @@
 """The base of every split layer."""
 
+import inspect
 from typing import Any, Dict, Iterator, Mapping, Optional, Tuple, Type, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import popxl
@@ -13,6 +15,8 @@ from .parameter import Parameter
 from .transfer import State, Transfer, modules_of, ties_of
 
 _Layer = TypeVar("_Layer", bound="TPModule")
+#: For each variable factory, the layers whose `create_graph` gave it, by its name there.
+_MAKERS: "WeakKeyDictionary[Any, Dict[str, TPModule]]" = WeakKeyDictionary()
 
 
 class TPModule(addons.Module):
@@ -33,6 +37,7 @@ class TPModule(addons.Module):
         self._declared: Dict[str, Parameter] = {}
         self._ties: Dict[str, Tuple[TPModule, str]] = {}
         self._inputs: Dict[str, Tuple[popxl.Graph, popxl.Tensor]] = {}
+        self._adopted: Dict[str, TPModule] = {}
         self._summed_over = self.group
         self._initialises = True
 
@@ -53,7 +58,19 @@ class TPModule(addons.Module):
         self, *args: Any, **kwargs: Any
     ) -> Tuple[addons.NamedVariableFactories, addons.GraphWithNamedArgs]:
         ties_of(self)  # an owner outside this layer would leave an input without a variable
-        return super().create_graph(*args, **kwargs)
+        factories, graph = super().create_graph(*args, **kwargs)
+        for name, factory in factories.to_dict().items():
+            _MAKERS.setdefault(factory, {})[name] = self
+        return factories, graph
+
+    def add_variable_inputs(
+        self, name: Any, variable_f: addons.NamedVariableFactories, overwrite: bool = False
+    ) -> addons.NamedTensors:
+        """A split layer whose graph's variables are adopted counts as a child of that name."""
+        for own, factory in variable_f.to_dict().items():
+            if own in _MAKERS.get(factory, ()):
+                self._adopted[str(name)] = _MAKERS[factory][own]
+        return super().add_variable_inputs(name, variable_f, overwrite)
 
     def import_weights(
         self, variables: addons.NamedTensors, module: State
@@ -122,7 +139,9 @@ class TPModule(addons.Module):
     @classmethod
     def _like(cls: Type[_Layer], module: Any, replicas: Replicas, **options: Any) -> _Layer:
         """A layer of `module`'s sizes, to which `import_module` adds whatever it lacks."""
-        return cls(replica_grouping=replicas, **options)
+        if "replica_grouping" in inspect.signature(cls.__init__).parameters:
+            return cls(replica_grouping=replicas, **options)
+        return cls(replicas, **options)
 
     def _transfer(self) -> Any:
         return Transfer(self)

@@ -2,6 +2,7 @@
 
 import difflib
 from dataclasses import replace
+from os.path import commonprefix
 from typing import Any, Dict, Iterator, List, Mapping, Optional, Tuple, Union
 
 import numpy as np
@@ -19,7 +20,7 @@ State = Union[torch.nn.Module, Mapping[str, Any]]
 
 def modules_of(module: addons.Module, prefix: str = "") -> Iterator[Tuple[str, Any]]:
     """Children before their parents, each with what goes before the names of its variables."""
-    for name, child in vars(module).items():
+    for name, child in {**vars(module), **getattr(module, "_adopted", {})}.items():
         if isinstance(child, addons.Module):
             yield from modules_of(child, f"{prefix}{name}.")
     yield prefix, module
@@ -27,15 +28,18 @@ def modules_of(module: addons.Module, prefix: str = "") -> Iterator[Tuple[str, A
 
 def ties_of(layer: addons.Module) -> Dict[str, str]:
     """Each tied parameter's name, and that of its owner."""
-    prefixes, ties = {id(module): prefix for prefix, module in modules_of(layer)}, {}
-    for prefix, module in modules_of(layer):
+    modules, ties = dict(modules_of(layer)), {}
+    for prefix, module in modules.items():
         for name, (owner, owners_name) in getattr(module, "_ties", {}).items():
-            if id(owner) not in prefixes:
+            places = [place for place, other in modules.items() if other is owner]
+            if not places:
                 raise ValueError(
                     f"{prefix}{name} is tied to a {type(owner).__name__} outside this "
                     f"{type(layer).__name__}. Make both layers children of one TPModule."
                 )
-            ties[prefix + name] = prefixes[id(owner)] + owners_name
+            # A graph that was adopted several times has an owner in each.
+            nearest = max(places, key=lambda place: len(commonprefix([place, prefix])))
+            ties[prefix + name] = nearest + owners_name
     return ties
 
 
@@ -117,9 +121,8 @@ class Transfer:
     ) -> Dict[popxl.Tensor, np.ndarray]:
         source, arrays = Source(module), {}
         for name, variable, parameter in self._described(variables):
-            arrays[variable] = to_host(
-                name, self.read(source, name, parameter), parameter, variable
-            )
+            whole = self.read(source, name, parameter)
+            arrays[variable] = to_host(name, whole, parameter, variable)
         return arrays
 
     def state_dict(
@@ -145,7 +148,7 @@ class Transfer:
         self._check_rules(variables)
         for name, variable in variables.to_dict().items():
             groups = _groups(variable)
-            shape = tuple(variable.shape_on_host)[groups > 1 :]
+            shape = _host_shape(variable)[groups > 1 :]
             parameter = self._declared.get(name) or self._undeclared(name, shape)
             if parameter.split and groups != parameter.shards:
                 raise ValueError(
@@ -200,6 +203,10 @@ def from_host(name: str, array: np.ndarray, parameter: Parameter, groups: int) -
 
 def numpy_of(t: torch.Tensor) -> np.ndarray:
     return (t.float() if t.dtype == torch.bfloat16 else t).cpu().numpy()
+
+
+def _host_shape(variable: Any) -> Shape:
+    return tuple(variable.shape_on_host)
 
 
 def _groups(variable: Any) -> int:

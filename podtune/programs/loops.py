@@ -73,11 +73,15 @@ class Loops:
         return RemoteHandle(buffer, None, shards)
 
     def _serialise(
-        self, graph: GraphWithNamedArgs, loads: Any, stores: Any, *seed_and_rows: Any
+        self,
+        graph: GraphWithNamedArgs,
+        loads: Any,
+        stores: Any,
+        seed: Optional[Tensor] = None,
+        rows: int = 1,
     ) -> BatchSerialResult:
-        return addons.batch_serialise(
-            graph, self._batches.steps, loads, {}, stores, *seed_and_rows, io_mode=self._io_mode
-        )
+        steps = self._batches.steps
+        return addons.batch_serialise(graph, steps, loads, {}, stores, seed, rows, self._io_mode)
 
     def _serialise_receiving(self) -> Tuple[BatchSerialResult, Dict[str, RemoteHandle]]:
         batches = self._batches
@@ -111,17 +115,19 @@ class Loops:
         backward = self._gradient(stage, forward, inputs, loads, stores) if learns else None
         forward.args.update(NamedTensors(**{n: traced.inputs[n][0] for n in stage.scalars}))
         seed = traced.inputs["seed"][0] if "seed" in traced.inputs else None
+        loops: Tuple[BatchSerialResult, Optional[BatchSerialResult]]
         if backward is None:
             loops = self._serialise(forward, loads, stores, seed, stage.repeat), None
         else:
             loads[backward.graph.inputs[0]] = gradient
-            tables = loads, {}, stores
             loops = addons.batch_serialise_fwd_and_grad(
                 forward,
                 backward,
                 forward.args,
                 self._batches.steps,
-                *tables,
+                loads,
+                {},
+                stores,
                 seed,
                 stage.repeat,
                 self._io_mode,

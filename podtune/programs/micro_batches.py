@@ -31,7 +31,7 @@ class MicroBatches:
     def cut(self, batch: Batch) -> Tuple[np.ndarray, np.ndarray]:
         """Which rows have any label, and those, padded: (runs, steps, dp, fields, rows, length)."""
         (count, size, length), dp = self.stream.shape, self._replicas.dp
-        labelled = (batch.labels >= 0).any(axis=1)
+        labelled = np.asarray((batch.labels >= 0).any(axis=1))
         rows = np.stack([getattr(batch, name) for name in self.names], 1)[labelled]
         padding = np.zeros((-len(rows) % (self.steps * dp * size), count, length), np.int32)
         padding[:, self.names.index("labels")] = -1

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections import OrderedDict
 from pathlib import Path
 
 import numpy as np
@@ -267,6 +268,45 @@ def loaded(**changes):
 
 def uneven():
     return popxl.Ir(4).replica_grouping_from_assignments([0, 1, 1, 0])
+
+
+class Square(TPModule):
+    def __init__(self, group):
+        super().__init__(group)
+        self.first, self.again = (
+            ColumnParallelLinear(4, 4, group, gather_output=True) for _ in range(2)
+        )
+        self.again.tie("weight", self.first)
+
+    def build(self, x):
+        return self.again(self.first(x))
+
+
+class Stack(TPModule):
+    """One graph for all its layers, as PopXL models are written."""
+
+    def build(self, x):
+        factories, graph = Square(self.group.replicas).create_graph(x)
+        for index in range(2):
+            (x,) = graph.bind(self.add_variable_inputs(index, factories)).call(x)
+        return x
+
+
+def square():
+    dense = nn.Sequential(OrderedDict(first=nn.Linear(4, 4), again=nn.Linear(4, 4)))
+    dense.again.weight = dense.first.weight
+    return dense
+
+
+@pytest.mark.parametrize("tp", [1, 3])
+def test_layers_that_share_a_graph_are_imported_and_exported(tp):
+    dense = nn.Sequential(square(), square())
+    assert_is(Stack(tp), dense, torch.randn(2, 4), weights=dense)
+
+
+def test_a_subclass_may_call_its_grouping_anything():
+    dense = square()
+    assert_is(Square.import_module(dense, 3), dense, torch.randn(2, 4))
 
 
 def tied_to_a_stranger():
