@@ -2,7 +2,7 @@
 
 import difflib
 from dataclasses import replace
-from os.path import commonprefix
+from operator import eq
 from typing import Any, Dict, Iterator, List, Mapping, Optional, Tuple, Union
 
 import numpy as np
@@ -38,7 +38,8 @@ def ties_of(layer: addons.Module) -> Dict[str, str]:
                     f"{type(layer).__name__}. Make both layers children of one TPModule."
                 )
             # A graph that was adopted several times has an owner in each.
-            nearest = max(places, key=lambda place: len(commonprefix([place, prefix])))
+            path = prefix.split(".")
+            nearest = max(places, key=lambda place: sum(map(eq, place.split("."), path)))
             ties[prefix + name] = nearest + owners_name
     return ties
 
