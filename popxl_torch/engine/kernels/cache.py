@@ -56,12 +56,9 @@ def read(
         if length > 1:
             span = torch.arange(first, end, device=q.device)
             mask = within(span[start - end :], span, reach)
-        own = (
-            q[row, None, : end - start],
-            keys[slot, None, first:end],
-            values[slot, None, first:end],
-        )
-        seen = F.scaled_dot_product_attention(*map(by_head, own), mask, scale=float(scale))
+        query = by_head(q[row, None, : end - start])
+        key, value = (by_head(held[slot, None, first:end]) for held in (keys, values))
+        seen = F.scaled_dot_product_attention(query, key, value, mask, scale=float(scale))
         out[row, : end - start] = seen[0].transpose(0, 1)
     return out
 
