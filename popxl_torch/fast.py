@@ -73,15 +73,8 @@ def attention(
     `dropout` is a seed and a rate, and gives the mask that `ops.dropout` would on all the weights.
     """
     causal, (seed, rate) = key_segments is None, dropout or (None, 0.0)
-    operands = [
-        q,
-        k,
-        v,
-        segments,
-        segments if key_segments is None else key_segments,
-        window,
-        scale,
-    ]
+    keys = segments if key_segments is None else key_segments
+    operands = [q, k, v, segments, keys, window, scale]
     seeds = [] if seed is None else [seed]
     return apply_many(fused.ATTENTION, *operands, *seeds, causal=causal, rate=rate)[0]
 
