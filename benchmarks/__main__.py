@@ -124,7 +124,8 @@ def _run(name: str, setup: Setup, options: argparse.Namespace) -> bool:
     print(*report.lines_of(record), sep="\n", flush=True)
     with options.results.open("a") as file:
         print(json.dumps(record), file=file)
-    agree = all(own["agrees"] for own in record["programs"].values())
+    # The table marks a peer whose own rounding leads it astray, but that is no fault of the row.
+    agree = all(own["agrees"] for name, own in record["programs"].items() if name.startswith(OURS))
     return agree and "failed" not in record["absent"].values()
 
 

@@ -131,7 +131,11 @@ class Device:
 
 
 def choose_device(
-    name: str, precision: str, offload: str = "none", scratch_dir: Optional[str] = None
+    name: str,
+    precision: str,
+    offload: str = "none",
+    scratch_dir: Optional[str] = None,
+    quantize: str = "none",
 ) -> Device:
     """The name and the precision may be `auto`."""
     usable = ["ipu_hw"] if _has_sdk() else ["cuda"] * torch.cuda.is_available() + ["cpu"]
@@ -142,7 +146,7 @@ def choose_device(
             f"These work here: {', '.join(usable)}, ipu_model."
         )
     device = Device(
-        name, _fastest(name) if precision == "auto" else precision, offload, scratch_dir
+        name, _fastest(name, quantize) if precision == "auto" else precision, offload, scratch_dir
     )
     if device.is_ipu and device.precision == "bfloat16":
         raise InputError(f"IPUs have no bfloat16. With --device {name}, use float16 or float32.")
@@ -171,10 +175,11 @@ def _why_unusable(name: str) -> str:
     return "needs Graphcore's Poplar SDK, which is not installed"
 
 
-def _fastest(name: str) -> str:
+def _fastest(name: str, quantize: str) -> str:
     if name == "cuda":
         return "bfloat16" if torch.cuda.get_device_capability()[0] >= 8 else "float16"
-    if name == "cpu" and _fast().has_native_bfloat16():
+    # Beside quantised weights half precision saves little, and the CPU's kernels take float32.
+    if name == "cpu" and quantize == "none" and _fast().has_native_bfloat16():
         return "bfloat16"
     return "float16" if name == "ipu_hw" else "float32"
 

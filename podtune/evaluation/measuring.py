@@ -65,7 +65,7 @@ def measure(settings: EvaluateSettings, cluster: Cluster) -> Evaluation:
 
 
 def _open(settings: EvaluateSettings) -> Tuple[Device, ModelSource, ModelConfig, Corpus]:
-    device = choose_device(settings.device, settings.precision)
+    device = choose_device(settings.device, settings.precision, quantize=settings.quantize)
     source = open_model(settings.model, settings.revision, settings.tokenizer, settings.base_model)
     config = device.model_config(
         source.hf_config, settings.tp, dropout=0.0, dp=settings.dp, quantize=settings.quantize

@@ -44,7 +44,9 @@ class Generator:
         """Loads the weights, unless one of the expected prompts would be refused afterwards."""
         self.settings, self._source = settings, source
         self._cluster = cluster = join(settings)
-        device = cluster.on_all(lambda: choose_device(settings.device, settings.precision))
+        device = cluster.on_all(
+            lambda: choose_device(settings.device, settings.precision, quantize=settings.quantize)
+        )
         if cluster.count > 1:
             flags = {f"--{name}": getattr(settings, name) for name in (*_LAYOUT, *PER_CALL)}
             cluster.require_same({**flags, "--device": device.name, **of_model(source)})

@@ -35,7 +35,7 @@ def plan(settings: PlanSettings) -> Dict[str, Any]:
 
 def _device_and_machine(settings: PlanSettings) -> Tuple[Device, Machine]:
     try:
-        device = choose_device(settings.device, "auto")
+        device = choose_device(settings.device, "auto", quantize=settings.quantize)
     except InputError:  # The job will run elsewhere, so this machine's memory says nothing.
         device = Device(settings.device, _USUAL_PRECISIONS[settings.device])
         machine = absent_machine(device.name)

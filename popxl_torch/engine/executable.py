@@ -32,7 +32,7 @@ from .ops.control import REMOTE_STORE
 from .ops.shaping import PAD_FLAT
 from .processes import Processes
 from .state import Buffer, Stream, Variable
-from .storage import Queue, Slots
+from .storage import Moves, Queue, Slots
 
 _WORTH_TRIMMING = 1 << 18  # elements
 
@@ -66,7 +66,7 @@ class Executable:
     def __init__(
         self, main: Graph, variables: List[Variable], processes: Processes, target: Target
     ) -> None:
-        self._processes, self._target = processes, target
+        self._processes, self._target, self._moves = processes, target, Moves()
         bound = {variable.buffer for variable in variables}
         self.program = program = flatten.flatten(main, variables)
         rewrite.drop_dead_steps(program, bound)
@@ -100,7 +100,11 @@ class Executable:
             self._resources.update({(stream, r): Queue(stream) for r in processes.local})
         for grouping in dict.fromkeys(s.attrs["group"] for s in program.walk() if s.op.collective):
             processes.connect(grouping)
-        self._run = emit.emit(program, self._sharing, self._resources, processes, target.strict)
+        is_plain = target.device == HOST and not (target.strict or target.offload)
+        moves = self._moves if is_plain and processes.count == 1 else None
+        self._run = emit.emit(
+            program, self._sharing, self._resources, processes, target.strict, moves=moves
+        )
 
     def run(self, arrays: Mapping[Stream, np.ndarray]) -> None:
         """Run once. Each array is (transfers, local replicas, ...); outputs are filled in."""
@@ -158,7 +162,7 @@ class Executable:
         for replica in self._processes.local:
             leader = self._sharing[buffer][replica]
             self._resources[buffer, replica] = (
-                Slots(buffer, device, home, self._target.strict, transposed)
+                Slots(buffer, device, home, self._target.strict, transposed, self._moves)
                 if leader == replica
                 else self._resources[buffer, leader]
             )

@@ -12,6 +12,12 @@ from .memory import Home
 from .state import Buffer, Stream
 
 
+class Moves:
+    """Counts how often any slot of a program has come to lie at another address."""
+
+    count = 0
+
+
 class Slots:
     """Loads and stores move references. A slot takes memory only when it is first used."""
 
@@ -22,10 +28,11 @@ class Slots:
         home: Home,
         poisoned: bool,
         transposed: Optional[bool],
+        moves: Moves,
     ) -> None:
         """Values are used on `device`. `transposed` is None unless they are packed weights."""
         self._spec, self._entries = buffer.spec, buffer.entries
-        self._device, self._home = device, home
+        self._device, self._home, self._moves = device, home, moves
         self._poisoned, self._transposed = poisoned, transposed
         self._is_offloaded, self._is_away = home != Home(device), home.device != device
         self._held: Dict[int, Any] = {}
@@ -39,12 +46,15 @@ class Slots:
 
     def store(self, offset: Tensor, value: Tensor) -> None:
         entry = self._checked(int(offset.item()))
-        self._held.pop(entry, None)
+        before = self._held.pop(entry, None)
+        self._moves.count += before is not value and _place(before) != _place(value)
+        del before
         self._held[entry] = self._home.keep(value, self._spec) if self._is_offloaded else value
 
     def write(self, entry: int, data: Tensor) -> None:
         """Fill a slot from the host, with a copy of `data`."""
         self._held.pop(entry, None)
+        self._moves.count += 1
         if data.numel() > 1 and not any(data.stride()):
             self._uniform[entry] = data
         elif self._transposed is None:
@@ -77,6 +87,10 @@ class Slots:
         if self._transposed is None:
             return data
         return packing.pack(data.T if self._transposed else data)
+
+
+def _place(held: Any) -> Any:
+    return (held.data_ptr(), held.stride()) if isinstance(held, Tensor) else None
 
 
 class Queue:

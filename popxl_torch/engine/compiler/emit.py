@@ -2,7 +2,7 @@
 
 import functools
 import traceback
-from typing import Any, Callable, Dict, List, Mapping, Sequence, Tuple
+from typing import Any, Callable, Dict, List, Mapping, Optional, Sequence, Set, Tuple
 
 import torch
 
@@ -12,7 +12,10 @@ from ..ops import control
 from ..ops.collectives import ALL_GATHER, POSITION
 from ..processes import Processes
 from ..state import Grouping
+from ..storage import Moves
+from .ownership import COPY
 from .program import Block, Register, Step
+from .replay import Replay, replayable_loops
 from .replicas import Sharing
 
 _FILE = "<popxl_torch program>"
@@ -26,12 +29,15 @@ def emit(
     processes: Processes,
     strict: bool,
     wrap: _Wrap = lambda step, function: function,
+    moves: Optional[Moves] = None,
 ) -> Callable[[], None]:
     """`resources` holds each buffer's slots and each stream's queue, by replica.
 
-    `wrap` gives what to call in place of a step's function.
+    `wrap` gives what to call in place of a step's function. With `moves`, loops may be replayed.
     """
     writer = _Writer(sharing, resources, processes, strict, wrap)
+    if moves:
+        writer.replay_loops(program, moves)
     if strict and processes.count > 1:
         writer.compare_conditions_across_processes(program)
     lines = ["def run():", *_indent(writer.block(program))]
@@ -86,6 +92,12 @@ class _Writer:
         self._judges: Dict[Tuple[Step, int], str] = {}  # by conditional and party
         self.namespace: Dict[str, Any] = {"agreed": _agreed}
         self.locations: List[str] = []
+        self._replayed: Dict[Step, Tuple[Set[Register], Moves]] = {}
+
+    def replay_loops(self, program: Block, moves: Moves) -> None:
+        copies = (step for step in program.walk() if step.op is COPY)
+        constants = {step.outputs[0] for step in copies if step.inputs[0].constant is not None}
+        self._replayed = dict.fromkeys(replayable_loops(program), (constants, moves))
 
     def compare_conditions_across_processes(self, program: Block) -> None:
         """Costs a message for each conditional, and turns a deadlock into an error."""
@@ -146,6 +158,8 @@ class _Writer:
         return [f"{self._all_names(targets)} = {', '.join(names)}"] if targets else []
 
     def _step(self, step: Step) -> List[str]:
+        if step in self._replayed:
+            return self._replayed_loop(step)
         if step.op is control.REPEAT:
             (body,) = step.bodies
             return [
@@ -170,6 +184,28 @@ class _Writer:
             outputs = ", ".join(self._name(register, replica) for register in step.outputs)
             lines.append(f"{outputs or '_'} = {self._expression(step, replica)}{comment}")
         return lines
+
+    def _replayed_loop(self, step: Step) -> List[str]:
+        """A function of all that the loop reads, and a call of it through a `Replay`."""
+        (body,), (constants, moves) = step.bodies, self._replayed[step]
+        own = {*body.parameters, *(output for inner in body.steps for output in inner.outputs)}
+        outer = [r for r in body.reads() - own if r.constant is None]
+        starts = zip([*body.parameters, *outer], [*step.inputs, *outer])
+        pairs = [(inner, start, at) for inner, start in starts for at in self._leaders(inner)]
+        replay = Replay([start not in constants for _, start, _ in pairs], moves)
+        wrap, self._wrap = self._wrap, replay.watch
+        lines = _indent(_indent(self.block(body, body.parameters)))
+        self._wrap = wrap
+        ends = zip(step.outputs, body.parameters)
+        results = [self._name(end, at) for output, end in ends for at in self._leaders(output)]
+        operands = ", ".join(self._name(start, at) for _, start, at in pairs)
+        return [
+            f"def loop({', '.join(self._name(inner, at) for inner, _, at in pairs)}):",
+            f"    for _ in range({step.attrs['count']}):",
+            *lines,
+            f"    return [{', '.join(results)}]",
+            f"[{self._all_names(step.outputs)}] = {self._global('replay', replay)}(loop, {operands})",
+        ]
 
     def _comment(self, step: Step) -> str:
         if not step.location:

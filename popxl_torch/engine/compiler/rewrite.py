@@ -97,8 +97,10 @@ def _fuse_block(block: Block, uses: Dict[Register, int]) -> None:
         for total, term in (add.inputs, add.inputs[::-1]):
             source = sole_source(term, total)
             if source and _is_plain_matmul(source) and total.spec == term.spec:
-                (rows, depth), is_exact = source.inputs[0].spec.shape, term.spec.dtype is float32
-                if is_exact and depth <= THIN < rows:
+                narrow = source.inputs[0]
+                is_low_rank = narrow in places and block.steps[places[narrow]].op is MATMUL
+                rows, depth = narrow.spec.shape
+                if is_low_rank and term.spec.dtype is float32 and depth <= THIN < rows:
                     return [total, term]
         return None
 

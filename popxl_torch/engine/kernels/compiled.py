@@ -7,9 +7,10 @@ import os
 import shlex
 import subprocess
 import tempfile
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, Callable, List, Optional, Union
+from typing import Any, Callable, Iterator, List, Optional, Sequence, Tuple, Union
 
 import torch
 
@@ -18,6 +19,9 @@ _FLAGS = ["-O2", "-mavx2", "-mfma", "-mf16c", "-fopenmp", "-shared", "-fPIC", "-
 
 _PLAIN = {int, bool, bytes, type(None)}
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as vectors.h numbers them
+
+Call = Tuple[Any, Sequence[Any]]
+_recorder: ContextVar[Optional[List[Call]]] = ContextVar("recorder", default=None)
 
 
 @functools.lru_cache(maxsize=None)
@@ -36,10 +40,33 @@ def kernel(file: str, name: Optional[str] = None) -> Optional[Callable[..., int]
     def call(*arguments: Union[torch.Tensor, int, bytes, None]) -> int:
         if function.argtypes is None:  # An integer is passed just as a pointer is.
             function.argtypes = [ctypes.c_void_p] * (len(arguments) + 1)
-        words = [a if type(a) in _PLAIN else a.data_ptr() for a in arguments]  # type: ignore[union-attr]
-        return function(*words, torch.get_num_threads())
+        calls = _recorder.get()
+        if calls is not None:
+            calls.append((function, arguments))
+        return function(*_plain(arguments))
 
     return call
+
+
+@contextmanager
+def recording(calls: List[Call]) -> Iterator[None]:
+    """Appends each call of a kernel that this thread makes."""
+    earlier = _recorder.set(calls)
+    try:
+        yield
+    finally:
+        _recorder.reset(earlier)
+
+
+def words(function: Any, arguments: Sequence[Any]) -> List[int]:
+    """A call without bytes, as the function's address and then its arguments."""
+    return [
+        word or 0 for word in (ctypes.cast(function, ctypes.c_void_p).value, *_plain(arguments))
+    ]
+
+
+def _plain(arguments: Sequence[Any]) -> List[Any]:
+    return [a if type(a) in _PLAIN else a.data_ptr() for a in (*arguments, torch.get_num_threads())]
 
 
 def _library(source: Path) -> Any:

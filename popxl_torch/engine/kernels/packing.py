@@ -83,13 +83,20 @@ class PanelWeight:
 class CompiledPanelWeight(PanelWeight):
     """The same panels, read by our own kernel."""
 
-    def _times(self, x: Tensor) -> Tensor:
+    def multiply(self, x: Tensor, bias: Optional[Tensor]) -> Tensor:
+        if bias is None or self._width % _PANEL_WIDTH:
+            return super().multiply(x, bias)
+        return self._times(x, bias.float().contiguous()).to(x.dtype)
+
+    def _times(self, x: Tensor, bias: Optional[Tensor] = None) -> Tensor:
         kernel, (rows, depth) = compiled.kernel("panels"), x.shape
         assert kernel and depth == self._depth
         if x.dtype is not torch.float32 or not x.is_contiguous():
             x = x.float().contiguous()
         out = x.new_empty((rows, self._count * _PANEL_WIDTH))
-        kernel(x, self._panels, out, rows, depth, self._count, compiled.TYPES[self._panels.dtype])
+        kernel(
+            x, self._panels, bias, out, rows, depth, self._count, compiled.TYPES[self._panels.dtype]
+        )
         return out
 
 

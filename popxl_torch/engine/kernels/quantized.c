@@ -4,13 +4,20 @@
 
 #include "vectors.h"
 
-enum { GROUP = 64, MOST_ROWS = 4, BLOCK = 16, PREFETCH_BYTES = 1024 };
+enum { GROUP = 64, MOST = 4, STREAMS = 4, BLOCK = 16, PREFETCH_BYTES = 1024 };
 
 typedef struct {
   const int16_t *integers;  // in the order in which `unpack` gives the codes
   const float *units;       // what 1 stands for in each group
   const float *sums;        // of each group, for the offsets
 } Rows;
+
+typedef struct {
+  const char *codes;
+  const uint16_t *scales, *offsets;
+  const float *bias;
+  int64_t groups, width;
+} Matrix;
 
 INLINE void round_group(const float *x, int16_t *integers, float *unit, float *sum, int bits) {
   __m256 top = _mm256_setzero_ps(), poison = top, rounded = top;
@@ -68,62 +75,70 @@ INLINE float combine(const uint16_t *scales, const uint16_t *offsets, const floa
   return result;
 }
 
-// One output of a few rows. `count` and `bits` are constants at each call, so sums stay in registers.
-INLINE void tile(Rows x, const char *codes, const uint16_t *scales, const uint16_t *offsets,
-                 float bias, float *out, int64_t groups, int64_t width, int count, int bits) {
-  float factors[count][groups], added[count];
-  __m256 sums[MOST_ROWS] = {0};
+// A few rows times the output `n`, or one row times a few outputs that lie far `apart`, since a core
+// reads several streams faster than one. The last three arguments are constants at each call, so
+// the sums stay in registers.
+INLINE void tile(Rows x, Matrix w, float *out, int64_t n, int64_t apart, int rows, int streams,
+                 int bits) {
+  const int64_t groups = w.groups;
+  float factors[rows * streams][groups], added[rows * streams];
+  __m256 sums[MOST] = {0};
 #pragma GCC unroll 4
-  for (int r = 0; r < count; r++)
-    added[r] = combine(scales, offsets, x.units + r * groups, x.sums + r * groups, factors[r], groups);
-#pragma GCC unroll 2
-  for (int64_t g = 0; g < groups; g++, codes += bits * GROUP / 8) {
-    _mm_prefetch(codes + PREFETCH_BYTES, _MM_HINT_NTA);
-    __m256i weights[4];
-    unpack(codes, weights, bits);
-#pragma GCC unroll 4
-    for (int r = 0; r < count; r++) {
-      const __m256i *own = (const __m256i *)(x.integers + (r * groups + g) * GROUP);
-      __m256i sum = _mm256_madd_epi16(weights[0], _mm256_loadu_si256(own));
-#pragma GCC unroll 3
-      for (int v = 1; v < 4; v++)
-        sum = _mm256_add_epi32(sum, _mm256_madd_epi16(weights[v], _mm256_loadu_si256(own + v)));
-      sums[r] = _mm256_fmadd_ps(_mm256_cvtepi32_ps(sum), _mm256_set1_ps(factors[r][g]), sums[r]);
-    }
+  for (int i = 0; i < rows * streams; i++) {
+    const int64_t theirs = (n + i / rows * apart) * groups, own = i % rows * groups;
+    _mm_prefetch(w.scales + theirs + groups + 64, _MM_HINT_T0);
+    _mm_prefetch(w.offsets + theirs + groups + 64, _MM_HINT_T0);
+    added[i] = combine(w.scales + theirs, w.offsets + theirs, x.units + own, x.sums + own,
+                       factors[i], groups);
   }
+  for (int64_t g = 0; g < groups; g++)
 #pragma GCC unroll 4
-  for (int r = 0; r < count; r++) out[r * width] = total(sums[r]) + added[r] + bias;
+    for (int s = 0; s < streams; s++) {
+      const char *codes = w.codes + ((n + s * apart) * groups + g) * (bits * GROUP / 8);
+      _mm_prefetch(codes + PREFETCH_BYTES, _MM_HINT_NTA);
+      __m256i weights[4];
+      unpack(codes, weights, bits);
+#pragma GCC unroll 4
+      for (int r = 0; r < rows; r++) {
+        const __m256i *own = (const __m256i *)(x.integers + (r * groups + g) * GROUP);
+        __m256i sum = _mm256_madd_epi16(weights[0], _mm256_loadu_si256(own));
+#pragma GCC unroll 3
+        for (int v = 1; v < 4; v++)
+          sum = _mm256_add_epi32(sum, _mm256_madd_epi16(weights[v], _mm256_loadu_si256(own + v)));
+        sums[s * rows + r] += _mm256_cvtepi32_ps(sum) * factors[s * rows + r][g];
+      }
+    }
+#pragma GCC unroll 4
+  for (int i = 0; i < rows * streams; i++) {
+    const int64_t output = n + i / rows * apart;
+    out[i % rows * w.width + output] = total(sums[i]) + added[i] + (w.bias ? w.bias[output] : 0);
+  }
 }
 
 // Some outputs of all the rows. Their codes stay in the cache while the rows pass by.
-INLINE void block(Rows x, const char *codes, const uint16_t *scales, const uint16_t *offsets,
-                  const float *bias, float *out, int64_t first, int64_t rows, int64_t groups,
-                  int64_t width, int bits) {
-  for (int64_t r = 0; r < rows; r += MOST_ROWS) {
-    const Rows some = {x.integers + r * groups * GROUP, x.units + r * groups, x.sums + r * groups};
-    for (int64_t n = first; n < MIN(first + BLOCK, width); n++) {
-#define TILE(count)                                                                         \
-  tile(some, codes + n * groups * bits * GROUP / 8, scales + n * groups, offsets + n * groups, \
-       bias ? bias[n] : 0, out + r * width + n, groups, width, count, bits)
-      switch (rows - r) {
-        case 1: TILE(1); break;
-        case 2: TILE(2); break;
-        case 3: TILE(3); break;
-        default: TILE(MOST_ROWS);
+INLINE void block(Rows x, Matrix w, float *out, int64_t first, int64_t rows, int bits) {
+  for (int64_t r = 0; r < rows; r += MOST) {
+    const int64_t at = r * w.groups;
+    const Rows some = {x.integers + at * GROUP, x.units + at, x.sums + at};
+    for (int64_t n = first; n < MIN(first + BLOCK, w.width); n++) switch (rows - r) {
+        case 1: tile(some, w, out + r * w.width, n, 0, 1, 1, bits); break;
+        case 2: tile(some, w, out + r * w.width, n, 0, 2, 1, bits); break;
+        case 3: tile(some, w, out + r * w.width, n, 0, 3, 1, bits); break;
+        default: tile(some, w, out + r * w.width, n, 0, MOST, 1, bits);
       }
-    }
   }
 }
 
 // x is (rows, groups * GROUP) and out is (rows, width). The workspace is as large as x. The bias
 // may be null.
-void quantized(const float *x, const char *codes, const uint16_t *scales, const uint16_t *offsets,
-               const float *bias, float *out, float *workspace, int64_t rows, int64_t groups,
-               int64_t width, int64_t bits, int64_t threads) {
-  const int64_t count = rows * groups;
+int quantized(const float *x, const char *codes, const uint16_t *scales, const uint16_t *offsets,
+              const float *bias, float *out, float *workspace, int64_t rows, int64_t groups,
+              int64_t width, int64_t bits, int64_t threads) {
+  const int64_t count = rows * groups, apart = rows == 1 ? width / STREAMS : 0;
   int16_t *integers = (int16_t *)workspace;
   float *units = workspace + count * GROUP / 2, *sums = units + count;
   const Rows rounded = {integers, units, sums};
+  const Matrix w = {codes, scales, offsets, bias, groups, width};
 #pragma omp parallel num_threads(threads)
   {
 #pragma omp for schedule(static)
@@ -131,10 +146,16 @@ void quantized(const float *x, const char *codes, const uint16_t *scales, const 
       if (bits == 4) round_group(x + i * GROUP, integers + i * GROUP, units + i, sums + i, 4);
       else round_group(x + i * GROUP, integers + i * GROUP, units + i, sums + i, 8);
     }
+#pragma omp for schedule(guided, BLOCK) nowait
+    for (int64_t n = 0; n < apart; n++) {
+      if (bits == 4) tile(rounded, w, out, n, apart, 1, STREAMS, 4);
+      else tile(rounded, w, out, n, apart, 1, STREAMS, 8);
+    }
 #pragma omp for schedule(guided) nowait
-    for (int64_t first = 0; first < width; first += BLOCK) {
-      if (bits == 4) block(rounded, codes, scales, offsets, bias, out, first, rows, groups, width, 4);
-      else block(rounded, codes, scales, offsets, bias, out, first, rows, groups, width, 8);
+    for (int64_t first = apart * STREAMS; first < width; first += BLOCK) {
+      if (bits == 4) block(rounded, w, out, first, rows, 4);
+      else block(rounded, w, out, first, rows, 8);
     }
   }
+  return 0;
 }

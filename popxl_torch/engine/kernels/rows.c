@@ -33,8 +33,9 @@ INLINE __m256 unless_shut(__m256 x, __m256 value) {
   return _mm256_andnot_ps(_mm256_cmp_ps(x, ALL(-8), _CMP_LT_OQ), value);
 }
 
-void gelu(const float *x, float *out, int64_t count, int64_t threads) {
+int gelu(const float *x, float *out, int64_t count, int64_t threads) {
   FOR_EACH_VECTOR(out, count, unless_shut(LOAD(x), LOAD(x) * gate(LOAD(x))))
+  return 0;
 }
 
 void gelu_gradient(const float *grad, const float *x, float *out, int64_t count, int64_t threads) {

@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,6 +20,15 @@ def require_compiler():
 def compiled_panels(weight):
     require_compiler()
     return packing.CompiledPanelWeight(weight)
+
+
+@pytest.mark.parametrize(
+    "source", sorted(Path(compiled.__file__).parent.glob("*.c")), ids=lambda path: path.name
+)
+def test_every_kernel_builds(source):
+    """Its users would fall back to PyTorch without a word."""
+    require_compiler()
+    assert compiled._library(source)
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
