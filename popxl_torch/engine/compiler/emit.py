@@ -199,12 +199,13 @@ class _Writer:
         ends = zip(step.outputs, body.parameters)
         results = [self._name(end, at) for output, end in ends for at in self._leaders(output)]
         operands = ", ".join(self._name(start, at) for _, start, at in pairs)
+        call = f"{self._global('replay', replay)}(loop, {operands})"
         return [
             f"def loop({', '.join(self._name(inner, at) for inner, _, at in pairs)}):",
             f"    for _ in range({step.attrs['count']}):",
             *lines,
             f"    return [{', '.join(results)}]",
-            f"[{self._all_names(step.outputs)}] = {self._global('replay', replay)}(loop, {operands})",
+            f"[{self._all_names(step.outputs)}] = {call}",
         ]
 
     def _comment(self, step: Step) -> str:

@@ -77,8 +77,9 @@ int read_token(const void *q, const void *keys, const void *values, const int32_
     const int64_t end = positions[row] + 1, first = MAX(0, end - *window);
     const int64_t at = ((slots[row] * capacity + first) * by_place + head) * size;
     const void *own = q + (row * q_stride + head) * size;
+    float *result = out + task * features;
 #define ONE_HEAD(type) \
-  one_head(own, keys + at, values + at, out + task * features, end - first, by_place, features, *scale, type)
+  one_head(own, keys + at, values + at, result, end - first, by_place, features, *scale, type)
     if (type == FLOAT32) ONE_HEAD(FLOAT32);
     else if (type == BFLOAT16) ONE_HEAD(BFLOAT16);
     else ONE_HEAD(FLOAT16);

@@ -12,7 +12,8 @@ typedef struct {
 } Matrix;
 
 // A strip keeps the order of `a`: row by row if its rows are contiguous, or else interleaved.
-INLINE void copy_strip(float *restrict to, const float *from, Matrix a, int64_t rows, int64_t depth) {
+INLINE void copy_strip(float *restrict to, const float *from, Matrix a, int64_t rows,
+                       int64_t depth) {
   if (a.by_depth == 1 && rows == TILE_ROWS)
     for (int64_t k = 0; k < depth; k += LANES)
       for (int r = 0; r < TILE_ROWS; r++)
@@ -34,7 +35,8 @@ INLINE void copy_strip(float *restrict to, const float *from, Matrix a, int64_t 
 INLINE void copy_block(float *restrict to, Matrix b, int64_t at, int64_t columns, int64_t depth,
                        int type) {
   const int64_t whole = columns / LANES * LANES;
-#define PLACE(j, k) (to + (j) / TILE_COLUMNS * TILE_COLUMNS * depth + (k) * TILE_COLUMNS + (j) % TILE_COLUMNS)
+#define PLACE(j, k) \
+  (to + (j) / TILE_COLUMNS * TILE_COLUMNS * depth + (k) * TILE_COLUMNS + (j) % TILE_COLUMNS)
   int64_t done = 0;  // of the depth, in those whole vectors
   if (b.by_line == 1)
     for (; done < depth; done++)
@@ -66,7 +68,8 @@ INLINE void tile(const float *a, const float *b, float *c, int64_t c_stride, int
                  int64_t rows, int64_t columns, int adds, int interleaved) {
   __m256 sums[TILE_ROWS][2] = {0};
 #pragma GCC unroll 6
-  for (int r = 0; r < TILE_ROWS; r++) _mm_prefetch(c + r * c_stride + TILE_COLUMNS - 1, _MM_HINT_T0);
+  for (int r = 0; r < TILE_ROWS; r++)
+    _mm_prefetch(c + r * c_stride + TILE_COLUMNS - 1, _MM_HINT_T0);
 #pragma GCC unroll 4
   for (int64_t k = 0; k < depth; k++, a += interleaved ? TILE_ROWS : 1, b += TILE_COLUMNS) {
     const __m256 left = _mm256_load_ps(b), right = _mm256_load_ps(b + LANES);

@@ -1,10 +1,11 @@
-// Rows times a matrix of 4-bit or 8-bit codes, in groups of 64 that each have a scale and an offset.
+// Rows times a matrix of 4-bit or 8-bit codes, in groups of 64 that share a scale and an offset.
 // Each group of a row is rounded to 16-bit integers, which multiply twice as fast as floats do, and
 // lose a hundred times less than the codes have lost. quantized.py describes the layout.
 
 #include "vectors.h"
 
 enum { GROUP = 64, MOST = 4, STREAMS = 4, BLOCK = 16, PREFETCH_BYTES = 1024 };
+enum { WORTH_THREADS = 128 };  // groups to round
 
 typedef struct {
   const int16_t *integers;  // in the order in which `unpack` gives the codes
@@ -51,7 +52,8 @@ INLINE void unpack(const char *codes, __m256i *weights, int bits) {
     weights[3] = _mm256_and_si256(words, nibble);
     return;
   }
-  const __m256i byte = _mm256_set1_epi16(255), more = _mm256_loadu_si256((const __m256i *)codes + 1);
+  const __m256i byte = _mm256_set1_epi16(255);
+  const __m256i more = _mm256_loadu_si256((const __m256i *)codes + 1);
   weights[0] = _mm256_and_si256(words, byte), weights[1] = _mm256_srli_epi16(words, 8);
   weights[2] = _mm256_and_si256(more, byte), weights[3] = _mm256_srli_epi16(more, 8);
 }
@@ -75,9 +77,9 @@ INLINE float combine(const uint16_t *scales, const uint16_t *offsets, const floa
   return result;
 }
 
-// A few rows times the output `n`, or one row times a few outputs that lie far `apart`, since a core
-// reads several streams faster than one. The last three arguments are constants at each call, so
-// the sums stay in registers.
+// A few rows times the output `n`, or one row times a few outputs that lie far `apart`, since a
+// core reads several streams faster than one. The last three arguments are constants at each call,
+// so the sums stay in registers.
 INLINE void tile(Rows x, Matrix w, float *out, int64_t n, int64_t apart, int rows, int streams,
                  int bits) {
   const int64_t groups = w.groups;
@@ -139,14 +141,14 @@ int quantized(const float *x, const char *codes, const uint16_t *scales, const u
   float *units = workspace + count * GROUP / 2, *sums = units + count;
   const Rows rounded = {integers, units, sums};
   const Matrix w = {codes, scales, offsets, bias, groups, width};
+#pragma omp parallel for num_threads(threads) if (count > WORTH_THREADS)
+  for (int64_t i = 0; i < count; i++) {
+    if (bits == 4) round_group(x + i * GROUP, integers + i * GROUP, units + i, sums + i, 4);
+    else round_group(x + i * GROUP, integers + i * GROUP, units + i, sums + i, 8);
+  }
 #pragma omp parallel num_threads(threads)
   {
-#pragma omp for schedule(static)
-    for (int64_t i = 0; i < count; i++) {
-      if (bits == 4) round_group(x + i * GROUP, integers + i * GROUP, units + i, sums + i, 4);
-      else round_group(x + i * GROUP, integers + i * GROUP, units + i, sums + i, 8);
-    }
-#pragma omp for schedule(guided, BLOCK) nowait
+#pragma omp for schedule(static) nowait
     for (int64_t n = 0; n < apart; n++) {
       if (bits == 4) tile(rounded, w, out, n, apart, 1, STREAMS, 4);
       else tile(rounded, w, out, n, apart, 1, STREAMS, 8);

@@ -24,6 +24,7 @@ INLINE __m256 gate(__m256 x) {
 }
 
 INLINE __m256 slope(__m256 x) {
+  x = _mm256_min_ps(ALL(8), x);  // Beyond that it is 1, and x's cube could overflow.
   const __m256 open = gate(x);
   return open + open * (1 - open) * x * (LINEAR + 3 * CUBIC * x * x);
 }
@@ -39,7 +40,7 @@ int gelu(const float *x, float *out, int64_t count, int64_t threads) {
 }
 
 void gelu_gradient(const float *grad, const float *x, float *out, int64_t count, int64_t threads) {
-  FOR_EACH_VECTOR(out, count, LOAD(grad) * unless_shut(LOAD(x), slope(_mm256_min_ps(ALL(8), LOAD(x)))))
+  FOR_EACH_VECTOR(out, count, LOAD(grad) * unless_shut(LOAD(x), slope(LOAD(x))))
 }
 
 INLINE __m256 after_dropout(__m256 x, __m256 factors) {

@@ -44,9 +44,10 @@ int layer_norm(const float *x, const float *weight, const float *bias, const flo
     const float mean = mean_about(0, x, width, 0);
     const float scale = 1 / _mm_sqrt_ss(_mm_set_ss(mean_about(mean, x, width, 1) + *eps))[0];
     int64_t i = 0;
-    for (; i + LANES <= width; i += LANES)
-      _mm256_storeu_ps(out + i, (_mm256_loadu_ps(x + i) - mean) * scale * _mm256_loadu_ps(weight + i) +
-                                    _mm256_loadu_ps(bias + i));
+    for (; i + LANES <= width; i += LANES) {
+      const __m256 normed = (_mm256_loadu_ps(x + i) - mean) * scale;
+      _mm256_storeu_ps(out + i, normed * _mm256_loadu_ps(weight + i) + _mm256_loadu_ps(bias + i));
+    }
     for (; i < width; i++) out[i] = (x[i] - mean) * scale * weight[i] + bias[i];
   }
   return 0;

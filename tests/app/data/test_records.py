@@ -333,7 +333,7 @@ def test_a_bad_row_is_named_by_file_line_and_columns(row, cause):
         ("a.parquet", b"PAR1\x15\x04\xff", "cannot be read as Parquet"),
         ("a.parquet", as_parquet({"x": [1]}), 'the columns are "x"'),
         ("a.parquet", as_parquet({"prompt": ["p"] * 2, "completion": ["c", None]}), "row 2"),
-        ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-9], "damaged gzip"),
+        ("a.jsonl.gz", gzip.compress(GOOD.encode(), mtime=0)[:-9], "damaged gzip"),
         ("a.json", f"[{GOOD},", "never closed"),
         ("a.json", f'{{"train": [{GOOD}], "test": [{GOOD}]}}', 'each of "train", "test"'),
         ("a.csv", "Text,TEXT\na,b", '"text" appears twice'),

@@ -40,7 +40,7 @@ def read(tiny, tmp_path):
         PLAIN.rstrip(),
         PLAIN.encode("utf-8-sig"),
         PLAIN.encode("utf-16"),
-        gzip.compress(PLAIN.encode()),
+        gzip.compress(PLAIN.encode(), mtime=0),
         PLAIN + ". . . 1 1 1\nno\xa0break 1 1 1\n\u2028 1 1 1\na 9 9 9\n",
     ],
 )
