@@ -14,6 +14,7 @@ import transformers
 
 import podtune
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
 PACKAGES = ["podtune", "modelling", "popxl_torch", "popxl", "popxl_addons", "popart", "popdist"]
 
 
@@ -42,12 +43,33 @@ def train_and_generate(folder):
     assert text == " Lima\n", text
 
 
+def adapt_and_measure(folder):
+    """From a CSV, through LoRA and validation, to quantised scores and beams."""
+    job = {"device": "ipu_model", "tp": 2, "scratch_dir": folder / "scratch"}
+    data = {"data": EXAMPLES / "tickets.csv", "sequence_length": 64}
+    data.update(prompt_format="{message}", completion_format=" {team}")
+    options = {"lora_rank": 2, "steps": 2, "eval_fraction": 0.1, "sequence_parallel": True}
+    podtune.finetune(model="tiny", output=folder / "lora", **job, **data, **options)
+    assert (folder / "lora" / "loss.png").exists()
+    merged = podtune.evaluate(model=folder / "lora" / "model", **job, **data)
+    rounded = podtune.evaluate(model=folder / "lora" / "adapter", quantize="int4", **job, **data)
+    assert 0 < abs(rounded.loss - merged.loss) < 0.05, (rounded, merged)
+    podtune.finetune(config="tiny-seq2seq", output=folder / "seq2seq", steps=2, **job)
+    with podtune.load(folder / "seq2seq" / "model", num_beams=2, **job) as model:
+        assert len(model.generate("abc", min_new_tokens=3, max_new_tokens=3)[0].token_ids) == 3
+
+
+def run_a_plain_program():
+    launcher = [sys.executable, "-m", "popxl_torch", str(EXAMPLES / "plain_popxl.py")]
+    subprocess.run(launcher, check=True)
+
+
 if __name__ == "__main__":
     check_versions()
     import_every_module()
     assert json.loads(command("plan", "--config", "pod64", "--json"))["fits"]
     with tempfile.TemporaryDirectory() as scratch:
         train_and_generate(Path(scratch, "run"))
-    print(
-        f"The tiny preset trains and generates on ipu_model under Python {sys.version.split()[0]}."
-    )
+        adapt_and_measure(Path(scratch))
+    run_a_plain_program()
+    print(f"The tiny models train and generate on ipu_model under Python {sys.version.split()[0]}.")
