@@ -141,7 +141,10 @@ class _Recording:
             return is_view or not (read & self._varying or op.mutates or op.collective)
         self._varying |= written
         is_known = op in _IN_C or _small_form(step) is not None
-        return is_known and read | written <= _memory([arguments for _, arguments in calls])
+        given = _tensors([arguments for _, arguments in calls])
+        # Each operand itself: another view of its memory may have been used outside C.
+        takes_all = set(map(id, _tensors(operands))) <= set(map(id, given))
+        return is_known and takes_all and written <= _memory(given)
 
     def finish(self, conditions: Any) -> None:
         rows = [compiled.words(*call) for call in self.calls]
@@ -149,7 +152,11 @@ class _Recording:
         self.conditions = conditions
 
 
-def _memory(values: Any) -> Set[int]:
+def _tensors(values: Any) -> List[Tensor]:
     if isinstance(values, (list, tuple)):
-        return set().union(*map(_memory, values))
-    return {values.untyped_storage().data_ptr()} if isinstance(values, Tensor) else set()
+        return [t for value in values for t in _tensors(value)]
+    return [values] if isinstance(values, Tensor) else []
+
+
+def _memory(values: Any) -> Set[int]:
+    return {t.untyped_storage().data_ptr() for t in _tensors(values)}

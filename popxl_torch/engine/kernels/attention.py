@@ -97,7 +97,7 @@ def _with_even_steps(t: Tensor) -> Tensor:
     """One stride leads from each token to the next, across rows too, and a token is contiguous."""
     by_row, by_token, *within_token = t.stride()
     is_even = by_row == by_token * t.shape[1] and within_token == [t.shape[3], 1]
-    return t if is_even else torch.empty(t.shape).copy_(t)
+    return t if is_even else t.new_empty(t.shape).copy_(t)
 
 
 def _rounded_up(size: int, unit: int) -> int:

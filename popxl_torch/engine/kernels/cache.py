@@ -46,7 +46,8 @@ def read(
     """Each sequence reads only as much of its slot as its window can see."""
     kernel = _suits(q, keys, values) and compiled.kernel("cache", "read_token")
     if kernel:
-        out, places = torch.empty(q.shape), (slots.contiguous(), positions.contiguous())
+        out = q.new_empty(q.shape, dtype=torch.float32)
+        places = slots.contiguous(), positions.contiguous()
         sizes = q.shape[0], *keys.shape, q.stride(0), compiled.TYPES[q.dtype]
         if not kernel(q, keys, values, *places, window, scale, out, *sizes):
             return out if q.dtype is torch.float32 else out.to(q.dtype)

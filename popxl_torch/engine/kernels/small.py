@@ -16,7 +16,7 @@ def _run(name: str, like: Tensor, operands: List[Tensor], *sizes: int) -> Option
     kernel = compiled.kernel("small", name)
     if not kernel or not all(t.dtype is torch.float32 and t.numel() for t in operands):
         return None
-    out = torch.empty(like.shape)
+    out = like.new_empty(like.shape)
     kernel(*operands, out, *sizes)
     return out
 
@@ -45,7 +45,7 @@ def gelu(x: Tensor, approximate: str = "none") -> Optional[Tensor]:
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Optional[Tensor]:
     fits = all(t.is_contiguous() for t in (x, weight, bias))
-    return _run("layer_norm", x, [x, weight, bias, torch.tensor(eps)], *x.shape) if fits else None
+    return _run("layer_norm", x, [x, weight, bias, x.new_tensor(eps)], *x.shape) if fits else None
 
 
 def rotate(x: Tensor, sin: Tensor, cos: Tensor) -> Optional[Tensor]:
