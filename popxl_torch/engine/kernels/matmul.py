@@ -12,7 +12,7 @@ from . import compiled
 #: A product with a size no larger than this takes as long as its operands take to read.
 THIN = 64
 # As in product.c.
-_WORKSPACE, _BLOCK_COLUMNS = 1026 * 384, 128
+_WORKSPACE, _BLOCK_COLUMNS = 1026 * 768, 64
 _WORTH_COMPILING = 1 << 24  # multiplications
 
 
@@ -86,7 +86,7 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 def own_product(out: Tensor, a: Tensor, b: Tensor, adds: bool) -> Tensor:
     kernel = compiled.kernel("product")
-    assert kernel and out.shape == (len(a), b.shape[1]) and a.shape[1] == len(b)
+    assert kernel and out.shape == (len(a), b.shape[1]) and a.shape[1] == len(b) > 0
     assert out.dtype == a.dtype == torch.float32  # `b` is widened as it is read.
     sizes = (*a.shape, b.shape[1], *a.stride(), *b.stride())
     kernel(a, b, out, a.new_empty(_WORKSPACE), *sizes, compiled.TYPES[b.dtype], adds)

@@ -4,7 +4,7 @@
 #include "vectors.h"
 
 // A tile's sums fill the registers, a strip of `a` stays in L1, and a block of `b` in L2.
-enum { TILE_ROWS = 6, TILE_COLUMNS = 16, DEPTH = 384, BLOCK_COLUMNS = 128, BLOCK_ROWS = 1026 };
+enum { TILE_ROWS = 6, TILE_COLUMNS = 16, DEPTH = 768, BLOCK_COLUMNS = 64, BLOCK_ROWS = 1026 };
 
 typedef struct {
   const void *data;
@@ -114,10 +114,12 @@ void product(const float *a_data, const void *b_data, float *c, float *workspace
              int64_t k, int64_t n, int64_t a_by_row, int64_t a_by_depth, int64_t b_by_depth,
              int64_t b_by_column, int64_t type, int64_t adds, int64_t threads) {
   const Matrix a = {a_data, a_by_row, a_by_depth}, b = {b_data, b_by_column, b_by_depth};
+  // Equal slabs of the depth, since a thin last one would cost a whole pass over c.
+  const int64_t slabs = (k + DEPTH - 1) / DEPTH, step = (k + slabs - 1) / slabs;
 #pragma omp parallel num_threads(threads)
   for (int64_t top = 0; top < m; top += BLOCK_ROWS)
-    for (int64_t front = 0; front < k; front += DEPTH) {
-      const int64_t rows = MIN(BLOCK_ROWS, m - top), depth = MIN(DEPTH, k - front);
+    for (int64_t front = 0; front < k; front += step) {
+      const int64_t rows = MIN(BLOCK_ROWS, m - top), depth = MIN(step, k - front);
 #pragma omp for schedule(static)
       for (int64_t i = 0; i < rows; i += TILE_ROWS)
         copy_strip(workspace + i * DEPTH, a_data + (top + i) * a_by_row + front * a_by_depth, a,

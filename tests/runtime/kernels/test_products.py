@@ -75,7 +75,7 @@ def test_products_of_transposed_operands(onednn, dtype, monkeypatch):
     torch.testing.assert_close(matmul.add_product(total, a, b), expected, atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("m, k, n", [(1, 1, 1), (6, 384, 16), (13, 800, 300), (1100, 50, 131)])
+@pytest.mark.parametrize("m, k, n", [(1, 1, 1), (6, 768, 16), (13, 1603, 300), (1100, 50, 131)])
 @pytest.mark.parametrize("layout", ["rows", "columns", "strided", "broadcast"])
 def test_our_own_product(m, k, n, layout):
     require_compiler()
