@@ -85,7 +85,7 @@ def adapter(setup: Setup) -> Row:
         return close_losses(losses, _TOLERANCES[precision])
 
     title = f"LoRA on GPT-Neo 125M, {rows} x {length}, {precision}"
-    return Row(title, entries, [Target("PEFT", None)], check, rounds=3, tokens=rows * length)
+    return Row(title, entries, [Target("PEFT", 1.4)], check, rounds=3, tokens=rows * length)
 
 
 def _row(
