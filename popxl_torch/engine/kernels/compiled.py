@@ -66,7 +66,8 @@ def words(function: Any, arguments: Sequence[Any]) -> List[int]:
 
 
 def _plain(arguments: Sequence[Any]) -> List[Any]:
-    return [a if type(a) in _PLAIN else a.data_ptr() for a in (*arguments, torch.get_num_threads())]
+    plain = [a if type(a) in _PLAIN else a.data_ptr() for a in arguments]
+    return [*plain, torch.get_num_threads()]
 
 
 def _library(source: Path) -> Any:
