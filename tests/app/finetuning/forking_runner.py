@@ -41,6 +41,11 @@ def run(arguments, fatal_moment):
         pass_moment("step")
         return original(*arguments)
 
+    def take_step(*arguments, original=training.TrainingProgram.step):
+        passed["update"] += 1
+        return original(*arguments)
+
+    training.TrainingProgram.step = take_step
     training.write_on_first, training.TrainingProgram._run = write_on_first, run_program
     sys.addaudithook(audit)
     return main(arguments), passed

@@ -75,5 +75,5 @@ def test_a_killed_run_ends_as_an_unbroken_one(seed, finetune, unbroken, tmp_path
 
     status, passed = finetune(tmp_path)
     assert status == 0
-    assert passed.get("step", 0) <= moments["step"] * (STEPS - saved + 0.5) / STEPS
+    assert passed.get("update", 0) == STEPS - saved
     assert outcome(tmp_path) == expected
