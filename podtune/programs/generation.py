@@ -111,7 +111,7 @@ class GenerationProgram(Program):
         ir = device.new_ir(replicas.count)
         with ir.main_graph, popxl.in_sequence():
             self._graphs = _Graphs(config, -(-slots // replicas.dp))
-        super().__init__(config, device, device.compile(ir))
+        super().__init__(config, device, device.compile(ir), copies_head=True)
 
     def load(self, read: Callable[[str], torch.Tensor]) -> None:
         """Fill the weights, asking for one tensor at a time by its name in a checkpoint."""

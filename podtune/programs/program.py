@@ -27,7 +27,12 @@ class Program:
     Where there are several processes, all make the same calls, and all get the same results.
     """
 
-    def __init__(self, config: ModelConfig, device: Device, session: popxl.Session) -> None:
+    def __init__(
+        self, config: ModelConfig, device: Device, session: popxl.Session, copies_head: bool = False
+    ) -> None:
+        """If it `copies_head`, a head that the model ties is a parameter of its own."""
+        as_held = replace(config, tied_head=False) if copies_head else config
+        self._parameters = GPTJLMHeadModelTP(as_held).parameters()
         self.config, self._device, self._replicas = config, device, Replicas(config)
         self._session, ir = session, session.ir
         local = ir.instance_replication_factor
@@ -49,9 +54,7 @@ class Program:
         self, read: Callable[[str], torch.Tensor], copies: Mapping[str, Sequence[Variable]]
     ) -> None:
         """Fill the variables that `copies` lists for each parameter, from a checkpoint."""
-
-        known = GPTJLMHeadModelTP(replace(self.config, tied_head=False)).parameters()
-        parameters = {name: known[name] for name in copies}
+        parameters = {name: self._parameters[name] for name in copies}
 
         def readers() -> Iterator[Tuple[Variable, ShardReader]]:
             for name, whole in assembled(self.config, parameters, read):

@@ -9,7 +9,7 @@ import numpy as np
 import popxl
 import torch
 
-from modelling import GPTJLMHeadModelTP, ModelConfig
+from modelling import ModelConfig
 from modelling.stages import stages_of
 from podtune.data.batches import Batch
 from podtune.device import Device
@@ -64,8 +64,7 @@ class TrainingProgram(Program):
         self._scales_loss = device.precision == "float16"
         self._loss_scale = _FIRST_LOSS_SCALE if self._scales_loss else 1.0
 
-        self._parameters, stages = GPTJLMHeadModelTP(config).parameters(), stages_of(config)
-        replicas = Replicas(config)
+        stages, replicas = stages_of(config), Replicas(config)
         ir = device.new_ir(replicas.count, training=True)
         ir.num_host_transfers = micro_batches_per_pass
         with ir.main_graph, popxl.in_sequence():
