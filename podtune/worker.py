@@ -17,7 +17,7 @@ from podtune import cluster
 from podtune.errors import InputError, Interrupted, RunError
 from podtune.lifelines import LostProcessError
 from podtune.place import find_place
-from podtune.settings import EvaluateSettings, FinetuneSettings, GenerateSettings
+from podtune.settings import EvaluateSettings, FinetuneSettings, GenerateSettings, VerifySettings
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _ERRORS = (InputError, LostProcessError, RunError, BrokenPipeError, OSError, MemoryError)
@@ -40,6 +40,7 @@ COMMANDS = {
     "finetune": (FinetuneSettings, __name__, "_finetune"),
     "evaluate": (EvaluateSettings, __name__, "_evaluate"),
     "generate": (GenerateSettings, "podtune.generation.command", "run"),
+    "verify": (VerifySettings, "podtune.verification.command", "verify"),
 }
 
 

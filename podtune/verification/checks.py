@@ -1,7 +1,7 @@
 """How a difference is measured, and how much of one each precision is allowed."""
 
 import math
-from typing import NamedTuple, Optional
+from typing import Iterable, NamedTuple, Optional
 
 import torch
 from torch import Tensor
@@ -35,6 +35,11 @@ class Check(NamedTuple):
     @property
     def passed(self) -> bool:
         return self.difference <= self.tolerance
+
+
+def worst(checks: Iterable[Check]) -> Check:
+    """The one that uses most of its tolerance."""
+    return max(checks, key=lambda check: check.difference / check.tolerance)
 
 
 def tolerance(least: float, sensitivity: float) -> float:

@@ -2,21 +2,25 @@
 
 import json
 import math
-from typing import Dict, List
+from typing import Dict, List, Tuple
 
 import torch
 
 from modelling import ModelConfig, checkpoint_shapes
+from podtune import launch
+from podtune.cluster import join
 from podtune.console import printable, stderr
 from podtune.device import Device, choose_device, scratch_root
-from podtune.errors import InputError, RunError
-from podtune.files.source import open_model
-from podtune.place import find_place
+from podtune.errors import RunError
+from podtune.files.source import ModelSource, open_model
+from podtune.fingerprints import of_model
+from podtune.place import is_first_process
 from podtune.planning.advice import shortages
 from podtune.planning.choices import job_of
 from podtune.planning.machine import Machine, this_machine
 from podtune.planning.needs import amount
 from podtune.settings import VerifySettings
+from podtune.verification.checks import Check, worst
 from podtune.verification.comparison import Comparison
 from podtune.verification.reference import Reference
 from podtune.verification.report import Report, describe
@@ -24,30 +28,36 @@ from podtune.verification.sample import Sample, draw_sample
 
 #: The reference reads each weight five times, and our side once.
 _PASSES = 6
+_LAYOUT = ("tp", "dp", "offload", "sequence_length", "seed")
 
 
 def run(settings: VerifySettings) -> None:
     report = verify(settings)
-    print(
-        json.dumps(report.as_json()) if settings.json else printable(report.as_text()), flush=True
-    )
+    if is_first_process():
+        text = json.dumps(report.as_json()) if settings.json else printable(report.as_text())
+        print(text, flush=True)
     if report.departure:
         raise RunError(describe(report.departure))
 
 
 def verify(settings: VerifySettings) -> Report:
-    _require_one_copy(settings)
-    # Offloading a whole model for one step is too slow and large to do unasked.
-    offload = "none" if settings.offload == "auto" else settings.offload
-    device = choose_device(settings.device, settings.precision, offload, settings.scratch_dir)
-    source = open_model(settings.model, settings.revision, settings.tokenizer, settings.base_model)
-    config = device.model_config(source.hf_config, settings.tp, dropout=0.0)
-    sample = draw_sample(source, config, settings.sequence_length, settings.seed)
-    weights = source.weights(config)
+    """Each process has a reference of its own, and all get the same report."""
+    if launch.needs_launch(settings):
+        return Report.from_values(launch.run("verify", settings))
+    cluster = join(settings)
+    device, source, config, sample = cluster.on_all(lambda: _open(settings))
+    weights = cluster.on_all(lambda: source.weights(config))
+    if cluster.count > 1:
+        flags = {f"--{name}": getattr(settings, name) for name in _LAYOUT}
+        flags.update({"--device": device.name, "--precision": device.precision})
+        content = {**of_model(source), "the model's weights": cluster.on_all(weights.fingerprint)}
+        cluster.require_same({**flags, **content})
 
     machine = this_machine(device.name, scratch_root(settings.scratch_dir))
-    too_large = _programs_too_large(settings, config, device, sample, machine)
-    notes = _note_on_reference(config, machine) + list(too_large.values())
+    too_large = cluster.on_first(
+        lambda: _programs_too_large(settings, config, device, sample, machine, cluster.local_count)
+    )
+    notes = cluster.on_first(lambda: _note_on_reference(config, machine)) + list(too_large.values())
     for note in notes:
         stderr.print(note)
 
@@ -61,20 +71,19 @@ def verify(settings: VerifySettings) -> Report:
         comparison.generation(weights)
     if "finetune" not in too_large:
         comparison.training(weights)
-    layout = (device.name, device.precision, settings.tp)
-    return Report(source.name, *layout, sequences.shape[1], comparison.checks, notes)
+    checks = [worst(Check(*c) for c in each) for each in zip(*cluster.gather(comparison.checks))]
+    layout = (device.name, device.precision, settings.tp, settings.dp, cluster.count)
+    return Report(source.name, *layout, sequences.shape[1], checks, notes)
 
 
-def _require_one_copy(settings: VerifySettings) -> None:
-    for flag, value in (("--dp", settings.dp), ("--instances", settings.instances or 1)):
-        if value > 1:
-            raise InputError(
-                f"verify runs one copy of the model in one process, so {flag} {value} cannot be "
-                f"checked. Give {flag} 1."
-            )
-    place = find_place()
-    if place.processes > 1:
-        raise InputError(f"verify runs in one process. Start it without {place.launcher}.")
+def _open(settings: VerifySettings) -> Tuple[Device, ModelSource, ModelConfig, Sample]:
+    # Offloading a whole model for one step is too slow and large to do unasked.
+    offload = "none" if settings.offload == "auto" else settings.offload
+    device = choose_device(settings.device, settings.precision, offload, settings.scratch_dir)
+    source = open_model(settings.model, settings.revision, settings.tokenizer, settings.base_model)
+    config = device.model_config(source.hf_config, settings.tp, dropout=0.0, dp=settings.dp)
+    sample = draw_sample(source, config, settings.sequence_length, settings.seed)
+    return device, source, config, sample
 
 
 def _note_on_reference(config: ModelConfig, machine: Machine) -> List[str]:
@@ -89,15 +98,22 @@ def _note_on_reference(config: ModelConfig, machine: Machine) -> List[str]:
 
 
 def _programs_too_large(
-    settings: VerifySettings, config: ModelConfig, device: Device, sample: Sample, machine: Machine
+    settings: VerifySettings,
+    config: ModelConfig,
+    device: Device,
+    sample: Sample,
+    machine: Machine,
+    local: int,
 ) -> Dict[str, str]:
     """A note on each command whose program, which holds the whole model, would not fit."""
     count, length = sample.sequences.shape
-    extents = {"generate": (count, length), "finetune": (1, count * length)}
+    extents = {"generate": (count, length), "finetune": (settings.dp, count * length)}
     notes = {}
     for command, (rows, tokens) in extents.items():
         sizes = {"training": command == "finetune", "batch_size": rows, "sequence_length": tokens}
-        job = job_of(settings, config, device, 1, offload=device.offload, recompute=False, **sizes)
+        job = job_of(
+            settings, config, device, local, offload=device.offload, recompute=False, **sizes
+        )
         lacking = shortages(job, machine)
         if lacking:
             notes[command] = f"The program of `podtune {command}` is not checked. {lacking[0]}"

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from modelling import GPTJDecoderBlockTP, ModelConfig
 from modelling.stages import Stage, stages_of
+from podtune.data.batches import Batch
 from podtune.device import Device
 from podtune.files.weights import Reader, Weights
 from podtune.programs.generation import GenerationProgram
@@ -23,6 +24,7 @@ from podtune.verification.checks import (
     scalar_difference,
     token_difference,
     tolerance,
+    worst,
 )
 from podtune.verification.reference import Reference
 from podtune.verification.sample import Sample
@@ -90,8 +92,11 @@ class Comparison:
         self._check_logits("generate", torch.tensor(np.array(logits))[None], places)
 
     def training(self, weights: Weights) -> None:
-        batch = self._sample.packed
-        config, device, length = self._config, self._device, batch.tokens.size
+        """Each copy of the model gets the same row, so their mean is the reference's."""
+        row = self._sample.packed
+        config, device, length = self._config, self._device, row.tokens.size
+        copies = config.execution.data_parallel
+        batch = Batch(*(part.repeat(copies, axis=0) for part in row if part is not None))
         with TrainingProgram(
             config, device, AdamW(), micro_batch_size=1, sequence_length=length, seed=0
         ) as program:
@@ -134,7 +139,7 @@ class Comparison:
                 check = _check(name, "input gradient", difference, least.gradient, *gradients)
                 of_inputs.append(check._replace(tensor=which))
         if of_inputs:
-            yield max(of_inputs, key=lambda check: check.difference / check.tolerance)
+            yield worst(of_inputs)
         of_weights = []
         for keys, copies in program.weight_gradients():
             gradients = (copies, *(joined(each.weight_gradients, keys) for each in (exact, moved)))
@@ -169,5 +174,5 @@ def _check(
 ) -> Check:
     """`copies` has what each replica found, and the worst counts."""
     assert exact is not None and moved is not None
-    worst = max(measure(ours, exact) for ours in copies)
-    return Check(part, quantity, worst, tolerance(least, measure(moved, exact)))
+    found = max(measure(ours, exact) for ours in copies)
+    return Check(part, quantity, found, tolerance(least, measure(moved, exact)))

@@ -2,7 +2,7 @@
 
 import math
 from itertools import groupby
-from typing import Any, Dict, List, NamedTuple, Optional
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 from podtune.verification.checks import Check
 
@@ -17,9 +17,17 @@ class Report(NamedTuple):
     device: str
     precision: str
     tp: int
+    dp: int
+    processes: int
     sequence_length: int
     checks: List[Check]  # The layers come first, in order.
     notes: List[str]  # on what did not fit in memory
+
+    @classmethod
+    def from_values(cls, values: Sequence[Any]) -> "Report":
+        """One that has passed through JSON, which turns named tuples into lists."""
+        report = cls(*values)
+        return report._replace(checks=[Check(*check) for check in report.checks])
 
     @property
     def departure(self) -> Optional[Check]:
@@ -34,8 +42,10 @@ class Report(NamedTuple):
         }
 
     def as_text(self) -> str:
+        layout = f"tp {self.tp}" + f" and dp {self.dp}" * (self.dp > 1)
+        layout += f" in {self.processes} processes" * (self.processes > 1)
         lines = [
-            f"{self.model} at tp {self.tp} on {self.device} in {self.precision}, beside "
+            f"{self.model} at {layout} on {self.device} in {self.precision}, beside "
             "Transformers in float32.",
             f"Relative differences on two sequences of {self.sequence_length} tokens, "
             "and their tolerances:",

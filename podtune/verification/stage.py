@@ -23,7 +23,7 @@ from podtune.verification.sample import Sample
 
 
 class Outcome(NamedTuple):
-    """In float32, with one entry for each replica: all of them must be right."""
+    """In float32, with one entry for each replica of this process: all must be right."""
 
     output: torch.Tensor
     input_gradient: Optional[torch.Tensor] = None  # ids have none
@@ -74,7 +74,7 @@ class StageProgram:
         self._scale = 2.0 ** -math.frexp(float(output_gradient.abs().max()))[1]
         given = {"x": x, "repeat": self._repeat, "gradient": output_gradient * self._scale}
         given["memory"] = memory
-        count, arrays = self._replicas.count, {}
+        count, arrays = self._session.ir.instance_replication_factor, {}
         for name, stream in self._inputs.items():
             data = np.asarray(given[name]).astype(stream.dtype.as_numpy()).reshape(stream.shape)
             arrays[stream] = np.stack([data] * count) if count > 1 else data
@@ -96,7 +96,9 @@ class StageProgram:
         for name, gradient in self._gradients.items():
             parameter, stored = self._stage.parameters()[name], self._stored(name)
             shards = self._device.read(self._session, gradient)
-            wholes = [parameter.join(shards)] if parameter.split else shards
+            tp = self._replicas.tp
+            models = (shards[first : first + tp] for first in range(0, len(shards), tp))
+            wholes = list(map(parameter.join, models)) if parameter.split else shards
             copies = [stored.take_apart(whole) for whole in wholes]
             is_bias = len(parameter.shape) == 1
             for keys in [stored.names] if is_bias else [(key,) for key in stored.names]:

@@ -1,6 +1,7 @@
 import json
 
 import fork_layouts
+import popxl
 import pytest
 import tiny_models
 import torch
@@ -10,6 +11,7 @@ from modelling.layers.branches import Branch
 from modelling.parallel.group import Group
 from podtune.cli import main
 from podtune.planning.machine import Machine, Room
+from podtune.programs.remote import RemoteTensors
 from podtune.verification import command
 
 LAYERS = ["embeddings", "blocks.0", "blocks.1", "norm", "head"]
@@ -144,6 +146,27 @@ def test_a_missing_backward_all_reduce(verify, model_folder, monkeypatch):
     assert "in blocks.0, at its input gradient" in err
 
 
+def test_copies_pass_unless_their_gradients_are_not_summed(verify, model_folder, monkeypatch):
+    def unsummed(self, stage, entry, terms, over):
+        add_sum(self, stage, entry, terms, popxl.gir().replica_grouping(group_size=1))
+
+    flags = {"tp": 2, "dp": 2, "sequence_length": 8}
+    status, report, err = verify(model_folder("gpt2"), **flags)
+    assert (status, report["dp"], parts(report)[-1]) == (0, 2, "finetune"), err
+    add_sum = RemoteTensors.add_sum
+    monkeypatch.setattr(RemoteTensors, "add_sum", unsummed)
+    status, report, _ = verify(model_folder("gpt2"), **flags)
+    assert (status, parts(report, passed=False)) == (1, ["finetune"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family, tp, dp", [("gptj", 2, 1), ("bart", 2, 2)])
+def test_a_model_across_processes_passes(verify, model_folder, family, tp, dp):
+    status, report, err = verify(model_folder(family), tp=tp, dp=dp, instances=2, sequence_length=8)
+    assert (status, report["processes"], parts(report)[-1]) == (0, 2, "finetune"), err
+    assert 0 < max(check["difference"] for check in report["checks"]) < 1e-4
+
+
 def test_a_fault_in_decoding_alone(verify, model_folder, monkeypatch):
     def without_window(query, cache, slots, positions, window, *rest):
         return read_cache(query, cache, slots, positions, window + 64, *rest)
@@ -178,8 +201,7 @@ def test_weights_that_overflow_the_precision(verify, tmp_path, little_memory):
 @pytest.mark.parametrize(
     "flag, value, message",
     [
-        ("dp", 2, "--dp 2 cannot be checked"),
-        ("instances", 2, "--instances 2 cannot be checked"),
+        ("instances", 2, "2 processes cannot share the replicas"),
         ("sequence_length", 129, "at most 128"),
         ("tp", 5, "tp from 1 to 4"),
     ],
