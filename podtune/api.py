@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Optional
 
 from podtune.cluster import naming_lost_processes
 from podtune.errors import RunError
+from podtune.place import is_first_process
 from podtune.settings import ConvertSettings, PathLike, PlanSettings, VerifySettings, resolve
 
 if TYPE_CHECKING:
@@ -20,10 +21,11 @@ def convert(config: Optional[PathLike] = None, **keywords: "Unpack[ConvertKeywor
     The keywords are the flags of `podtune convert`. Raises `InputError` for an unusable model or
     an output that is taken, and `RunError` if writing fails.
     """
-    from podtune.files.convert import run
+    from podtune.files import convert as command
 
     settings = resolve(ConvertSettings, config, **keywords)
-    run(settings)
+    if is_first_process():
+        command.convert(settings)
     return Path(settings.output)
 
 

@@ -19,14 +19,21 @@ from podtune.settings import resolve, suggest
 from podtune.usage import COMMANDS
 
 _HEAD_START = 5.0  # Seconds.
+_MEMORY_ADVICE = {
+    "finetune": "`podtune plan` with the same flags says what to change.",
+    "evaluate": "`podtune plan --job evaluate` with the same flags says what to change.",
+    "generate": "`podtune plan --job generate` with the same model and sizes says what to change.",
+    "verify": "Lower --sequence_length, or give --offload disk.",
+}
 
 
 def main(argv: Optional[Sequence[str]] = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every locale has every character.
+    words = list(sys.argv[1:] if argv is None else argv)
     try:
         with naming_lost_processes(), _unwinding_at_sigterm():
-            _dispatch(list(sys.argv[1:] if argv is None else argv))
+            _dispatch(words)
         sys.stdout.flush()
     except InputError as error:
         return _fail(str(error), 2)
@@ -37,7 +44,7 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
     except (RunError, OSError) as error:
         return _fail(str(error), 1)
     except MemoryError:
-        return _fail("Out of memory. `podtune plan` with the same flags says what to change.", 1)
+        return _fail(f"Out of memory. {_MEMORY_ADVICE.get(words[0], '')}".rstrip(), 1)
     except KeyboardInterrupt as error:
         stderr.print("Interrupted.")
         return 128 + getattr(error, "signal_number", signal.SIGINT)

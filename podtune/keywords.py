@@ -94,7 +94,7 @@ class VerifyKeywords(_Source, _Device, total=False):
     sequence_length: Optional[int]
 
 
-class ConvertKeywords(_Source, total=False):
+class ConvertKeywords(_Source, _Device, total=False):
     output: PathLike
     save_precision: Optional[_Precision]
 

@@ -5,6 +5,7 @@ from dataclasses import Field, fields
 from typing import Any, Dict, List, NamedTuple, Optional, Tuple
 
 from podtune import settings
+from podtune.console import warn
 from podtune.errors import InputError
 from podtune.settings import suggest
 from podtune.settings.kinds import FORMAT, NAME, STOPS, TEXT, Kind
@@ -14,6 +15,13 @@ GROUPS = [
     *("Optimiser (AdamW)", "Check", "Result", "Device", "Memory"),
 ]
 _FORMATS = "--prompt_format '{question} =>' --completion_format ' {answer}'"
+_SINGLE_INPUTS = {
+    **dict.fromkeys(
+        ["data", "eval_data", "prompts"], "For several files, give a folder or a glob."
+    ),
+    "prompt": "For several, give --prompts FILE.",
+    "config": "Put all the settings in one file.",
+}
 
 
 class Command(NamedTuple):
@@ -21,6 +29,7 @@ class Command(NamedTuple):
     module: str  # Its `run` takes the settings, and prints the result.
     summary: str
     examples: Tuple[Tuple[str, str], ...]  # What each does, and its flags.
+    footnote: Optional[str] = None
 
 
 COMMANDS = {
@@ -89,6 +98,7 @@ COMMANDS = {
             ("An older layout", "--model old-download --output gpt-j"),
             ("Merge an adapter into its base", "--model run/adapter --output merged"),
         ),
+        "convert runs no model, so the flags under Device do not change what it writes.",
     ),
 }
 
@@ -111,7 +121,7 @@ def parse_flags(command: str, words: List[str]) -> Optional[Dict[str, Any]]:
         elif waiting and (waiting in (TEXT, FORMAT, STOPS) or not word.startswith("--")):
             pairs[-1].append(word)
         elif word.startswith("-"):
-            raise InputError(f"There is no flag {name}. {suggest(flag, known)}")
+            raise _unknown(command, name, flag, known)
         else:
             raise InputError(
                 f"{word!r} belongs to no flag. Put a flag before it, or put quotes around a glob "
@@ -124,8 +134,25 @@ def parse_flags(command: str, words: List[str]) -> Optional[Dict[str, Any]]:
         kind, name = kinds[flag], flag[2:]
         if not values and kind.type is not bool:
             raise InputError(f"{flag} needs a value: {kind.description}.")
+        if name in _SINGLE_INPUTS and name in flags:
+            advice = _SINGLE_INPUTS[name]
+            warn(f"Only the last {flag} counts, so {flags[name]!r} is left out. {advice}")
         flags[name] = [*flags.get(name, []), *values] if kind.many else (*values, "true")[0]
     return flags
+
+
+def _unknown(command: str, typed: str, flag: str, known: List[str]) -> InputError:
+    takers = [
+        name
+        for name, each in COMMANDS.items()
+        if any(flag == f"--{setting.name}" for setting in fields(each.settings))
+    ]
+    if takers:
+        return InputError(
+            f"{command} does not take {typed}, which is for {', '.join(takers)}. "
+            f"`podtune {command} --help` lists its own flags."
+        )
+    return InputError(f"There is no flag {typed}. {suggest(flag, known)}")
 
 
 def overview() -> str:
@@ -148,6 +175,7 @@ def help_on(name: str) -> str:
     parser = argparse.ArgumentParser(
         usage=f"podtune {name} [FLAGS]",
         description="\n".join([command.summary, "\nExamples:", *examples]),
+        epilog=command.footnote,
         formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, 2, 30),
     )
     parser.add_argument(

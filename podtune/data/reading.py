@@ -34,6 +34,11 @@ class Record(NamedTuple):
     continues: bool = False  # A whole file of plain text comes in parts, and this is not its last.
 
 
+class Prompt(NamedTuple):
+    text: str
+    place: str = ""  # The file and the line, if it came from one.
+
+
 class Reader:
     """Reads files into records, and counts in `tally` whatever it passes over."""
 
@@ -118,7 +123,7 @@ def check_data(
 
 def read_prompts(
     path: str, prompt_format: Optional[str] = None, recorded_format: Optional[str] = None
-) -> List[str]:
+) -> List[Prompt]:
     """The prompts of files in any format. Plain text has one a line."""
     reader = _prompt_reader(prompt_format, recorded_format)
     prompts = _prompts(reader, _piped(path) or find_files(path, reader.tally))
@@ -129,7 +134,7 @@ def read_prompts(
 
 def read_piped_prompts(
     content: bytes, prompt_format: Optional[str] = None, recorded_format: Optional[str] = None
-) -> List[str]:
+) -> List[Prompt]:
     """Those of standard input, of which there may be none."""
     reader = _prompt_reader(prompt_format, recorded_format)
     return _prompts(reader, [DataFile("standard input", content)])
@@ -146,8 +151,8 @@ def _prompt_reader(prompt_format: Optional[str], recorded_format: Optional[str])
     return Reader(layouts.for_prompts(prompt_format, recorded_format), "line", for_prompts=True)
 
 
-def _prompts(reader: Reader, files: Sequence[DataFile]) -> List[str]:
-    prompts = [record.completion for file in files for record in reader.read(file)]
+def _prompts(reader: Reader, files: Sequence[DataFile]) -> List[Prompt]:
+    prompts = [Prompt(r.completion, str(r.place)) for file in files for r in reader.read(file)]
     if prompts and omissions(reader.tally):
         warn(f"Skipped {omissions(reader.tally)}.")
     for warning in warnings(reader.tally):

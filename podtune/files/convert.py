@@ -6,17 +6,29 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from podtune.checkpoints.durable import DurableFolder
-from podtune.console import printable
+from podtune.console import printable, warn
 from podtune.device import choose_device
 from podtune.errors import InputError, RunError
 from podtune.files.export import export_weights
 from podtune.files.source import open_model
+from podtune.place import is_first_process
 from podtune.settings import ConvertSettings
 
 
 def run(settings: ConvertSettings) -> None:
+    if is_first_process():
+        print(printable(convert(settings)))
+
+
+def convert(settings: ConvertSettings) -> str:
+    """Returns a sentence on what was saved."""
     output = Path(settings.output)
     _require_vacant(output)
+    if settings.precision != "auto" and settings.save_precision is None:
+        warn(
+            f"--precision does not change what convert writes. To store the weights in "
+            f"{settings.precision}, give --save_precision {settings.precision}."
+        )
     source = open_model(settings.model, settings.revision, settings.tokenizer, settings.base_model)
     # Nothing is computed, and this device exists with the SDK and without it.
     config = choose_device("ipu_model", "float32").model_config(source.hf_config, 1)
@@ -31,7 +43,7 @@ def run(settings: ConvertSettings) -> None:
         raise RunError(f"The model could not be written to {output}: {error}") from error
     base, _, adapter = source.location
     merged = f", merged into {base}," if adapter else ""
-    print(printable(f"Saved {settings.model}{merged} as {config.family.name} in {output}."))
+    return f"Saved {settings.model}{merged} as {config.family.name} in {output}."
 
 
 def _require_vacant(output: Path) -> None:

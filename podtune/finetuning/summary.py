@@ -80,11 +80,13 @@ def _describe(plan: Plan, long: bool) -> Iterator[str]:
 def _describe_further(plan: Plan) -> Iterator[str]:
     settings, choices = plan.given, plan.choices
     if settings.validates:
-        between = f", every {counted(plan.eval_every, 'step')}," * (plan.eval_every < plan.steps)
+        interval = f"{plan.eval_every:,} steps" if plan.eval_every > 1 else "step"
+        between = f", every {interval}," * (plan.eval_every < plan.steps)
         yield f"       validated before{between} and after"
     savers = [f"offload {choices.offload}", *["recomputed"] * choices.recompute]
     savers += ["sequence-parallel"] * settings.sequence_parallel
     yield f"Memory {counted(choices.micro_batch_size, 'row')} at once, {', '.join(savers)}"
+    yield from (f"       {need}" for need in choices.memory)
 
 
 def _concerns(plan: Plan) -> Iterator[str]:

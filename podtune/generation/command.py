@@ -13,7 +13,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from podtune.cluster import join
 from podtune.console import printable, stderr, warn
 from podtune.data.formats import Formats
-from podtune.data.reading import read_piped_prompts, read_prompts
+from podtune.data.reading import Prompt, read_piped_prompts, read_prompts
 from podtune.errors import InputError
 from podtune.files.source import ModelSource
 from podtune.generation.continuation import Continuation
@@ -25,10 +25,12 @@ from podtune.settings import GenerateSettings
 
 def run(settings: GenerateSettings) -> None:
     cluster, source = join(settings), open_source(settings)
-    prompts = cluster.on_first(lambda: _gather_prompts(settings, source))
+    gathered = cluster.on_first(lambda: _gather_prompts(settings, source))
+    prompts = None if gathered is None else [text for text, _ in gathered]
+    places = [place for _, place in gathered or ()]
     _advise(settings, source.formats, prompts)
     settings = replace(settings, batch_size=min(settings.batch_size, len(prompts or [""])))
-    with closing(Generator(settings, source, prompts or ())) as generator:
+    with closing(Generator(settings, source, prompts or (), places)) as generator:
         if prompts is None:
             converse(generator, cluster)
             return
@@ -46,7 +48,7 @@ def run(settings: GenerateSettings) -> None:
                 print_text(continuation)
 
 
-def _gather_prompts(settings: GenerateSettings, source: ModelSource) -> Optional[List[str]]:
+def _gather_prompts(settings: GenerateSettings, source: ModelSource) -> Optional[List[Prompt]]:
     """None means that they will be typed, one at a time."""
     formats = (settings.prompt_format, source.formats.prompt)
     if settings.prompts not in (None, "-"):
@@ -62,7 +64,7 @@ def _gather_prompts(settings: GenerateSettings, source: ModelSource) -> Optional
             f"--prompt_format {settings.prompt_format!r} builds prompts from the columns of "
             "--prompts FILE or of a pipe. A typed prompt goes to the model exactly as written."
         )
-    return None if settings.prompt is None else [settings.prompt]
+    return None if settings.prompt is None else [Prompt(settings.prompt)]
 
 
 def _advise(settings: GenerateSettings, formats: Formats, prompts: Optional[List[str]]) -> None:

@@ -39,9 +39,16 @@ def open_source(settings: GenerateSettings) -> ModelSource:
 
 class Generator:
     def __init__(
-        self, settings: GenerateSettings, source: ModelSource, expected_prompts: Sequence[str] = ()
+        self,
+        settings: GenerateSettings,
+        source: ModelSource,
+        expected_prompts: Sequence[str] = (),
+        places: Sequence[str] = (),
     ) -> None:
-        """Loads the weights, unless one of the expected prompts would be refused afterwards."""
+        """Loads the weights, unless one of the expected prompts would be refused afterwards.
+
+        `places` says where each of those was read.
+        """
         self.settings, self._source = settings, source
         self._cluster = cluster = join(settings)
         device = cluster.on_all(
@@ -62,7 +69,7 @@ class Generator:
         self._defaults = self._read_defaults()
         decoding = self._defaults.overridden(settings)
         source.require_embedded_vocabulary(config)
-        encode(expected_prompts, source, config, decoding)
+        encode(expected_prompts, source, config, decoding, places)
         self._slots = slots_for(settings.batch_size, decoding.num_beams, settings.dp)
         device = self._with_offload(device, config, decoding)
         weights = cluster.on_all(lambda: source.weights(config))

@@ -11,12 +11,18 @@ from podtune.generation.defaults import Decoding
 
 
 def encode(
-    texts: Sequence[str], source: ModelSource, config: ModelConfig, decoding: Decoding
+    texts: Sequence[str],
+    source: ModelSource,
+    config: ModelConfig,
+    decoding: Decoding,
+    places: Sequence[str] = (),
 ) -> List[List[int]]:
     """An encoder's source gets the tokenizer's special tokens. Other prompts stay as they are."""
     has_encoder, prompts = config.encoder is not None, []
     for number, text in enumerate(texts, 1):
         label = f"Prompt {number:,}" if len(texts) > 1 else "The prompt"
+        if places and places[number - 1]:
+            label = f"{places[number - 1]}: the prompt"
         if not isinstance(text, str):
             raise InputError(f"{label} must be text, not {type(text).__name__}.")
         try:

@@ -19,7 +19,7 @@ from .advice import advice, changes_that_fit, shortages, spelled
 from .defaults import settle
 from .job import Job
 from .machine import Machine, Room, this_machine
-from .needs import amount, needs
+from .needs import Need, amount, needs
 from .shape import Shape
 
 _TYPICAL_PROMPT = 512
@@ -32,6 +32,7 @@ class Choices(NamedTuple):
     micro_batches_per_pass: int
     notes: List[str]  # on what was chosen, and why
     warnings: List[str]  # that the job will not fit, and what would
+    memory: List[str]  # how much is needed in each place
 
 
 def for_finetuning(
@@ -104,7 +105,13 @@ def choose(job: Job, machine: Machine) -> Choices:
         settled.micro_batches_per_pass or 1,
         notes(job, settled, machine),
         [" ".join(lacking)] if lacking else [],
+        [_describe(need) for need in needs(settled, machine.free) if need.size],
     )
+
+
+def _describe(need: Need) -> str:
+    room = "" if need.room is None else f", with {amount(need.room)} available"
+    return f"about {amount(need.size)} of {need.description}{room}"
 
 
 def notes(job: Job, settled: Job, machine: Machine) -> List[str]:

@@ -11,7 +11,7 @@ from podtune.errors import InputError
 from podtune.files.location import locate, read_config
 from podtune.files.lora import with_lora
 from podtune.files.repository import open_repository
-from podtune.place import require_fit
+from podtune.place import is_first_process, require_fit
 from podtune.settings import PlanSettings
 
 from .choices import job_of, typical_length
@@ -24,13 +24,15 @@ _USUAL_PRECISIONS = {"cpu": "float32", "cuda": "bfloat16", "ipu_hw": "float16"}
 
 def run(settings: PlanSettings) -> None:
     found = plan(settings)
-    print(json.dumps(found) if settings.json else printable(as_text(found)))
+    if is_first_process():
+        print(json.dumps(found) if settings.json else printable(as_text(found)))
 
 
 def plan(settings: PlanSettings) -> Dict[str, Any]:
     """What `--json` prints."""
     device, machine = _device_and_machine(settings)
-    return report(settings.shape or settings.model, _job(settings, device, machine), machine)
+    found = report(_job(settings, device, machine), machine)
+    return {"model": settings.model, "shape": settings.shape, **found}
 
 
 def _device_and_machine(settings: PlanSettings) -> Tuple[Device, Machine]:

@@ -1,6 +1,7 @@
 """A plan as data, with sizes in bytes, and that data as text."""
 
 import math
+from pathlib import Path
 from typing import Any, Dict, Iterator, List, Mapping, Optional
 
 from podtune.console import counted
@@ -28,14 +29,13 @@ _SETTINGS = (
 )
 
 
-def report(model: str, given: Job, machine: Machine) -> Dict[str, Any]:
+def report(given: Job, machine: Machine) -> Dict[str, Any]:
     job = settle(given, machine)
     replica, found = footprint(job, Holders()), needs(job, machine.free)
     lacking = shortages(job, machine)
     judged = any(need.room is not None for need in found)
     return {
         "job": job.command,
-        "model": model,
         "family": job.shape.config.family.name,
         "parameters": job.shape.parameters,
         "trained_parameters": job.shape.trained if job.training else 0,
@@ -72,7 +72,8 @@ def _heading(plan: Mapping[str, Any]) -> Iterator[str]:
     settings = plan["settings"]
     tp, dp, instances, rows = (settings[name] for name in ("tp", "dp", "instances", "batch_size"))
     length = counted(settings["sequence_length"], "token")
-    yield f"Model   {plan['model']}: {plan['family']}, {counted(plan['parameters'], 'parameter')}"
+    model = plan["model"] + (f", as in {Path(plan['shape']).name}" if plan["shape"] else "")
+    yield f"Model   {model}: {plan['family']}, {counted(plan['parameters'], 'parameter')}"
     if plan["lora_rank"]:
         yield f"        LoRA of rank {plan['lora_rank']} trains {plan['trained_parameters']:,} more"
     yield (

@@ -341,8 +341,8 @@ class VerifySettings(ModelSettings):
 
 
 @dataclass(frozen=True)
-class ConvertSettings(SourceSettings):
-    """The settings of `podtune convert`."""
+class ConvertSettings(ModelSettings):
+    """The settings of `podtune convert`. It runs no model, so those of the device are idle."""
 
     output: str = _result(None, PATH, "A new or empty folder for the model.")
     save_precision: Optional[str] = _result(

@@ -68,6 +68,33 @@ def test_a_repeated_flag_collects_its_values_and_displaces_those_of_a_file(parse
     assert parse(*config, "--stop", "--", "--stop=a,b", "--stop", "-x").stop == ("--", "a,b", "-x")
 
 
+@pytest.mark.parametrize(
+    ("command", "flag"),
+    [("finetune", "data"), ("finetune", "eval_data"), ("generate", "prompts"), ("plan", "config")],
+)
+def test_an_input_that_a_later_one_displaces_is_named(capsys, command, flag):
+    words = [f"--{flag}", "a.csv", "--tp", "1", f"--{flag}=b.csv", "--tp", "2"]
+    assert parse_flags(command, words) == {flag: "b.csv", "tp": "2"}
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert f"Only the last --{flag} counts, so 'a.csv' is left out." in warning
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_command_takes_the_flags_of_the_model_and_the_device(name):
+    common = "model revision tokenizer tp dp instances device precision offload scratch_dir seed"
+    flags = dict.fromkeys(common.split(), "1")
+    assert parse_flags(name, [f"--{flag}=1" for flag in flags]) == flags
+
+
+def test_the_advice_on_memory_fits_the_command(capsys, monkeypatch):
+    def fail(_):
+        raise MemoryError
+
+    monkeypatch.setattr("podtune.generation.command.run", fail)
+    assert main(["generate", "--model", "m"]) == 1
+    assert "`podtune plan --job generate`" in capsys.readouterr().err
+
+
 def test_json_is_a_switch(parse):
     assert not parse().json
     assert parse("--json", "--prompt", "a").json
@@ -82,7 +109,7 @@ def test_json_is_a_switch(parse):
         (["finetune", "--batch-sise", "2"], "no flag --batch-sise. Did you mean --batch_size?"),
         (["finetune", "--learn", "2"], "Did you mean --learning_rate?"),
         (["finetune", "--recompute", "--stepz=2"], "Did you mean --steps?"),
-        (["finetune", "--top_k", "2"], "There is no flag --top_k"),
+        (["finetune", "--top_k", "2"], "finetune does not take --top_k, which is for generate."),
         (["finetune", "--config", "tiny", "--tp"], "--tp needs a value: a whole number"),
         (["finetune", "--config", "tiny", "--tp", "-1"], "--tp must be a whole number"),
         (["finetune", "--config", "tiny", "--data", "[red]\x1b"], "matches [red]\\x1b"),

@@ -8,6 +8,7 @@ import pytest
 
 import podtune
 from podtune import keywords, settings
+from podtune.cli import main
 
 ROOT = Path(__file__).resolve().parents[2]
 NOT_KEYWORDS = {"json", "prompt", "prompts"}
@@ -46,7 +47,33 @@ def test_a_function_raises_where_its_command_would_exit(name):
         getattr(podtune, name)(model="tiny", revison="main")
 
 
-def test_plan_convert_and_verify_return_their_results(tmp_path):
-    assert podtune.plan("tiny", tp=4).tensor_parallel_groups == [[0, 1, 2, 3]]
+def test_only_the_public_names_are_listed():
+    assert {name for name in dir(podtune) if name[0] != "_"} == set(podtune.__all__) - {
+        "__version__"
+    }
+
+
+def documented_fields(page):
+    section = (ROOT / "docs" / page).read_text().split("## JSON\n")[1].split("\n#")[0]
+    cells = re.findall(r"^\| (.*?) \|", section, re.MULTILINE)
+    return {name for cell in cells for name in re.findall("`(.*?)`", cell)}
+
+
+def test_plan_convert_and_verify_return_their_results_and_print_none(tmp_path, capsys):
+    plan = podtune.plan("tiny", tp=4)
+    assert plan.tensor_parallel_groups == [[0, 1, 2, 3]]
+    assert set(vars(plan)) == documented_fields("planning.md")
     folder = podtune.convert(model="tiny", output=tmp_path / "copy")
-    assert podtune.verify(model=folder, tp=2, precision="float32", sequence_length=8).passed
+    report = podtune.verify(model=folder, tp=2, precision="float32", sequence_length=8)
+    assert report.passed
+    assert set(vars(report)) == documented_fields("verify.md")
+    assert capsys.readouterr().out == ""
+
+
+def test_only_a_jobs_first_process_converts_and_prints_a_plan(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert main(["convert", "--model", "tiny", "--output", str(tmp_path / "copy")]) == 0
+    assert main(["plan", "--model", "tiny"]) == 0
+    assert not podtune.convert(model="tiny", output=tmp_path / "copy").exists()
+    assert capsys.readouterr().out == ""

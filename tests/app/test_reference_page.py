@@ -23,7 +23,6 @@ def flag_tables():
         lines += [f"### {title}", "", "| Flag | Commands | Meaning |", "|---|---|---|"]
         for (flag, meaning), names in members.items():
             commands = "all" if len(names) == len(COMMANDS) else ", ".join(names)
-            commands = "all but convert" if set(COMMANDS) - set(names) == {"convert"} else commands
             lines.append(f"| `{flag}` | {commands} | {meaning} |")
         lines.append("")
     return "\n".join(lines)

@@ -404,7 +404,7 @@ def test_the_first_check_refuses_a_path_without_records(tmp_path, name, content,
 )
 def test_prompts_come_from_any_format(tmp_path, name, content, formats, prompts):
     (tmp_path / name).write_bytes(content.encode())
-    assert read_prompts(str(tmp_path / name), *formats) == prompts
+    assert [prompt.text for prompt in read_prompts(str(tmp_path / name), *formats)] == prompts
 
 
 def test_a_pipe_serves_for_prompts_but_not_for_data(tmp_path):
@@ -413,7 +413,8 @@ def test_a_pipe_serves_for_prompts_but_not_for_data(tmp_path):
     with pytest.raises(InputError, match="is a pipe"):
         find_files(str(pipe))
     threading.Thread(target=pipe.write_text, args=[GOOD], daemon=True).start()
-    assert read_prompts(str(pipe)) == read_piped_prompts(GOOD.encode("utf-16")) == ["fine"]
+    assert read_prompts(str(pipe)) == [("fine", f"{pipe}, line 1")]
+    assert read_piped_prompts(GOOD.encode("utf-16")) == [("fine", "standard input, line 1")]
     assert read_piped_prompts(b" \n") == []
 
 

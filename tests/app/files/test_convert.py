@@ -45,6 +45,13 @@ def test_every_family_comes_back_bit_for_bit(model_folder, tmp_path, monkeypatch
     assert_close(model.state_dict(), tiny_models.build(family).state_dict(), rtol=0, atol=0)
 
 
+def test_the_flags_of_a_device_change_nothing(model_folder, tmp_path, capsys):
+    flags = "--tp 2 --dp 2 --instances 2 --device cpu --precision float16 --offload disk --seed 1"
+    assert convert(model_folder("gptj"), tmp_path, *flags.split()) == 0
+    assert_same_bits(stored(tmp_path), stored(model_folder("gptj")))
+    assert "give --save_precision float16" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("layout", [fork_layouts.one_file, fork_layouts.pieces])
 def test_a_finetuneanon_download_becomes_gptj(tmp_path, layout):
     output = tmp_path / "new" / "gpt-j"

@@ -176,3 +176,11 @@ def test_quantised_weights_move_the_logprobs_a_little(generate):
     exact = first("none")
     assert 1e-6 < abs(first("int8") - exact) < 0.05
     assert 1e-4 < abs(first("int4") - exact) < 0.5
+
+
+def test_a_prompt_that_is_too_long_is_named_by_its_file_and_line(generate, tmp_path):
+    path = tmp_path / "prompts.csv"
+    path.write_text(f"prompt\nshort\n\n{'a' * 99}\n")
+    status, out, err = generate("--prompts", path)
+    assert (status, out) == (2, "")
+    assert f"{path}, line 4: the prompt has 99 tokens" in err

@@ -55,7 +55,7 @@ def test_the_fastest_way_that_fits(device, room, offload, recompute, per_pass, g
 
 def test_what_the_user_chose_stands(gptj_job):
     job = gptj_job(offload="none", recompute=False, micro_batches_per_pass=2)
-    *chosen, notes, (warning,) = choose(job, machine(24))
+    *chosen, notes, (warning,), _ = choose(job, machine(24))
     assert chosen == ["none", False, 2, 2] and notes == []
     assert "memory on each host, which is more than the 24.0 GiB available" in warning
     assert "--offload auto" in warning

@@ -6,6 +6,7 @@ import pytest
 from podtune.cli import main
 from podtune.planning import command
 from podtune.planning.machine import Machine, Room
+from podtune.planning.needs import amount
 from podtune.planning.report import as_text
 from podtune.settings import PlanSettings, resolve
 
@@ -155,3 +156,14 @@ def test_each_job_of_an_encoder_decoder(job):
     found = planned(model="tiny-seq2seq", job=job, tp=2, quantize="int8")
     assert (found["job"], found["parameters"], found["fits"]) == (job, 201_090, True)
     assert ("quantize int8" in as_text(found)) == (job != "finetune")
+
+
+def test_a_preset_is_planned_under_its_models_name(plan):
+    assert plan("--config", "pod16").startswith("Model   EleutherAI/gpt-j-6b, as in gpt-j-6b.json:")
+
+
+def test_a_dry_run_shows_the_memory_of_the_plan(plan, capsys):
+    flags = ["--config", "tiny", "--batch_size", "64"]
+    needed = amount(plan(*flags, "--json")["needs"]["host"]["bytes"])
+    assert main(["finetune", *flags, "--dry_run"]) == 0
+    assert f"about {needed} of memory on each host, with " in capsys.readouterr().out
