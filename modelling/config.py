@@ -24,16 +24,18 @@ ACTIVATIONS = {
 
 @dataclass(frozen=True)
 class Execution:
+    """How a model is split. The first three fields are public, and the programs set the rest."""
+
     tensor_parallel: int = 1
+    #: Between split regions, each shard holds only its share of the tokens.
+    sequence_parallel: bool = False
+    #: Their gathers and reduce-scatters overlap with the neighbouring products.
+    fuse_sequence_parallel: bool = False
     #: Use popxl_torch's fused ops, which need its fast mode. Otherwise the graphs are plain PopXL.
     fused: bool = False
     data_parallel: int = 1
     #: Plain attention takes its queries in this many pieces, so that few scores are live at once.
     attention_serialisation: int = 1
-    #: Between split regions, each shard holds only its share of the tokens.
-    sequence_parallel: bool = False
-    #: Their gathers and reduce-scatters overlap with the neighbouring products.
-    fuse_sequence_parallel: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class Encoder:
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """What every layer is made from. Start with `from_hf`, and change it with `replace`."""
+
     family: Family
     vocab_size: int
     hidden_size: int
@@ -122,6 +126,11 @@ class ModelConfig:
         fused: bool = False,
     ) -> "ModelConfig":
         """Translate a Transformers config, or the dictionary in a `config.json`."""
+        if not isinstance(hf_config, Mapping) and not hasattr(hf_config, "to_dict"):
+            raise TypeError(
+                "from_hf takes a Transformers config or its dictionary, such as `model.config`, "
+                f"not a {type(hf_config).__name__}."
+            )
         options = hf_config if isinstance(hf_config, Mapping) else hf_config.to_dict()
         family = family_of(options)
         refuse_unimplemented(options, family.has_encoder)
@@ -129,7 +138,8 @@ class ModelConfig:
         fields["dropout"] = Dropout(*fields["dropout"])
         if family.has_encoder:
             fields["encoder"] = Encoder(*fields["encoder"])
-        return cls(family, **fields, dtype=dtype, execution=Execution(tensor_parallel, fused))
+        execution = Execution(tensor_parallel, fused=fused)
+        return cls(family, **fields, dtype=dtype, execution=execution)
 
     @property
     def head_size(self) -> int:
@@ -170,6 +180,11 @@ class ModelConfig:
         object.__setattr__(self, "family", family.with_heads(heads))
 
     def _check_options(self) -> None:
+        if not isinstance(self.dtype, popxl.dtype) or not self.dtype.is_floating_point:
+            raise ValueError(
+                f"dtype must be a floating-point type of PopXL's, such as popxl.float16, "
+                f"not {self.dtype!r}."
+            )
         if self.shared_norm and not self.parallel_block:
             raise ValueError("Only a parallel block can share its norm.")
         if self.parallel_block and (self.encoder or not self.norm_first):

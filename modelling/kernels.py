@@ -11,7 +11,7 @@ from popxl.transforms.autodiff import GradGraphInfo
 from popxl_addons import NamedTensors
 from popxl_addons.optimizers.adam import AdamOptimizerStep
 
-from .parallel.loss import IMPOSSIBLE, shard_statistics
+from .parallel.loss import IMPOSSIBLE, real_logits, shard_statistics
 
 
 def _fast() -> ModuleType:
@@ -165,10 +165,11 @@ def quantized_product(
 ) -> Tensor:
     if fused:
         return _fast().quantized_matmul(x, weight, bias)
-    return head_logits(x, dequantized(weight, x.dtype, fused), bias)
+    return linear(x, dequantized(weight, x.dtype, fused), bias)
 
 
-def head_logits(x: Tensor, weight: Tensor, bias: Optional[Tensor]) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Optional[Tensor]) -> Tensor:
+    """`weight` is (outputs, inputs), as a head's and a quantised one are."""
     return x @ weight.T if bias is None else x @ weight.T + bias
 
 
@@ -184,7 +185,7 @@ def head_statistics(
     """What the loss needs from this shard's logits. Rows without a label may give anything."""
     if fused:
         return _fast().head_statistics(x, weight, bias, labels, first_class, vocab_size)
-    return shard_statistics(head_logits(x, weight, bias), labels, first_class, vocab_size)
+    return shard_statistics(linear(x, weight, bias), labels, first_class, vocab_size)
 
 
 def head_scores(
@@ -199,11 +200,8 @@ def head_scores(
     """The same, and then each row's largest logit here, and the first class that has it."""
     if fused:
         return _fast().head_scores(x, weight, bias, labels, first_class, vocab_size)
-    logits = ops.cast(head_logits(x, weight, bias), popxl.float32)
-    classes = popxl.constant(np.arange(weight.shape[0])) + first_class
-    real = ops.where(
-        ops.greater(popxl.constant(vocab_size), classes), logits, popxl.constant(IMPOSSIBLE)
-    )
+    logits = ops.cast(linear(x, weight, bias), popxl.float32)
+    real = real_logits(logits, first_class, vocab_size)
     choice = ops.cast(ops.argmax(real, dim=1), popxl.int32) + first_class
     statistics = shard_statistics(logits, labels, first_class, vocab_size)
     return (*statistics, ops.max(real, axis=1), choice)

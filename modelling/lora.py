@@ -13,6 +13,8 @@ _BLOCK = "blocks.#."
 
 @dataclass(frozen=True)
 class LoRA:
+    """Adapters beside the linears of the blocks. With them, nothing else is trained."""
+
     rank: int
     #: An adapter's output counts `alpha / rank` times.
     alpha: float

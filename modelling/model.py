@@ -3,13 +3,14 @@
 from typing import Any, Dict, Optional
 
 import popxl
-from popxl import Tensor, ops
+from popxl import Tensor
 from popxl_addons import NamedTensors
 
 from .config import ModelConfig
 from .layers.branches import split_seed
 from .layers.embeddings import default_positions
 from .layers.layer import Layer
+from .layers.rows import check_paired, check_positioned, segments_of
 from .parallel.parameter import Parameter
 from .stages import SOURCE, stages_of, through
 
@@ -48,15 +49,12 @@ class GPTJModelTP(Layer):
     def _fields(
         self, ids: Tensor, positions: Optional[Tensor], segments: Optional[Tensor], prefix: str = ""
     ) -> Dict[str, Any]:
-        if positions is None and segments is not None:
-            raise ValueError("Segments need positions, which start again in each of them.")
+        check_positioned(positions, segments)
         places = default_positions(self.config, ids) if positions is None else positions
         return {
             f"{prefix}tokens": ids,
             f"{prefix}positions": places,
-            f"{prefix}segments": ops.init(places.shape, popxl.int32)
-            if segments is None
-            else segments,
+            f"{prefix}segments": segments_of(ids.nelms, places, segments, prefix),
         }
 
     def _through_stages(self, inputs: Dict[str, Any], seed: Optional[Tensor]) -> Tensor:
@@ -108,6 +106,7 @@ class GPTJLMHeadModelTP(GPTJModelTP):
 
         A label is the token to predict at its place, or negative for none.
         """
+        _check_labels(ids, labels)
         inputs = {**self._fields(ids, positions, segments), "labels": labels}
         return self._through_stages(inputs, seed)
 
@@ -132,9 +131,21 @@ class EncoderDecoderModelTP(GPTJLMHeadModelTP):
         rows = [t.nelms // t.shape[-1] for t in (ids, source_ids)]
         if rows[0] != rows[1]:
             raise ValueError(f"There are {rows[0]} rows of ids, but {rows[1]} of source_ids.")
+        check_paired(segments, source_segments)
+        _check_labels(ids, labels)
         inputs = {
             **self._fields(ids, positions, segments),
             **self._fields(source_ids, source_positions, source_segments, SOURCE),
             "labels": labels,
         }
         return self._through_stages(inputs, seed)
+
+
+def _check_labels(ids: Tensor, labels: Optional[Tensor]) -> None:
+    if labels is None:
+        return
+    if labels.shape not in (ids.shape, (ids.nelms,)) or labels.dtype.is_floating_point:
+        raise ValueError(
+            f"Ids of shape {ids.shape} need integer labels of that shape, not {labels.dtype} of "
+            f"shape {labels.shape}. Give a place that predicts nothing a negative one."
+        )

@@ -14,6 +14,7 @@ from ..parallel.linear import ColumnParallelLinear, RowParallelLinear
 from .branches import Branch, merge, split_seed
 from .layer import Layer
 from .linears import configured, project
+from .rows import check_positioned, segments_of
 
 
 class Context(NamedTuple):
@@ -41,7 +42,7 @@ def score_scale(config: ModelConfig, layer: int = 0) -> float:
 
 def attention_dropout(layer: Layer, seed: Optional[Tensor]) -> Optional[Tuple[Tensor, float]]:
     rate = layer.config.dropout.attention
-    return None if seed is None or not rate else (layer.own_seed(seed), rate)
+    return None if seed is None or not rate else (layer.group.own_seed(seed), rate)
 
 
 class _QueryKeyValue(ColumnParallelLinear):
@@ -138,9 +139,9 @@ class GPTJSelfAttentionTP(Layer):
 
     def _with_defaults(self, context: Context, x: Tensor) -> Tuple[Tensor, ...]:
         positions, segments, window, scale, _ = context
+        check_positioned(positions, segments)
+        segments = segments_of(x.shape[0], positions, segments)
         if positions is None:
-            if segments is not None:
-                raise ValueError("Segments need positions, which start again in each of them.")
             if x.shape[0] > self.config.max_positions:
                 raise ValueError(
                     f"One sequence of {x.shape[0]} tokens exceeds the model's "
@@ -160,7 +161,7 @@ class GPTJSelfAttentionTP(Layer):
             )
         return (
             positions,
-            ops.init(positions.shape, popxl.int32) if segments is None else segments,
+            segments,
             popxl.constant(window_size(config)) if window is None else window,
             popxl.constant(score_scale(config)) if scale is None else scale,
         )

@@ -2,8 +2,7 @@
 
 from typing import Callable, List, Optional
 
-import popxl
-from popxl import Tensor, TensorByRef, ops
+from popxl import Tensor, TensorByRef
 
 from ..config import ModelConfig
 from .attention import Context, GPTJSelfAttentionTP
@@ -12,6 +11,7 @@ from .cross_attention import CrossAttention, Source
 from .feed_forward import GPTJFeedForwardTP
 from .layer import Layer
 from .norm import Norm
+from .rows import check_paired, segments_of
 
 #: From an open split region's input and a seed.
 _BranchOf = Callable[[Tensor, Optional[Tensor]], Branch]
@@ -65,8 +65,9 @@ class GPTJDecoderBlockTP(Layer):
 
         x = self._residual(x, self.norm, attend, positions, seeds[0])
         if self.config.encoder:
+            check_paired(segments, source_segments)
             source = self._source(memory, source_segments, source_positions, cache and cache[2:])
-            x = self._residual(x, self.cross_norm, self._to(source, segments), positions, seeds[1])
+            x = self._residual(x, self.cross_norm, self._to(source, context), positions, seeds[1])
         elif memory is not None:
             raise ValueError("This block has no cross-attention, so it takes no memory.")
         return self._residual(x, self.second_norm, self.feed_forward.branch, positions, seeds[2])
@@ -100,16 +101,18 @@ class GPTJDecoderBlockTP(Layer):
         positions: Optional[Tensor],
         cache: Optional[List[Tensor]],
     ) -> Source:
-        if memory is None and not cache:
-            raise ValueError("A block with cross-attention needs `memory`, the encoder's output.")
         if memory is not None:
             self.check_stream(memory)
-        entered = None if memory is None else self.enter(memory, segments)
-        return Source(entered, _or_one_sequence(segments, entered), positions, cache)
+            memory = self.enter(memory, positions if segments is None else segments)
+            segments = segments_of(memory.shape[0], positions, segments, "source_")
+        elif not cache:
+            raise ValueError("A block with cross-attention needs `memory`, the encoder's output.")
+        assert segments is not None  # With a cache they are its slots.
+        return Source(memory, segments, positions, cache)
 
-    def _to(self, source: Source, segments: Optional[Tensor]) -> _BranchOf:
+    def _to(self, source: Source, context: Context) -> _BranchOf:
         return lambda x, seed: self.cross_attention.branch(
-            x, _or_one_sequence(segments, x), source, seed
+            x, segments_of(x.shape[0], context.positions, context.segments), source, seed
         )
 
 
@@ -120,10 +123,3 @@ class EncoderBlockTP(GPTJDecoderBlockTP):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config.of_encoder())
-
-
-def _or_one_sequence(segments: Optional[Tensor], x: Optional[Tensor]) -> Tensor:
-    if segments is not None:
-        return segments
-    assert x is not None
-    return ops.init((1, x.shape[0]), popxl.int32)

@@ -41,6 +41,11 @@ class CrossAttention(Layer):
     def branch(self, x: Tensor, segments: Tensor, source: Source, seed: Optional[Tensor]) -> Branch:
         """The part that lies inside a split region."""
         config, execution = self.config, self.config.execution
+        if segments.shape[0] != source.segments.shape[0]:
+            raise ValueError(
+                f"The tokens make {segments.shape[0]} rows, but the source makes "
+                f"{source.segments.shape[0]}. Give positions and source_positions equally many."
+            )
         query_seed, memory_seed, score_seed, output_seed = split_seed(seed, 4)
         query = project(self.query, x, query_seed).reshape((*segments.shape, -1, config.head_size))
         scale = popxl.constant(config.head_size**-0.5)

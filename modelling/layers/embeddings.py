@@ -69,6 +69,10 @@ class GPTJEmbeddingsTP(Layer):
     ) -> Tensor:
         """`ids` is (batch, length) or (length,). The result is (tokens, hidden)."""
         config = self.config
+        if positions is not None and ids.shape not in (positions.shape, (positions.nelms,)):
+            raise ValueError(
+                f"Ids of shape {ids.shape} need positions of that shape, not {positions.shape}."
+            )
         x = self.word(ids.flatten())
         if config.scaled_embeddings:
             x = x * config.hidden_size**0.5

@@ -6,6 +6,7 @@ from typing import Optional
 from popxl import Tensor, ops
 
 from ..config import ACTIVATIONS, ModelConfig
+from ..parallel.arguments import check_sizes
 from ..parallel.linear import ColumnParallelLinear, RowParallelLinear
 from ..quantization import GROUP
 from .branches import Branch, merge, split_seed
@@ -21,7 +22,9 @@ class GPTJFeedForwardTP(Layer):
 
     def __init__(self, config: ModelConfig, ff_size: Optional[int] = None) -> None:
         super().__init__(config)
-        width, units, shards = config.hidden_size, ff_size or config.ff_size, self.group.size
+        width, shards = config.hidden_size, self.group.size
+        units = config.ff_size if ff_size is None else ff_size
+        check_sizes(ff_size=units)
         whole = math.gcd(units, GROUP) if config.weight_bits else 1  # Shards get whole groups.
         intermediate = ColumnParallelLinear(width, units, shards, unit=whole)
         output = RowParallelLinear(units, width, shards, bias=False, unit=whole)
@@ -37,6 +40,7 @@ class GPTJFeedForwardTP(Layer):
         """The part that lies inside a split region."""
         first_seed, hidden_seed, last_seed = split_seed(seed, 3)
         hidden = ACTIVATIONS[self.config.activation](project(self.intermediate, x, first_seed))
-        if hidden_seed is not None and self.config.dropout.activation:
-            hidden = ops.dropout(hidden, self.own_seed(hidden_seed), self.config.dropout.activation)
+        rate = self.config.dropout.activation
+        if hidden_seed is not None and rate:
+            hidden = ops.dropout(hidden, self.group.own_seed(hidden_seed), rate)
         return Branch(project(self.output, hidden, last_seed), self.parameter("bias", x.dtype))

@@ -38,11 +38,9 @@ class Head(Layer):
     def build(self, x: Tensor, labels: Optional[Tensor] = None) -> Tensor:
         """All the logits, gathered and without padding, or with `labels` each token's loss."""
         x = self.enter(x, labels)
-        return (
-            self._logits(x)
-            if labels is None
-            else self._losses(x, _as(labels, popxl.int32).flatten())
-        )
+        if labels is None:
+            return self._logits(x)
+        return self._losses(x, _as(labels, popxl.int32).flatten())
 
     def _logits(self, x: Tensor) -> Tensor:
         config = self.config
@@ -55,12 +53,12 @@ class Head(Layer):
             held = config.dtype if config.tied_head else config.logits_dtype
             weight, bias = self.parameter("weight", held), self._bias(held)
             x, weight = (_as(t, config.logits_dtype) for t in (x, weight))
-            logits = kernels.head_logits(x, weight, None if bias is None else _as(bias, x.dtype))
+            logits = kernels.linear(x, weight, None if bias is None else _as(bias, x.dtype))
         return self.group.gather(logits)[:, : config.vocab_size]
 
     def _losses(self, x: Tensor, labels: Tensor) -> Tensor:
         statistics = kernels.head_statistics(*self._operands(x, labels))
-        return losses_from_statistics(*statistics, labels, self.group)
+        return losses_from_statistics(*statistics, labels, self.config.vocab_size, self.group)
 
     def _operands(self, x: Tensor, labels: Tensor) -> Tuple[Any, ...]:
         config = self.config
@@ -95,7 +93,7 @@ class ScoringHead(Head):
 
     def _losses(self, x: Tensor, labels: Tensor) -> Tensor:
         total, picked, top, choice = kernels.head_scores(*self._operands(x, labels))
-        losses = losses_from_statistics(total, picked, labels, self.group)
+        losses = losses_from_statistics(total, picked, labels, self.config.vocab_size, self.group)
         # Of equal logits the first wins, as in greedy decoding.
         is_top = ops.equal(top, self.group.largest(top))
         beyond = popxl.constant(self.config.vocab_size)

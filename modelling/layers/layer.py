@@ -70,10 +70,6 @@ class Layer(TPModule):
         mask = ops.dropout(ops.init((tokens, x.shape[1]), x.dtype) + 1, seed, rate)
         return x * self.group.share_of(mask)
 
-    def own_seed(self, seed: Tensor) -> Tensor:
-        """For a tensor that is split, each of whose shards needs a mask of its own."""
-        return seed + ops.cast(self.group.shard_index(), popxl.uint32)
-
     @classmethod
     def hf_mapping(
         cls, config: ModelConfig, variables: NamedTensors, module: Any

@@ -35,9 +35,12 @@ def configured(
 
 
 def project(linear: Linear, x: Tensor, seed: Optional[Tensor]) -> Tensor:
-    """This shard's part of the product, and of its adapter's, inside an open split region."""
-    adapter = vars(linear).get(ADAPTER)
-    return linear.local(x) if adapter is None else linear.local(x) + adapter(x, seed)
+    """This shard's part of the product, and of its adapter's, inside an open split region.
+
+    Unlike `local`, it spends nothing on masking padding: attention and every activation keep 0.
+    """
+    adapter, y = vars(linear).get(ADAPTER), linear._product(x)
+    return y if adapter is None else y + adapter(x, seed)
 
 
 def _bounded_by_fan_in(shape: Tuple[int, ...]) -> np.ndarray:
@@ -67,9 +70,7 @@ class _Adapter(TPModule):
         lora, (pairs, tensors) = self._lora, self._selection.shape
         down, up = self.parameter("down", x.dtype), self.parameter("up", x.dtype)
         if seed is not None and lora.dropout:
-            if self._by_rows:  # Shards hold different features, so each needs a mask of its own.
-                seed = seed + ops.cast(self.group.shard_index(), popxl.uint32)
-            x = ops.dropout(x, seed, lora.dropout)
+            x = ops.dropout(x, self.group.own_seed(seed) if self._by_rows else seed, lora.dropout)
         # One block matrix lets one product serve all the pairs.
         blocks = up.reshape((lora.rank, pairs, 1, -1)).transpose((1, 0, 2, 3))
         scales = self._selection.reshape((pairs, 1, tensors, 1)) * lora.alpha / lora.rank

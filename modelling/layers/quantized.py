@@ -77,7 +77,7 @@ class QuantizedLinear(TPModule):
         if self._has_bias:
             self.declare("bias", parameters["bias"])
 
-    def local(self, x: Tensor) -> Tensor:
+    def _product(self, x: Tensor) -> Tensor:
         bias = self.parameter("bias", x.dtype) if self._has_bias else None
         if bias is not None and self._adjust_bias:
             bias = self._adjust_bias(bias)

@@ -58,6 +58,10 @@ class Group:
         positions = popxl.constant(np.arange(self.size))
         return ops.collectives.replicated_slice(positions, group=self.grouping)
 
+    def own_seed(self, seed: Tensor) -> Tensor:
+        """For dropout on a tensor that is split, each of whose shards needs a mask of its own."""
+        return seed + ops.cast(self.shard_index(), popxl.uint32)
+
     def open(self, x: Tensor) -> Tensor:
         """Begin a split region, on a tensor that is equal on every shard."""
         if self.size == 1:

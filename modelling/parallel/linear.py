@@ -83,17 +83,20 @@ class ColumnParallelLinear(TPModule):
             raise ValueError(
                 f"tokens={tokens} with an input of {x.shape[0]} needs sequence_parallel=True."
             )
-        y = self.local(x.reshape((-1, x.shape[-1])))
+        rows = x.reshape((-1, x.shape[-1]))
         if self._gathers:
-            outputs = self._gathered(y)
+            outputs = self._gathered(self._product(rows))
         else:
-            y = _without_padding(y, self._sizes, self._widths, self.group)
+            y = self.local(rows)
             outputs = ops.split(y, self._widths, axis=1) if self._several else [y]
         outputs = tuple(output.reshape((*x.shape[:-1], -1)) for output in outputs)
         return outputs if self._several else outputs[0]
 
     def local(self, x: Tensor) -> Tensor:
         """This shard's features, side by side, inside a split region that is already open."""
+        return _without_padding(self._product(x), self._sizes, self._widths, self.group)
+
+    def _product(self, x: Tensor) -> Tensor:
         weight = self.parameter("weight", x.dtype)
         if not self._has_bias:
             return x @ weight
@@ -160,12 +163,12 @@ class RowParallelLinear(TPModule):
         if self._input_is_parallel:
             meaning = f"one of {self.group.size} shards of {size}, as input_is_parallel is True"
             _check_features(self, x, width, meaning)
-            own = _without_padding(x.reshape((-1, width)), [size], [width], self.group)
+            own = self._real_features(x.reshape((-1, width)))
         else:
             _check_features(self, x, size, "all of them, as input_is_parallel is False")
             own = self.group.scatter(x.reshape((-1, size)), width)
         bias = self.parameter("bias", x.dtype) if self._has_bias else None
-        partial = self.local(own).reshape((*x.shape[:-1], -1))
+        partial = self._product(own).reshape((*x.shape[:-1], -1))
         if not self._sequence_parallel:
             y = self.group.close(partial)
             return y if bias is None else y + bias
@@ -178,6 +181,13 @@ class RowParallelLinear(TPModule):
 
     def local(self, x: Tensor) -> Tensor:
         """This shard's term of the sum, without the bias. The caller closes the region."""
+        return self._product(self._real_features(x))
+
+    def _real_features(self, x: Tensor) -> Tensor:
+        weight = self._declared["weight"]
+        return _without_padding(x, weight.shape[:1], weight.shard_shape[:1], self.group)
+
+    def _product(self, x: Tensor) -> Tensor:
         return x @ self.parameter("weight", x.dtype)
 
     @classmethod
@@ -203,7 +213,7 @@ def _without_padding(
     sections = [np.arange(width * group.size) < size for size, width in zip(sizes, widths)]
     table = np.concatenate([section.reshape(group.size, -1) for section in sections], 1)
     is_real = ops.greater(group.share_of(popxl.constant(table, popxl.int32)), popxl.constant(0))
-    return ops.where(is_real, x, popxl.constant(0, x.dtype))
+    return ops.where(is_real.flatten(), x, popxl.constant(0, x.dtype))
 
 
 def _check_units(name: str, size: int, unit: int, sections: int = 1) -> None:

@@ -1,11 +1,12 @@
 """Cross-entropy over logits that are split by vocabulary, and never gathered."""
 
-from typing import Optional, Tuple
+from typing import Tuple
 
 import numpy as np
 import popxl
 from popxl import Tensor, ops
 
+from .arguments import check_sizes
 from .group import Group, Replicas
 
 #: Added to or put in place of a float32 score that must take no probability.
@@ -17,14 +18,15 @@ def vocab_parallel_cross_entropy(
     labels: Tensor,
     replica_grouping: Replicas,
     *,
-    vocab_size: Optional[int] = None,
+    vocab_size: int,
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
 ) -> Tensor:
     """Each label's loss in float32, equal on every shard, and 0 if it is negative or ignored.
 
-    `logits` has this shard's classes on a last axis, and `labels` holds ordinary ids. Classes from
-    `vocab_size` on are padding. A label among them or beyond has an infinite loss.
+    `logits` has this shard's classes on a last axis, and `labels` holds ordinary ids. `vocab_size`
+    counts the real classes of all the shards. It has no default, because nothing in a shard tells
+    padding from logits of 0. A label in the padding or beyond has an infinite loss.
     """
     group = Group(replica_grouping)
     if not logits.shape or logits.shape[:-1] != labels.shape or labels.dtype.is_floating_point:
@@ -33,9 +35,7 @@ def vocab_parallel_cross_entropy(
             f"not {labels.dtype} of shape {labels.shape}."
         )
     shape, width = labels.shape, logits.shape[-1]
-    vocab_size = width * group.size if vocab_size is None else vocab_size
-    if not 0 < vocab_size <= width * group.size:
-        raise ValueError(f"{group.size} shards of {width} logits cannot hold {vocab_size} classes.")
+    _check_vocabulary(vocab_size, width, group.size)
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}.")
 
@@ -44,13 +44,17 @@ def vocab_parallel_cross_entropy(
     labels = ops.where(ops.equal(labels, popxl.constant(ignore_index)), popxl.constant(-1), labels)
     total, picked = shard_statistics(logits, labels, first_class, vocab_size)
     if label_smoothing:
-        classes = popxl.constant(np.arange(width)) + first_class
-        is_real = ops.greater(popxl.constant(vocab_size), classes)
-        mean = ops.sum(ops.where(is_real, logits, popxl.constant(0.0)), axis=1) / vocab_size
+        mean = ops.sum(real_logits(logits, first_class, vocab_size, 0.0), axis=1) / vocab_size
         picked = picked * (1 - label_smoothing) + mean * label_smoothing
-    losses = losses_from_statistics(total, picked, labels, group)
-    is_known = ops.greater(popxl.constant(vocab_size), labels)
-    return ops.where(is_known, losses, popxl.constant(np.inf)).reshape(shape)
+    return losses_from_statistics(total, picked, labels, vocab_size, group).reshape(shape)
+
+
+def real_logits(
+    logits: Tensor, first_class: Tensor, vocab_size: int, padding: float = IMPOSSIBLE
+) -> Tensor:
+    """A shard's float32 logits, with `padding` in place of those beyond the vocabulary."""
+    is_real = ops.greater(popxl.constant(vocab_size), _classes(logits, first_class))
+    return ops.where(is_real, logits, popxl.constant(padding))
 
 
 def shard_statistics(
@@ -58,14 +62,32 @@ def shard_statistics(
 ) -> Tuple[Tensor, Tensor]:
     """The log-sum-exp of each row's real logits here, and its label's logit, or 0 if elsewhere."""
     logits = ops.cast(logits, popxl.float32)
-    classes = popxl.constant(np.arange(logits.shape[1])) + first_class
-    is_real = ops.greater(popxl.constant(vocab_size), classes)
-    is_label = ops.equal(classes, labels.reshape((-1, 1)))
-    total = ops.logsumexp(ops.where(is_real, logits, popxl.constant(IMPOSSIBLE)), axis=1)
+    is_label = ops.equal(_classes(logits, first_class), labels.reshape((-1, 1)))
+    total = ops.logsumexp(real_logits(logits, first_class, vocab_size), axis=1)
     return total, ops.sum(ops.where(is_label, logits, popxl.constant(0.0)), axis=1)
 
 
-def losses_from_statistics(total: Tensor, picked: Tensor, labels: Tensor, group: Group) -> Tensor:
+def losses_from_statistics(
+    total: Tensor, picked: Tensor, labels: Tensor, vocab_size: int, group: Group
+) -> Tensor:
     top = group.largest(total)
     losses = ops.log(group.close(ops.exp(total - top))) + (top - group.close(picked))
+    is_known = ops.greater(popxl.constant(vocab_size), labels)
+    losses = ops.where(is_known, losses, popxl.constant(np.inf))
     return ops.where(ops.greater(labels, popxl.constant(-1)), losses, popxl.constant(0.0))
+
+
+def _classes(logits: Tensor, first_class: Tensor) -> Tensor:
+    return popxl.constant(np.arange(logits.shape[1])) + first_class
+
+
+def _check_vocabulary(vocab_size: int, width: int, shards: int) -> None:
+    check_sizes(vocab_size=vocab_size)
+    if vocab_size > width * shards:
+        raise ValueError(f"{shards} shards of {width} logits cannot hold {vocab_size} classes.")
+    if shards > 1 and vocab_size == width > 1:  # Gathered logits would get the wrong gradient.
+        raise ValueError(
+            f"vocab_size is {vocab_size}, and each of {shards} shards has that many logits. Give "
+            "the size of the whole vocabulary, and only this shard's part of it, as a head "
+            "without gather_output does."
+        )

@@ -93,6 +93,13 @@ class TPModule(addons.Module):
     def declare(self, name: str, parameter: Parameter) -> None:
         """In `__init__`, so that parameters are known without a graph."""
         split, shape = parameter.split, parameter.shape
+        if split and split.shards != self.group.size:
+            raise ValueError(
+                f"{name} is split {split.shards} ways, but its layer {self.group.size}. "
+                "Give Split the layer's group.size."
+            )
+        if split and not -len(shape) <= split.axis < len(shape):
+            raise ValueError(f"{name}, of shape {shape}, has no axis {split.axis}.")
         if split and sum(split.sizes(shape[split.axis])) != shape[split.axis]:
             raise ValueError(
                 f"Axis {split.axis} of {name}, of shape {shape}, does not make the sections "

@@ -40,6 +40,8 @@ class Split:
 
 @dataclass(frozen=True)
 class Parameter:
+    """A weight, described whole, and how a layer's replicas share it out."""
+
     shape: Shape  # whole, and without padding
     split: Optional[Split] = None  # None: every replica holds all of it
     init: InitMethod = np.zeros

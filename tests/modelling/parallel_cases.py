@@ -177,7 +177,8 @@ class SideBySide(TPModule):
 
     def build(self, share):
         x = self.group.open_tokens(share, 7, fused=True)
-        first, second = (self.get(n + 2).local(ops.tanh(self.get(n).local(x))) for n in (0, 1))
+        # The 1 reaches the padding too, which must still not learn.
+        first, second = (self.get(n + 2).local(ops.tanh(self.get(n).local(x) + 1)) for n in (0, 1))
         return self.group.close_tokens(first + x / self.group.size + second, fused=True)
 
 
@@ -186,7 +187,7 @@ def side_by_side(replicas):
     dense = randomised(nn.ModuleList(nn.Linear(*size, bias=size[0] == 6) for size in sizes))
 
     def forward(x):
-        return dense[2](dense[0](x).tanh()) + x + dense[3](dense[1](x).tanh())
+        return dense[2]((dense[0](x) + 1).tanh()) + x + dense[3]((dense[1](x) + 1).tanh())
 
     layer = SideBySide.import_module(dense, replicas)
     return Case(layer, dense, torch.randn(7, 6), tokens, tokens, forward)

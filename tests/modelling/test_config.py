@@ -129,3 +129,8 @@ def test_unimplemented_options_are_refused_in_every_family(base):
 def test_what_cannot_run_is_refused_by_name(options, tp, message):
     with pytest.raises(ValueError, match=message):
         GPTJConfig.from_hf(options, tp)
+
+
+def test_a_models_name_is_no_config():
+    with pytest.raises(TypeError, match=r"`model\.config`, not a str"):
+        GPTJConfig.from_hf("EleutherAI/gpt-j-6b")

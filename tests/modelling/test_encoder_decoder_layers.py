@@ -1,7 +1,7 @@
 """The layers of an encoder-decoder, used alone, against Transformers and PyTorch."""
 
 import re
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy as np
@@ -81,6 +81,42 @@ def test_blocks(family, tp, device):
     assert_matches(GPTJDecoderBlockTP, config, device, block, x, expected, memory=memory.numpy())
 
 
+def test_each_row_of_a_lone_block_sees_only_its_own_source(device):
+    model = tiny_models.build("bart")
+    block, x, memory = model.model.decoder.layers[0], hidden_states(8, 32), hidden_states(6, 32)
+    causal = torch.full((2, 1, 4, 4), -1e30).triu(1)
+    y = block(x.view(2, 4, 32), causal, encoder_hidden_states=memory.view(2, 3, 32))
+    expected = (y[0] if isinstance(y, tuple) else y).flatten(0, 1)
+    others = {
+        "positions": [range(4)] * 2,
+        "memory": memory.detach(),
+        "source_positions": [range(3)] * 2,
+    }
+    config = config_for(model, 3, device)
+    assert_matches(GPTJDecoderBlockTP, config, device, block, x, expected, **others)
+
+
+@pytest.mark.parametrize(
+    "others, message",
+    [
+        ({"positions": [[0, 1]] * 2}, "make 2 rows, but the source makes 1"),
+        ({"source_positions": [[0, 1, 2]]}, r"source_positions .* 6 tokens, not .* \(1, 3\)"),
+        ({"source_segments": [[1] * 6]}, "both segments and source_segments"),
+    ],
+)
+def test_a_memory_whose_rows_are_unclear_is_refused(others, message):
+    block = GPTJDecoderBlockTP(config_for(tiny_models.build("bart"), 1))
+    with pytest.raises(ValueError, match=message):
+        run_layer(block, "ipu_model", None, np.zeros((4, 32)), memory=np.zeros((6, 32)), **others)
+
+
+def test_a_mask_on_the_source_alone_is_refused():
+    model = EncoderDecoderModelTP(config_for(tiny_models.build("bart"), 1))
+    source = {"source_ids": [[5, 1]], "source_positions": [[0, 1]], "source_segments": [[1, 0]]}
+    with pytest.raises(ValueError, match="both segments and source_segments"):
+        run_layer(model, "ipu_model", None, [[2]], **source)
+
+
 @pytest.mark.parametrize("family", ["bart", "pegasus"])
 def test_a_decoder_block_without_cross_attention(family, device):
     model = tiny_models.build(family)
@@ -125,6 +161,7 @@ def test_from_scratch():
     [
         ({"parallel_block": True}, "parallel block"),
         ({"rotary_dim": 4}, "Sinusoidal positions clash with a rotary_dim of 4"),
+        ({"dtype": torch.float16}, "such as popxl.float16, not torch.float16"),
         ({"padding_id": 257}, "padding token, 257, is not among the model's 257"),
         ({"decoder_start_id": None}, "decoder_start_token_id"),
     ],
@@ -204,3 +241,12 @@ def test_every_public_name_is_documented():
     for package, page in ((modelling, "layers.md"), (modelling.parallel, "parallel.md")):
         text = (docs / page).read_text()
         assert [name for name in package.__all__ if not re.search(rf"`{name}\b", text)] == []
+
+
+def test_every_field_of_the_config_is_documented_or_called_private():
+    text = (Path(__file__).parents[2] / "docs" / "layers.md").read_text()
+    assert [field.name for field in fields(ModelConfig) if f"`{field.name}`" not in text] == []
+    for kind in (modelling.Dropout, modelling.Encoder, modelling.Execution, modelling.LoRA):
+        documented = re.search(rf"`{kind.__name__}\((.*?)\)`", text)[1].split(", ")
+        names = [argument.partition("=")[0] for argument in documented]
+        assert names == [field.name for field in fields(kind)][: len(names)]

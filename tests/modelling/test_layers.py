@@ -290,3 +290,32 @@ def test_a_block_alone_warns_when_it_has_to_assume_its_window():
     config = GPTJConfig.from_hf(tiny_models.build("gpt_neo").config)
     with pytest.warns(UserWarning, match="first block's"):
         variables_of(GPTJDecoderBlockTP(config), np.zeros((9, 32)))
+
+
+@pytest.mark.parametrize(
+    "kind, x, others, message",
+    [
+        # Transformers would repeat one row of positions for the whole batch.
+        (GPTJModelTP, IDS, {"positions": POSITIONS[:1]}, r"26 tokens, not .* \(1, 13\)"),
+        (GPTJModelTP, IDS, {"positions": POSITIONS.T}, r"that shape, not \(13, 2\)"),
+        (GPTJModelTP, IDS, {"positions": POSITIONS / 2}, "must be integers"),
+        (GPTJModelTP, IDS, {"positions": POSITIONS, "segments": IDS.T}, r"shape \(13, 2\), but"),
+        (GPTJModelTP, IDS, {"segments": IDS}, "Segments need positions"),
+        (GPTJDecoderBlockTP, np.zeros((26, 32)), {"positions": POSITIONS[:1]}, "26 tokens"),
+        (GPTJSelfAttentionTP, np.zeros((13, 32)), {"positions": POSITIONS[0]}, "batch, length"),
+        (GPTJLMHeadModelTP, IDS, {"labels": IDS[:, 1:]}, r"labels .* \(2, 12\)"),
+    ],
+)
+def test_inputs_that_do_not_fit_the_tokens_are_refused(kind, x, others, message):
+    layer = kind(GPTJConfig.from_hf(tiny_models.build("gptj").config))
+    with pytest.raises(ValueError, match=message):
+        run_layer(layer, "ipu_model", None, x, **others)
+
+
+def test_a_label_beyond_the_vocabulary_has_an_infinite_loss(device):
+    model = tiny_models.build("gptj")
+    layer = GPTJLMHeadModelTP(config_for(model, 2, device))
+    mapping = functools.partial(layer.import_weights, module=model)
+    losses = run_layer(layer, device, mapping, IDS[0, :4], labels=[256, 257, 999, -1]).outputs[0]
+    first = -model(torch.tensor(IDS[:1, :1])).logits.log_softmax(2)[0, 0, 256].item()
+    assert losses.tolist() == pytest.approx([first, np.inf, np.inf, 0], abs=1e-4)

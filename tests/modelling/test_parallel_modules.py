@@ -29,8 +29,10 @@ from modelling.parallel import (
     ColumnParallelLinear,
     Columns,
     Group,
+    Parameter,
     RowParallelLinear,
     Rows,
+    Split,
     TPModule,
     VocabParallelEmbedding,
     Vocabulary,
@@ -256,6 +258,11 @@ def loss_of(shape, labels, **options):
         vocab_parallel_cross_entropy(logits, ops.init(labels, popxl.int32), 2, **options)
 
 
+def test_the_loss_does_not_guess_where_the_padding_starts():
+    with pytest.raises(TypeError, match="vocab_size"):
+        loss_of((3, 5), (3,))
+
+
 def imported(**splits):
     return type("Split", (Model,), {"splits": splits}).import_module(DenseModel(), 2)
 
@@ -366,9 +373,17 @@ REFUSALS = {
     r"shape \(4, 6\), not \(1,\)": lambda: traced(
         ColumnParallelLinear(4, 6, 2, init_method=lambda shape: [0]), (1, 4)
     ),
-    r"labels of shape \(3,\).* \(4,\)": lambda: loss_of((3, 5), (4,)),
+    r"labels of shape \(3,\).* \(4,\)": lambda: loss_of((3, 5), (4,), vocab_size=9),
+    r"vocab_size is 5, and each of 2 shards": lambda: loss_of((3, 5), (3,), vocab_size=5),
+    r"vocab_size .* not None": lambda: loss_of((3, 5), (3,), vocab_size=None),
+    r"w is split 2 ways, but its layer 4": lambda: TPModule(4).declare(
+        "w", Parameter((8,), Split(0, 2))
+    ),
+    r"w, of shape \(8,\), has no axis 1": lambda: TPModule(2).declare(
+        "w", Parameter((8,), Split(1, 2))
+    ),
     r"2 shards of 5 .* 11 classes": lambda: loss_of((3, 5), (3,), vocab_size=11),
-    r"0 to 1, not 2": lambda: loss_of((3, 5), (3,), label_smoothing=2),
+    r"0 to 1, not 2": lambda: loss_of((3, 5), (3,), vocab_size=9, label_smoothing=2),
     r"names blocks\.\*\.dwon": lambda: imported(**{"blocks.*.dwon": Rows()}),
     r"joins blocks\.0\.upp": lambda: imported(**{"blocks.*.both": Columns("gate", "upp")}),
     r"blocks\.0\.both: .*\[6, 7\]": lambda: imported(**{"blocks.*.both": Columns("up", "down")}),
