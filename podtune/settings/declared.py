@@ -69,7 +69,9 @@ class Settings:
 class SourceSettings(Settings):
     """Which model to load."""
 
-    model: str = _model(None, NAME, "A name on the Hugging Face Hub, or a model or adapter folder.")
+    model: str = _model(
+        None, NAME, "A name on the Hugging Face Hub, or a model, checkpoint or adapter folder."
+    )
     revision: Optional[str] = _model(None, NAME, "A branch, tag or commit on the Hub.")
     tokenizer: Optional[str] = _model(None, NAME, "A tokenizer other than the model's own.")
     base_model: Optional[str] = _model(
@@ -116,9 +118,7 @@ class DataSettings(Settings):
     prompt_format: Optional[str] = _data(
         None, FORMAT, "Builds each prompt from columns, as in '{question} =>'."
     )
-    completion_format: Optional[str] = _data(
-        None, FORMAT, "Builds what follows the prompt, as in ' {answer}'."
-    )
+    completion_format: Optional[str] = _data(None, FORMAT, "Builds each answer, as in ' {answer}'.")
     text_split: str = _data(
         "file", one_of("file", "paragraph", "line"), "What one example of plain text is."
     )

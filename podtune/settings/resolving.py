@@ -87,15 +87,13 @@ def _read_yaml(path: Path) -> List[Tuple[int, str, Any]]:
         with path.open("rb") as file:
             root = yaml.compose(file, yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+        raise _invalid(path, error) from None
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"{path} holds no settings. Write lines such as `batch_size: 4`.")
     entries = []
     for key, value in root.value:
         line = key.start_mark.line + 1
-        is_list = (
-            isinstance(value, yaml.SequenceNode) and str(key.value).replace("-", "_") in _LISTS
-        )
+        is_list = isinstance(value, yaml.SequenceNode) and _as_name(str(key.value)) in _LISTS
         items = value.value if is_list else [value]
         if not all(isinstance(node, yaml.ScalarNode) for node in (key, *items)):
             raise InputError(
@@ -103,7 +101,23 @@ def _read_yaml(path: Path) -> List[Tuple[int, str, Any]]:
                 "If this is text, put it in quotes."
             )
         text = [item.value for item in items] if is_list else value.value
-        entries.append(
-            (line, key.value.replace("-", "_"), None if value.tag.endswith(":null") else text)
-        )
+        entries.append((line, _as_name(key.value), None if value.tag.endswith(":null") else text))
     return entries
+
+
+def _as_name(key: str) -> str:
+    return key.lstrip("-").replace("-", "_")
+
+
+def _invalid(path: Path, error: Exception) -> InputError:
+    if isinstance(error, yaml.reader.ReaderError) and error.encoding != "unicode":
+        return InputError(f"{path} is not valid {error.encoding.upper()}. Save it as UTF-8.")
+    if not (isinstance(error, yaml.MarkedYAMLError) and error.problem_mark):
+        return InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}")
+    # A quote that is never closed shows only at the end of the file.
+    is_quote = "quoted" in (error.context or "")
+    mark = (is_quote and error.context_mark) or error.problem_mark
+    return InputError(
+        f"{path}, line {mark.line + 1}: this is not valid YAML ({error.problem}). Write lines such "
+        "as `batch_size: 4`, with single quotes around text that holds a brace, colon or backslash."
+    )

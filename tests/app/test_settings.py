@@ -145,7 +145,10 @@ def test_decoding_settings_check_themselves_alone_and_within_generate():
         ("tp: 1\n\nsteps: many", "line 3: --steps must be a whole number"),
         ("tp: 1\ntp: 2", "line 2: tp is set a second time"),
         ("training:\n  steps: 2", "line 1: a setting takes one value"),
-        ("tp: 1\n\tsteps: 2", "is not valid YAML"),
+        ("tp: 1\n\tsteps: 2", "line 2: this is not valid YAML"),
+        ("tp: 1\nprompt_format: {mr} =>", "line 2: this is not valid YAML"),
+        ('tp: 1\ndata: "C:\\Users"', "single quotes around text"),
+        ("tp: 1\nprompt: 'a\n\ndp: 2\n", "line 2: this is not valid YAML"),
         ("- tp", "holds no settings"),
         ("", "holds no settings"),
     ],
@@ -156,6 +159,16 @@ def test_a_bad_file_is_named_with_its_line(config, text, message):
         resolve(FinetuneSettings, path, **NEEDED)
     assert str(error.value).startswith(path)
     assert message in str(error.value)
+
+
+def test_a_file_in_a_code_page_is_told_to_be_utf8(config):
+    with pytest.raises(InputError, match=r"my\.yaml is not valid UTF-8\. Save it as UTF-8"):
+        resolve(GenerateSettings, config("model: m\nprompt: café noir", "cp1252"))
+
+
+def test_a_key_may_keep_the_dashes_of_its_flag(config):
+    s = resolve(GenerateSettings, config("--model: m\n--top-k: 2\n--stop: [a, b]"))
+    assert (s.model, s.top_k, s.stop) == ("m", 2, ("a", "b"))
 
 
 def test_an_unknown_preset_lists_the_known():
