@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .graph import Spec
+from .kernels.allocator import empty_in_huge_pages
 
 HOST = torch.device("cpu")
 _SMALLEST_FILE = 1 << 16  # bytes; less is not worth a mapping
@@ -24,6 +25,8 @@ class Home:
 
     def empty(self, spec: Spec) -> Tensor:
         size = self._file_size(spec)
+        if not size and self.device == HOST:
+            return empty_in_huge_pages(spec.shape, spec.dtype.storage)
         if not size:
             return torch.empty(spec.shape, dtype=spec.dtype.storage, device=self.device)
         # The name goes at once, so the space is freed with the tensor, or with the process.

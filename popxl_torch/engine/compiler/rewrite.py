@@ -92,38 +92,39 @@ def _fuse_block(block: Block, uses: Dict[Register, int]) -> None:
         source = block.steps[place]
         return source if source.outputs[0] is register else None
 
-    def thin_term(add: Step) -> Optional[List[Register]]:
-        """The operands, last a low-rank product that would take longer to store than to compute."""
-        for total, term in (add.inputs, add.inputs[::-1]):
-            source = sole_source(term, total)
-            if source and _is_plain_matmul(source) and total.spec == term.spec:
-                narrow = source.inputs[0]
-                is_low_rank = narrow in places and block.steps[places[narrow]].op is MATMUL
-                rows, depth = narrow.spec.shape
-                if is_low_rank and term.spec.dtype is float32 and depth <= THIN < rows:
-                    return [total, term]
-        return None
+    def is_low_rank(term: Register) -> bool:
+        """Whether it is a product for one use, that would take longer to store than to compute."""
+        if uses[term] > 1 or term not in places or not _is_plain_matmul(block.steps[places[term]]):
+            return False
+        narrow = block.steps[places[term]].inputs[0]
+        is_product = narrow in places and block.steps[places[narrow]].op is MATMUL
+        rows, depth = narrow.spec.shape
+        return is_product and term.spec.dtype is float32 and depth <= THIN < rows
 
     for step in block.steps:
-        thin = step.op is ADD and thin_term(step)
-        if step.op is ADD and not thin:
+        is_plain_sum = step.op is ADD and step.inputs[0].spec == step.inputs[1].spec
+        if is_plain_sum and any(map(is_low_rank, step.inputs)):
+            total, term = sorted(step.inputs, key=is_low_rank)
+            maker = block.steps[places[term]]
+            step.op, step.attrs = _adding_into(maker.op), maker.attrs
+            step.inputs = [total, *maker.inputs]
+            absorbed.add(maker)
+            continue
+        if step.op is ADD:
             product, bias = step.inputs
             source = sole_source(product, bias)
             is_row = bias.spec.shape == product.spec.shape[1:]
             if not (source and is_row and _is_plain_matmul(source)):
                 continue
             source.inputs.append(bias)
-        elif thin or step.op is ACCUMULATE:
-            total, term = thin or step.inputs
+        elif step.op is ACCUMULATE:
+            total, term = step.inputs
             source = sole_source(term, total)
             if source is None or source.op.adds_into is None:
                 continue
             if source.op is MATMUL and not _is_plain_matmul(source):
                 continue
-            steered_by = tuple(index + 1 for index in source.op.steered_by)
-            source.op = Op(
-                f"{source.op.name}_into", source.op.adds_into, mutates=1, steered_by=steered_by
-            )
+            source.op = _adding_into(source.op)
             source.inputs.insert(0, total)
         else:
             continue
@@ -131,6 +132,11 @@ def _fuse_block(block: Block, uses: Dict[Register, int]) -> None:
         source.outputs[0] = step.outputs[0]
         absorbed.add(step)
     block.steps = [step for step in block.steps if step not in absorbed]
+
+
+def _adding_into(op: Op) -> Op:
+    steered_by = tuple(index + 1 for index in op.steered_by)
+    return Op(f"{op.name}_into", op.adds_into, mutates=1, steered_by=steered_by)
 
 
 def _is_plain_matmul(step: Step) -> bool:

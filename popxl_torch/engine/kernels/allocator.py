@@ -40,12 +40,19 @@ def _glibc() -> Any:
     return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
-def zeros_in_huge_pages(shape: Tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+def empty_in_huge_pages(shape: Tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """Where Linux grants them, they spare a large tensor most page faults and table walks."""
     size = math.prod(shape) * dtype.itemsize
-    if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.zeros(shape, dtype=dtype)
-    return torch.frombuffer(_huge_pages(size), dtype=dtype).view(shape)
+    if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):  # PyTorch then reports the lack of memory, as for any tensor.
+            return torch.frombuffer(_huge_pages(size), dtype=dtype).view(shape)
+    return torch.empty(shape, dtype=dtype)
+
+
+def activation(shape: Tuple[int, ...]) -> torch.Tensor:
+    """An empty float32 tensor. If glibc would map it afresh each time, it gets huge pages."""
+    is_mapped = 4 * math.prod(shape) >= _LARGEST_MMAP_THRESHOLD
+    return (empty_in_huge_pages if is_mapped else torch.empty)(shape, dtype=torch.float32)
 
 
 def recycled(count: int, dtype: torch.dtype) -> torch.Tensor:

@@ -6,6 +6,7 @@
 #include "vectors.h"
 
 enum { BLOCK = 32, TILE_ROWS = 4, TILE_COLUMNS = 16 };
+enum { AHEAD = 12 };  // A head's tokens lie too far apart for the processor to fetch them unasked.
 
 // As attention.py fills it in. Tensors are (batch, length, heads, features), with contiguous heads.
 typedef struct {
@@ -41,13 +42,18 @@ INLINE float *take(Task *t) {
   return taken;
 }
 
+static float *zeros(Task *t) {
+  return __builtin_memset(take(t), 0, t->long_side * t->width * sizeof(float));
+}
+
 static float *gather(Task *t, const float *from, int64_t length, int64_t by_token) {
   float *to = take(t);
   from += t->row * length * by_token + t->head * t->s.features;
   for (int64_t i = 0; i < t->long_side; i++)
     for (int64_t f = 0; f < t->width; f += LANES) {
-      const __m256i real = first_lanes(i < length ? t->s.features - f : 0);
-      _mm256_storeu_ps(to + i * t->width + f, _mm256_maskload_ps(from + i * by_token + f, real));
+      const float *some = from + i * by_token + f;
+      _mm_prefetch(some + AHEAD * by_token, _MM_HINT_T1);
+      _mm256_storeu_ps(to + i * t->width + f, load_first(some, i < length ? t->s.features - f : 0));
     }
   return to;
 }
@@ -55,12 +61,11 @@ static float *gather(Task *t, const float *from, int64_t length, int64_t by_toke
 static void scatter(const Task *t, const float *from, float *to, int64_t length) {
   const int64_t features = t->s.features, by_token = t->s.heads * features;
   to += t->row * length * by_token + t->head * features;
-  for (int64_t i = 0; i < length; i++) {
-    int64_t f = 0;
-    for (; f + LANES <= features; f += LANES)
-      _mm256_storeu_ps(to + i * by_token + f, _mm256_loadu_ps(from + i * t->width + f));
-    for (; f < features; f++) to[i * by_token + f] = from[i * t->width + f];
-  }
+  for (int64_t i = 0; i < length; i++)
+    for (int64_t f = 0; f < features; f += LANES) {
+      _mm_prefetch(to + (i + AHEAD) * by_token + f, _MM_HINT_T1);
+      store_first(to + i * by_token + f, features - f, _mm256_loadu_ps(from + i * t->width + f));
+    }
 }
 
 static float *turned(Task *t, const float *from) {
@@ -190,7 +195,7 @@ void attend_backward(const float *q, const float *k, const float *v, const int32
     const float *keys = gather(&t, k, s->keys, s->strides[1]), *turned_keys = turned(&t, keys);
     const float *turned_values = turned(&t, gather(&t, v, s->keys, s->strides[2]));
     const float *grads = gather(&t, grad, s->queries, s->heads * s->features), factor = *scale;
-    float *key_sums = gather(&t, k, 0, 0), *value_sums = gather(&t, v, 0, 0);  // zeros
+    float *key_sums = zeros(&t), *value_sums = zeros(&t);
     float *weights = take(&t), *changes = take(&t), *dropped = take(&t);
     const float *tops = statistics + number * s->queries;
     const float *shares = tops + s->batch * s->heads * s->queries;

@@ -2,18 +2,20 @@
 
 import functools
 from pathlib import Path
-from typing import Optional
+from typing import Callable, Optional
 
 import torch
 from torch import Tensor
 
-from . import compiled
+from . import allocator, compiled
 
 #: A product with a size no larger than this takes as long as its operands take to read.
 THIN = 64
 # As in product.c.
 _WORKSPACE, _BLOCK_COLUMNS = 1026 * 768, 64
 _WORTH_COMPILING = 1 << 24  # multiplications
+# Up to this size, thin.c beats the blocked products, given a matrix of so many elements.
+_VERY_THIN, _WORTH_STREAMING = 32, 1 << 17
 
 
 @functools.lru_cache(maxsize=None)
@@ -45,7 +47,7 @@ def prefers_own_product() -> bool:
     """On AMD processors with only AVX2, ours is about a tenth faster than either library's."""
     description = Path("/proc/cpuinfo")
     is_amd = description.exists() and "AuthenticAMD" in description.read_text()
-    return is_amd and not prefers_onednn() and compiled.kernel("product") is not None
+    return is_amd and not prefers_onednn() and all(map(compiled.kernel, ("product", "thin")))
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Optional[Tensor]) -> Tensor:
@@ -62,10 +64,10 @@ def computable(t: Tensor) -> Tensor:
 def matmul(a: Tensor, b: Tensor, bias: Optional[Tensor], dtype: torch.dtype) -> Tensor:
     """`a @ b + bias`, as `dtype`."""
     a = a.float() if dtype == torch.float32 else computable(a)
-    if _suits_own(a, b):
-        out = a.new_empty((len(a), b.shape[1]))
-        start = out if bias is None else out.copy_(bias)
-        return own_product(start, a, b, adds=bias is not None).to(dtype)
+    own = _own_route(a, b)
+    if own:
+        out = allocator.activation((len(a), b.shape[1]))
+        return own(out, a, b, bias if bias is None else bias.float().contiguous()).to(dtype)
     b, bias = b.to(a.dtype), bias if bias is None else bias.to(a.dtype)
     if _suits_onednn(a, b):
         return onednn_linear(a, b.T, bias).to(dtype)
@@ -78,18 +80,30 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
     if a.dtype != total.dtype or _suits_onednn(a, b):
         return total.add_(matmul(a, b, None, a.dtype))
     if a.is_cpu and a.stride(0) == 1 and b.shape[1] <= THIN < len(a):
-        return total.add_((computable(b).T @ a.T).T)  # This way round, `a` is read in order.
-    if total.is_contiguous() and _suits_own(a, b):
-        return own_product(total, a, b, adds=True)
-    return total.addmm_(a, computable(b))
+        return total.add_(matmul(b.T, a.T, None, a.dtype).T)  # This way, `a` is read in order.
+    own = total.is_contiguous() and _own_route(a, b)
+    return own(total, a, b, total) if own else total.addmm_(a, computable(b))
 
 
-def own_product(out: Tensor, a: Tensor, b: Tensor, adds: bool) -> Tensor:
+def blocked_product(out: Tensor, a: Tensor, b: Tensor, start: Optional[Tensor]) -> Tensor:
+    """`out = start + a @ b`, where `start` is None, a row, or `out` itself."""
     kernel = compiled.kernel("product")
     assert kernel and out.shape == (len(a), b.shape[1]) and a.shape[1] == len(b) > 0
     assert out.dtype == a.dtype == torch.float32  # `b` is widened as it is read.
     sizes = (*a.shape, b.shape[1], *a.stride(), *b.stride())
-    kernel(a, b, out, a.new_empty(_WORKSPACE), *sizes, compiled.TYPES[b.dtype], adds)
+    kernel(a, b, start, out, a.new_empty(_WORKSPACE), *sizes, compiled.TYPES[b.dtype])
+    return out
+
+
+def thin_product(out: Tensor, a: Tensor, b: Tensor, start: Optional[Tensor]) -> Tensor:
+    """The same, for a multiple of 8 columns."""
+    kernel = compiled.kernel("thin")
+    assert kernel and out.shape == (len(a), b.shape[1]) and a.shape[1] == len(b) > 0
+    assert out.dtype == a.dtype == torch.float32 and b.shape[1] % 8 == 0
+    b = b.float().contiguous()
+    if start is not None:
+        out.copy_(start)
+    kernel(a, b, out, *a.shape, b.shape[1], *a.stride(), start is not None)
     return out
 
 
@@ -102,10 +116,17 @@ def _suits_onednn(a: Tensor, b: Tensor) -> bool:
     return _are_float32_matrices(a, b) and prefers_onednn()
 
 
-def _suits_own(a: Tensor, b: Tensor) -> bool:
-    return (
-        _are_float32_matrices(a, b)
-        and a.numel() * b.shape[1] >= _WORTH_COMPILING
-        and b.shape[1] >= _BLOCK_COLUMNS * torch.get_num_threads()  # work for every thread
-        and prefers_own_product()
-    )
+def _own_route(a: Tensor, b: Tensor) -> Optional[Callable[..., Tensor]]:
+    if not _are_float32_matrices(a, b):
+        return None
+    (m, k), n = a.shape, b.shape[1]
+    least = min(m, k, n)
+    is_thin = least <= _VERY_THIN and m * k * n >= least * _WORTH_STREAMING and n % 8 == 0
+    large = b if m < n else a
+    reads_in_order = least == k or (large.is_contiguous() and large.dtype == torch.float32)
+    if is_thin and reads_in_order and prefers_own_product():
+        return thin_product
+    has_work_for_all = n >= _BLOCK_COLUMNS * torch.get_num_threads()
+    if m * k * n >= _WORTH_COMPILING and has_work_for_all and prefers_own_product():
+        return blocked_product
+    return None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import compiled, matmul
-from .allocator import zeros_in_huge_pages
+from .allocator import empty_in_huge_pages
 
 _MOST_ROWS = 64  # with more rows than this, arithmetic takes longer than reading
 _PANEL_WIDTH = 32
@@ -53,8 +53,9 @@ class PanelWeight:
         self._depth, self._width = weight.shape
         whole, rest = divmod(self._width, _PANEL_WIDTH)
         self._count = whole + bool(rest)
-        self._panels = zeros_in_huge_pages((self._count, self._depth, _PANEL_WIDTH), weight.dtype)
+        self._panels = empty_in_huge_pages((self._count, self._depth, _PANEL_WIDTH), weight.dtype)
         columns = self._panels.transpose(0, 1)
+        columns[:, -1] = 0
         columns[:, :whole] = weight[:, : self._width - rest].unflatten(1, (whole, _PANEL_WIDTH))
         columns[:, -1, :rest] = weight[:, self._width - rest :]
 

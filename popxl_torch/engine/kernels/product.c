@@ -1,4 +1,4 @@
-// c += a @ b in float32, for AVX2 processors on which PyTorch's BLAS falls short.
+// c = start + a @ b in float32, for AVX2 processors on which PyTorch's BLAS falls short.
 // The operands may have any strides: blocks are copied into the order in which they are read.
 
 #include "vectors.h"
@@ -11,14 +11,25 @@ typedef struct {
   int64_t by_line, by_depth;  // A line is a row of `a`, or a column of `b`.
 } Matrix;
 
+typedef struct {
+  float *data;
+  const float *start;  // what the product is added to, if anything
+  int64_t by_row, start_by_row;
+} Result;
+
+INLINE Result corner(Result c, int64_t i, int64_t j) {
+  c.data += i * c.by_row + j;
+  if (c.start) c.start += i * c.start_by_row + j;
+  return c;
+}
+
 // A strip keeps the order of `a`: row by row if its rows are contiguous, or else interleaved.
 INLINE void copy_strip(float *restrict to, const float *from, Matrix a, int64_t rows,
                        int64_t depth) {
   if (a.by_depth == 1 && rows == TILE_ROWS)
     for (int64_t k = 0; k < depth; k += LANES)
       for (int r = 0; r < TILE_ROWS; r++)
-        _mm256_storeu_ps(to + r * DEPTH + k,
-                         _mm256_maskload_ps(from + r * a.by_line + k, first_lanes(depth - k)));
+        _mm256_storeu_ps(to + r * DEPTH + k, load_first(from + r * a.by_line + k, depth - k));
   else if (a.by_line == 1 && rows == TILE_ROWS)
     for (int64_t k = 0; k < depth; k++) {
       _mm_prefetch(from + k * a.by_depth + 32, _MM_HINT_T1);
@@ -64,55 +75,63 @@ INLINE void copy_block(float *restrict to, Matrix b, int64_t at, int64_t columns
       *PLACE(j, k) = j < columns ? widen_one(b.data, at + j * b.by_line + k * b.by_depth, type) : 0;
 }
 
-INLINE void tile(const float *a, const float *b, float *c, int64_t c_stride, int64_t depth,
-                 int64_t rows, int64_t columns, int adds, int interleaved) {
+INLINE void add_term(__m256 sums[][2], const float *a, const float *b, int64_t k, int interleaved) {
+  b += k * TILE_COLUMNS;
+  const __m256 left = _mm256_load_ps(b), right = _mm256_load_ps(b + LANES);
+#pragma GCC unroll 6
+  for (int r = 0; r < TILE_ROWS; r++) {
+    const __m256 factor = ALL(a[interleaved ? k * TILE_ROWS + r : r * DEPTH + k]);
+    sums[r][0] = _mm256_fmadd_ps(factor, left, sums[r][0]);
+    sums[r][1] = _mm256_fmadd_ps(factor, right, sums[r][1]);
+  }
+}
+
+// The columns from `j` on. Meanwhile it fetches its share of the next strip, a little at a time.
+INLINE void tile(const float *a, const float *b, Result c, int64_t j, int64_t depth, int64_t rows,
+                 int64_t columns, int interleaved) {
   __m256 sums[TILE_ROWS][2] = {0};
 #pragma GCC unroll 6
   for (int r = 0; r < TILE_ROWS; r++)
-    _mm_prefetch(c + r * c_stride + TILE_COLUMNS - 1, _MM_HINT_T0);
-#pragma GCC unroll 4
-  for (int64_t k = 0; k < depth; k++, a += interleaved ? TILE_ROWS : 1, b += TILE_COLUMNS) {
-    const __m256 left = _mm256_load_ps(b), right = _mm256_load_ps(b + LANES);
-#pragma GCC unroll 6
-    for (int r = 0; r < TILE_ROWS; r++) {
-      const __m256 factor = _mm256_broadcast_ss(a + r * (interleaved ? 1 : DEPTH));
-      sums[r][0] = _mm256_fmadd_ps(factor, left, sums[r][0]);
-      sums[r][1] = _mm256_fmadd_ps(factor, right, sums[r][1]);
-    }
+    _mm_prefetch(c.data + r * c.by_row + j + TILE_COLUMNS - 1, _MM_HINT_T0);
+  const float *ahead = a + TILE_ROWS * DEPTH + j * (TILE_ROWS * DEPTH / BLOCK_COLUMNS);
+  int64_t k = 0;
+  for (; k + 8 <= depth; k += 8, ahead += 8 * TILE_ROWS * TILE_COLUMNS / BLOCK_COLUMNS) {
+    _mm_prefetch(ahead, _MM_HINT_T1);
+#pragma GCC unroll 8
+    for (int i = 0; i < 8; i++) add_term(sums, a, b, k + i, interleaved);
   }
+  for (; k < depth; k++) add_term(sums, a, b, k, interleaved);
 #pragma GCC unroll 12
   for (int i = 0; i < 2 * TILE_ROWS; i++) {
-    float *to = c + i / 2 * c_stride + i % 2 * LANES;
+    const int64_t column = j + i % 2 * LANES, from = i / 2 * c.start_by_row + column;
+    float *to = c.data + i / 2 * c.by_row + column;
     __m256 sum = sums[i / 2][i % 2];
     if (rows == TILE_ROWS && columns == TILE_COLUMNS) {
-      if (adds) sum += _mm256_loadu_ps(to);
+      if (c.start) sum += _mm256_loadu_ps(c.start + from);
       _mm256_storeu_ps(to, sum);
     } else if (i / 2 < rows) {
-      const __m256i real = first_lanes(columns - i % 2 * LANES);
-      if (adds) sum += _mm256_maskload_ps(to, real);
-      _mm256_maskstore_ps(to, real, sum);
+      if (c.start) sum += load_first(c.start + from, columns - i % 2 * LANES);
+      store_first(to, columns - i % 2 * LANES, sum);
     }
   }
 }
 
-static __attribute__((noinline)) void strip(const float *a, const float *block, float *c,
-                                            int64_t c_stride, int64_t depth, int64_t rows,
-                                            int64_t columns, int adds, int interleaved) {
-  const int64_t share = TILE_ROWS * DEPTH / (BLOCK_COLUMNS / TILE_COLUMNS);
-  const float *next = a + TILE_ROWS * DEPTH;
-  for (int64_t j = 0; j < columns; j += TILE_COLUMNS, next += share) {
-    for (int i = 0; i < share; i += 16) _mm_prefetch(next + i, _MM_HINT_T1);
+static __attribute__((noinline)) void strip(const float *a, const float *block, Result c,
+                                            int64_t depth, int64_t rows, int64_t columns,
+                                            int interleaved) {
+  for (int64_t j = 0; j < columns; j += TILE_COLUMNS) {
     const int64_t own = MIN(TILE_COLUMNS, columns - j);
-    if (interleaved) tile(a, block + j * depth, c + j, c_stride, depth, rows, own, adds, 1);
-    else tile(a, block + j * depth, c + j, c_stride, depth, rows, own, adds, 0);
+    if (interleaved) tile(a, block + j * depth, c, j, depth, rows, own, 1);
+    else tile(a, block + j * depth, c, j, depth, rows, own, 0);
   }
 }
 
-// a is (m, k), b is (k, n) and of any type, and c is (m, n) and contiguous. Unless `adds`, c is
-// overwritten. The workspace holds BLOCK_ROWS * DEPTH elements.
-void product(const float *a_data, const void *b_data, float *c, float *workspace, int64_t m,
-             int64_t k, int64_t n, int64_t a_by_row, int64_t a_by_depth, int64_t b_by_depth,
-             int64_t b_by_column, int64_t type, int64_t adds, int64_t threads) {
+// a is (m, k), b is (k, n) and of any type, and c is (m, n) and contiguous. `start` is null, a row,
+// or c itself. The workspace holds BLOCK_ROWS * DEPTH elements.
+void product(const float *a_data, const void *b_data, const float *start, float *c_data,
+             float *workspace, int64_t m, int64_t k, int64_t n, int64_t a_by_row,
+             int64_t a_by_depth, int64_t b_by_depth, int64_t b_by_column, int64_t type,
+             int64_t threads) {
   const Matrix a = {a_data, a_by_row, a_by_depth}, b = {b_data, b_by_column, b_by_depth};
   // Equal slabs of the depth, since a thin last one would cost a whole pass over c.
   const int64_t slabs = (k + DEPTH - 1) / DEPTH, step = (k + slabs - 1) / slabs;
@@ -120,6 +139,7 @@ void product(const float *a_data, const void *b_data, float *c, float *workspace
   for (int64_t top = 0; top < m; top += BLOCK_ROWS)
     for (int64_t front = 0; front < k; front += step) {
       const int64_t rows = MIN(BLOCK_ROWS, m - top), depth = MIN(step, k - front);
+      const Result c = {c_data, front ? c_data : start, n, front || start == c_data ? n : 0};
 #pragma omp for schedule(static)
       for (int64_t i = 0; i < rows; i += TILE_ROWS)
         copy_strip(workspace + i * DEPTH, a_data + (top + i) * a_by_row + front * a_by_depth, a,
@@ -132,8 +152,8 @@ void product(const float *a_data, const void *b_data, float *c, float *workspace
         if (type == FLOAT32) copy_block(block, b, at, columns, depth, FLOAT32);
         else copy_block(block, b, at, columns, depth, type);
         for (int64_t i = 0; i < rows; i += TILE_ROWS)
-          strip(workspace + i * DEPTH, block, c + (top + i) * n + side, n, depth,
-                MIN(TILE_ROWS, rows - i), columns, adds || front, a_by_depth != 1);
+          strip(workspace + i * DEPTH, block, corner(c, top + i, side), depth,
+                MIN(TILE_ROWS, rows - i), columns, a_by_depth != 1);
       }
     }
 }

@@ -5,16 +5,11 @@
 enum { WORTH_THREADS = 1 << 15 };  // elements
 
 // Sets each vector of `out` to `expression`, in which LOAD reads the same lanes of another array.
-#define FOR_EACH_VECTOR(out, count, expression)                                     \
-  _Pragma("omp parallel for num_threads(threads) if (count > WORTH_THREADS)")       \
-  for (int64_t at = 0; at < count; at += LANES) {                                   \
-    const __m256i real = first_lanes(count - at);                                   \
-    STORE(out, expression);                                                         \
-  }
-#define LOAD(array) _mm256_maskload_ps(array + at, real)
-#define STORE(array, value)                                    \
-  if (at + LANES <= count) _mm256_storeu_ps(array + at, value); \
-  else _mm256_maskstore_ps(array + at, real, value)  // which is slow on AMD processors
+#define FOR_EACH_VECTOR(out, count, expression)                               \
+  _Pragma("omp parallel for num_threads(threads) if (count > WORTH_THREADS)") \
+  for (int64_t at = 0; at < count; at += LANES) STORE(out, expression);
+#define LOAD(array) load_first(array + at, count - at)
+#define STORE(array, value) store_first(array + at, count - at, value)
 
 // GELU's tanh form is x times this: the sigmoid of a cubic.
 static const float LINEAR = 1.5957691216f, CUBIC = 1.5957691216f * 0.044715f;
@@ -76,7 +71,6 @@ void scaled_exponentials(const float *x, const float *shifts, const float *facto
 #pragma omp parallel for num_threads(threads) if (rows * count > WORTH_THREADS)
   for (int64_t row = 0; row < rows; row++)
     for (int64_t at = 0; at < count; at += LANES) {
-      const __m256i real = first_lanes(count - at);
       const __m256 shifted = LOAD(x + row * count) - shifts[row];
       // Shares below 1e-18 count for nothing, and their products would be subnormal, and slow.
       const __m256 negligible = _mm256_cmp_ps(shifted, ALL(-41), _CMP_LT_OQ);

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import compiled
+from . import allocator, compiled
 
 
 def _kernel(name: str, t: Tensor) -> Any:
@@ -18,7 +18,7 @@ def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     kernel = approximate == "tanh" and _kernel("gelu", x)
     if not kernel:
         return F.gelu(x, approximate=approximate)
-    out = torch.empty_like(x)
+    out = allocator.activation(x.shape)
     kernel(x, out, x.numel())
     return out
 
@@ -27,7 +27,7 @@ def gelu_gradient(grad: Tensor, x: Tensor, approximate: str = "none") -> Tensor:
     kernel = approximate == "tanh" and _kernel("gelu_gradient", x)
     if not kernel:
         return torch.ops.aten.gelu_backward.default(grad, x, approximate=approximate)
-    out = torch.empty_like(x)
+    out = allocator.activation(x.shape)
     kernel(grad.contiguous(), x, out, x.numel())
     return out
 

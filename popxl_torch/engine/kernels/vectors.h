@@ -33,6 +33,17 @@ INLINE __m256i first_lanes(int64_t count) {
                             _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
 }
 
+// At most `count` elements, and zeros beyond. Masks are slow on AMD processors, so only ends get one.
+INLINE __m256 load_first(const float *from, int64_t count) {
+  if (__builtin_expect(count >= LANES, 1)) return _mm256_loadu_ps(from);
+  return _mm256_maskload_ps(from, first_lanes(count));
+}
+
+INLINE void store_first(float *to, int64_t count, __m256 v) {
+  if (__builtin_expect(count >= LANES, 1)) _mm256_storeu_ps(to, v);
+  else _mm256_maskstore_ps(to, first_lanes(count), v);
+}
+
 INLINE float total(__m256 v) {
   __m128 half = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
   half += _mm_movehl_ps(half, half);

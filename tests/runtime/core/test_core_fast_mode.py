@@ -83,6 +83,20 @@ def test_equal_replicas_hold_one_tensor():
         assert [len(set(addresses(session, v))) for v in (summed, paired, apart)] == counts
 
 
+@pytest.mark.parametrize("low_rank_first", [False, True])
+def test_a_low_rank_product_is_added_in_place_whenever_it_is_made(low_rank_first):
+    x, down, up = random(70, 5), random(5, 2), random(2, 5)
+    with program() as ir:
+        rows, narrow, wide, out = map(popxl.variable, (x, down, up, 0 * x))
+        terms = [lambda: ops.tanh(rows), lambda: rows @ narrow @ wide]
+        first, second = (term() for term in (terms[::-1] if low_rank_first else terms))
+        ops.var_updates.copy_var_update_(out, first + second)
+    with popxl.Session(ir, fast.Device()) as session:
+        session.run()
+    assert (steps(session)["matmul_into"], steps(session)["add"]) == (1, 0)
+    assert_close(session.get_tensor_data(out), np.tanh(x) + x @ down @ up)
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_products_are_fused_and_constant_weights_packed(transposed):
     x, w, b = random(2, 3), random(3, 3), random(3)

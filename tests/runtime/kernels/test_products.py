@@ -75,23 +75,35 @@ def test_products_of_transposed_operands(onednn, dtype, monkeypatch):
     torch.testing.assert_close(matmul.add_product(total, a, b), expected, atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("m, k, n", [(1, 1, 1), (6, 768, 16), (13, 1603, 300), (1100, 50, 131)])
-@pytest.mark.parametrize("layout", ["rows", "columns", "strided", "broadcast"])
-def test_our_own_product(m, k, n, layout):
+LAYOUTS = {
+    "rows": torch.randn,
+    "columns": lambda rows, columns: torch.randn(columns, rows).T,
+    "strided": lambda rows, columns: torch.randn(2 * rows, 3 * columns)[1::2, 2::3],
+    "broadcast": lambda rows, columns: torch.randn(columns).expand(rows, -1),
+}
+BLOCKED_SIZES = [(1, 1, 1), (6, 768, 16), (13, 1603, 300), (1100, 50, 131)]
+THIN_SIZES = [(1, 1, 8), (301, 70, 8), (301, 5, 88), (7, 70, 104), (2, 33, 8), (24, 32, 24)]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "product, m, k, n",
+    [(matmul.blocked_product, *sizes) for sizes in BLOCKED_SIZES]
+    + [(matmul.thin_product, *sizes) for sizes in THIN_SIZES],
+)
+def test_our_own_products(product, m, k, n, layout):
     require_compiler()
     torch.manual_seed(0)
-    make = {
-        "rows": torch.randn,
-        "columns": lambda rows, columns: torch.randn(columns, rows).T,
-        "strided": lambda rows, columns: torch.randn(2 * rows, 3 * columns)[1::2, 2::3],
-        "broadcast": lambda rows, columns: torch.randn(columns).expand(rows, -1),
-    }[layout]
-    a, b, start = make(m, k), make(k, n), torch.randn(m, n)
+    a, b, row = LAYOUTS[layout](m, k), LAYOUTS[layout](k, n), torch.randn(n)
     exact = (a.double() @ b.double()).float()
-    found = matmul.own_product(torch.full((m, n), torch.nan), a, b, adds=False)
-    torch.testing.assert_close(found, exact, atol=2e-4, rtol=0)
-    found = matmul.own_product(start.clone(), a, b, adds=True)
-    torch.testing.assert_close(found, start + exact, atol=2e-4, rtol=0)
+    close = functools.partial(torch.testing.assert_close, atol=2e-4, rtol=0)
+    fenced = torch.full((m + 2, n), torch.nan)
+    out = fenced[1:-1]
+    close(product(out, a, b, None), exact)
+    close(product(out, a, b, row), exact + row)
+    total = torch.randn(m, n)
+    close(product(out.copy_(total), a, b, out), exact + total)
+    assert fenced[[0, -1]].isnan().all()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -100,21 +112,22 @@ def test_our_own_product_widens_half_precision(dtype):
     torch.manual_seed(0)
     a, b = torch.randn(7, 405), torch.randn(405, 141).to(dtype)
     for laid_out in (b, b.T.contiguous().T):
-        found = matmul.own_product(torch.empty(7, 141), a, laid_out, adds=False)
+        found = matmul.blocked_product(torch.empty(7, 141), a, laid_out, None)
         torch.testing.assert_close(found, (a.double() @ b.double()).float(), atol=2e-4, rtol=0)
 
 
-def test_a_thin_product_is_added():
+@pytest.mark.parametrize("a_layout", ["rows", "columns"])
+@pytest.mark.parametrize("b_layout", ["rows", "columns"])
+@pytest.mark.parametrize(
+    "m, k, n", [(70, 300, 2100), (8, 400, 400), (400, 8, 400), (400, 400, 8), (400, 400, 5)]
+)
+def test_large_products_are_right_by_whichever_route_this_processor_takes(
+    m, k, n, a_layout, b_layout
+):
     torch.manual_seed(0)
-    a, b = torch.randn(90, 200).T, torch.randn(90, 8)
-    torch.testing.assert_close(matmul.add_product(torch.ones(200, 8), a, b), a @ b + 1)
-
-
-def test_large_products_are_right_by_whichever_route_this_processor_takes():
-    torch.manual_seed(0)
-    a, b, bias = torch.randn(70, 300), torch.randn(300, 2100), torch.randn(2100)
+    a, b, bias = LAYOUTS[a_layout](m, k), LAYOUTS[b_layout](k, n), torch.randn(2 * n)[::2]
     exact = (a.double() @ b.double()).float()
     close = functools.partial(torch.testing.assert_close, atol=2e-4, rtol=0)
     close(matmul.matmul(a, b, bias, torch.float32), exact + bias)
-    close(matmul.add_product(torch.ones(70, 2100), a, b), exact + 1)
-    close(matmul.add_product(torch.ones(2100, 70).T, a, b), exact + 1)
+    close(matmul.add_product(torch.ones(m, n), a, b), exact + 1)
+    close(matmul.add_product(torch.ones(n, m).T, a, b), exact + 1)
