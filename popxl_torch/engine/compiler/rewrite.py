@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from typing import Dict, List, Optional, Set
+from typing import Dict, Optional, Set
 
 from ..dtypes import float32
 from ..graph import Op

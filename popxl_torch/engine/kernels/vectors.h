@@ -33,7 +33,7 @@ INLINE __m256i first_lanes(int64_t count) {
                             _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
 }
 
-// At most `count` elements, and zeros beyond. Masks are slow on AMD processors, so only ends get one.
+// At most `count` elements, and zeros beyond. Masks are slow on AMD processors, so avoid them.
 INLINE __m256 load_first(const float *from, int64_t count) {
   if (__builtin_expect(count >= LANES, 1)) return _mm256_loadu_ps(from);
   return _mm256_maskload_ps(from, first_lanes(count));
