@@ -1,6 +1,6 @@
 """Positions and segments, which say how a flat list of tokens makes up a batch's rows."""
 
-from typing import Optional
+from typing import Optional, Tuple
 
 import popxl
 from popxl import Tensor, ops
@@ -13,7 +13,7 @@ def segments_of(
 
     Heads are counted from what the rows leave over, so a wrong shape would otherwise go unnoticed.
     """
-    shape = (1, tokens)
+    shape: Tuple[int, ...] = (1, tokens)
     for name, t in (("positions", positions), ("segments", segments)):
         if t is None:
             continue
