@@ -49,6 +49,10 @@ def read_tokenizer(
             trust_remote_code=False,
         )
     except Exception as error:  # The tokenizers library raises plain Exception.
+        if isinstance(error, ImportError) and "sentencepiece" in str(error).lower():
+            raise InputError(
+                f"The tokenizer of {repository.name} needs a package: pip install sentencepiece"
+            ) from error
         reason = " ".join(str(error).split())
         raise InputError(
             f"The tokenizer of {repository.name} cannot be loaded ({reason}). "

@@ -1,3 +1,4 @@
+import importlib.util
 import json
 
 import pytest
@@ -60,6 +61,18 @@ def test_damaged_tokenizer(copy_model):
     folder = copy_model()
     (folder / "tokenizer.json").write_text('{"model": 1}')
     with pytest.raises(InputError, match=r"tokenizer .* cannot be loaded.*--tokenizer"):
+        open_model(str(folder))
+
+
+def test_a_tokenizer_that_needs_sentencepiece_says_so(copy_model):
+    if importlib.util.find_spec("sentencepiece"):
+        pytest.skip("sentencepiece is installed")
+    folder = copy_model()
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "MarianTokenizer"}')
+    for name in ("source.spm", "target.spm", "vocab.json"):
+        (folder / name).write_text("{}")
+    with pytest.raises(InputError, match=r"pip install sentencepiece$"):
         open_model(str(folder))
 
 
