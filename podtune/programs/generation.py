@@ -134,7 +134,8 @@ class GenerationProgram(Program):
             size = max(
                 n for n in _PREFILL_CHUNKS if n <= 1.5 * len(rest) or n == _PREFILL_CHUNKS[0]
             )
-            logits = self._extend(self._graphs.prefills[size], {slot: rest[:size]})
+            branch = self._graphs.decodes[1] if len(rest) == 1 else self._graphs.prefills[size]
+            logits = self._extend(branch, {slot: rest[:size]})
         return logits[slot]
 
     def decode(self, tokens: Mapping[int, int]) -> Dict[int, np.ndarray]:
