@@ -1,8 +1,9 @@
 """Matrix products, by the fastest route that this processor has."""
 
 import functools
+import math
 from pathlib import Path
-from typing import Callable, Optional
+from typing import Callable, Optional, Tuple
 
 import torch
 from torch import Tensor
@@ -12,7 +13,8 @@ from . import allocator, compiled
 #: A product with a size no larger than this takes as long as its operands take to read.
 THIN = 64
 # As in product.c.
-_WORKSPACE, _BLOCK_COLUMNS = 1026 * 768, 64
+_TILE_ROWS, _TILE_COLUMNS, _DEPTH, _BLOCK_COLUMNS = 6, 16, 768, 64
+_MOST_ROWS = 1026  # of a thread's copy of `a`, which then takes 3 MiB
 _WORTH_COMPILING = 1 << 24  # multiplications
 # Up to this size, thin.c beats the blocked products, given a matrix of so many elements.
 _VERY_THIN, _WORTH_STREAMING = 32, 1 << 17
@@ -44,7 +46,7 @@ def prefers_onednn() -> bool:
 
 @functools.lru_cache(maxsize=None)
 def prefers_own_product() -> bool:
-    """On AMD processors with only AVX2, ours is about a tenth faster than either library's."""
+    """On AMD processors with only AVX2, ours are faster than either library's."""
     description = Path("/proc/cpuinfo")
     is_amd = description.exists() and "AuthenticAMD" in description.read_text()
     return is_amd and not prefers_onednn() and all(map(compiled.kernel, ("product", "thin")))
@@ -90,9 +92,25 @@ def blocked_product(out: Tensor, a: Tensor, b: Tensor, start: Optional[Tensor]) 
     kernel = compiled.kernel("product")
     assert kernel and out.shape == (len(a), b.shape[1]) and a.shape[1] == len(b) > 0
     assert out.dtype == a.dtype == torch.float32  # `b` is widened as it is read.
-    sizes = (*a.shape, b.shape[1], *a.stride(), *b.stride())
-    kernel(a, b, start, out, a.new_empty(_WORKSPACE), *sizes, compiled.TYPES[b.dtype])
+    threads = torch.get_num_threads()
+    height, width = _rectangle(len(a), b.shape[1], threads)
+    sizes = (*a.shape, b.shape[1], height, width, *a.stride(), *b.stride())
+    kernel(
+        a, b, start, out, a.new_empty(threads * height * _DEPTH), *sizes, compiled.TYPES[b.dtype]
+    )
     return out
+
+
+@functools.lru_cache(maxsize=1024)
+def _rectangle(rows: int, columns: int, threads: int) -> Tuple[int, int]:
+    """The size that gives each thread equally many, and the least of the operands to copy."""
+    divisors = (count for count in range(threads, 0, -1) if threads % count == 0)
+    bands = min(divisors, key=lambda count: rows / count + columns / (threads // count))
+    each = math.ceil(rows / bands / _MOST_ROWS)
+    return (
+        math.ceil(rows / (bands * each) / _TILE_ROWS) * _TILE_ROWS,
+        math.ceil(columns / (threads // bands) / _TILE_COLUMNS) * _TILE_COLUMNS,
+    )
 
 
 def thin_product(out: Tensor, a: Tensor, b: Tensor, start: Optional[Tensor]) -> Tensor:
@@ -126,7 +144,6 @@ def _own_route(a: Tensor, b: Tensor) -> Optional[Callable[..., Tensor]]:
     reads_in_order = least == k or (large.is_contiguous() and large.dtype == torch.float32)
     if is_thin and reads_in_order and prefers_own_product():
         return thin_product
-    has_work_for_all = n >= _BLOCK_COLUMNS * torch.get_num_threads()
-    if m * k * n >= _WORTH_COMPILING and has_work_for_all and prefers_own_product():
+    if m * k * n >= _WORTH_COMPILING and n >= _BLOCK_COLUMNS and prefers_own_product():
         return blocked_product
     return None

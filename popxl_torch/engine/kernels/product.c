@@ -1,10 +1,12 @@
 // c = start + a @ b in float32, for AVX2 processors on which PyTorch's BLAS falls short.
 // The operands may have any strides: blocks are copied into the order in which they are read.
 
+#include <omp.h>
+
 #include "vectors.h"
 
 // A tile's sums fill the registers, a strip of `a` stays in L1, and a block of `b` in L2.
-enum { TILE_ROWS = 6, TILE_COLUMNS = 16, DEPTH = 768, BLOCK_COLUMNS = 64, BLOCK_ROWS = 1026 };
+enum { TILE_ROWS = 6, TILE_COLUMNS = 16, DEPTH = 768, BLOCK_COLUMNS = 64 };
 
 typedef struct {
   const void *data;
@@ -126,34 +128,44 @@ static __attribute__((noinline)) void strip(const float *a, const float *block, 
   }
 }
 
-// a is (m, k), b is (k, n) and of any type, and c is (m, n) and contiguous. `start` is null, a row,
-// or c itself. The workspace holds BLOCK_ROWS * DEPTH elements.
-void product(const float *a_data, const void *b_data, const float *start, float *c_data,
-             float *workspace, int64_t m, int64_t k, int64_t n, int64_t a_by_row,
-             int64_t a_by_depth, int64_t b_by_depth, int64_t b_by_column, int64_t type,
-             int64_t threads) {
-  const Matrix a = {a_data, a_by_row, a_by_depth}, b = {b_data, b_by_column, b_by_depth};
+static void rectangle(Matrix a, Matrix b, Result c, float *workspace, int64_t m, int64_t k,
+                      int64_t n, int type) {
+  float block[BLOCK_COLUMNS * DEPTH] __attribute__((aligned(64)));
   // Equal slabs of the depth, since a thin last one would cost a whole pass over c.
   const int64_t slabs = (k + DEPTH - 1) / DEPTH, step = (k + slabs - 1) / slabs;
-#pragma omp parallel num_threads(threads)
-  for (int64_t top = 0; top < m; top += BLOCK_ROWS)
-    for (int64_t front = 0; front < k; front += step) {
-      const int64_t rows = MIN(BLOCK_ROWS, m - top), depth = MIN(step, k - front);
-      const Result c = {c_data, front ? c_data : start, n, front || start == c_data ? n : 0};
-#pragma omp for schedule(static)
-      for (int64_t i = 0; i < rows; i += TILE_ROWS)
-        copy_strip(workspace + i * DEPTH, a_data + (top + i) * a_by_row + front * a_by_depth, a,
-                   MIN(TILE_ROWS, rows - i), depth);
-#pragma omp for schedule(dynamic)
-      for (int64_t side = 0; side < n; side += BLOCK_COLUMNS) {
-        float block[BLOCK_COLUMNS * DEPTH] __attribute__((aligned(64)));
-        const int64_t columns = MIN(BLOCK_COLUMNS, n - side);
-        const int64_t at = front * b_by_depth + side * b_by_column;
-        if (type == FLOAT32) copy_block(block, b, at, columns, depth, FLOAT32);
-        else copy_block(block, b, at, columns, depth, type);
-        for (int64_t i = 0; i < rows; i += TILE_ROWS)
-          strip(workspace + i * DEPTH, block, corner(c, top + i, side), depth,
-                MIN(TILE_ROWS, rows - i), columns, a_by_depth != 1);
-      }
+  for (int64_t front = 0; front < k; front += step) {
+    const int64_t depth = MIN(step, k - front);
+    for (int64_t i = 0; i < m; i += TILE_ROWS)
+      copy_strip(workspace + i * DEPTH, (const float *)a.data + i * a.by_line + front * a.by_depth,
+                 a, MIN(TILE_ROWS, m - i), depth);
+    for (int64_t side = 0; side < n; side += BLOCK_COLUMNS) {
+      const int64_t columns = MIN(BLOCK_COLUMNS, n - side);
+      const int64_t at = front * b.by_depth + side * b.by_line;
+      if (type == FLOAT32) copy_block(block, b, at, columns, depth, FLOAT32);
+      else copy_block(block, b, at, columns, depth, type);
+      for (int64_t i = 0; i < m; i += TILE_ROWS)
+        strip(workspace + i * DEPTH, block, corner(c, i, side), depth, MIN(TILE_ROWS, m - i),
+              columns, a.by_depth != 1);
+    }
+    c.start = c.data, c.start_by_row = c.by_row;
+  }
+}
+
+// a is (m, k), b is (k, n) and of any type, and c is (m, n) and contiguous. `start` is null, a row,
+// or c itself. A thread takes whole rectangles of c, and makes its own copies for them: between
+// cores that share no cache, that is faster than passing copies. Each has height * DEPTH elements
+// of the workspace, and the height is in whole tiles.
+void product(const float *a_data, const void *b_data, const float *start, float *c_data,
+             float *workspace, int64_t m, int64_t k, int64_t n, int64_t height, int64_t width,
+             int64_t a_by_row, int64_t a_by_depth, int64_t b_by_depth, int64_t b_by_column,
+             int64_t type, int64_t threads) {
+  const Result c = {c_data, start, n, start == c_data ? n : 0};
+#pragma omp parallel for collapse(2) schedule(static) num_threads(threads)
+  for (int64_t i = 0; i < m; i += height)
+    for (int64_t j = 0; j < n; j += width) {
+      const Matrix a = {a_data + i * a_by_row, a_by_row, a_by_depth};
+      const Matrix b = {b_data + j * b_by_column * size_of(type), b_by_column, b_by_depth};
+      rectangle(a, b, corner(c, i, j), workspace + omp_get_thread_num() * height * DEPTH,
+                MIN(height, m - i), k, MIN(width, n - j), type);
     }
 }

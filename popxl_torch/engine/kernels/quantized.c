@@ -58,9 +58,9 @@ INLINE void unpack(const char *codes, __m256i *weights, int bits) {
   weights[2] = _mm256_and_si256(more, byte), weights[3] = _mm256_srli_epi16(more, 8);
 }
 
-// Multiplies each group's scale by the row's unit. Returns what the offsets add to the product.
-INLINE float combine(const uint16_t *scales, const uint16_t *offsets, const float *units,
-                     const float *sums, float *factors, int64_t groups) {
+// Multiplies each group's scale by the row's unit. The result's lanes add up to the offsets' part.
+INLINE __m256 combine(const uint16_t *scales, const uint16_t *offsets, const float *units,
+                      const float *sums, float *factors, int64_t groups) {
   __m128 added = _mm_setzero_ps();
   int64_t g = 0;
   for (; g + 4 <= groups; g += 4) {
@@ -69,12 +69,11 @@ INLINE float combine(const uint16_t *scales, const uint16_t *offsets, const floa
     _mm_storeu_ps(factors + g, _mm_mul_ps(scale, _mm_loadu_ps(units + g)));
     added = _mm_fmadd_ps(offset, _mm_loadu_ps(sums + g), added);
   }
-  float result = total(_mm256_zextps128_ps256(added));
   for (; g < groups; g++) {
     factors[g] = _cvtsh_ss(scales[g]) * units[g];
-    result += _cvtsh_ss(offsets[g]) * sums[g];
+    added[0] += _cvtsh_ss(offsets[g]) * sums[g];
   }
-  return result;
+  return _mm256_zextps128_ps256(added);
 }
 
 // A few rows times the output `n`, or one row times a few outputs that lie far `apart`, since a
@@ -83,15 +82,15 @@ INLINE float combine(const uint16_t *scales, const uint16_t *offsets, const floa
 INLINE void tile(Rows x, Matrix w, float *out, int64_t n, int64_t apart, int rows, int streams,
                  int bits) {
   const int64_t groups = w.groups;
-  float factors[rows * streams][groups], added[rows * streams];
-  __m256 sums[MOST] = {0};
+  float factors[rows * streams][groups];
+  __m256 sums[MOST];
 #pragma GCC unroll 4
   for (int i = 0; i < rows * streams; i++) {
     const int64_t theirs = (n + i / rows * apart) * groups, own = i % rows * groups;
     _mm_prefetch(w.scales + theirs + groups + 64, _MM_HINT_T0);
     _mm_prefetch(w.offsets + theirs + groups + 64, _MM_HINT_T0);
-    added[i] = combine(w.scales + theirs, w.offsets + theirs, x.units + own, x.sums + own,
-                       factors[i], groups);
+    sums[i] = combine(w.scales + theirs, w.offsets + theirs, x.units + own, x.sums + own,
+                      factors[i], groups);
   }
   for (int64_t g = 0; g < groups; g++)
 #pragma GCC unroll 4
@@ -113,7 +112,7 @@ INLINE void tile(Rows x, Matrix w, float *out, int64_t n, int64_t apart, int row
 #pragma GCC unroll 4
   for (int i = 0; i < rows * streams; i++) {
     const int64_t output = n + i / rows * apart;
-    out[i % rows * w.width + output] = total(sums[i]) + added[i] + (w.bias ? w.bias[output] : 0);
+    out[i % rows * w.width + output] = total(sums[i]) + (w.bias ? w.bias[output] : 0);
   }
 }
 
@@ -148,7 +147,7 @@ int quantized(const float *x, const char *codes, const uint16_t *scales, const u
   }
 #pragma omp parallel num_threads(threads)
   {
-#pragma omp for schedule(static) nowait
+#pragma omp for schedule(guided, BLOCK) nowait
     for (int64_t n = 0; n < apart; n++) {
       if (bits == 4) tile(rounded, w, out, n, apart, 1, STREAMS, 4);
       else tile(rounded, w, out, n, apart, 1, STREAMS, 8);

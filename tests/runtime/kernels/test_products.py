@@ -81,7 +81,7 @@ LAYOUTS = {
     "strided": lambda rows, columns: torch.randn(2 * rows, 3 * columns)[1::2, 2::3],
     "broadcast": lambda rows, columns: torch.randn(columns).expand(rows, -1),
 }
-BLOCKED_SIZES = [(1, 1, 1), (6, 768, 16), (13, 1603, 300), (1100, 50, 131)]
+BLOCKED_SIZES = [(1, 1, 1), (6, 768, 16), (13, 1603, 300), (1100, 50, 131), (2300, 9, 20)]
 THIN_SIZES = [(1, 1, 8), (301, 70, 8), (301, 5, 88), (7, 70, 104), (2, 33, 8), (24, 32, 24)]
 
 
@@ -104,6 +104,17 @@ def test_our_own_products(product, m, k, n, layout):
     total = torch.randn(m, n)
     close(product(out.copy_(total), a, b, out), exact + total)
     assert fenced[[0, -1]].isnan().all()
+
+
+@pytest.mark.parametrize("count", [2, 3, 4, 12])
+@pytest.mark.parametrize("m, n", [(5, 300), (300, 5), (130, 150), (2500, 2600)])
+def test_a_product_is_the_same_on_any_number_of_threads(m, n, count):
+    require_compiler()
+    a, b, row, found = torch.randn(m, 11), torch.randn(11, n).half(), torch.randn(n), []
+    for threads in (1, count):
+        torch.set_num_threads(threads)
+        found.append(matmul.blocked_product(torch.full((m, n), torch.nan), a, b, row))
+    assert torch.equal(*found)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
