@@ -19,11 +19,14 @@ def _inside(indices: Tensor, t: Tensor, axis: int) -> Tuple[Tensor, Tensor]:
 
 
 def _gather(t: Tensor, indices: Tensor, axis: int, outside: float) -> Tensor:
-    if t.is_cpu and not indices.dim() and 0 <= (index := int(indices.item())) < t.shape[axis]:
-        return t.select(axis, index).clone()  # a loop's look-up, in a third of the calls
+    shape = t.shape[:axis] + indices.shape + t.shape[axis + 1 :]
+    if t.is_cpu and indices.numel() == 1:  # A loop's look-up, or one token's, takes few calls.
+        index = int(indices.item())
+        if not 0 <= index < t.shape[axis]:
+            return t.new_full(shape, outside)
+        return t.select(axis, index).clone(memory_format=torch.contiguous_format).view(shape)
     clamped, inside = _inside(indices, t, axis)
-    picked = t.index_select(axis, clamped).masked_fill_(~inside, outside)
-    return picked.view(t.shape[:axis] + indices.shape + t.shape[axis + 1 :])
+    return t.index_select(axis, clamped).masked_fill_(~inside, outside).view(shape)
 
 
 def _add_at(total: Tensor, rows: Tensor, indices: Tensor, axis: int, **attrs: Any) -> Tensor:
