@@ -139,6 +139,9 @@ def _measure(row: Row, options: argparse.Namespace) -> report.Record:
             absent[name] = f"missing: needs {' and '.join(missing)}, from the bench extra"
         else:
             contenders[name] = entry.prepare()
+    if row.limit:  # The machine's speed drifts, so the better of a look before and one after.
+        measure, before = row.limit, row.limit()
+        row = row._replace(limit=lambda: max(before, measure()))
     found = race(contenders, options.rounds or row.rounds, may_fail=set(contenders) - {OURS})
     absent.update({name: "failed" for name in contenders if name not in found})
     return report.record_of(row, found, absent)
