@@ -25,8 +25,6 @@ class Home:
 
     def empty(self, spec: Spec) -> Tensor:
         size = self._file_size(spec)
-        if not size and self.device == HOST:
-            return empty_in_huge_pages(spec.shape, spec.dtype.storage)
         if not size:
             return torch.empty(spec.shape, dtype=spec.dtype.storage, device=self.device)
         # The name goes at once, so the space is freed with the tensor, or with the process.
@@ -34,6 +32,14 @@ class Home:
             self._reserve(file.fileno(), size)
             mapped = torch.from_file(file.name, shared=True, size=size, dtype=torch.uint8)
         return mapped.view(spec.dtype.storage).view(spec.shape)
+
+    def copy(self, value: Tensor, spec: Spec) -> Tensor:
+        """For long keeping. Unlike an empty tensor, it is all in use, so huge pages waste none."""
+        in_memory = self.device == HOST and not self._file_size(spec)
+        room = (
+            empty_in_huge_pages(spec.shape, spec.dtype.storage) if in_memory else self.empty(spec)
+        )
+        return room.copy_(value)
 
     def keep(self, value: Tensor, spec: Spec) -> Tensor:
         """`value` itself if it is here already. Never an older tensor, which may be in use."""

@@ -58,7 +58,7 @@ class Slots:
         if data.numel() > 1 and not any(data.stride()):
             self._uniform[entry] = data
         elif self._transposed is None:
-            self._held[entry] = self._home.empty(self._spec).copy_(data)
+            self._held[entry] = self._home.copy(data, self._spec)
         else:  # packing copies
             self._held[entry] = self._laid_out(data.to(self._spec.dtype.storage))
 
@@ -79,7 +79,7 @@ class Slots:
 
     def _initial(self, entry: int) -> Tensor:
         if self._checked(entry) in self._uniform:
-            return self._home.empty(self._spec).copy_(self._uniform[entry])
+            return self._home.copy(self._uniform[entry], self._spec)
         empty = self._home.empty(self._spec)
         return empty.copy_(dtypes.poison(self._spec.dtype)) if self._poisoned else empty
 

@@ -99,7 +99,9 @@ def _fuse_block(block: Block, uses: Dict[Register, int]) -> None:
         narrow = block.steps[places[term]].inputs[0]
         is_product = narrow in places and block.steps[places[narrow]].op is MATMUL
         rows, depth = narrow.spec.shape
-        return is_product and term.spec.dtype is float32 and depth <= THIN < rows
+        return (
+            is_product and narrow.spec.dtype is term.spec.dtype is float32 and depth <= THIN < rows
+        )
 
     for step in block.steps:
         is_plain_sum = step.op is ADD and step.inputs[0].spec == step.inputs[1].spec

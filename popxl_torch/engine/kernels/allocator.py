@@ -46,20 +46,21 @@ def empty_in_huge_pages(shape: Tuple[int, ...], dtype: torch.dtype) -> torch.Ten
     if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):  # PyTorch then reports the lack of memory, as for any tensor.
             return torch.frombuffer(_huge_pages(size), dtype=dtype).view(shape)
-    return torch.empty(shape, dtype=dtype)
+    return torch.empty(shape, dtype=dtype, device="cpu")
 
 
 def activation(shape: Tuple[int, ...]) -> torch.Tensor:
     """An empty float32 tensor. If glibc would map it afresh each time, it gets huge pages."""
-    is_mapped = 4 * math.prod(shape) >= _LARGEST_MMAP_THRESHOLD
-    return (empty_in_huge_pages if is_mapped else torch.empty)(shape, dtype=torch.float32)
+    if 4 * math.prod(shape) >= _LARGEST_MMAP_THRESHOLD:
+        return empty_in_huge_pages(shape, torch.float32)
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
 
 
 def recycled(count: int, dtype: torch.dtype) -> torch.Tensor:
     """An empty vector too large for glibc to keep. Once it is freed, its memory serves the next."""
     size = count * dtype.itemsize
     if size < _LARGEST_MMAP_THRESHOLD or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.empty(count, dtype=dtype)
+        return torch.empty(count, dtype=dtype, device="cpu")
     if _spare and len(_spare[-1]) != size:
         _spare.clear()
     memory = _spare.pop() if _spare else _huge_pages(size)

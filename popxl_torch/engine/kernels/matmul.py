@@ -92,12 +92,12 @@ def blocked_product(out: Tensor, a: Tensor, b: Tensor, start: Optional[Tensor]) 
     kernel = compiled.kernel("product")
     assert kernel and out.shape == (len(a), b.shape[1]) and a.shape[1] == len(b) > 0
     assert out.dtype == a.dtype == torch.float32  # `b` is widened as it is read.
+    assert start is None or start is out or start.shape == out.shape[1:]
     threads = torch.get_num_threads()
     height, width = _rectangle(len(a), b.shape[1], threads)
     sizes = (*a.shape, b.shape[1], height, width, *a.stride(), *b.stride())
-    kernel(
-        a, b, start, out, a.new_empty(threads * height * _DEPTH), *sizes, compiled.TYPES[b.dtype]
-    )
+    workspace = allocator.activation((threads, height, _DEPTH))
+    kernel(a, b, start, out, workspace, *sizes, compiled.TYPES[b.dtype])
     return out
 
 

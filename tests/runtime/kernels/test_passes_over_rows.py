@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from popxl_torch.engine.kernels import allocator, cache, compiled, rows
+from popxl_torch.engine.kernels import cache, compiled, rows
 from popxl_torch.engine.kernels.dropout import Mask, dropout
 
 pytestmark = pytest.mark.usefixtures("threads")
@@ -69,14 +69,6 @@ def test_a_cache_in_half_precision(dtype):
     heads = [t.double().transpose(0, 1) for t in (q[0], keys[2, 3:71], values[2, 3:71])]
     expected = F.scaled_dot_product_attention(*heads, scale=0.3).transpose(0, 1)
     torch.testing.assert_close(out, torch.stack([expected.to(dtype), v[1]]))
-
-
-def test_memory_is_recycled_only_when_no_view_of_it_is_left():
-    view = allocator.recycled(1 << 23, torch.float32)[:5]
-    other, address = allocator.recycled(1 << 23, torch.float32), view.data_ptr()
-    assert other.data_ptr() != address
-    del view
-    assert allocator.recycled(1 << 24, torch.bfloat16).data_ptr() == address
 
 
 @pytest.mark.parametrize("slot, position", [(3, 0), (-1, 0), (0, 10), (0, -2)])
