@@ -5,8 +5,9 @@ for every token, and so are their addresses if each result is given memory of it
 checks, step by step, that those calls did all the work. If not, the loop stays in Python.
 """
 
+import itertools
 import math
-from typing import Any, Callable, Dict, Iterable, Iterator, List, Optional, Sequence, Set
+from typing import Any, Callable, Dict, Iterable, Iterator, List, Optional, Sequence, Set, Tuple
 
 import torch
 from torch import Tensor
@@ -21,7 +22,8 @@ from .layouts import PACKED_MATMUL
 from .program import Block, Register, Step
 
 _PRODUCTS = (PACKED_MATMUL, fused.QUANTIZED_PRODUCT)
-_IN_C = (*_PRODUCTS, fused.WRITE_CACHE, fused.READ_CACHE)
+_THREADED = (*_PRODUCTS, fused.READ_CACHE)
+_IN_C = (*_THREADED, fused.WRITE_CACHE)
 _SMALL: Dict[str, Callable[..., Optional[Tensor]]] = {
     "add": small.add,
     "mul": small.multiply,
@@ -118,6 +120,7 @@ class _Recording:
         self.results: Sequence[Tensor] = ()
         self.conditions: Any = None
         self._kept: List[Any] = []  # so that no two values ever have one address
+        self._made: List[Tuple[Step, int]] = []  # each replica's step, and its number of calls
         self._loaded: Set[Any] = set()
         #: The memory whose content may differ from run to run.
         self._varying = _memory([t for t, varies in zip(self.operands, varying) if varies])
@@ -127,6 +130,7 @@ class _Recording:
     ) -> bool:
         """Whether repeating `calls` would always repeat the step."""
         self._kept += [operands, results]
+        self._made.append((step, len(calls)))
         read, written, op = _memory(operands), _memory(results), step.op
         if op is REMOTE_LOAD:
             self._varying |= written
@@ -147,8 +151,15 @@ class _Recording:
         return is_known and takes_all and written <= _memory(given)
 
     def finish(self, conditions: Any) -> None:
-        rows = [compiled.words(*call) for call in self.calls]
-        self.table = torch.tensor([row + [0] * (1 + _MOST_ARGUMENTS - len(row)) for row in rows])
+        """Where the replicas' calls for a step divide among the threads, each gets just one."""
+        threads, calls, rows = torch.get_num_threads(), iter(self.calls), []
+        for (step, each), made in itertools.groupby(self._made):
+            count = each * len(list(made))
+            at_once = each == 1 and step.op in _THREADED and count % threads == 0
+            for call in itertools.islice(calls, count):
+                *words, own_threads = compiled.words(*call)
+                rows.append([count, *words, 1] if at_once else [1, *words, own_threads])
+        self.table = torch.tensor([row + [0] * (2 + _MOST_ARGUMENTS - len(row)) for row in rows])
         self.conditions = conditions
 
 

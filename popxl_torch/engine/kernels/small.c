@@ -68,14 +68,27 @@ int rotate(const float *x, const float *sines, const float *cosines, float *out,
   return 0;
 }
 
-// Each call is a function's address and its arguments, all of which are integers or pointers. On
-// x86-64, a function is not harmed by being given more of those than it takes.
-int repeat(const int64_t (*calls)[1 + MOST_ARGUMENTS], int64_t count) {
-  for (int64_t i = 0; i < count; i++) {
-    const int64_t *a = calls[i] + 1;
-    if (((int (*)(int64_t, ...))calls[i][0])(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8],
-                                             a[9], a[10], a[11], a[12], a[13], a[14], a[15], a[16]))
-      return 1;
-  }
-  return 0;
+// All arguments are integers or pointers. On x86-64, a function is not harmed by being given more
+// of those than it takes.
+typedef struct {
+  int64_t together;  // So many calls, from this one on, may be made at once.
+  int (*function)(int64_t, ...);
+  int64_t arguments[MOST_ARGUMENTS];
+} Call;
+
+static int make(const Call *call) {
+  const int64_t *a = call->arguments;
+  return call->function(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11],
+                        a[12], a[13], a[14], a[15], a[16]);
+}
+
+int repeat(const Call *calls, int64_t count, int64_t threads) {
+  int failed = 0;
+  for (const Call *call = calls; call < calls + count && !failed; call += call->together)
+    if (call->together == 1) failed = make(call);
+    else {
+#pragma omp parallel for reduction(| : failed) num_threads(threads)
+      for (int64_t i = 0; i < call->together; i++) failed |= make(call + i);
+    }
+  return failed;
 }
