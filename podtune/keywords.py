@@ -27,6 +27,11 @@ class _Device(TypedDict, total=False):
     offload: Literal["auto", "none", "host", "disk"]
     scratch_dir: Optional[PathLike]
     seed: int
+    ipus: Optional[int]
+    ipu_memory: float
+    remote_memory: Optional[float]
+    half_partials: bool
+    remote_code_load: bool
 
 
 class _Quantizing(TypedDict, total=False):

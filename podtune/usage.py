@@ -12,7 +12,7 @@ from podtune.settings.kinds import FORMAT, NAME, STOPS, TEXT, Kind
 
 GROUPS = [
     *("Model", "Plan", "Data", "Prompts", "Decoding", "Run", "Validation", "LoRA"),
-    *("Optimiser (AdamW)", "Check", "Result", "Device", "Memory"),
+    *("Optimiser (AdamW)", "Check", "Result", "Device", "Memory", "IPU pod"),
 ]
 _FORMATS = "--prompt_format '{question} =>' --completion_format ' {answer}'"
 _SINGLE_INPUTS = {

@@ -50,7 +50,7 @@ def _group(title: str) -> Callable[[Any, Kind, str], Any]:
 _model, _device, _data, _run = map(_group, ["Model", "Device", "Data", "Run"])
 _optimiser, _prompts, _decoding = map(_group, ["Optimiser (AdamW)", "Prompts", "Decoding"])
 _plan, _check, _result = map(_group, ["Plan", "Check", "Result"])
-_validation, _lora, _memory = map(_group, ["Validation", "LoRA", "Memory"])
+_validation, _lora, _memory, _pod = map(_group, ["Validation", "LoRA", "Memory", "IPU pod"])
 
 
 @dataclass(frozen=True)
@@ -101,6 +101,17 @@ class ModelSettings(SourceSettings):
         None, PATH, "For offloaded files and tokens. Default: podtune in the user's cache folder."
     )
     seed: int = _device(42, SEED, "The same seed and settings give the same result.")
+    ipus: Optional[int] = _pod(None, SIZE, "IPUs in the pod. Default: as many as the job takes.")
+    ipu_memory: float = _pod(900.0, POSITIVE, "MB on each IPU's chip.")
+    remote_memory: Optional[float] = _pod(
+        None, POSITIVE, "GB of streaming memory for each IPU. Default: not checked."
+    )
+    half_partials: bool = _pod(
+        False, BOOLEAN, "Accumulate float16 products in float16: faster, but less exact."
+    )
+    remote_code_load: bool = _pod(
+        False, BOOLEAN, "Keep each phase's code in streaming memory until it runs."
+    )
 
 
 @dataclass(frozen=True)
