@@ -1,23 +1,23 @@
 """What to change when a job will not fit. Each change offered has been planned, and fits."""
 
 from dataclasses import replace
-from typing import Any, Callable, Dict, Iterator, List, Optional
+from itertools import chain
+from typing import Callable, Iterator, List, Optional
 
 from .defaults import settle
-from .job import Job
+from .job import Change, Job
 from .machine import Machine
 from .needs import amount, excess, needs
-
-#: New values for some of a job's fields.
-Change = Dict[str, Any]
+from .pod import larger_pods, obstacles, other_layouts
 
 _MOST_HOSTS = 64
 _SHORTEST_SEQUENCE = 64
+_LAYOUT = ("tp", "dp", "instances", "hosts", "ipus")
 
 
 def shortages(job: Job, machine: Machine) -> List[str]:
-    """A sentence for each place that has too little room."""
-    return [
+    """A sentence for each reason why the job cannot run, and each place with too little room."""
+    return list(obstacles(job)) + [
         f"This job needs about {amount(need.size)} of {need.description}, "
         f"which {'is more than' if need.size > need.room else 'leaves too little to spare of'} "
         f"the {amount(need.room)} available."
@@ -27,30 +27,32 @@ def shortages(job: Job, machine: Machine) -> List[str]:
 
 
 def changes_that_fit(job: Job, machine: Machine) -> List[Change]:
-    """The mildest step that suffices of each kind, or else several kinds together."""
+    """The mildest step that suffices of each kind, else several together, else a larger pod."""
 
     def fits(change: Change) -> bool:
-        return not excess(settle(replace(job, **change), machine), machine.free)
+        changed = replace(job, **change)
+        return not any(obstacles(changed)) and not excess(settle(changed, machine), machine.free)
 
-    kinds = [steps for steps in _kinds(job, machine) if steps]
-    singles = [next(filter(fits, steps), None) for steps in kinds]
+    layouts, kinds = other_layouts(job), list(_kinds(job, machine))
+    singles = [next(filter(fits, steps), None) for steps in (layouts, *kinds)]
     if any(singles):
         return [change for change in singles if change]
-    combined: Change = {}
-    for steps in kinds:
-        for step in steps:
+    for pod in ([{}, *layouts], *larger_pods(job)):
+        combined: Change = {}
+        for step in chain([{}], *kinds):
             combined.update(step)
-            if fits(combined):
-                return [_without_needless(combined, fits)]
+            for change in filter(fits, ({**layout, **combined} for layout in pod)):
+                return [_without_needless(change, fits)]
     return []
 
 
-def advice(changes: List[str]) -> str:
+def advice(changes: List[Change]) -> str:
     if not changes:
         return "No change of settings makes it fit. It needs more room, or a smaller model."
-    if len(changes) == 1:
-        return f"It would fit with {changes[0]}."
-    return f"It would fit with any one of these: {'; '.join(changes)}."
+    flags = "; ".join(map(spelled, changes))
+    if "ipus" in changes[0]:
+        return f"It needs more IPUs. As a last resort, it would fit on a larger pod with {flags}."
+    return f"It would fit with {'any one of these: ' * (len(changes) > 1)}{flags}."
 
 
 def spelled(change: Change) -> str:
@@ -68,7 +70,9 @@ def _kinds(job: Job, machine: Machine) -> Iterator[List[Change]]:
     yield [{"sequence_parallel": True}] if could_share else []
     yield [{"offload": "auto"}] if job.offload != "auto" and not job.is_ipu else []
     if job.training:
-        yield _halving("micro_batches_per_pass", settled.micro_batches_per_pass)
+        # What was asked for, since a smaller dp may no longer cut it short.
+        per_pass = job.micro_batches_per_pass or settled.micro_batches_per_pass
+        yield _halving("micro_batches_per_pass", per_pass)
         yield _halving("micro_batch_size", settled.micro_batch_size)
         pieces = (job.attention_serialisation * factor for factor in (2, 4, 8))
         yield [{"attention_serialisation": n} for n in pieces if job.sequence_length % n == 0]
@@ -77,7 +81,7 @@ def _kinds(job: Job, machine: Machine) -> Iterator[List[Change]]:
         yield _halving("micro_batch_size", settled.micro_batch_size)
     else:
         yield _halving("batch_size", job.batch_size)
-    yield list(_wider_splits(job, machine))
+    yield list(_more_gpus(job, machine))
     if job.precision == "float32":
         yield [{"precision": "float16" if job.is_ipu else "bfloat16"}]
     if job.training:
@@ -94,14 +98,11 @@ def _halving(name: str, value: Optional[int], least: int = 1) -> List[Change]:
     return [{name: half} for half in halves if half >= least]
 
 
-def _wider_splits(job: Job, machine: Machine) -> Iterator[Change]:
+def _more_gpus(job: Job, machine: Machine) -> Iterator[Change]:
     """Splitting saves memory only where each replica brings its own."""
     tp = 2 * job.tp
-    while tp <= job.shape.most_shards:
-        if job.device == "ipu_hw":
-            yield {"tp": tp}
-        elif job.hosts == 1 and tp * job.dp <= machine.gpus:
-            yield {"tp": tp, "instances": tp * job.dp}
+    while job.hosts == 1 and tp <= job.shape.most_shards and tp * job.dp <= machine.gpus:
+        yield {"tp": tp, "instances": tp * job.dp}
         tp *= 2
 
 
@@ -115,7 +116,7 @@ def _more_hosts(job: Job) -> Iterator[Change]:
 
 
 def _without_needless(change: Change, fits: Callable[[Change], bool]) -> Change:
-    for name in [name for name in change if name not in ("tp", "instances", "hosts")]:
+    for name in [name for name in change if name not in _LAYOUT]:
         rest = {key: value for key, value in change.items() if key != name}
         change = rest if fits(rest) else change
     return change

@@ -15,7 +15,7 @@ from podtune.settings import (
     ModelSettings,
 )
 
-from .advice import advice, changes_that_fit, shortages, spelled
+from .advice import advice, changes_that_fit, shortages
 from .defaults import settle
 from .job import Job
 from .machine import Machine, Room, this_machine
@@ -97,7 +97,7 @@ def choose(job: Job, machine: Machine) -> Choices:
     settled = settle(job, machine)
     lacking = shortages(job, machine)
     if lacking:
-        lacking.append(advice([spelled(change) for change in changes_that_fit(job, machine)]))
+        lacking.append(advice(changes_that_fit(job, machine)))
     return Choices(
         settled.offload,
         bool(settled.recompute),

@@ -16,7 +16,7 @@ from podtune.settings import PlanSettings
 
 from .choices import job_of, typical_length
 from .job import Job
-from .machine import Machine, absent_machine, this_machine
+from .machine import UNKNOWN_MACHINE, Machine, this_machine
 from .report import as_text, report
 
 _USUAL_PRECISIONS = {"cpu": "float32", "cuda": "bfloat16", "ipu_hw": "float16"}
@@ -40,7 +40,7 @@ def _device_and_machine(settings: PlanSettings) -> Tuple[Device, Machine]:
         device = choose_device(settings.device, "auto", quantize=settings.quantize)
     except InputError:  # The job will run elsewhere, so this machine's memory says nothing.
         device = Device(settings.device, _USUAL_PRECISIONS[settings.device])
-        machine = absent_machine(device.name)
+        machine = UNKNOWN_MACHINE
     else:
         output = Path(settings.output or ".")
         machine = this_machine(device.name, scratch_root(settings.scratch_dir), output)

@@ -2,9 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import List, Optional
+from typing import Any, Dict, List, Optional
+
+from podtune.settings import ModelSettings
 
 from .shape import Shape
+
+#: New values for some of a job's fields.
+Change = Dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,9 @@ class Job:
     scoring: bool = False  # A job that neither trains nor scores generates.
     num_beams: int = 1
     quantize: str = "none"
+    ipus: Optional[int] = None
+    ipu_memory: float = ModelSettings.ipu_memory
+    remote_memory: Optional[float] = None
 
     @property
     def weight_bits(self) -> int:
@@ -43,6 +51,10 @@ class Job:
     @property
     def is_ipu(self) -> bool:
         return self.device.startswith("ipu")
+
+    @property
+    def on_pod(self) -> bool:
+        return self.device == "ipu_hw"
 
     @property
     def item_size(self) -> int:

@@ -8,8 +8,6 @@ from typing import Dict, Iterator, NamedTuple, Optional, Tuple
 
 import torch
 
-IPU_MEMORY = 900 * 10**6
-
 #: By version of cgroups: the folder, the limit, the usage, and the prefix of the statistics.
 _CGROUP_2 = ("", "memory.max", "memory.current", "")
 _CGROUP_1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
@@ -31,6 +29,9 @@ class Machine(NamedTuple):
     gpus: int = 0
 
 
+UNKNOWN_MACHINE = Machine(Room(), Room())
+
+
 def this_machine(device: str, scratch: Path, output: Optional[Path] = None) -> Machine:
     free, total = host_memory()
     scratch, output = nearest_existing(scratch), output and nearest_existing(output)
@@ -41,15 +42,8 @@ def this_machine(device: str, scratch: Path, output: Optional[Path] = None) -> M
         one_disk=output is not None and output.stat().st_dev == scratch.stat().st_dev,
     )
     gpus = torch.cuda.device_count() if device == "cuda" else 0
-    on_chip = (IPU_MEMORY, IPU_MEMORY) if device == "ipu_hw" else (None, None)
-    free_there, total_there = torch.cuda.mem_get_info() if gpus else on_chip
+    free_there, total_there = torch.cuda.mem_get_info() if gpus else (None, None)
     return Machine(free_room._replace(accelerator=free_there), Room(total, total_there), gpus)
-
-
-def absent_machine(device: str) -> Machine:
-    """What is known of a machine whose kind of device this one lacks."""
-    room = Room(accelerator=IPU_MEMORY if device == "ipu_hw" else None)
-    return Machine(room, room)
 
 
 def host_memory(root: Path = Path("/")) -> Tuple[int, int]:

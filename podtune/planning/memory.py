@@ -41,8 +41,16 @@ class Footprint(NamedTuple):
 
 def footprint(job: Job, holders: Holders) -> Footprint:
     """`job` must have no choice left open."""
-    program = _Training if job.training else _Scoring if job.scoring else _Generation
-    return program(job, holders).footprint()
+    return _program(job, holders).footprint()
+
+
+def variable_bytes(job: Job) -> int:
+    """The size of the program's variables on the host, where each has one array for each shard."""
+    return _program(job, Holders(by_shard=job.tp)).variable_bytes()
+
+
+def _program(job: Job, holders: Holders) -> "_Program":
+    return (_Training if job.training else _Scoring if job.scoring else _Generation)(job, holders)
 
 
 class _Program:
@@ -55,6 +63,9 @@ class _Program:
 
     def footprint(self) -> Footprint:
         raise NotImplementedError
+
+    def variable_bytes(self) -> int:
+        return self.footprint().buffers["weights"]
 
     def heads(self, config: ModelConfig) -> int:
         return math.ceil(config.heads / self.job.tp)
@@ -103,9 +114,7 @@ class _Program:
 
 class _Training(_Program):
     def footprint(self) -> Footprint:
-        job = self.job
-        masters = Device(job.device, job.precision).keeps_master_weights
-        state = {"weights": self.item, "master weights": 4 * masters, "gradients": 4, "moments": 8}
+        job, state = self.job, self.state()
         buffers = dict.fromkeys(["frozen weights", *state], 0)
         loaded = 0
         for stage in self.stages:
@@ -123,12 +132,33 @@ class _Training(_Program):
         buffers["activations"] = job.micro_batches_per_pass * activations
         return Footprint(buffers, max(self.phases()), loaded)
 
+    def variable_bytes(self) -> int:
+        trained = sum(size for name, size in self.state().items() if name != "gradients")
+        return sum(
+            stage.repeat * self.weights([shard], trained if shard.is_trained else self.item)
+            for stage in self.stages
+            for shard in stage.owned
+        )
+
+    def state(self) -> Dict[str, int]:
+        """The bytes kept for each trained element."""
+        masters = Device(self.job.device, self.job.precision).keeps_master_weights
+        return {"weights": self.item, "master weights": 4 * masters, "gradients": 4, "moments": 8}
+
+    def slices(self, shard: Shard) -> int:
+        """Into how many slices the replicas that would hold equal copies cut a shard."""
+        job = self.job
+        holding = job.dp if shard.is_split else job.replicas
+        if job.on_pod:
+            return math.gcd(shard.size, holding)
+        pays = job.dp > 1 and (shard.is_trained or job.is_ipu)
+        return holding if pays and shard.size % holding == 0 else 1
+
     def sliced(self, shard: Shard) -> int:
-        """With dp, the replicas that would hold equal copies each hold a slice, if it divides."""
-        holding = self.job.dp if shard.is_split else self.job.replicas
-        if self.job.dp == 1 or shard.size % holding or not (shard.is_trained or self.job.is_ipu):
+        slices = self.slices(shard)
+        if slices == 1:
             return self.holders.unsliced(shard)
-        return shard.size // holding * self.holders.by_both
+        return shard.size // slices * self.holders.by_both
 
     def stream(self) -> int:
         """One micro-batch of the residual stream, between split regions."""
@@ -173,7 +203,7 @@ class _Training(_Program):
         job, own = self.job, self.holders.by_both
         yield self.gathered(self.stages[0]) + self.trains_table() * self.table() * own
         pieces = job.attention_serialisation if job.is_ipu else 1
-        elsewhere = job.recompute or job.offload != "none" or job.device == "ipu_hw"
+        elsewhere = job.recompute or job.offload != "none" or job.on_pod
         for block in self.blocks:
             gradients = 2 * self.tokens * self.ff_width(block.config) * self.item * own
             gradients += 3 * self.whole_stream()
@@ -183,12 +213,11 @@ class _Training(_Program):
         yield self.gathered(self.stages[-1]) + self.head_working()
 
     def gathered(self, stage: StageSize) -> int:
-        """With dp, a running stage has its weights whole, and each replica a whole gradient."""
-        if self.job.dp == 1:
-            return 0
-        trained = [shard for shard in stage.used if shard.is_trained]
+        """A running stage has its sliced weights whole, and each replica a whole gradient."""
+        joined = [shard for shard in stage.used if self.job.dp > 1 or self.slices(shard) > 1]
+        trained = [shard for shard in joined if shard.is_trained]
         gradient = 4 * sum(shard.size for shard in trained) * self.holders.by_both
-        return self.weights(stage.used if self.job.is_ipu else trained) + gradient
+        return self.weights(joined if self.job.is_ipu else trained) + gradient
 
 
 class _Scoring(_Program):

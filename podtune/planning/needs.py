@@ -1,10 +1,11 @@
 """Where a job's memory lies, and whether there is room for it there."""
 
+import sys
 from typing import Dict, List, NamedTuple, Optional
 
 from .job import Job
 from .machine import Room
-from .memory import Holders, footprint
+from .memory import Holders, footprint, variable_bytes
 
 #: Python, PyTorch, Transformers, a tokenizer, and freed memory that the allocator keeps.
 _LIBRARIES = 350 * 2**20
@@ -38,12 +39,12 @@ def needs(job: Job, room: Room) -> List[Need]:
     found = []
     host = {"libraries": _LIBRARIES * job.instances}
     working = 0
-    if job.device == "ipu_hw":
-        replica = footprint(job, Holders())
-        phase = {"loaded": replica.loaded, "working": replica.working}
-        found += [Need("ipu", "memory on each IPU", phase, room.accelerator, _USABLE)]
-        found += [Need("remote", "remote memory for each IPU", replica.buffers)]
-        host["copies of variables"] = _sdk_copies(job) * job.instances
+    if job.is_ipu:
+        # The SDK copies each variable whole, and a resumed run hands it all their data at once.
+        variables = variable_bytes(job) * job.instances
+        host.update({"copies of variables": variables, "arrays being loaded": variables})
+    if job.on_pod:
+        found += _ipu_needs(job)
     elif job.device == "cuda":
         held = process.buffers if job.offload == "none" else {"loaded": process.loaded}
         gpu = {"libraries": _CUDA_ON_GPU, **held, "working": process.working}
@@ -69,6 +70,20 @@ def amount(size: float) -> str:
         if size >= unit:
             return f"{size / unit:,.1f} {name}"
     return f"{size / 2**20:,.{0 if size >= 10 * 2**20 else 1}f} MiB"
+
+
+def _ipu_needs(job: Job) -> List[Need]:
+    replica = footprint(job, Holders())
+    phase = {"loaded": replica.loaded, "working": replica.working}
+    chip, remote = _bytes(job.ipu_memory, 10**6), _bytes(job.remote_memory, 10**9)
+    return [
+        Need("ipu", "memory on each IPU", phase, chip, _USABLE),
+        Need("remote", "remote memory for each IPU", replica.buffers, remote, _USABLE),
+    ]
+
+
+def _bytes(size: Optional[float], unit: int) -> Optional[int]:
+    return None if size is None else round(min(size * unit, sys.maxsize))
 
 
 def _disk_needs(job: Job, room: Room, offloaded: Dict[str, int]) -> List[Need]:
@@ -100,8 +115,3 @@ def _file_transfers(job: Job) -> int:
         return 2 * 4 * max(later) * job.instances
     written = min(4 * job.shape.parameters, _EXPORT_SHARD)
     return max(2 * tensor * job.instances, written + tensor)
-
-
-def _sdk_copies(job: Job) -> int:
-    """The SDK keeps every variable whole in each process, and is handed the weights all at once."""
-    return 2 * job.item_size * job.shape.parameters + (8 * job.shape.trained if job.training else 0)

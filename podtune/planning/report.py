@@ -27,12 +27,15 @@ _SETTINGS = (
     *("device", "precision", "tp", "dp", "instances"),
     *("offload", "batch_size", "sequence_length"),
 )
+_POD_SETTINGS = ("ipus", "ipu_memory", "remote_memory")
 
 
 def report(given: Job, machine: Machine) -> Dict[str, Any]:
     job = settle(given, machine)
     replica, found = footprint(job, Holders()), needs(job, machine.free)
     lacking = shortages(job, machine)
+    changes = changes_that_fit(given, machine) if lacking else []
+    names = _SETTINGS + _OWN_SETTINGS[job.command] + _POD_SETTINGS * job.on_pod
     judged = any(need.room is not None for need in found)
     return {
         "job": job.command,
@@ -40,7 +43,7 @@ def report(given: Job, machine: Machine) -> Dict[str, Any]:
         "parameters": job.shape.parameters,
         "trained_parameters": job.shape.trained if job.training else 0,
         "lora_rank": lora.rank if (lora := job.shape.config.lora) else 0,
-        "settings": {name: getattr(job, name) for name in _SETTINGS + _OWN_SETTINGS[job.command]},
+        "settings": {name: getattr(job, name) for name in names},
         "tensor_parallel_groups": job.tensor_parallel_groups,
         "data_parallel_groups": job.data_parallel_groups,
         "replica": {**replica.buffers, "working": replica.working},
@@ -56,7 +59,8 @@ def report(given: Job, machine: Machine) -> Dict[str, Any]:
         "fits": not lacking if judged else None,
         "notes": notes(given, job, machine),
         "shortages": lacking,
-        "changes": [spelled(each) for each in changes_that_fit(given, machine)] if lacking else [],
+        "changes": [spelled(change) for change in changes],
+        "advice": advice(changes) if lacking else None,
     }
 
 
@@ -80,6 +84,8 @@ def _heading(plan: Mapping[str, Any]) -> Iterator[str]:
         f"Job     {plan['job']} on {settings['device']} in {settings['precision']}, "
         f"offload {settings['offload']}"
     )
+    if "ipus" in settings:
+        yield _pod(*(settings[name] for name in _POD_SETTINGS))
     yield (
         f"Layout  tp {tp} x dp {dp}: {counted(tp * dp, 'replica')} "
         f"in {instances} process{'es' * (instances > 1)}"
@@ -96,6 +102,12 @@ def _heading(plan: Mapping[str, Any]) -> Iterator[str]:
     yield f"Batch   {counted(rows, 'row')} of {length}, {math.ceil(rows / dp)} for each replica"
     own = [f"{name} {str(settings[name]).lower()}" for name in _OWN_SETTINGS[plan["job"]]]
     yield from (f"        {', '.join(line)}" for line in (own[:3], own[3:]) if line)
+
+
+def _pod(ipus: Optional[int], on_chip: float, remote: Optional[float]) -> str:
+    count = counted(ipus, "IPU") if ipus else "as many IPUs as the job takes"
+    beside = f"{remote:g} GB of remote memory" if remote else "enough remote memory"
+    return f"Pod     {count}, each assumed to have {on_chip:g} MB on the chip and {beside}"
 
 
 def _groups(groups: List[List[int]]) -> str:
@@ -116,7 +128,7 @@ def _verdict(plan: Mapping[str, Any]) -> List[str]:
     if plan["fits"] is None:
         return [f"This machine has no {plan['settings']['device']} device to compare with."]
     if not plan["fits"]:
-        return [*plan["shortages"], advice(plan["changes"])]
+        return [*plan["shortages"], plan["advice"]]
     if "ipu" in plan["needs"]:
         return ["The tensors fit on each IPU. Code shares that memory: only compiling can tell."]
     return ["It fits."]

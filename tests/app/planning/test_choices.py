@@ -8,7 +8,7 @@ from podtune.device import Device
 from podtune.planning import choices
 from podtune.planning.advice import changes_that_fit
 from podtune.planning.choices import choose
-from podtune.planning.machine import Machine, Room, absent_machine
+from podtune.planning.machine import UNKNOWN_MACHINE, Machine, Room
 from podtune.settings import FinetuneSettings, GenerateSettings
 
 GIB = 2**30
@@ -63,7 +63,7 @@ def test_what_the_user_chose_stands(gptj_job):
 
 def test_a_pass_is_never_padded(gptj_job):
     job = gptj_job(device="ipu_hw", precision="float16", tp=16, batch_size=2 * 66)
-    assert choose(job, absent_machine("ipu_hw")).micro_batches_per_pass == 22
+    assert choose(job, UNKNOWN_MACHINE).micro_batches_per_pass == 22
 
 
 @pytest.mark.parametrize("host, gpu", [(128, None), (24, None), (128, 140), (128, 80)])

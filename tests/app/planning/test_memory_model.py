@@ -11,7 +11,9 @@ import tiny_models
 from modelling import LoRA
 from podtune.device import Device
 from podtune.planning.job import Job
+from podtune.planning.machine import Room
 from podtune.planning.memory import Holders, footprint
+from podtune.planning.needs import needs
 from podtune.planning.shape import Shape
 from podtune.programs.generation import GenerationProgram
 from podtune.programs.scoring import ScoringProgram
@@ -74,6 +76,48 @@ def test_training_buffers(family, device, tp, dp, options, buffer_bytes):
     activations = buffers.pop("activations")
     # Small tensors, such as token ids and masks, are left out of the model.
     assert activations == pytest.approx(buffer_bytes() - sum(buffers.values()), rel=0.1)
+
+
+@pytest.mark.parametrize("tp, dp, slices", [(16, 1, 16), (12, 1, 4), (4, 3, 4), (3, 1, 1)])
+def test_a_pod_slices_an_unsplit_weight_as_far_as_it_divides(tp, dp, slices, gptj_job):
+    sizes = {"micro_batch_size": 1, "micro_batches_per_pass": 1}
+    job = gptj_job(device="ipu_hw", precision="float16", tp=tp, dp=dp, **sizes)
+    elsewhere = replace(job, device="ipu_model")
+    moments = [footprint(each, Holders()).buffers["moments"] for each in (elsewhere, job)]
+    # Each block has a norm's weight and bias, and an output bias. The last norm has two more.
+    unsplit = (28 * 3 + 2) * 4096
+    assert moments[0] - moments[1] == 8 * (unsplit - unsplit // slices)
+
+
+@pytest.mark.parametrize(
+    "family, device, tp, dp, options",
+    [
+        ("gptj", IPU, 4, 1, {}),
+        ("gpt_neo", Device("ipu_model", "float16"), 3, 2, {}),  # masters, and padded shards
+        ("gpt2", IPU, 2, 2, {"lora": LoRA(1, 2)}),
+        ("bart", IPU, 2, 2, {"scoring": True}),
+        ("gpt_neo", IPU, 2, 2, {"num_beams": 1}),  # a tied head, held twice
+        ("gptj", IPU, 2, 1, {"num_beams": 1, "quantize": "int4"}),
+    ],
+)
+def test_each_instance_holds_every_variable_twice(family, device, tp, dp, options):
+    training = not options.keys() & {"scoring", "num_beams"}
+    sizes = {"micro_batches_per_pass": 1, "recompute": True}
+    job = job_for(family, device, training, tp, dp, instances=2, **sizes, **options)
+    config = replace(job.shape.config, weight_bits=job.weight_bits)
+    rows = {"micro_batch_size": 2, "sequence_length": 32}
+    if training:
+        program = TrainingProgram(config, device, AdamW(), seed=0, **rows, **sizes)
+    elif job.scoring:
+        program = ScoringProgram(config, device, **rows)
+    else:
+        program = GenerationProgram(config, device, slots=job.batch_size)
+    size = sum(
+        math.prod(variable.shape_on_host) * np.dtype(variable.dtype.as_numpy()).itemsize
+        for variable in program._session.ir.main_graph.variables
+    )
+    (host,) = (need.parts for need in needs(job, Room()) if need.place == "host")
+    assert host["copies of variables"] == host["arrays being loaded"] == 2 * size
 
 
 def test_frozen_weights_are_held_once_in_the_compute_precision(gptj_job):

@@ -49,6 +49,8 @@ def test_the_pod_presets_fit(preset, job, tp, dp, batch, plan):
     assert expected.items() <= found["settings"].items()
     assert found["needs"]["ipu"]["bytes"] < found["needs"]["ipu"]["available"] == 900e6
     assert found["needs"]["remote"]["bytes"] > 12.1e9 / (tp * dp)
+    assert (found["settings"]["ipus"], found["needs"]["remote"]["available"]) == (tp * dp, 16e9)
+    assert resolve(PlanSettings, preset).half_partials
 
 
 def test_the_groups(plan):
@@ -61,8 +63,9 @@ def test_the_groups(plan):
 
 
 def test_a_phase_too_large_for_an_ipu(plan):
-    assert plan("--config", "pod16", "--tp", 2).endswith("It would fit with --tp 8.\n")
-    fits = [plan("--config", "pod16", "--tp", tp, "--json")["fits"] for tp in (4, 8)]
+    job = ["--config", "pod16", "--remote_memory", 100]
+    assert plan(*job, "--tp", 2).endswith("It would fit with --tp 8.\n")
+    fits = [plan(*job, "--tp", tp, "--json")["fits"] for tp in (4, 8)]
     assert fits == [False, True]
 
 
