@@ -1,6 +1,6 @@
 """A graph of ops, which is also the context in which they are made."""
 
-from typing import TYPE_CHECKING, Any, Dict, List, Set, Tuple
+from typing import TYPE_CHECKING, Any, Dict, List, Optional, Set, Tuple
 
 from popxl_torch.engine import graph as engine
 from popxl_torch.engine.notices import add_location
@@ -10,6 +10,7 @@ from .tensor import Constant, Tensor, Variable
 
 if TYPE_CHECKING:
     from .ir import Ir
+    from .transforms.autodiff import GradGraphInfo
 
 
 class Graph(_Hooks):
@@ -19,6 +20,7 @@ class Graph(_Hooks):
         super().__init__()
         self._ir, self._core = ir, core
         self._tensors: Dict[str, Tensor] = {}
+        self._written_gradient: Optional[GradGraphInfo] = None  # set by the addons' call_module
         core.handle = self
         ir._graphs.append(self)
 

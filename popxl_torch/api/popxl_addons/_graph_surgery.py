@@ -1,17 +1,33 @@
 """Copying and moving recorded ops between graphs, for which PopXL has no public calls."""
 
 from dataclasses import replace
-from typing import Dict
+from typing import Collection, Dict, List, Tuple
 
 import popxl
 from popxl_addons.utils import suffix_graph_name
 
-from popxl_torch.engine.graph import Node, Value
+from popxl_torch.engine.graph import Graph, Node, Value
 from popxl_torch.engine.ops.control import CALL
 
 
-def clone(graph: popxl.Graph) -> popxl.Graph:
-    """A new graph with the same inputs, ops, ordering and outputs."""
+def twin(value: Value, target: Graph) -> Value:
+    """A new value of `target` with the same name, type, place and constant data."""
+    return popxl.Tensor._of(replace(value, graph=target, handle=None))._value
+
+
+def copy_node(node: Node, target: Graph, inputs: List[Value], outputs: List[Value]) -> Node:
+    """Append the same op on other values to `target`, with no ordering constraints."""
+    attrs, by_ref = dict(node.attrs), set(node.by_ref)
+    copy = replace(node, inputs=inputs, outputs=outputs, attrs=attrs, by_ref=by_ref, after=())
+    if node.op is CALL:
+        copy.attrs["caller"] = target
+        node.callees[0].calls.append(copy)
+    target.nodes.append(copy)
+    return copy
+
+
+def clone(graph: popxl.Graph) -> Tuple[popxl.Graph, Dict[popxl.Tensor, popxl.Tensor]]:
+    """A new graph with the same inputs, ops, ordering and outputs, and each tensor's twin there."""
     if graph is graph.main_graph:
         raise ValueError("The main graph cannot be copied. Make a graph with create_graph.")
     copy = graph.ir.create_empty_graph(suffix_graph_name(graph.name, "copy"))
@@ -19,29 +35,31 @@ def clone(graph: popxl.Graph) -> popxl.Graph:
     values: Dict[Value, Value] = {}
     nodes: Dict[Node, Node] = {}
 
-    def twin(value: Value) -> Value:
-        if value not in values:
-            values[value] = replace(value, graph=target, handle=None)
-            popxl.Tensor._of(values[value])
-        return values[value]
+    def twins(originals: Collection[Value]) -> List[Value]:
+        for value in originals:
+            if value not in values:
+                values[value] = twin(value, target)
+        return [values[value] for value in originals]
 
-    target.inputs = list(map(twin, source.inputs))
-    target.by_ref = set(map(twin, source.by_ref))
+    target.inputs = twins(source.inputs)
+    target.by_ref = set(twins(source.by_ref))
     for node in source.nodes:
-        nodes[node] = replace(
-            node,
-            inputs=list(map(twin, node.inputs)),
-            outputs=list(map(twin, node.outputs)),
-            attrs=dict(node.attrs),
-            by_ref=set(node.by_ref),
-            after=[nodes[earlier] for earlier in node.after if earlier in nodes],
-        )
+        nodes[node] = copy_node(node, target, twins(node.inputs), twins(node.outputs))
+        nodes[node].after = [nodes[earlier] for earlier in node.after if earlier in nodes]
+    target.outputs = twins(source.outputs)
+    twins([t._value for t in graph.constants])  # also those that no op reads
+    return copy, {popxl.Tensor._of(old): new.handle for old, new in values.items()}
+
+
+def remove_ops(graph: popxl.Graph, nodes: Collection[Node], heir: popxl.Graph) -> None:
+    """Take ops out of a graph. Their results pass to `heir`, so that the graph cannot use them."""
+    graph._core.nodes[:] = [node for node in graph._core.nodes if node not in nodes]
+    for node in nodes:
         if node.op is CALL:
-            nodes[node].attrs["caller"] = target
-            node.callees[0].calls.append(nodes[node])
-    target.nodes = list(nodes.values())
-    target.outputs = list(map(twin, source.outputs))
-    return copy
+            node.callees[0].calls.remove(node)
+        for value in node.outputs:
+            del graph._tensors[popxl.Tensor._of(value).name]
+            value.graph = heir._core
 
 
 def move_ops(graph: popxl.Graph, body: popxl.Graph) -> Dict[popxl.Tensor, popxl.Tensor]:
@@ -57,8 +75,7 @@ def move_ops(graph: popxl.Graph, body: popxl.Graph) -> Dict[popxl.Tensor, popxl.
         if value in made:
             return value
         if value not in outside:
-            outside[value] = replace(value, graph=target, handle=None)
-            popxl.Tensor._of(outside[value])
+            outside[value] = twin(value, target)
         return outside[value]
 
     for value in made:

@@ -1,7 +1,7 @@
 """Graphs whose inputs are bound by name."""
 
 import itertools
-from typing import Any, Dict, Iterable, Mapping, Optional, Sequence, Tuple
+from typing import TYPE_CHECKING, Any, Dict, Iterable, Mapping, Optional, Sequence, Tuple
 
 import popxl
 from popxl import ops
@@ -13,14 +13,13 @@ from popxl_addons._graph_surgery import clone
 from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.patterns import _simplify
 
+if TYPE_CHECKING:
+    from popxl_addons.module import Module
+
 TensorMap = Mapping[popxl.Tensor, popxl.Tensor]
 CalledGradInfo = Mapping[popxl.Graph, GradGraphInfo]
 
 _METHODS = ("auto", "autodiff", "build_grad")
-_NO_BUILD_GRAD = (
-    "popxl_torch has no hand-written gradients (build_grad). Use popxl_addons.autodiff, or give "
-    "a gradient graph in called_graphs_grad_info."
-)
 
 
 class BoundGraph:
@@ -62,8 +61,8 @@ class GraphWithNamedArgs:
         graph: popxl.Graph,
         args: Optional[NamedTensors] = None,
         grad_graph_info: Optional[GradGraphInfo] = None,
-        from_module: Optional[popxl.Module] = None,
-        aux: Any = None,
+        from_module: Optional["Module"] = None,
+        aux: Optional[Mapping[str, Any]] = None,
         called_graphs_grad_info: Optional[CalledGradInfo] = None,
     ) -> None:
         self.graph = graph
@@ -73,6 +72,7 @@ class GraphWithNamedArgs:
         self.called_graphs_grad_info = dict(called_graphs_grad_info or {})
         self._grad_graph_info = grad_graph_info
         self._differentiated = False
+        self._returned = len(graph.outputs)  # the outputs that are not just saved for a gradient
 
     @classmethod
     def from_grad_graph(
@@ -113,28 +113,39 @@ class GraphWithNamedArgs:
         method: str = "auto",
         force: bool = False,
     ) -> "GraphWithNamedArgs":
-        """The gradient graph. This graph gains the activations it needs as further outputs."""
-        if _uses_build_grad(self.from_module, method):
-            raise NotImplementedError(_NO_BUILD_GRAD)
+        """The gradient graph. This graph gains the activations it needs as further outputs.
+
+        The method "auto" uses the module's `build_grad` if it has one, and otherwise "autodiff".
+        """
+        is_written = _uses_build_grad(self.from_module, method)
         if self._differentiated and not force:
             raise RuntimeError(
                 f"{self.graph.name} is already differentiated; pass force=True to do it again."
             )
-        gradient = self._differentiate(grads_provided, grads_required, called_graphs_grad_info)
+        if not is_written:
+            gradient = self._differentiate(grads_provided, grads_required, called_graphs_grad_info)
+        elif self.from_module is None:
+            raise ValueError(f"No module made {self.graph.name}, so it has no build_grad.")
+        else:
+            gradient = self.from_module.create_grad_graph(self, grads_provided, grads_required)
         self._differentiated = True
         return gradient
 
     def copy(self) -> "GraphWithNamedArgs":
         """A wrapper of a new graph with the same ops. The graphs that it calls stay shared."""
-        graph = clone(self.graph)
-        args = self.args.remap(dict(zip(self.graph.inputs, graph.inputs)))
+        graph, twins = clone(self.graph)
+        aux = self.aux and {
+            key: twins[t] if isinstance(t, popxl.Tensor) else t for key, t in self.aux.items()
+        }
         info = self._grad_graph_info
         if info is not None:
             connections = info.expected_inputs, info.expected_outputs
             info = type(info)(graph, info.forward_graph, *connections)
-        return GraphWithNamedArgs(
-            graph, args, info, self.from_module, self.aux, self.called_graphs_grad_info
+        copy = GraphWithNamedArgs(
+            graph, self.args.remap(twins), info, self.from_module, aux, self.called_graphs_grad_info
         )
+        copy._returned = self._returned
+        return copy
 
     def print_schedule(self) -> str:
         """The graph as text, with a line for each op in the order in which they run here."""

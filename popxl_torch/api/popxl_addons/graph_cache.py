@@ -3,6 +3,7 @@
 import functools
 import inspect
 import weakref
+from dataclasses import dataclass, field
 from typing import Any, Callable, Dict, Hashable, List, Tuple, Union
 
 import numpy as np
@@ -13,7 +14,10 @@ Traceable = Union[Callable[..., Any], popxl.Module]
 
 
 class GraphCache:
-    """Traces a function once for each combination of tensor types and other arguments."""
+    """Traces a function once for each combination of tensor types and other arguments.
+
+    Modules of one class share a graph if their hashes are equal.
+    """
 
     def __init__(self) -> None:
         # Weak, so that a long-lived cache does not keep every Ir and its weights alive.
@@ -69,7 +73,7 @@ def get_function_hash(fn: Traceable, *args: Any, **kwargs: Any) -> int:
 def _call_fingerprint(fn: Traceable, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> Hashable:
     bound = bound_arguments(fn, *args, **kwargs)
     bound.apply_defaults()
-    return fn, _fingerprint(dict(bound.arguments))
+    return _fingerprint(fn), _fingerprint(dict(bound.arguments))
 
 
 def _tensor_arguments(fn: Traceable, *args: Any, **kwargs: Any) -> List[popxl.Tensor]:
@@ -82,6 +86,12 @@ def _tensor_arguments(fn: Traceable, *args: Any, **kwargs: Any) -> List[popxl.Te
         else:
             values.extend(value if isinstance(value, (list, tuple)) else [value])
     return [value for value in values if isinstance(value, popxl.Tensor)]
+
+
+@dataclass(frozen=True)
+class _ModuleHash:
+    number: int
+    module: popxl.Module = field(compare=False)  # kept, or another could get its address and hash
 
 
 def _fingerprint(value: Any) -> Tuple[Any, ...]:
@@ -100,4 +110,6 @@ def _fingerprint(value: Any) -> Tuple[Any, ...]:
             f"A cached graph's arguments must be hashable, unlike {type(value).__name__}. "
             "Give it to the module's constructor instead."
         )
+    if isinstance(value, popxl.Module):
+        return type(value), _ModuleHash(hash(value), value)
     return type(value), value

@@ -1,11 +1,14 @@
 """Layers that declare their variables while they build their graph."""
 
+import copy
 import functools
-from typing import Any, Callable, Dict, Iterable, Iterator, NoReturn, Optional, Tuple
+from typing import Any, Callable, Dict, Iterable, Iterator, Optional, Tuple, Union
 
 import popxl
+from popxl.transforms.autodiff import GradGraphInfo, _among
+from popxl_addons._written_gradient import connect, trace_build_grad
 from popxl_addons.dot_tree import Key
-from popxl_addons.graph import _NO_BUILD_GRAD, GraphWithNamedArgs, _uses_build_grad
+from popxl_addons.graph import GraphWithNamedArgs, TensorMap, _uses_build_grad
 from popxl_addons.graph_cache import GraphCache, _tensor_arguments
 from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.utils import null_context, overrides
@@ -18,6 +21,8 @@ from popxl_addons.variable_factory import (
 )
 
 from popxl_torch.engine.notices import warn
+
+_Selector = Callable[[GraphWithNamedArgs], Iterable[popxl.Tensor]]
 
 
 class NameScopeMeta(type):
@@ -54,7 +59,17 @@ class Module(popxl.Module, metaclass=NameScopeMeta):
         self._variable_factories = NamedVariableFactories()
         self._named_inputs = NamedTensors()
         self._graph_cache = GraphCache() if cache else None
-        self._cached_trees: Dict[popxl.Graph, Tuple[NamedVariableFactories, NamedTensors]] = {}
+        self._traces: Dict[popxl.Graph, Tuple[NamedVariableFactories, GraphWithNamedArgs]] = {}
+
+    @functools.cached_property
+    def aux(self) -> Dict[str, Any]:
+        """What `build` saves for `build_grad`, by name."""
+        return {}
+
+    @functools.cached_property
+    def var_grad(self) -> Dict[str, popxl.Tensor]:
+        """Where `build_grad` puts each variable's gradient, under the variable's dotted key."""
+        return {}
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, Module):
@@ -99,9 +114,14 @@ class Module(popxl.Module, metaclass=NameScopeMeta):
             self._is_outlined = False
             self._variable_factories._drop_leaves()
             self._named_inputs._drop_leaves()
+        callees = (core.handle for core in graph._core.reachable() if core is not graph._core)
+        written = {g: g._written_gradient for g in callees if g and g._written_gradient}
+        traced = GraphWithNamedArgs(graph, inputs, None, self, self._saved_in(graph), written)
         if self._graph_cache is not None:
-            factories, inputs = self._cached_trees.setdefault(graph, (factories, inputs))
-        return factories.copy(), GraphWithNamedArgs(graph, inputs.copy(), from_module=self)
+            factories, traced = self._traces.setdefault(graph, (factories, traced))
+        wrapper = copy.copy(traced)
+        wrapper.args = traced.args.copy()
+        return factories.copy(), wrapper
 
     def add_variable_factory(
         self, variable_f: VariableFactory, name: Optional[str] = None
@@ -160,18 +180,25 @@ class Module(popxl.Module, metaclass=NameScopeMeta):
         module: "Module",
         name: Optional[Key] = None,
         autodiff: str = "auto",
-        grads_provided: Optional[Iterable[popxl.Tensor]] = None,
-        grads_required: Optional[Iterable[popxl.Tensor]] = None,
+        grads_provided: Optional[_Selector] = None,
+        grads_required: Optional[_Selector] = None,
     ) -> Callable[..., Tuple[popxl.Tensor, ...]]:
         """A function that calls `module` as a graph of its own, and adopts its variables.
 
-        That graph is differentiated with its caller, for whichever gradients the caller needs.
+        If the module has a `build_grad`, autodiff of any module around the call uses it, and what
+        the module saves follows its results. `grads_provided` and `grads_required` choose that
+        gradient's tensors, given the module's `GraphWithNamedArgs`. Any other module is
+        differentiated with its caller, for whichever gradients the caller needs.
         """
-        if _uses_build_grad(module, autodiff):
-            raise NotImplementedError(_NO_BUILD_GRAD)
+        is_written = _uses_build_grad(module, autodiff)
 
         def call(*args: Any, **kwargs: Any) -> Tuple[popxl.Tensor, ...]:
             factories, graph = module.create_graph(*args, **kwargs)
+            if is_written:
+                provided = grads_provided(graph) if grads_provided else None
+                required = grads_required(graph) if grads_required else None
+                gradient = module.create_grad_graph(graph, provided, required)
+                graph.graph._written_gradient = gradient.grad_graph_info
             key = type(module).__name__ if name is None else name
             inputs = self.add_variable_inputs(key, factories)
             return graph.bind(inputs).call(*_tensor_arguments(module, *args, **kwargs))
@@ -183,15 +210,37 @@ class Module(popxl.Module, metaclass=NameScopeMeta):
         return overrides(type(self), Module, "build_grad")
 
     def build_grad(self, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError(_NO_BUILD_GRAD)
+        """Override this to write the module's gradient, from what `build` saved in `aux`.
+
+        It takes a gradient for each provided output. It returns those of the required inputs, in
+        order, except that it puts the variables' in `var_grad`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no build_grad.")
 
     def create_grad_graph(
         self,
         fwd_graph: GraphWithNamedArgs,
         grads_provided: Optional[Iterable[popxl.Tensor]] = None,
         grads_required: Optional[Iterable[popxl.Tensor]] = None,
-    ) -> Any:
-        raise NotImplementedError(_NO_BUILD_GRAD)
+    ) -> GraphWithNamedArgs:
+        """Trace `build_grad`, by default from all that `build` returned to all inputs.
+
+        The forward graph gains the tensors in `aux` as further outputs.
+        """
+        graph = fwd_graph.graph
+        if grads_provided is None:
+            grads_provided = graph.outputs[: fwd_graph._returned]
+        provided = _among(graph.outputs, grads_provided, f"an output of {graph.name}")
+        required = _among(graph.inputs, grads_required, f"an input of {graph.name}")
+        info = trace_build_grad(
+            self, fwd_graph, [v.handle for v in provided], [v.handle for v in required]
+        )
+        return GraphWithNamedArgs.from_grad_graph(info)
+
+    def _saved_in(self, graph: popxl.Graph) -> Dict[str, Any]:
+        """`aux` without the tensors of earlier graphs. A subclass may use the name otherwise."""
+        aux = self.aux if isinstance(self.aux, dict) else {}
+        return {k: v for k, v in aux.items() if v in graph or not isinstance(v, popxl.Tensor)}
 
     def _require_initialised(self) -> None:
         if "_variable_factories" not in vars(self):
@@ -199,12 +248,13 @@ class Module(popxl.Module, metaclass=NameScopeMeta):
 
     def _check_inlining(self) -> None:
         """An inlined module's `build_grad` would be passed over without a word."""
-        if self.implements_grad_graph and not self._is_outlined:
-            message = f"{type(self).__name__} has a build_grad, but {_NO_BUILD_GRAD}"
-            if self._grad_inlining_error == "error":
-                raise NotImplementedError(message)
-            if self._grad_inlining_error == "warn":
-                warn(message)
+        objects = self._grad_inlining_error in ("error", "warn")
+        if objects and self.implements_grad_graph and not self._is_outlined:
+            refusal = ", which the SDK refuses" if self._grad_inlining_error == "error" else ""
+            warn(
+                f"{type(self).__name__} is called inline{refusal}: autodiff would pass over its "
+                "build_grad. Call it with self.call_module(module)(...)."
+            )
 
     def _record(self, key: Key, factories: Any, inputs: Any, overwrite: bool = False) -> None:
         self._require_initialised()
@@ -238,8 +288,16 @@ def create_grad_graph_info(
     ir: popxl.Ir,
     fwd_graph: popxl.Graph,
     grad_graph: popxl.Graph,
-    grad_input_to_fwd_output: Any,
-    grad_output_to_fwd_input: Any,
-    fwd_tensors: Any,
-) -> NoReturn:
-    raise NotImplementedError(_NO_BUILD_GRAD)
+    grad_input_to_fwd_output: TensorMap,
+    grad_output_to_fwd_input: TensorMap,
+    fwd_tensors: Union[TensorMap, Iterable[popxl.Tensor]],
+) -> GradGraphInfo:
+    """Describe a written gradient graph, so that it can stand in for the result of autodiff.
+
+    `fwd_tensors` are the forward values that its other inputs take, in order or by input. Those
+    that are internal to the forward graph become further outputs of it.
+    """
+    if fwd_graph.ir is not ir or grad_graph.ir is not ir:
+        raise ValueError(f"{fwd_graph.name} and {grad_graph.name} must both belong to {ir!r}.")
+    pairs = grad_input_to_fwd_output, grad_output_to_fwd_input
+    return connect(fwd_graph, grad_graph, *pairs, fwd_tensors)
