@@ -137,6 +137,17 @@ class Context(_Hooks):
             self.graph._core.nodes.remove(node)
             raise
 
+    @contextmanager
+    def _outside_sequence(self) -> Iterator[None]:
+        """Later ops of this graph do not follow those made inside, which are to be replaced."""
+        graph, records = self.graph, (self._barrier, self._unordered)
+        before = [list(record.get(graph, ())) for record in records]
+        yield
+        for record, nodes in zip(records, before):
+            record.pop(graph, None)
+            if nodes:
+                record[graph] = nodes
+
     def _moving_to(self, destination: Place) -> ContextManager[None]:
         """Ops made inside take operands from anywhere, and leave their results there."""
         return self._setting("_destination", destination)

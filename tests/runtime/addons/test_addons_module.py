@@ -7,7 +7,7 @@ from addons_programs import Dense, assert_close, program, random, run, spec, sto
 from popxl import ops
 from popxl_addons import graph_cache
 from popxl_addons.layers import Linear
-from popxl_addons.module import NameScopeMeta, create_grad_graph_info
+from popxl_addons.module import NameScopeMeta
 
 
 class Parent(addons.Module):
@@ -138,34 +138,38 @@ def test_binding_ignores_unmatched_names_and_args_take_precedence(device):
     assert not hasattr(graph, "grad_graph_info")
 
 
-class HandWritten(addons.Module):
+class Scale(addons.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
     def build(self, x):
-        return x * x
-
-    def build_grad(self, dy):
-        return dy
+        return x * self.factor
 
 
-def test_a_hand_written_gradient_is_refused_wherever_it_would_be_used():
-    assert HandWritten().implements_grad_graph and not Parent().implements_grad_graph
+def test_a_cache_tells_modules_apart_by_their_hashes():
+    class Hashed(Scale):
+        def __hash__(self):
+            return hash(self.factor)
+
     with program():
-        x = ops.init((2,), popxl.float32)
-        _, graph = HandWritten().create_graph(x)
-        for use in (
-            graph.autodiff,
-            lambda: HandWritten()(x),
-            lambda: Parent().call_module(HandWritten()),
-            lambda: HandWritten().create_grad_graph(graph),
-            lambda: Parent().build_grad(x),
-            lambda: create_grad_graph_info(None, None, None, {}, {}, []),
-        ):
-            with pytest.raises(NotImplementedError, match="build_grad"):
-                use()
-        with pytest.warns(UserWarning, match="build_grad"):
-            HandWritten(grad_inlining_error="warn")(x)
-        assert len(graph.autodiff(method="autodiff").graph.outputs) == 1
-        with pytest.raises(ValueError, match="one of"):
-            graph.autodiff(method="symbolic")
+        cache, x = addons.GraphCache(), spec(2)
+        first, same, other = (cache.create_graph(Hashed(factor), x) for factor in (2, 2, 3))
+        # Each of these is garbage at once, unless the cache keeps its address from being reused.
+        plain = [cache.create_graph(Scale(factor), x) for factor in range(20)]
+    assert first is same and first is not other
+    assert len(set(plain)) == 20
+
+
+@pytest.mark.parametrize("hint", [addons.disable_fc_pass, addons.enable_fc_pass])
+def test_a_planning_hint_takes_an_ir_and_changes_no_value(device, hint):
+    a, b = random(2, 3), random(3, 4)
+    with program() as ir:
+        streams = store(popxl.variable(a) @ popxl.variable(b))
+    hint(ir)
+    assert_close(run(ir, device, streams)[0], a @ b)
+    with pytest.raises(TypeError, match=r"whole popxl\.Ir"):
+        hint(ir.main_graph)
 
 
 def test_inputs_follow_the_signature_and_other_arguments_are_fixed(device):

@@ -12,7 +12,9 @@ from popxl_addons.transforms.batch_serialisation import (
     batch_serialise,
     batch_serialise_fwd_and_grad,
 )
+from popxl_addons.transforms.pipelining import pipelined_execution
 from popxl_addons.transforms.recomputation import recompute_graph
+from popxl_addons.transforms.use_fc_pass import disable_fc_pass, enable_fc_pass
 
 __all__ = [
     "BatchSerialResult",
@@ -22,6 +24,9 @@ __all__ = [
     "batch_serial_buffer",
     "batch_serialise",
     "batch_serialise_fwd_and_grad",
+    "disable_fc_pass",
+    "enable_fc_pass",
+    "pipelined_execution",
     "recompute_graph",
     "set_available_memory_proportion_by_ipu",
     "set_graph_available_memory_proportion_by_ipu",
