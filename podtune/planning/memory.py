@@ -185,8 +185,8 @@ class _Training(_Program):
         attention, scores = 4 * item, 0  # Queries, keys, values and the result.
         if self.job.is_ipu and pieces == 1:
             attention, scores = 2 * 4 + 2 * item, self.scores(block) * (4 + item)
-        elif self.job.is_ipu:  # Each piece also keeps its queries, and the keys and values.
-            attention = (6 + pieces) * item
+        elif self.job.is_ipu:  # Each piece keeps its own copy of the keys and values that it sees.
+            attention = (3 + pieces) * item
         token = 2 * self.ff_width(block) * item
         token += attentions * self.attention_width(block) * attention
         split = self.tokens * token + self.saved_by_adapters(stage)

@@ -58,6 +58,7 @@ CPU, HALF, IPU = Device("cpu", "float32"), Device("cpu", "bfloat16"), Device("ip
         ("gpt2", Device("cpu", "float16"), 2, 1, {"dropout": 0.1}),
         ("gpt_neox", HALF, 1, 3, {}),
         ("gptj", IPU, 2, 2, {"pieces": 2}),
+        ("gptj", IPU, 2, 1, {"pieces": 4}),
         ("gptj", HALF, 2, 2, {"lora": LoRA(1, 2)}),
         ("gpt2", IPU, 2, 2, {"lora": LoRA(1, 2), "recompute": True}),
         ("gpt_neo", CPU, 4, 1, {"sequence_parallel": True}),
@@ -93,7 +94,8 @@ def test_a_pod_slices_an_unsplit_weight_as_far_as_it_divides(tp, dp, slices, gpt
     "family, device, tp, dp, options",
     [
         ("gptj", IPU, 4, 1, {}),
-        ("gpt_neo", Device("ipu_model", "float16"), 3, 2, {}),  # masters, and padded shards
+        ("gpt_neo", Device("ipu_model", "float16"), 1, 1, {}),  # master weights
+        ("gpt_neo", IPU, 4, 2, {}),  # a padded vocabulary
         ("gpt2", IPU, 2, 2, {"lora": LoRA(1, 2)}),
         ("bart", IPU, 2, 2, {"scoring": True}),
         ("gpt_neo", IPU, 2, 2, {"num_beams": 1}),  # a tied head, held twice
@@ -103,7 +105,7 @@ def test_a_pod_slices_an_unsplit_weight_as_far_as_it_divides(tp, dp, slices, gpt
 def test_each_instance_holds_every_variable_twice(family, device, tp, dp, options):
     training = not options.keys() & {"scoring", "num_beams"}
     sizes = {"micro_batches_per_pass": 1, "recompute": True}
-    job = job_for(family, device, training, tp, dp, instances=2, **sizes, **options)
+    job = job_for(family, device, training, tp, dp, instances=dp, **sizes, **options)
     config = replace(job.shape.config, weight_bits=job.weight_bits)
     rows = {"micro_batch_size": 2, "sequence_length": 32}
     if training:
@@ -117,7 +119,7 @@ def test_each_instance_holds_every_variable_twice(family, device, tp, dp, option
         for variable in program._session.ir.main_graph.variables
     )
     (host,) = (need.parts for need in needs(job, Room()) if need.place == "host")
-    assert host["copies of variables"] == host["arrays being loaded"] == 2 * size
+    assert host["copies of variables"] == host["arrays being loaded"] == job.instances * size
 
 
 def test_frozen_weights_are_held_once_in_the_compute_precision(gptj_job):
