@@ -3,15 +3,13 @@
 from typing import Container, Optional
 
 from .graph import Alias, Graph, Node, ProgramError
-from .ops.collectives import ALL_REDUCE, SCATTERED, UNSHARDED
+from .ops.collectives import ALL_REDUCE, REGION_ADVICE, SCATTERED
 from .ops.control import REPEAT
 from .ops.elementwise import DETACH, SCALED_ADD
 
-_DIFFERENTIABLE_SUM = "the all-reduces of popxl_addons.ops.replicated_all_reduce_TP"
 _INSTEAD = {
-    ALL_REDUCE: f"Use {_DIFFERENTIABLE_SUM}.",
-    SCATTERED: f"Use one of {_DIFFERENTIABLE_SUM}, and then replicated_slice.",
-    UNSHARDED: "Gather outside the graph that is differentiated.",
+    ALL_REDUCE: REGION_ADVICE,
+    SCATTERED: "Use replicated_all_reduce_identical_grad_inputs, and then replicated_slice.",
     REPEAT: "Call the graph once for each round, with ops.call.",
     SCALED_ADD: "Write a * X + b * Y.",
 }

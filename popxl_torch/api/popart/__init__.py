@@ -1,8 +1,19 @@
 """The few names of PopART that PopXL programs use."""
 
+import enum
+
 from popxl_torch.engine.graph import ProgramError as popart_exception
 
-__all__ = ["DeviceInfo", "popart_exception", "versionString"]
+__all__ = ["CommGroupType", "DeviceInfo", "popart_exception", "versionString"]
+
+
+class CommGroupType(enum.Enum):
+    """PopART's kinds of replica group. Programs import it, but ops take a `ReplicaGrouping`."""
+
+    All = 0
+    Consecutive = 1
+    Orthogonal = 2
+    Ungrouped = 3
 
 
 class DeviceInfo:

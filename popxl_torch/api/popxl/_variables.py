@@ -49,7 +49,9 @@ def remote_variable(
     handle = _handle(
         data, dtype, name, downcast, replica_grouping, retrieval_mode, log2_scale, nan_on_overflow
     )
-    remote_buffer.validate_tensor_matches_buffer(handle)
+    is_row = _is_one_row_of(handle, remote_buffer.tensor_shape)
+    if not is_row or handle.dtype is not remote_buffer.tensor_dtype:
+        remote_buffer.validate_tensor_matches_buffer(handle)
     return _bound(handle, remote_buffer, offset, shards=1)
 
 
@@ -150,18 +152,24 @@ def _without_group_axis(shape: Shape, grouping: ReplicaGrouping) -> Shape:
     return shape[1:]
 
 
+def _is_one_row_of(handle: Variable, shape: Shape) -> bool:
+    """Whether it has this shape behind a group axis, which a remote one may keep for one group."""
+    return handle.shape_on_host == (1, *shape)
+
+
 def _sharded(handle: Variable, buffer: RemoteBuffer, offset: int) -> Variable:
     if handle.ir.replication_factor == 1:
         raise ValueError(
             "A variable cannot be sharded over a single replica. Use variable or remote_variable."
         )
-    if buffer.meta_shape not in ((), handle.shape):
-        raise ValueError(f"The buffer holds slices of {buffer.meta_shape}, not of {handle.shape}.")
+    whole = buffer.meta_shape or handle.shape
+    if whole != handle.shape and not _is_one_row_of(handle, whole):
+        raise ValueError(f"The buffer holds slices of {whole}, not of {handle.shape}.")
     size = handle.replica_grouping.group_size
     for shards in [buffer._shards] if buffer._shards else range(size, 0, -1):
         fits = buffer.tensor_shape == (-(-handle.nelms // shards),) and not size % shards
         if fits and buffer.tensor_dtype is handle.dtype:
-            buffer.meta_shape = handle.shape
+            buffer.meta_shape = whole
             return _bound(handle, buffer, offset, shards)
     raise ValueError(f"{size} replicas cannot hold {handle!r} in slices of {buffer._core.spec}.")
 

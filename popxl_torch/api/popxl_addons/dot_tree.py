@@ -90,7 +90,7 @@ class DotTree(Generic[Leaf]):
         return f"{type(self).__name__}({self._entries!r})"
 
     def get(self, key: Key) -> Any:
-        """The leaf or subtree at a path. -1 stands for the largest numeric key."""
+        """The leaf or subtree at a path. -1 is the largest numeric key, and -2 that less one."""
         entries, name = self._locate(key)
         return entries[name]
 
@@ -199,8 +199,9 @@ class DotTree(Generic[Leaf]):
         node: Any = self
         for name in str(key).split("."):
             entries = node._entries if isinstance(node, DotTree) else {}
-            if name == "-1":
-                name = max(filter(str.isdigit, entries), key=int, default=name)
+            if re.fullmatch(r"-\d+", name):
+                numbered = {int(entry): entry for entry in entries if entry.isdigit()}
+                name = numbered.get(max(numbered, default=0) + 1 + int(name), name)
             if name not in entries:
                 raise KeyError(f"No entry {key!r}: found {list(entries)} instead of {name!r}.")
             node = entries[name]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import dtypes
 from ..graph import Flow, Node, Op, Result, Spec, Value
+from ..notices import warn
 from ..state import Grouping
 from .specs import like_first
 
@@ -22,6 +23,10 @@ _COMBINE: Dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "or": torch.logical_or,
 }
 REDUCTIONS = tuple(_COMBINE)
+REGION_ADVICE = (
+    "Open a split region with replicated_all_reduce_identical_inputs, and close it with "
+    "replicated_all_reduce_identical_grad_inputs, from popxl_addons.ops.replicated_all_reduce_TP."
+)
 
 
 def _all_reduce(members: List[Tensor], group: Optional[Grouping], how: str = "add") -> Tensor:
@@ -46,8 +51,25 @@ def _summed_gradient(tape: Any, node: Node, grad: Value) -> List[Value]:
     return [tape(SUM_BOTH_WAYS, grad, group=node.attrs["group"])]
 
 
+def _watched_gradient(tape: Any, node: Node, grad: Value) -> List[Value]:
+    """The same sum, which warns if the members' gradients turn out to be one and the same."""
+
+    def run(members: List[Tensor], group: Grouping, how: str = "add") -> Tensor:
+        first, *others = members
+        is_watched = first.is_cpu and len(members) == group.size > 1
+        if is_watched and all(map(first.equal, others)) and first.any():
+            warn(
+                f"Every replica has the same gradient here, and replicated_all_reduce sums it, so "
+                f"it comes out {group.size} times too large. {REGION_ADVICE}",
+                node.location,
+            )
+        return _all_reduce(members, group, how)
+
+    return [tape(replace(SUM_BOTH_WAYS, run=run), grad, group=node.attrs["group"])]
+
+
 ALL_REDUCE = Op("replicated_all_reduce", _all_reduce, infer=like_first, collective=True)
-SUM_BOTH_WAYS = _sum("replicated_all_reduce_TP", _summed_gradient)
+SUM_BOTH_WAYS = _sum("replicated_all_reduce_TP", _watched_gradient)
 SUM_FORWARDS = _sum(
     "replicated_all_reduce_identical_grad_inputs",
     lambda tape, node, grad: (tape(SUM_BACKWARDS, grad, group=node.attrs["group"]),),
@@ -60,11 +82,8 @@ SUM_BACKWARDS: Op = Op(
     Result.VIEW,
 )
 
-#: These mark the results of collectives that the SDK cannot differentiate.
-SCATTERED, UNSHARDED = (
-    Op(name, lambda t: t, Flow.REFUSED, like_first, Result.VIEW)
-    for name in ("replicated_reduce_scatter", "replicated_all_gather_to_meta_shape")
-)
+#: Marks the result of a reduce-scatter, which the SDK cannot differentiate.
+SCATTERED = Op("replicated_reduce_scatter", lambda t: t, Flow.REFUSED, like_first, Result.VIEW)
 
 
 def _across_ipus(*ts: Tensor, how: str, forwards: bool, backwards: bool) -> Any:

@@ -35,9 +35,11 @@ def _loss_and_gradient(
     probs: Tensor, labels: Tensor, upstream: Tensor, ignore_index: Optional[int], reduction: str
 ) -> Tuple[Tensor, Tensor]:
     weights = _weights(labels, ignore_index, reduction) * dtypes.widened(upstream)
+    rows = probs.reshape(*labels.shape, probs.shape[-1])
     wanted = labels.long()[..., None] == torch.arange(probs.shape[-1], device=probs.device)
-    gradient = (dtypes.widened(probs) - wanted.float()) * weights[..., None]
-    return _loss(probs, labels, ignore_index, reduction, False), gradient.to(probs.dtype)
+    gradient = (dtypes.widened(rows) - wanted.float()) * weights[..., None]
+    loss = _loss(rows, labels, ignore_index, reduction, False)
+    return loss, gradient.reshape(probs.shape).to(probs.dtype)
 
 
 NLL = Op("nll_loss", _loss, Flow.PYTORCH, _loss_specs)

@@ -87,6 +87,17 @@ def test_layer_norm_refuses_a_batch_axis():
         LayerNorm().create_graph(spec(2, 3, 4))
 
 
+def test_layer_norm_flattens_a_weight_of_several_axes():
+    reference, x = torch.nn.LayerNorm((2, 3)), random(4, 2, 3)
+    reference.weight.data, reference.bias.data = torch.from_numpy(random(2, 2, 3))
+    (y,) = run_module(
+        LayerNorm(),
+        TensorInput(x.reshape(4, 6)),
+        weights=lambda variables: LayerNorm.torch_mapping(variables, reference),
+    )
+    assert_close(y, reference(torch.from_numpy(x)).flatten(1))
+
+
 def test_run_module():
     x, w = random(2, 3), random(3, 4)
     (y,) = run_module(Linear(4), TensorInput(x), weights=lambda variables: {variables.weight: w})

@@ -45,6 +45,24 @@ def test_the_sharded_loss_matches_pytorch_in_each_group(device, reduction, ignor
         assert_close(addons.unshard(grads[2 * k : 2 * k + 2], 1), grad)
 
 
+def test_the_shards_need_not_be_neighbours(device):
+    def loss(logits, labels):
+        group = popxl.gir().replica_grouping(stride=2)
+        return cross_entropy_sharded_loss(logits, labels, replica_grouping=group)
+
+    logits, labels = np.concatenate(np.split(LOGITS, 2, 2)), np.concatenate([LABELS, LABELS - 3])
+    losses, grads = with_gradient(device, loss, logits, np.ones(4, np.float32), labels)
+    for k in range(2):
+        expected, grad = reference(LOGITS[k], LABELS[k], 1.0)
+        assert_close(losses[k::2], [expected] * 2)
+        assert_close(addons.unshard(grads[k::2], 1), grad)
+
+
+def test_the_ops_package_has_the_losses_and_transfers():
+    for name in ("cross_entropy", "cross_entropy_with_grad", "host_load", "host_store"):
+        assert getattr(addons.ops, name) is getattr(addons, name)
+
+
 def test_a_shard_may_mark_the_labels_of_others_in_its_own_way(device):
     local = LABELS[0] - OFFSETS[:2, None]
     marked = np.where((local >= 0) & (local < 3), local, -1).astype(np.int32)
@@ -75,9 +93,10 @@ def test_a_mean_of_no_rows_is_nan_with_no_gradient(device):
 def test_the_sharded_loss_refuses_bad_arguments():
     with program(4) as ir:
         logits, labels = spec(5, 3), spec(5, dtype=popxl.int32)
+        uneven = ir.replica_grouping_from_assignments([0, 1, 1, 0])
         for arguments, options, error, message in [
             ((logits, labels), {"reduction": "max"}, ValueError, "reduction"),
-            ((logits, labels), {"replica_grouping": ir.replica_grouping(2)}, ValueError, "stride"),
+            ((logits, labels), {"replica_grouping": uneven}, NotImplementedError, "stride"),
             ((logits, labels), {"available_memory_proportion": 2}, ValueError, "proportion"),
             ((logits, labels, -100), {}, TypeError, "Tensor"),
             ((spec(1, 5, 3), labels), {}, ValueError, "rows, classes"),

@@ -21,6 +21,12 @@ def test_paths_descend_and_misses_raise():
     assert DotTree()
 
 
+def test_a_negative_index_counts_back_from_the_largest_number_through_gaps():
+    tree = DotTree.from_dict({"a.3": "three", "a.0": "zero", "a.2": "two", "a.z": "last"})
+    assert (tree.a[-1], tree["a.-2"], tree.a[-4]) == ("three", "two", "zero")
+    assert -3 not in tree.a and -5 not in tree.a and -1 not in tree
+
+
 @pytest.mark.parametrize("key", ["a b", "a..b", "", -1, "a.-1"])
 def test_bad_keys_are_refused(key):
     with pytest.raises(ValueError, match="identifiers"):

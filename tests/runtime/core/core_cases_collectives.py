@@ -1,6 +1,5 @@
 """Cases of the collectives, over each grouping of four replicas."""
 
-import numpy as np
 import popxl
 import torch
 import torch.nn.functional as F
@@ -77,14 +76,19 @@ def _add_collectives(stride, size, peers):
         ),
         blocked=True,
     )
+
+    def sliced_and_gathered(t):
+        shards = sliced(F.pad(t.flatten(1), (0, -9 % size)), drop=False)
+        return gathered(shards).flatten(1)[:, :9].view(t.shape)
+
     add(
         "replica_sharded_slice:and back",
-        lambda t: t,
+        sliced_and_gathered,
         lambda t, group: collectives.replicated_all_gather(
             collectives.replica_sharded_slice(t, group), group=group
         ),
-        data=np.stack([X] * 4)[:, :, :3],
-        blocked=True,
+        data=random(4, 3, 3),
+        grads=A,
     )
     add(
         "replicated_slice:inner",

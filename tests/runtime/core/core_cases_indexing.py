@@ -225,6 +225,19 @@ for options in [(None, "mean"), (1, "mean"), (1, "sum"), (1, "none")]:
             bad=((PE, PROBS, PLACES), (PE, PROBS, PROBS[..., 0]), (PE, LABELS, LABELS[:, 0])),
         ),
         Case(
+            f"nll_loss_with_softmax_grad:loss of flat rows {options}",
+            (PROBS.reshape(6, 4), LABELS),
+            lambda p, labels, o=options: _nll(p.view(2, 3, 4).log(), labels, *o),
+            lambda *ts, o=options: ops.nll_loss_with_softmax_grad(*ts, 3, *o)[0],
+            bad=((PE, PROBS, LABELS[0]),),
+        ),
+        Case(
+            f"nll_loss_with_softmax_grad:gradient for flat labels {options}",
+            (PROBS, LABELS.ravel()),
+            lambda p, labels, o=options: _softmax_gradient(p, labels.view(2, 3), *o),
+            lambda *ts, o=options: ops.nll_loss_with_softmax_grad(*ts, 3, *o)[1],
+        ),
+        Case(
             f"nll_loss_with_softmax_grad:loss {options}",
             (PROBS, LABELS),
             lambda p, labels, o=options: _nll(p.log(), labels, *o),
@@ -246,5 +259,11 @@ CASES += [
         grads=A,
     ),
     given("nll_loss:all ignored", (X * 0, ints(1, 1, 1)), lambda t, _: t.sum() * 0, 1, grads=A),
+    Case(
+        "nll_loss:labels keep their shape",
+        (PROBS, LABELS),
+        lambda p, labels: _nll(p.log(), labels, None, "mean"),
+        bad=((PE, PROBS, LABELS.ravel()), (PE, PROBS.reshape(6, 4), LABELS)),
+    ),
     Case("nll_loss:undefined outside", (POSITIVE, ints(0, 4, 1)), lambda t, _: t.sum() * np.nan),
 ]

@@ -114,6 +114,7 @@ CASES = [
     given(
         "subsample", (CUBE,), lambda t: t[:, ::2, ::3], [1, 2, 3], grads=A, bad=((ValueError, X),)
     ),
+    given("subsample:one int", (X,), lambda t: t[::2], 2, grads=A, bad=((ValueError, X[0, 0]),)),
 ]
 
 for name, copy in {

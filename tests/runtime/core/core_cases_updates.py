@@ -25,8 +25,10 @@ def _trusted(w, u, r1, r2, lr=1.0, limit=np.inf):
 
 
 CASES = [
-    Case("accumulate_", (X, HALF), torch.add, writes=True, bad=((PE, X, ROW), (PE, ROW, N))),
+    Case("accumulate_", (X, HALF), torch.add, writes=True, bad=((PE, X, ROW), (PE, N, ROW))),
     Case("accumulate_:factor", (X, Y, SCALAR), lambda t, x, f: t + f * x, writes=True),
+    Case("accumulate_:int update", (ROW, N), torch.add, writes=True),
+    Case("accumulate_:int update and factor", (ROW, N, SCALAR), torch.addcmul, writes=True),
     given("accumulate_:int", (LARGE, ints(1, 2)), lambda t, x: t + 2 * x, 2, writes=True),
     given("accumulate_square_", (X, Y), lambda t, x: t + x * x / 2, 0.5, writes=True),
     Case("accumulate_mean_", (X, Y, np.uint32(3)), lambda t, x, s: (3 * t + x) / 4, writes=True),

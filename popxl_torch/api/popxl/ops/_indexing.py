@@ -69,8 +69,9 @@ def _slicer(alias: Alias) -> Callable[..., Tensor]:
 slice, slice_ = _slicer(Alias.NONE), _slicer(Alias.VIEW)
 
 
-def subsample(t: Tensor, strides: Sequence[int]) -> Tensor:
-    """Every nth element along each axis, starting with the first."""
+def subsample(t: Tensor, strides: Union[int, Sequence[int]]) -> Tensor:
+    """Every nth element along each leading axis, starting with the first."""
+    strides = as_list(strides)
     if len(strides) > len(_local_value(t).shape) or any(stride < 1 for stride in strides):
         raise ValueError(f"{strides} is not a positive stride for each axis of {t!r}.")
     return _sliced(t, {axis: builtins.slice(None, None, n) for axis, n in enumerate(strides)})

@@ -1,5 +1,6 @@
-"""Losses. Classes lie along the last axis, and labels have the shape of the others."""
+"""Losses. Classes lie along the last axis, and each row of them has one label."""
 
+import math
 from typing import Optional, Tuple, Union
 
 from popxl_torch.engine.graph import ProgramError
@@ -16,7 +17,7 @@ def _check(probs: Tensor, labels: Tensor, reduction: str) -> None:
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction is 'mean', 'sum' or 'none', not {reduction!r}.")
     floating(_local_value(probs).spec)
-    if not probs.shape or _require_integers(labels).shape != probs.shape[:-1]:
+    if not probs.shape or _require_integers(labels).nelms != math.prod(probs.shape[:-1]):
         raise ProgramError(f"{labels!r} is not one label for each row of {probs!r}.")
 
 
@@ -29,6 +30,8 @@ def nll_loss(
 ) -> Tensor:
     """Unlike PyTorch's, it takes probabilities, unless `log_prob` is set."""
     _check(probs, labels, reduction)
+    if labels.shape != probs.shape[:-1]:
+        raise ProgramError(f"Reshape {labels!r} to {probs.shape[:-1]}, the rows of {probs!r}.")
     return apply(
         engine.NLL, probs, labels, ignore_index=ignore_index, reduction=reduction, log_prob=log_prob
     )
@@ -41,7 +44,10 @@ def nll_loss_with_softmax_grad(
     ignore_index: Optional[int] = None,
     reduction: str = "mean",
 ) -> Tuple[Tensor, Tensor]:
-    """The loss, and `loss_grad` times its gradient by the logits whose softmax `probs` is."""
+    """The loss, and `loss_grad` times its gradient by the logits whose softmax `probs` is.
+
+    The labels may have any shape, which a loss that is not reduced takes too.
+    """
     _check(probs, labels, reduction)
     upstream = _as_tensor(loss_grad, dtypes.float32)
     if upstream.nelms == 1:

@@ -13,7 +13,7 @@ from .. import _layout
 from ..context import get_current_context, get_ir
 from ..replica_grouping import ReplicaGrouping, _or_all_replicas
 from ..tensor import Tensor, _local_value
-from ._record import apply, apply_many, axis_of, overwrite
+from ._record import apply, apply_many, axis_of, overwrite, renamed
 from ._shaping import squeeze
 
 _Group = Optional[ReplicaGrouping]
@@ -36,13 +36,20 @@ def to_collective_op(op: str) -> str:
     return op
 
 
+def _named_after(t: Tensor, suffix: str, result: Tensor) -> Tensor:
+    """Programs pair results with other tensors by sorting their names, so these are the SDK's."""
+    return renamed(result, f"{t.name}_{suffix}")
+
+
 def replicated_all_reduce(t: Tensor, op: str = "add", group: _Group = None) -> Tensor:
     """No gradient passes through it. The addons have forms that are differentiable."""
-    return apply(engine.ALL_REDUCE, t, group=_grouping(group), how=to_collective_op(op))
+    total = apply(engine.ALL_REDUCE, t, group=_grouping(group), how=to_collective_op(op))
+    return _named_after(t, "all_reduce", total)
 
 
 def replicated_all_reduce_(t: Tensor, op: str = "add", group: _Group = None) -> Tensor:
-    return overwrite(engine.ALL_REDUCE, t, group=_grouping(group), how=to_collective_op(op))
+    total = overwrite(engine.ALL_REDUCE, t, group=_grouping(group), how=to_collective_op(op))
+    return _named_after(t, "all_reduce", total)
 
 
 def _own_chunk(t: Tensor, axis: int, group: Grouping) -> Tensor:
@@ -73,7 +80,7 @@ def _flat_chunk(t: Tensor, group: _Group, is_shard: bool) -> Tensor:
 
 
 def replica_sharded_slice(t: Tensor, group: _Group = None) -> Tensor:
-    return _flat_chunk(t, group, is_shard=True)
+    return _named_after(t, "sharded_slice", _flat_chunk(t, group, is_shard=True))
 
 
 def replicated_reduce_scatter(
@@ -82,9 +89,9 @@ def replicated_reduce_scatter(
     group: _Group = None,
     configure_output_for_replicated_tensor_sharding: bool = False,
 ) -> Tensor:
-    total = replicated_all_reduce(t, op, group)
+    total = apply(engine.ALL_REDUCE, t, group=_grouping(group), how=to_collective_op(op))
     chunk = _flat_chunk(total, group, configure_output_for_replicated_tensor_sharding)
-    return apply(engine.SCATTERED, chunk)
+    return _named_after(t, "reduce_scattered", apply(engine.SCATTERED, chunk))
 
 
 def replicated_all_gather(
@@ -110,7 +117,7 @@ def replicated_all_gather(
             f"{t!r} is not one of {grouping.size} shards of a tensor. "
             "Gather over exactly the replicas that share it out."
         )
-    return apply(engine.UNSHARDED, gathered[: math.prod(whole)].reshape(whole))
+    return gathered[: math.prod(whole)].reshape(whole)
 
 
 def _across_ipus(forwards: bool, backwards: bool) -> Callable[..., List[Tensor]]:

@@ -58,6 +58,8 @@ def _accumulate(t: Tensor, X: Tensor, f: _Factor, square: bool) -> Tensor:
 
 
 def accumulate_(t: Tensor, X: Tensor, f: Optional[_Factor] = None) -> Tensor:
+    if _local_value(X).dtype.is_int and _local_value(t).dtype.is_floating_point:
+        X = cast(X, dtypes.float32)
     if f is None:
         return overwrite(engine.ACCUMULATE, t, _like(t, X))
     return _accumulate(t, X, f, square=False)

@@ -25,10 +25,10 @@ class LayerNorm(Module):
     def torch_mapping(
         variables: NamedTensors, nn_layer: Any, dtype: popxl.dtype = popxl.float32
     ) -> WeightsDict:
-        """The weights of a `torch.nn.LayerNorm`."""
+        """The weights of a `torch.nn.LayerNorm`, flattened if it spans several axes."""
         return WeightsDict(
             {
-                variables.weight: to_numpy(nn_layer.weight.detach(), dtype),
-                variables.bias: to_numpy(nn_layer.bias.detach(), dtype),
+                variables.weight: to_numpy(nn_layer.weight.detach().flatten(), dtype),
+                variables.bias: to_numpy(nn_layer.bias.detach().flatten(), dtype),
             }
         )

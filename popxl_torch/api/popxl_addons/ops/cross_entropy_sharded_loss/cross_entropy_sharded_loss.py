@@ -29,8 +29,6 @@ def cross_entropy_sharded_loss(
     if reduction not in _REDUCTIONS:
         raise ValueError(f"reduction is one of {_REDUCTIONS}, not {reduction!r}.")
     _check([available_memory_proportion])
-    if replica_grouping is not None and replica_grouping.stride != 1:
-        raise ValueError(f"The shards must be neighbours (stride 1), unlike {replica_grouping!r}.")
     rows = _local_value(indices).shape
     is_fit = len(_local_value(logits).shape) == 2 and logits.shape[:1] == rows
     if not (is_fit and logits.dtype.is_floating_point and indices.dtype.is_int):
