@@ -5,6 +5,7 @@ import inspect
 
 import core_cases_collectives
 import core_cases_elementwise
+import core_cases_images
 import core_cases_indexing
 import core_cases_reductions
 import core_cases_shaping
@@ -25,6 +26,7 @@ FAMILIES = (
     core_cases_shaping,
     core_cases_indexing,
     core_cases_reductions,
+    core_cases_images,
     core_cases_updates,
     core_cases_collectives,
 )

@@ -207,6 +207,11 @@ def test_printing_happens_on_every_execution(device, capsys):
         ("ops.add", "add_"),
         ("ops.argminmax", "argmin"),
         ("ops.call", "CallSiteInfo"),
+        ("ops.clip", "clamp"),
+        ("ops.conv", "conv"),
+        ("ops.identity", "identity"),
+        ("ops.identity", "rename"),
+        ("ops.pool", "max_pool"),
         ("ops.collectives.replicated_reduce_scatter", "replicated_slice"),
         ("ops.var_updates.accumulate", "accumulator_zero_"),
         ("transforms.merge_exchange", "io_tile_exchange"),
@@ -226,9 +231,14 @@ def test_an_op_hides_its_module_and_names_its_graph():
 
 def test_names_that_are_left_out_fail_only_when_used():
     from popxl.fp8_utils import host_pow2scale_cast_to_fp8
-    from popxl.ops.conv import conv
+    from popxl.ops.conv import conv_transpose
 
-    for absent in (conv, ops.max_pool, ops.matmul_pow2scaled, host_pow2scale_cast_to_fp8):
+    for absent in (
+        conv_transpose,
+        ops.roi_align,
+        ops.matmul_pow2scaled,
+        host_pow2scale_cast_to_fp8,
+    ):
         with pytest.raises(NotImplementedError, match="needs Graphcore's SDK"):
             absent(None, None)
 

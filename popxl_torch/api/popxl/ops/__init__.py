@@ -9,6 +9,7 @@ from ._elementwise import (
     add_,
     cast,
     ceil,
+    clamp,
     clip,
     cos,
     detach,
@@ -41,6 +42,7 @@ from ._elementwise import (
     pow,
     relu,
     relu_,
+    rename,
     scaled_add,
     scaled_add_,
     sign,
@@ -52,6 +54,7 @@ from ._elementwise import (
     tanh,
     where,
 )
+from ._images import average_pool, batch_norm_inference, conv, max_pool
 from ._indexing import (
     dynamic_slice,
     dynamic_update,
@@ -126,21 +129,17 @@ from ._transfers import (
     remote_store,
 )
 from ._unsupported import (
-    PadType,
-    average_pool,
-    batch_norm_inference,
-    conv,
     conv_pow2scaled,
     conv_transpose,
     conv_transpose_pow2scaled,
     histogram,
     interpolate,
     matmul_pow2scaled,
-    max_pool,
     pow2scale_cast_from_fp8,
     pow2scale_cast_to_fp8,
     roi_align,
 )
+from ._windows import PadType
 from .call import CallSiteInfo, call, call_with_info
 from .conditional import ConditionalSiteInfo, conditional, conditional_with_info
 from .repeat import repeat, repeat_with_info
@@ -151,11 +150,13 @@ _layout.publish(
         "argminmax": "argmax argmin",
         "call": "CallSiteInfo call_with_info",
         "cast": "pow2scale_cast_from_fp8 pow2scale_cast_to_fp8",
+        "clip": "clamp",
         "code_copy": "remote_code_load",
         "conditional": "ConditionalSiteInfo conditional_with_info",
         "conv": "PadType conv_pow2scaled conv_transpose conv_transpose_pow2scaled",
         "gather": "groupedgather tied_gather",
         "group_norm": "layer_norm",
+        "identity": "rename",
         "lamb": "lamb_square",
         "log": "log2",
         "matmul": "matmul_pow2scaled",

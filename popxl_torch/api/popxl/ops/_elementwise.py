@@ -60,6 +60,11 @@ def identity(t: Tensor, output_name: Optional[str] = None) -> Tensor:
     return renamed(apply(engine.IDENTITY, t), output_name)
 
 
+def rename(t: Tensor, output_name: Optional[str] = None) -> Tensor:
+    """Another name for `identity`, so it gives a copy."""
+    return identity(t, output_name)
+
+
 def cast(t: Tensor, data_type: dtypes.dtype) -> Tensor:
     if _as_dtype(data_type) in (dtypes.float8_143, dtypes.float8_152):
         raise TypeError(f"cast cannot give {data_type.name}, which also needs a scale.")
@@ -111,6 +116,11 @@ def clip(t: Tensor, min: float = float("-inf"), max: float = float("inf")) -> Te
     if min > max:
         raise ValueError(f"clip's min, {min}, is above its max, {max}.")
     return apply(engine.CLIP, t, low=min, high=max)
+
+
+def clamp(t: Tensor, min: float = float("-inf"), max: float = float("inf")) -> Tensor:
+    """Another name for `clip`."""
+    return clip(t, min, max)
 
 
 def _modulus(modulus: float) -> float:
