@@ -13,7 +13,6 @@ from torch import Tensor
 
 from . import compiled
 from .dropout import Mask, dropout
-from .matmul import computable
 
 # As in attention.c.
 _BLOCK, _TILE_COLUMNS, _COPIES = 32, 16, 11
@@ -47,7 +46,8 @@ def attend_backward(
 
 
 def by_head(t: Tensor) -> Tensor:
-    wide = computable(t)
+    """In float32 on a CPU, like the C kernels: PyTorch would round the softmax's weights."""
+    wide = t.float() if t.is_cpu else t
     return (wide if wide.stride(-1) == 1 else wide.contiguous()).transpose(1, 2)
 
 
