@@ -1,24 +1,22 @@
 """PopXL on PyTorch. Importing this package is cheap, and changes nothing until `activate`."""
 
-import sys
 from typing import TYPE_CHECKING, Any, ContextManager
 
 from . import _environment
-from .engine.notices import PortabilityWarning
+from .engine.notices import PortabilityWarning, SimulatorWarning
 
 if TYPE_CHECKING:
     from .engine.profiling import Profile
 
-__all__ = ["PortabilityWarning", "activate", "listing", "profile"]
+__all__ = ["PortabilityWarning", "SimulatorWarning", "activate", "listing", "profile"]
 
 
 def activate() -> None:
     """Make `popxl`, `popxl_addons`, `popart` and `popdist` importable.
 
-    They go last on the path, so that an installed Poplar SDK always wins.
+    An installed Poplar SDK always wins, and its packages are never mixed with ours.
     """
-    if _environment.API_FOLDER not in sys.path:
-        sys.path.append(_environment.API_FOLDER)
+    _environment.activate()
 
 
 def listing(program: Any) -> str:

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Optional
 
@@ -12,10 +13,28 @@ PROFILE = "POPXL_TORCH_PROFILE"
 
 API_FOLDER = str(Path(__file__).parent / "api")
 _FOLDERS = [API_FOLDER, str(Path(__file__).parent / "_path")]
+_WITHOUT_ADDONS = str(Path(__file__).parent / "_without_addons")
 
 
 class SettingError(ValueError):
     """An environment variable asks for what cannot be done."""
+
+
+def activate() -> None:
+    if API_FOLDER in sys.path or _WITHOUT_ADDONS in sys.path:
+        return
+    if _is_installed("popxl"):
+        sys.path.append(_WITHOUT_ADDONS)  # It is reached only if the SDK's addons are missing.
+    elif any(map(_is_installed, ("popxl_addons", "popart", "popdist"))):
+        sys.path.insert(0, API_FOLDER)  # The SDK is not enabled, and these would fail on ours.
+    else:
+        sys.path.append(API_FOLDER)
+
+
+def _is_installed(package: str) -> bool:
+    """A folder of that name without `__init__.py`, such as a checkout, does not count."""
+    spec = find_spec(package)
+    return spec is not None and spec.origin is not None
 
 
 def take_over() -> None:

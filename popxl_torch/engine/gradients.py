@@ -13,7 +13,7 @@ from .ops.autograd import BY_PYTORCH
 from .ops.control import CALL, CONDITIONAL
 from .ops.elementwise import ADD, DETACH
 from .ops.reductions import SUM_TO
-from .ops.shaping import BROADCAST, SLICE
+from .ops.shaping import BROADCAST, SLICE, SPLIT
 from .recomputation import recompute
 from .regathering import regathered
 
@@ -184,6 +184,11 @@ class _Tape:
             if message := gradient_limits.surprise(node):
                 self.surprises[node] = message
             return ()
+        if node.op is SPLIT and not all(value in self.gradients for value in node.outputs):
+            self.surprises[node] = (
+                "A piece of this split gets no gradient. The SDK supplies no zeros for it, and "
+                "raises. To drop part of an axis, slice it."
+            )
         gradients = [self._gradient_of(value) for value in node.outputs]
         if callable(rule):
             return rule(self, node, *gradients)

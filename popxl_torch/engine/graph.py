@@ -82,6 +82,8 @@ class Op:
     has_effects: bool = False
     #: Why the SDK cannot run it, though fast mode can.
     sdk_fault: str = ""
+    #: Its kernel uses IPU instructions that the SDK's simulator lacks.
+    needs_hardware: bool = False
 
     def specs(self, operands: Sequence[Spec], attrs: Dict[str, Any]) -> Sequence[Spec]:
         if self.infer:

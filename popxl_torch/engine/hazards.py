@@ -5,6 +5,7 @@ import functools
 import linecache
 from typing import Dict, Iterator, Optional, Set, Tuple
 
+from . import dtypes
 from .aliases import Aliases
 from .graph import Alias, Graph, Node, Value
 from .notices import warn
@@ -15,6 +16,7 @@ _BY_POSITION = (
     *(shaping.SLICE, shaping.SPLIT, shaping.CONCAT, MATMUL, control.HOST_STORE),
     *(indexing.GATHER, indexing.SCATTER, indexing.DYNAMIC_SLICE, indexing.DYNAMIC_UPDATE),
 )
+_COLLECTIVE_DTYPES = (dtypes.float16, dtypes.float32, dtypes.int32, dtypes.uint32)
 
 
 def warn_of_hazards(main: Graph, variables: Set[Value]) -> None:
@@ -23,11 +25,21 @@ def warn_of_hazards(main: Graph, variables: Set[Value]) -> None:
         for node in graph.nodes:
             files.add(node.location.rpartition(":")[0])
             _check_shards(node)
+            _check_collective_dtype(node)
             _check_lost_writes(node, writes, variables)
     for error in filter(None, map(_newer_syntax, sorted(files))):
         warn(
             f"{error.msg}. The SDK runs on Python 3.8, so write this in its syntax.",
             f"{error.filename}:{error.lineno}",
+        )
+
+
+def _check_collective_dtype(node: Node) -> None:
+    if node.op.collective and node.inputs[0].dtype not in _COLLECTIVE_DTYPES:
+        warn(
+            f"The SDK's collectives take float16, float32, int32 and uint32, not "
+            f"{node.inputs[0].dtype.name}. Cast to one of those first.",
+            node.location,
         )
 
 

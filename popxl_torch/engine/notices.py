@@ -8,7 +8,7 @@ import traceback
 import warnings
 from pathlib import Path
 from types import FrameType
-from typing import Any, Dict, Iterator, Optional
+from typing import Any, Dict, Iterator, Optional, Type
 
 _OURS = (str(Path(__file__).parent.parent) + os.sep, contextlib.__file__)
 _LOCATION = re.compile(r"(\.py|>):\d+")
@@ -17,6 +17,10 @@ _shown: Dict[Any, Any] = {}
 
 class PortabilityWarning(UserWarning):
     """The SDK would accept this, but probably not do what the program means."""
+
+
+class SimulatorWarning(UserWarning):
+    """An IPU would run this, but the SDK's own "ipu_model" probably would not."""
 
 
 def user_location(skip: int = 0) -> str:
@@ -28,15 +32,15 @@ def user_location(skip: int = 0) -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-def warn(message: str, location: Optional[str] = None) -> None:
+def warn(
+    message: str, location: Optional[str] = None, category: Type[Warning] = PortabilityWarning
+) -> None:
     location = location or user_location()
     file, _, line = location.rpartition(":")
     try:
-        warnings.warn_explicit(message, PortabilityWarning, file, int(line), registry=_shown)
-    except PortabilityWarning:  # a filter made it an error, which shows no line of its own
-        raise PortabilityWarning(
-            message if location in message else f"{message} (at {location})"
-        ) from None
+        warnings.warn_explicit(message, category, file, int(line), registry=_shown)
+    except category:  # a filter made it an error, which shows no line of its own
+        raise category(message if location in message else f"{message} (at {location})") from None
 
 
 def add_location(error: BaseException, location: Optional[str] = None) -> None:

@@ -23,7 +23,7 @@ class _Transfer(NamedTuple):
 
 
 def check_order(main: Graph, check_writes: bool) -> None:
-    """Refuse unordered writes in place, as the SDK does, and warn of unordered transfers."""
+    """Refuse the unordered writes that the SDK refuses, and warn of the others and of transfers."""
     transfers: Dict[Graph, Dict[_Transfer, None]] = {}
     for graph in main.reachable():
         uses = _Uses(graph)
@@ -73,6 +73,14 @@ def _transfers_of(node: Node, known: Dict[Graph, Dict[_Transfer, None]]) -> Iter
         yield from known[callee]
 
 
+def _returns(writer: Node, target: Value) -> bool:
+    """Whether an output aliases what the node writes. The SDK sees no other write."""
+    if not writer.callees:
+        return True
+    (callee,) = writer.callees
+    return callee.inputs[writer.inputs.index(target)] in Aliases(callee).bases(callee.outputs)
+
+
 class _Uses:
     """The nodes so far that use, and that change, each piece of memory."""
 
@@ -90,16 +98,29 @@ class _Uses:
         written = set(self._aliases.bases(node.written))
         for base in filter(self._written.__contains__, self._aliases.bases(node.inputs)):
             for rival in self._unordered(base, base in written):
-                for writer, other in ((node, rival), (rival, node)):
-                    pairs = ((a, b) for a in writer.written for b in other.inputs)
-                    if any(self._aliases.overlap(a, b, base) for a, b in pairs):
+                self._check_pair(node, rival, base)
+            self._note(base, base in written)
+
+    def _check_pair(self, node: Node, rival: Node, base: Value) -> None:
+        unseen = ""
+        for writer, other in ((node, rival), (rival, node)):
+            for target in writer.written:
+                if any(self._aliases.overlap(target, used, base) for used in other.inputs):
+                    race = (
+                        f"{writer.op.name} at {writer.location} writes {base.name!r} in place, "
+                        f"{other.op.name} at {other.location} uses it, and nothing orders the two."
+                    )
+                    if _returns(writer, target):
                         raise ProgramError(
-                            f"Inplacing ambiguity detected. {writer.op.name} at {writer.location} "
-                            f"writes {base.name!r} in place, {other.op.name} at {other.location} "
-                            f"uses it, and nothing orders the two. {_ADVICE}, or use the tensor "
+                            f"Inplacing ambiguity detected. {race} {_ADVICE}, or use the tensor "
                             "that the write returns."
                         )
-            self._note(base, base in written)
+                    unseen = race
+        if unseen:
+            warn(
+                f"{unseen} The SDK does not notice, and may run them in either order. {_ADVICE}.",
+                node.location,
+            )
 
     def check_transfer(self, node: Node, transfer: _Transfer) -> None:
         channel, entry, changes = transfer

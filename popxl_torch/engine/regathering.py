@@ -4,7 +4,7 @@ from typing import Dict
 
 from .graph import Graph, Node, Value
 from .ops.collectives import ALL_GATHER, SUM_BACKWARDS
-from .ops.shaping import RESHAPE, SPLIT
+from .ops.shaping import RESHAPE, SLICE
 
 
 def regathered(forward: Graph) -> Dict[Value, Node]:
@@ -20,6 +20,6 @@ def regathered(forward: Graph) -> Dict[Value, Node]:
             gather = gathers.get(node.inputs[0])
             if gather and gather.attrs["group"] == node.attrs["group"]:
                 found.update({node.inputs[0]: gather, node.outputs[0]: node})
-        elif node.op in (RESHAPE, SPLIT) and node.inputs[0] in found:
+        elif node.op in (RESHAPE, SLICE) and node.inputs[0] in found:
             found.update(dict.fromkeys(node.outputs, node))
     return found

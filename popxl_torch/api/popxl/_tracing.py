@@ -61,8 +61,13 @@ def _with_inputs(parameter: inspect.Parameter, argument: Any) -> Any:
     if parameter.kind is parameter.VAR_KEYWORD and _holds_tensors(parameter, argument.values()):
         return {key: as_input(key, item) for key, item in argument.items()}
     if isinstance(argument, (list, tuple)) and _holds_tensors(parameter, argument):
-        if get_origin(annotation) in (list, tuple):
-            by_ref = get_args(annotation)[:1] == (TensorByRef,)
+        if get_origin(annotation) in (list, tuple) and get_args(annotation)[:1] == (TensorByRef,):
+            by_ref = True
+            warn(
+                f"The SDK takes the list {parameter.name} by reference only while `typing` still "
+                "caches its annotation, and loses the writes after that. Take the tensors as "
+                f"`*{parameter.name}: popxl.TensorByRef`, or call set_parent_input_modified."
+            )
         return [as_input(f"{parameter.name}_{i}", item) for i, item in enumerate(argument)]
     return argument
 

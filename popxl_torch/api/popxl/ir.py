@@ -8,6 +8,7 @@ from typing import Any, Dict, List, Optional, Sequence, Set, Union
 import popdist
 
 from popxl_torch.engine import graph as engine
+from popxl_torch.engine.notices import warn
 from popxl_torch.engine.ops import collectives, control
 from popxl_torch.engine.processes import world
 
@@ -29,6 +30,7 @@ class _SessionOptions:
     engineOptions: Dict[str, str] = field(default_factory=dict)
     enableInplaceAmbiguityChecking: bool = True
     enableStableNorm: bool = False
+    aliasZeroCopy: bool = True
 
 
 class _Bindings:
@@ -57,11 +59,11 @@ class Ir:
         self._stream_names: Set[str] = set()
         self._variables: List[Variable] = []
         self._streams: Dict[Any, Stream] = {}
-        is_launched = replication == "popdist"
-        self._instance, self._instances = world() if is_launched else (0, 1)
+        self._is_launched = replication == "popdist"
+        self._instance, self._instances = world() if self._is_launched else (0, 1)
         self._replicas = 1
         self._all_replicas = self.replica_grouping()  # what an omitted grouping means
-        self.replication_factor = popdist.getNumTotalReplicas() if is_launched else int(replication)
+        self._replicate(popdist.getNumTotalReplicas() if self._is_launched else int(replication))
         self.num_host_transfers = 1
 
     @property
@@ -78,11 +80,13 @@ class Ir:
 
     @replication_factor.setter
     def replication_factor(self, value: int) -> None:
-        self._require_open()
-        if value % self._instances:
-            raise ValueError(f"{self._instances} processes cannot share out {value} replicas.")
-        self._replicas = self._changeable("replication_factor", value)
-        self._regroup()
+        self._replicate(value)
+        if self._is_launched:
+            warn(
+                "Under poprun, assigning replication_factor sets the replicas of each instance, "
+                'not their total. Leave it alone on an Ir made with "popdist": give the total to '
+                "poprun, or here in POPDIST_NUM_TOTAL_REPLICAS."
+            )
 
     @property
     def instance_replication_factor(self) -> int:
@@ -126,6 +130,13 @@ class Ir:
 
     def get_all_d2h_streams(self) -> Set[DeviceToHostStream]:
         return self._streams_of(control.HOST_STORE)
+
+    def _replicate(self, replicas: int) -> None:
+        self._require_open()
+        if replicas % self._instances:
+            raise ValueError(f"{self._instances} processes cannot share out {replicas} replicas.")
+        self._replicas = self._changeable("replication_factor", replicas)
+        self._regroup()
 
     def _regroup(self) -> None:
         """What was made for all replicas stays so, unless their number decided its shape."""

@@ -9,16 +9,19 @@ import popart
 from popxl_torch import _environment
 from popxl_torch.engine import profiling
 from popxl_torch.engine.checks import check_node
+from popxl_torch.engine.drift import warn_of_drifting_copies
 from popxl_torch.engine.dtypes import to_host
 from popxl_torch.engine.executable import Executable
 from popxl_torch.engine.graph import ProgramError, Shape
 from popxl_torch.engine.hazards import warn_of_hazards
+from popxl_torch.engine.liveness import warn_of_dropped_conditionals
 from popxl_torch.engine.notices import located, warn
 from popxl_torch.engine.ordering import check_order
 from popxl_torch.engine.processes import Processes
 from popxl_torch.engine.state import Grouping
 
 from . import _host_data
+from ._capacity import warn_of_capacity
 from ._devices import OfflineDevice, _FastDevice, choose_device
 from ._listing import listing
 from .ir import Ir
@@ -63,6 +66,9 @@ class Session:
         self._strict = target.strict
         self._keeps_copies = not isinstance(device_desc, _FastDevice)
         _check_program(ir, self._strict)
+        if self._strict:
+            _check_portability(ir)
+            warn_of_capacity(ir, device_desc)
         processes = Processes(ir.replication_factor, ir._instance, ir._instances)
         cores = [variable._core for variable in ir._variables]
         self._executable = Executable(ir.main_graph._core, cores, processes, target)
@@ -72,7 +78,7 @@ class Session:
         self._discarded = _unused_variables(ir) if self._strict else set()
         self._pb_session = _Engine()
         self._was_attached_stack: List[Union[bool, popart.DeviceInfo]] = []
-        self._ran_since_download = False
+        self._ran_since_download = self._wrote_since_run = False
         self._host_copies = {
             variable: _host_data.host_copy(variable)
             for variable in ir._variables
@@ -100,6 +106,7 @@ class Session:
             self._device.attach()
             self._pb_session.setEngineIsLoaded(True)
             self._upload()
+            self._wrote_since_run = False
         self._was_attached_stack.append(before)
         return self
 
@@ -146,6 +153,7 @@ class Session:
             arrays[stream] = to_numpy(data, downcast=downcast_inputs, copy=False)
         counts = (self._ir.num_host_transfers, self._ir.instance_replication_factor)
         self._set_stale(True)
+        self._wrote_since_run = False
         self._executable.run(
             {s._core: _host_data.by_replica(s, array, *counts) for s, array in arrays.items()}
         )
@@ -183,8 +191,12 @@ class Session:
         arrays = {v: _host_data.checked(v, data) for v, data in tensors.items()}
         for variable in arrays:
             self._require_own(variable)
+            if variable in self._discarded:
+                warn(f"No op uses {variable!r}, so the SDK discards it. Leave it out of the write.")
         if self._keeps_copies and self.is_attached and self._ran_since_download:
             self._warn_of_lost_changes(arrays)
+        if self._strict and self.is_attached:
+            self._warn_of_repeated_upload()
         for variable, array in arrays.items():
             if self._keeps_copies:
                 self._host_copies[variable][...] = array
@@ -211,6 +223,15 @@ class Session:
                 f"Writing a variable uploads them all, so {lost[0]!r} loses what the runs since "
                 "the last download did to it. Call session.weights_to_host() first."
             )
+
+    def _warn_of_repeated_upload(self) -> None:
+        if self._wrote_since_run:
+            warn(
+                "While attached, each write uploads all variables, and this is the second since "
+                "the last run. Gather the writes into one write_variables_data, or write before "
+                "entering the session."
+            )
+        self._wrote_since_run = True
 
     def _upload(self) -> None:
         if self._keeps_copies:
@@ -246,7 +267,7 @@ class Session:
 
 
 def _check_program(ir: Ir, strict: bool) -> None:
-    nodes, main = ir._nodes(), ir.main_graph._core
+    nodes = ir._nodes()
     if not nodes:
         raise RuntimeError("The Ir has no ops to run. Make them inside `with ir.main_graph:`.")
     for variable in ir._variables:
@@ -260,9 +281,17 @@ def _check_program(ir: Ir, strict: bool) -> None:
         check_node(node, strict)
         if "group" in node.attrs:
             _check_grouping(ir, node.attrs["group"], node.op.name, node.location)
-    if strict:
-        check_order(main, ir._pb_ir.getSessionOptions().enableInplaceAmbiguityChecking)
-        warn_of_hazards(main, {variable._value for variable in ir._variables})
+
+
+def _check_portability(ir: Ir) -> None:
+    main, options = ir.main_graph._core, ir._pb_ir.getSessionOptions()
+    variables = [variable._core for variable in ir._variables]
+    check_order(main, options.enableInplaceAmbiguityChecking)
+    warn_of_hazards(main, {variable._value for variable in ir._variables})
+    if options.aliasZeroCopy:
+        warn_of_dropped_conditionals(main, {v.value for v in variables if v.value})
+    if options.enableStochasticRounding:
+        warn_of_drifting_copies(main, variables)
 
 
 def _check_grouping(ir: Ir, grouping: Grouping, user: str, location: str) -> None:

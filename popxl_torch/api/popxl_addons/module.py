@@ -248,13 +248,16 @@ class Module(popxl.Module, metaclass=NameScopeMeta):
 
     def _check_inlining(self) -> None:
         """An inlined module's `build_grad` would be passed over without a word."""
-        objects = self._grad_inlining_error in ("error", "warn")
-        if objects and self.implements_grad_graph and not self._is_outlined:
-            refusal = ", which the SDK refuses" if self._grad_inlining_error == "error" else ""
-            warn(
-                f"{type(self).__name__} is called inline{refusal}: autodiff would pass over its "
-                "build_grad. Call it with self.call_module(module)(...)."
-            )
+        if not self.implements_grad_graph or self._is_outlined:
+            return
+        message = (
+            f"{type(self).__name__} is called inline, so autodiff would pass over its build_grad. "
+            "Call it with self.call_module(module)(...)."
+        )
+        if self._grad_inlining_error == "error":
+            raise NotImplementedError(message)
+        if self._grad_inlining_error == "warn":
+            warn(message)
 
     def _record(self, key: Key, factories: Any, inputs: Any, overwrite: bool = False) -> None:
         self._require_initialised()

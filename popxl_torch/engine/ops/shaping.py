@@ -60,10 +60,14 @@ def _update_slice(t: Tensor, part: Tensor, ranges: Tuple[range, ...]) -> Tensor:
     return t
 
 
+def _slice_gradient(tape: Any, node: Node, grad: Value) -> List[Value]:
+    return [tape(_UPDATE_SLICE, tape.zeros(node.inputs[0].spec), grad, **node.attrs)]
+
+
 SLICE = Op(
     "slice",
     _slice,
-    Flow.PYTORCH,
+    _slice_gradient,
     lambda t, ranges: [Spec((*map(len, ranges), *t.shape[len(ranges) :]), t.dtype)],
     Result.VIEW,
 )

@@ -11,9 +11,11 @@ from addons_programs import Dense, per_replica, program, random, run, spec, stor
 from popxl import ops
 from popxl_addons import NamedTensors, rts
 from popxl_addons.layers import Embedding
+from popxl_addons.layers.linear_gq import LinearGQ
 from popxl_addons.ops.cross_entropy_sharded_loss import cross_entropy_sharded_loss
 from popxl_addons.ops.grad_reduce_square_add import grad_reduce_square_add
 from popxl_addons.ops.replicated_all_reduce_TP import (
+    replicated_all_reduce,
     replicated_all_reduce_identical_grad_inputs,
     replicated_all_reduce_identical_inputs,
 )
@@ -278,3 +280,48 @@ def strided_all_reduce_graph(right, device=STRICT):
             graph, names = replicated_all_reduce_strided_graph(tensors)
             reduced = NamedTensors.pack(names, graph.bind(tensors).call())
         return run(ir, device, store(reduced.x))[0], [X.sum(0)] * 2
+
+
+def plain_all_reduce_closes_a_region(right):
+    close = replicated_all_reduce_identical_grad_inputs if right else replicated_all_reduce
+
+    def layer(x, weight):
+        return close(replicated_all_reduce_identical_inputs(x) @ weight)
+
+    with program(2) as ir:
+        x, weight = popxl.constant(X), per_replica(W)
+        forward = ir.create_graph(layer, x, weight)
+        backward = addons.autodiff(forward)
+        saved = backward.grad_graph_info.inputs_dict(ops.call_with_info(forward, x, weight))
+        dx, _ = backward.call(popxl.constant(B), args=saved)
+        apply_pre_alias_patterns(ir)
+        return result(ir, dx)[0], B @ W.sum(0).T
+
+
+def four_bit_weights_in_float32(right):
+    with program() as ir:
+        x = popxl.constant(X, popxl.float16 if right else popxl.float32)
+        factories, graph = LinearGQ(4, group_size=4).create_graph(x)
+        return result(ir, *graph.bind(factories.init()).call(x)), np.zeros((2, 4))
+
+
+def load_handle_for_an_input_added_after_autodiff(right):
+    with program() as ir:
+        x = popxl.constant(X)
+        forward = addons.GraphWithNamedArgs(ir.create_graph(ops.negate, x))
+        backward = addons.autodiff(forward)
+        with backward.graph:
+            so_far = popxl.graph_input(x.shape, x.dtype, "so_far")
+            popxl.graph_output(total := so_far + backward.graph.outputs[0])
+        buffer = popxl.remote_buffer(x.shape, x.dtype)
+        ops.remote_store(buffer, 0, x)
+        loads = dict.fromkeys([*forward.graph.inputs, *backward.graph.inputs], (buffer, 0))
+        tables = (loads, {}, {total: (buffer, 0)})
+        if right:
+            loop = addons.batch_serialise(backward, 1, *tables, io_mode="compute")
+        else:
+            _, loop = addons.batch_serialise_fwd_and_grad(
+                forward, backward, NamedTensors(), 1, *tables, io_mode="compute"
+            )
+        loop.graph.call(0)
+        return result(ir, ops.remote_load(buffer, 0)), X - X

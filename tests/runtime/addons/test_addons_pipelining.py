@@ -268,7 +268,7 @@ def test_a_pipeline_runs_in_a_subgraph_and_needs_no_sequence(device):
                 total += x
 
     ir, xs = popxl.Ir(), random(STEPS, 2)
-    ir.num_host_transfers = STEPS
+    ir.num_host_transfers, ir._pb_ir.getSessionOptions().numIOTiles = STEPS, 32
     with ir.main_graph:
         stream, total = popxl.h2d_stream((2,), popxl.float32), popxl.variable(random(2))
         ops.call(ir.create_graph(accumulate, total), total)

@@ -73,6 +73,7 @@ def test_the_op_decompresses_with_or_without_the_last_axis(device, dim):
     ("dim", "groups", "dtype", "bias"),
     [(-1, (8, 4), popxl.float16, True), (0, (16, 2), popxl.float32, False)],
 )
+@pytest.mark.filterwarnings("ignore:.*four-bit weights in float32")
 def test_the_layer_is_a_linear_with_quantised_weights(device, dim, groups, dtype, bias):
     torch.manual_seed(0)
     linear, x = torch.nn.Linear(8, 16, bias).to(dtype.as_torch()), random(3, 8)

@@ -104,7 +104,7 @@ def test_other_processes_fetch_the_weights_but_write_nothing(tmp_path, monkeypat
     assert fetch.called and not (tmp_path / "a").exists()
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::popxl_torch.SimulatorWarning")
 @pytest.mark.parametrize("from_files", [False, True])
 def test_mismatches_are_reported_in_both_directions(tmp_path, from_files):
     with counting(keys=("shared", "surplus")) as source:

@@ -38,6 +38,13 @@ TRAPS = {
     traps.saving_twice_to_one_folder: (FileExistsError, "a folder of its own"),
     traps.unordered_loops: (PortabilityWarning, "in_sequence()"),
     traps.strided_all_reduce_graph: (popart_exception, "Call replicated_all_reduce_strided on"),
+    traps.plain_all_reduce_closes_a_region: (
+        PortabilityWarning,
+        "2 times too large. Open a split region with replicated_all_reduce_identical_inputs, "
+        "and close it with replicated_all_reduce_identical_grad_inputs",
+    ),
+    traps.four_bit_weights_in_float32: (PortabilityWarning, "Use float16"),
+    traps.load_handle_for_an_input_added_after_autodiff: (PortabilityWarning, "batch_serialise."),
 }
 each_trap = pytest.mark.parametrize("trap", TRAPS, ids=lambda trap: trap.__name__)
 
@@ -63,7 +70,7 @@ def test_its_corrected_twin_computes_what_it_means_to(trap):
 def test_a_warning_points_at_the_users_line():
     with pytest.warns(PortabilityWarning) as caught:
         traps.counter_in_the_norm(right=False)
-    assert [warning.filename for warning in caught] == [traps.__file__]
+    assert [w.filename for w in caught if w.category is PortabilityWarning] == [traps.__file__]
 
 
 def test_a_refused_save_keeps_the_earlier_checkpoint():

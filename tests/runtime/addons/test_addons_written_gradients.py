@@ -239,12 +239,16 @@ def test_asking_for_a_gradient_that_is_not_there_is_refused():
             written.autodiff(grads_required=plain.graph.inputs)
 
 
-@pytest.mark.parametrize("setting, says", [("error", "SDK refuses"), ("warn", "inline: autodiff")])
-def test_inlining_warns_and_runs_with_the_plain_gradient(device, setting, says):
-    def make():
-        return Outer(Written(-3, grad_inlining_error=setting), inlined)
+def test_inlining_is_refused_by_default():
+    with program(), pytest.raises(NotImplementedError, match="call_module"):
+        Outer(Written(-3), inlined).create_graph(spec(5, 3))
 
-    with pytest.warns(PortabilityWarning, match=f"{says}.*call_module") as caught:
+
+def test_inlining_may_warn_and_run_with_the_plain_gradient(device):
+    def make():
+        return Outer(Written(-3, grad_inlining_error="warn"), inlined)
+
+    with pytest.warns(PortabilityWarning, match="inline.*call_module") as caught:
         check(device, make, addons.autodiff, reference(1, 1))
     assert [warning.filename for warning in caught] == [__file__]
 

@@ -6,7 +6,8 @@ Each is its own corrected twin when `right` is true. A message must name each li
 import contextlib
 import functools
 import re
-from typing import NamedTuple
+import warnings
+from typing import List, NamedTuple
 
 import numpy as np
 import popxl
@@ -281,6 +282,7 @@ def operands_on_two_ipus(right):
 @pitfall(ValueError, "io_tile_copy")
 def operands_on_two_tile_sets(right):
     with running() as x:
+        popxl.gir()._pb_ir.getSessionOptions().numIOTiles = 32
         with popxl.io_tiles():
             y = ops.init(x.shape, x.dtype)
         ops.add(ops.io_tile_copy(y) if right else y, -x)  # <-
@@ -413,3 +415,195 @@ def change_after_a_session(right):
         popxl.Session(ir)
     with ir.main_graph:
         ops.negate(x)  # <-
+
+
+def _storing(value):
+    """A branch that sends its input to the host, and returns a number."""
+
+    def branch(t):
+        store(t)
+        return ops.init((), popxl.int32) + value
+
+    return branch
+
+
+@pitfall(PortabilityWarning, "drops it.*host_store")
+def conditional_with_unused_outputs(right):
+    with running() as x:
+        branches = graph_of(_storing(0), x), graph_of(_storing(1), x)
+        (taken,) = ops.conditional(popxl.constant(True), *branches, [x], [x])  # <-
+        store(taken) if right else ops.negate(taken)
+
+
+@pitfall(PortabilityWarning, "drops it")
+def conditional_without_outputs(right):
+    with running() as x:
+        popxl.gir()._pb_ir.getSessionOptions().aliasZeroCopy = not right
+        branches = [graph_of(lambda t: [store(t)][1:], x) for _ in range(2)]
+        ops.conditional(popxl.constant(True), *branches, [x], [x])  # <-
+
+
+@pitfall(PortabilityWarning, "through every conditional")
+def nested_conditional_that_passes_nothing_out(right):
+    def outer(t):
+        branches = graph_of(_storing(0), t), graph_of(_storing(1), t)
+        (taken,) = ops.conditional(popxl.constant(True), *branches, [t], [t])  # <-
+        return taken if right else ops.init((), popxl.int32)
+
+    with running() as x:
+        branches = graph_of(outer, x), graph_of(_storing(2), x)
+        store(*ops.conditional(popxl.constant(True), *branches, [x], [x]))
+
+
+@pitfall(PortabilityWarning, "drops it")
+def call_whose_only_effects_lie_in_a_conditional(right):
+    def callee(t):
+        branches = graph_of(_storing(0), t), graph_of(_storing(1), t)
+        return ops.conditional(popxl.constant(True), *branches, [t], [t])  # <-
+
+    with running() as x:
+        (taken,) = ops.call(graph_of(callee, x), x)
+        store(taken if right else x)
+
+
+@pitfall(PortabilityWarning, "drops it")
+def loop_that_carries_a_conditionals_result_to_nobody(right):
+    def body(earlier, t):
+        store(earlier if right else t)
+        branches = graph_of(_storing(0), t), graph_of(_storing(1), t)
+        return ops.conditional(popxl.constant(True), *branches, [t], [t])  # <-
+
+    with running() as x:
+        ops.repeat(graph_of(body, popxl.constant(0), x), 2, popxl.constant(0), x)
+
+
+@pitfall(PortabilityWarning, "drops it")
+def conditional_whose_result_is_added_to_a_temporary(right):
+    with running() as x:
+        branches = graph_of(_storing(0), x), graph_of(_storing(1), x)
+        (taken,) = ops.conditional(popxl.constant(True), *branches, [x], [x])  # <-
+        ops.add_(popxl.variable(0) if right else ops.init((), popxl.int32), taken)
+
+
+@pitfall(PortabilityWarning, r"typing.*\*ts: popxl.TensorByRef")
+def list_by_reference(right):
+    def listed(ts: List[TensorByRef]):
+        ops.relu_(ts[0])
+
+    def starred(*ts: TensorByRef):
+        ops.relu_(ts[0])
+
+    with running() as x:
+        ir = popxl.gir()
+        ops.call(ir.create_graph(starred, x) if right else ir.create_graph(listed, [x]), x)  # <-
+
+
+@pitfall(PortabilityWarning, "no gradient.*slice it")
+def split_with_an_unused_piece(right):
+    def first_row(t):
+        return ops.slice(t, 0, 1) if right else ops.split(t, 2)[0]  # <-
+
+    with running() as x:
+        autodiff(graph_of(first_row, x))
+        store(x)
+
+
+@pitfall(PortabilityWarning, "each instance.*POPDIST_NUM_TOTAL_REPLICAS")
+def replication_factor_under_poprun(right):
+    ir = popxl.Ir(replication=1 if right else "popdist")
+    ir.replication_factor = ir.replication_factor  # <-
+
+
+@pitfall(PortabilityWarning, "cannot run 6 replicas.*Use 4 or 8")
+def replicas_that_do_not_divide_a_power_of_two(right):
+    with program(4 if right else 6) as ir:
+        store(popxl.variable(1))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", PortabilityWarning)  # The suite lets this one pass.
+        popxl.Session(ir, "ipu_hw")  # <-
+
+
+@pitfall(PortabilityWarning, "does not notice.*in_sequence")
+def unordered_calls_that_update_a_variable(right):
+    def update(t: TensorByRef):
+        t += 1
+
+    with running() as x, only_if(right, in_sequence()):
+        graph = graph_of(update, x)
+        ops.call(graph, x)  # <-
+        ops.call(graph, x)  # <-
+
+
+@pitfall(popart_exception, "^Inplacing ambiguity")
+def unordered_calls_that_return_what_they_update(right):
+    def update(t: TensorByRef):
+        return ops.relu_(t)
+
+    with running() as x, only_if(right, in_sequence()):
+        graph = graph_of(update, x)
+        ops.call(graph, x)  # <-
+        ops.call(graph, x)  # <-
+
+
+@pitfall(PortabilityWarning, "drift apart.*Slice it over all its 2 holders")
+def copies_of_a_variable_rounded_at_random(right):
+    with running(2), in_sequence():
+        popxl.gir()._pb_ir.getSessionOptions().enableStochasticRounding = True
+        data = random(4).astype(np.float16)
+        weight = popxl.replica_sharded_variable(data)[1] if right else popxl.variable(data)
+        ops.var_updates.accumulate_(weight, weight * 0.001)  # <-
+
+
+@pitfall(PortabilityWarning, "drift apart.*all-reduce")
+def remote_copies_rounded_at_random(right):
+    with running(2), in_sequence():
+        popxl.gir()._pb_ir.getSessionOptions().enableStochasticRounding = True
+        buffer = popxl.remote_buffer((4,), popxl.float16)
+        popxl.remote_variable(np.ones(4, np.float16), buffer)  # <-
+        weight = ops.remote_load(buffer, 0)
+        weight += 0.001
+        agreed = collectives.replicated_all_reduce(weight, "mean")
+        ops.remote_store(buffer, 0, agreed if right else weight)  # <-
+
+
+@pitfall(PortabilityWarning, "copies all its 4.0 GiB.*memmap")
+def large_broadcast_variable(right):
+    size = 8 if right else 2**30
+    with program() as ir:
+        buffer = popxl.remote_buffer((size,), popxl.float32)
+        popxl.remote_variable(np.broadcast_to(np.float32(0), size), buffer)  # <-
+        store(popxl.constant(1))
+    popxl.Session(ir, "ipu_hw")
+
+
+@pitfall(PortabilityWarning, "uploads all variables.*before entering")
+def one_write_for_each_variable(right):
+    with program() as ir:
+        first, second = popxl.variable(1), popxl.variable(2)
+        store(first + second)
+    session = popxl.Session(ir, "ipu_model")
+    with only_if(not right, session):
+        session.write_variable_data(first, 3)
+        session.write_variable_data(second, 4)  # <-
+
+
+@pitfall(PortabilityWarning, "discards it")
+def write_to_an_unused_variable(right):
+    with program() as ir:
+        used, unused = popxl.variable(1), popxl.variable(2)
+        store(used)
+    popxl.Session(ir, "ipu_model").write_variable_data(used if right else unused, 3)  # <-
+
+
+@pitfall(PortabilityWarning, "not int16")
+def collective_of_an_undeclared_dtype(right):
+    with running(2) as x:
+        small = ops.cast(x, popxl.int32 if right else popxl.int16)
+        store(collectives.replicated_all_reduce(small))  # <-
+
+
+@pitfall(PortabilityWarning, "numIOTiles")
+def io_tiles_that_were_not_reserved(right):
+    with running(), popxl.io_tiles():
+        popxl.gir()._pb_ir.getSessionOptions().numIOTiles = 32 * right
+        store(ops.init((2,), popxl.float32))  # <-

@@ -24,6 +24,7 @@ def test_an_ir_and_its_options():
         "engineOptions": {"a": "b"},
         "enableInplaceAmbiguityChecking": True,
         "enableStableNorm": False,
+        "aliasZeroCopy": True,
     }
     with pytest.raises(TypeError):
         ir.__eq__(None)
@@ -70,6 +71,7 @@ def test_a_graph_lists_what_it_holds():
 @pytest.mark.parametrize(
     "annotation, by_ref", [(Tuple[TensorByRef], 2), (Optional[TensorByRef], 0), (popxl.Tensor, 0)]
 )
+@pytest.mark.filterwarnings("ignore:The SDK takes the list")
 def test_which_sequences_are_by_reference(annotation, by_ref):
     def f(items: annotation, **named: TensorByRef):
         pass
@@ -89,6 +91,7 @@ def test_contexts_govern_subgraphs_and_change_no_value(device):
         return -t
 
     ir, state = popxl.Ir(), context.get_current_context()
+    ir._pb_ir.getSessionOptions().numIOTiles = 32
     with ir.main_graph, popxl.ipu(1), popxl.io_tiles(), popxl.name_scope("a"), in_sequence():
         assert (state.ipu_id, state.io_tile_set, state.name_scopes) == (1, True, ["a"])
         graph = ir.create_graph(bumped, spec())

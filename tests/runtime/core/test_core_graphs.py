@@ -12,6 +12,8 @@ from popart import popart_exception
 from popxl import TensorByRef, in_sequence, ops
 from popxl.transforms import autodiff, io_tile_exchange
 
+from popxl_torch import PortabilityWarning
+
 
 def numbers(ir, device, *tensors):
     return [array.item() for array in evaluate(ir, device, *tensors)]
@@ -21,7 +23,7 @@ def bump(t: TensorByRef):
     t += 1
 
 
-@pytest.mark.filterwarnings("ignore:.*is only the text")
+@pytest.mark.filterwarnings("ignore:.*is only the text", "ignore:The SDK takes the list")
 def test_inputs_follow_the_signature():
     def f(a, items: List[TensorByRef], *rest: TensorByRef, flag, b: "TensorByRef", **named):
         assert (type(items), type(rest), flag) == (list, tuple, {"a": 1})
@@ -202,6 +204,8 @@ def test_a_write_must_be_ordered_against_other_uses(build, ambiguous):
     with ir.main_graph:
         build(popxl.variable([1.0]))
     refused = pytest.raises(popart_exception, match=r"^Inplacing ambiguity detected\..*graphs.py")
+    if build is _through_a_call:  # The SDK does not see that write.
+        refused = pytest.warns(PortabilityWarning, match="does not notice")
     with refused if ambiguous else contextlib.nullcontext():
         popxl.Session(ir, "ipu_model")
     ir._pb_ir.getSessionOptions().enableInplaceAmbiguityChecking = False

@@ -44,7 +44,7 @@ def initial_state(rng):
     return state
 
 
-@pytest.mark.filterwarnings("ignore:.*passes that by value")
+@pytest.mark.filterwarnings("ignore:.*passes that by value", "ignore:Nothing uses the outputs")
 @settings(max_examples=int(os.environ.get("PODTUNE_PROGRAMS", 200)))
 @given(st.integers(0, 2**32), st.sampled_from(["float32", "float32", "int32", "float16"]))
 def test_both_modes_agree_with_numpy(seed, dtype):

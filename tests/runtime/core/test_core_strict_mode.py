@@ -3,6 +3,7 @@
 import inspect
 import runpy
 import sys
+import warnings
 
 import numpy as np
 import popxl
@@ -13,9 +14,7 @@ from popart import popart_exception
 from popxl import ops
 from popxl_addons.layers import LayerNorm
 
-from popxl_torch.engine.notices import PortabilityWarning
-
-pytestmark = pytest.mark.filterwarnings("error::popxl_torch.engine.notices.PortabilityWarning")
+from popxl_torch.engine.notices import PortabilityWarning, SimulatorWarning
 
 
 def complaint(error, run):
@@ -112,4 +111,22 @@ def test_the_programs_own_errors_are_left_as_they_are():
 def test_by_default_a_warning_lets_the_program_run():
     with pytest.warns(PortabilityWarning) as caught:
         PITFALLS["element_of_a_shard"].run(right=False)
-    assert [warning.filename for warning in caught] == [inspect.getfile(graph_of)]
+    assert [w.filename for w in caught if w.category is PortabilityWarning] == [
+        inspect.getfile(graph_of)
+    ]
+
+
+@pytest.mark.parametrize(
+    "replicas, size, reason", [(2, 1, "more than one replica"), (1, 700_000, "2.5 MB")]
+)
+def test_the_limits_of_graphcores_simulator_have_their_own_warning(replicas, size, reason):
+    def compile_for(device, replicas, size):
+        with program(replicas) as ir:
+            ops.negate(popxl.variable(np.zeros(size, np.float32)))
+        popxl.Session(ir, device)
+
+    with pytest.warns(SimulatorWarning, match=reason):
+        compile_for("ipu_model", replicas, size)
+    warnings.simplefilter("error")
+    compile_for("ipu_hw", replicas, size)
+    compile_for("ipu_model", 1, 600_000)

@@ -32,6 +32,11 @@ assert (a, b, c) == ("config", "modelling", "utils")
 assert importlib.util.find_spec("popxl").origin == {str(OUR_POPXL)!r}
 assert not {{"podtune", "transformers"}} & set(sys.modules)
 """
+FAKE_SDK = """
+import sys, unittest.mock
+for name in ("", ".ops", ".streams", ".tensor", ".utils"):
+    sys.modules[f"popxl{name}"] = unittest.mock.MagicMock()
+"""
 CHILD = "import subprocess; subprocess.run([sys.executable, 'project/child.py'], check=True)\n"
 
 
@@ -69,6 +74,30 @@ def assert_succeeded(done):
 
 def test_an_installed_popxl_wins(python, tmp_path):
     assert python("program.py").stdout.splitlines()[0] == str(tmp_path / "sdk" / "popxl.py")
+
+
+def test_an_sdk_without_its_addons_is_not_given_ours(python):
+    done = python("-c", "import popxl_torch; popxl_torch.activate(); import popxl, popxl_addons")
+    assert "Install Graphcore's popxl-addons" in done.stderr
+
+
+def test_the_command_line_says_what_to_install(python, tmp_path):
+    (tmp_path / "sdk" / "popxl.py").write_text(FAKE_SDK)
+    for name in ("popart", "popdist"):
+        (tmp_path / "sdk" / f"{name}.py").write_text("isPopdistEnvSet = bool")
+    done = python("-m", "podtune", "generate", "--config", "tiny", "--prompt", "a")
+    assert done.returncode == 2 and done.stderr.startswith("Error: The Poplar SDK is enabled, but")
+
+
+@pytest.mark.parametrize("installed", [["popxl", "popxl_addons"], ["popxl_addons"]])
+def test_popxl_and_the_addons_come_from_one_place(python, tmp_path, installed):
+    (tmp_path / "sdk" / "popxl.py").unlink()
+    for name in installed:
+        (tmp_path / "sdk" / f"{name}.py").touch()
+    find = "print(*(importlib.util.find_spec(n).origin for n in ('popxl', 'popxl_addons')))"
+    done = python("-c", f"import importlib.util, popxl_torch; popxl_torch.activate(); {find}")
+    home = tmp_path / "sdk" if "popxl" in installed else OUR_POPXL.parents[1]
+    assert [origin.startswith(str(home)) for origin in done.stdout.split()] == [True, True]
 
 
 @pytest.mark.parametrize("program, folder", [(["../program.py"], "sdk"), (["-m", "program"], "")])

@@ -101,3 +101,9 @@ def test_the_launcher_profiles_the_example_in_fast_mode_without_the_application(
     assert done.stdout.endswith("weight: 2.00 -3.00 0.50\n"), done.stderr
     assert done.stderr.startswith("\npopxl_torch: profile") and "Runs: 60. " in done.stderr
     assert re.search(r"% +60 .* scaled_add$", done.stderr, re.MULTILINE)  # once for both replicas
+
+
+def test_the_split_layer_has_pytorchs_output_and_gradients(capsys):
+    runpy.run_path(str(ROOT / "examples" / "split_feed_forward.py"), run_name="__main__")
+    errors = re.findall(r"within (\S+) of PyTorch", capsys.readouterr().out)
+    assert len(errors) == 6 and max(map(float, errors)) < 1e-4

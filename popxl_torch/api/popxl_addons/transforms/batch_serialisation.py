@@ -13,6 +13,8 @@ from popxl_addons.transforms._remote_handle import RemoteHandle, batch_serial_bu
 from popxl_addons.transforms._serial_loop import SerialLoop
 from popxl_addons.utils import null_context
 
+from popxl_torch.engine.notices import warn
+
 __all__ = [
     "BatchSerialResult",
     "RemoteHandle",
@@ -137,6 +139,13 @@ def batch_serialise_fwd_and_grad(
                 stores[t] = RemoteHandle(batch_serial_buffer(t, steps, rows, group), 0, group)
             loads[grad_input] = stores[t]
     gradient_graph.args = args
+    for appended in gradient_graph.graph.inputs[len(expected) :]:
+        if appended in loads:
+            warn(
+                f"The SDK ignores the load handle of {appended.name!r}, an input that autodiff did "
+                "not make, and then misses that input in the call. Serialise the gradient graph "
+                "with batch_serialise."
+            )
 
     tables = (loads, store_streams, stores)
     forward = batch_serialise(forward_graph, steps, *tables, seed_input, rows, io_mode)

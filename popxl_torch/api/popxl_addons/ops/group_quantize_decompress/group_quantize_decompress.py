@@ -58,6 +58,11 @@ def group_quantize_decompress(
             raise ValueError(f"{factor!r} needs one value for each of the groups, {t.shape[:2]}.")
     if dim not in (-2, -1, 0, 1):
         raise ValueError(f"The result is a matrix, so dim cannot be {dim}.")
+    if {group_scale.dtype, group_bias.dtype} != {popxl.float16}:
+        warn(
+            "The SDK probably cannot run four-bit weights in float32: its kernel unpacks to "
+            "float16. Use float16 for the scales, the biases and LinearGQ's input."
+        )
     return apply(_DECOMPRESS, t, group_scale, group_bias, dim=dim)
 
 
@@ -83,4 +88,4 @@ def _matrix(packed: Spec, *factors: Spec, dim: int) -> Tuple[Spec]:
     return (Spec(shape if dim % 2 else shape[::-1], popxl.float16),)
 
 
-_DECOMPRESS = Op("group_quantize_decompress", _decompress, infer=_matrix)
+_DECOMPRESS = Op("group_quantize_decompress", _decompress, infer=_matrix, needs_hardware=True)
