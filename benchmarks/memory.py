@@ -106,7 +106,8 @@ def _train_random_model(hf_config: Flags, flags: Flags) -> None:
     from podtune.device import choose_device
     from podtune.programs.training import AdamW, TrainingProgram
 
-    device, rank = choose_device("cpu", flags["precision"], flags["offload"]), flags["lora_rank"]
+    device = choose_device("cpu", flags["precision"]).with_offload(flags["offload"], None)
+    rank = flags["lora_rank"]
     config = device.model_config(hf_config, tp=1)
     config = replace(config, lora=LoRA(rank, 2 * rank)) if rank else config
     shapes = checkpoint_shapes(config)

@@ -36,6 +36,8 @@ class Execution:
     data_parallel: int = 1
     #: Plain attention takes its queries in this many pieces, so that few scores are live at once.
     attention_serialisation: int = 1
+    #: Each phase's code waits in remote memory, and is loaded just before it runs.
+    remote_code_load: bool = False
 
 
 @dataclass(frozen=True)

@@ -145,7 +145,8 @@ def _attend(
 ) -> Tensor:
     q, k, v = (t.transpose((0, 2, 1, 3)) for t in qkv)
     # In float32, since GPT-Neo's unscaled scores overflow float16.
-    scores = ops.cast(q, popxl.float32) @ ops.cast(k, popxl.float32).transpose((0, 1, 3, 2))
+    q, k = ops.cast(q, popxl.float32), ops.cast(k, popxl.float32)
+    scores = ops.matmul(q, k.transpose((0, 1, 3, 2)), partials_type="float")
     weights = ops.softmax(ops.where(visible, scores * scale, popxl.constant(IMPOSSIBLE)), axis=3)
     if dropout:
         weights = ops.dropout(weights, *dropout)
@@ -202,9 +203,11 @@ def head_scores(
         return _fast().head_scores(x, weight, bias, labels, first_class, vocab_size)
     logits = ops.cast(linear(x, weight, bias), popxl.float32)
     real = real_logits(logits, first_class, vocab_size)
-    choice = ops.cast(ops.argmax(real, dim=1), popxl.int32) + first_class
-    statistics = shard_statistics(logits, labels, first_class, vocab_size)
-    return (*statistics, ops.max(real, axis=1), choice)
+    top = ops.max(real, axis=1, keepdims=True)
+    classes = popxl.constant(np.arange(real.shape[1])) + first_class
+    # Not argmax, which on an IPU may take any of equal logits.
+    choice = ops.min(ops.where(ops.equal(real, top), classes, popxl.constant(vocab_size)), axis=1)
+    return (*shard_statistics(logits, labels, first_class, vocab_size), top.flatten(), choice)
 
 
 def adamw(

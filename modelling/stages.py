@@ -37,7 +37,10 @@ class StageGraph(NamedTuple):
             for name, tensors in self.inputs.items()
             for inner, outer in zip(tensors, _as_list(arguments[name]))
         }
-        return self.graph.bind(variables).call(x, args=given)[0]
+        site = self.graph.bind(variables).call_with_info(x, args=given)
+        for inner in self.inputs.get("cache", ()):  # However the SDK reads a list's annotation.
+            site.set_parent_input_modified(given[inner])
+        return site.outputs[0]
 
 
 @dataclass(frozen=True)

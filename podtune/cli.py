@@ -12,7 +12,7 @@ from typing import Any, Dict, Iterator, List, Optional, Sequence
 
 from podtune import __version__, launch, usage, worker
 from podtune.cluster import naming_lost_processes
-from podtune.console import report_error, stderr
+from podtune.console import plain_sdk_warnings, report_error, stderr
 from podtune.errors import InputError, RunError
 from podtune.place import find_place
 from podtune.settings import resolve, suggest
@@ -32,10 +32,14 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every locale has every character.
     words = list(sys.argv[1:] if argv is None else argv)
     try:
-        with naming_lost_processes(), _unwinding_at_sigterm():
+        with naming_lost_processes(), _unwinding_at_sigterm(), plain_sdk_warnings():
             _dispatch(words)
         sys.stdout.flush()
     except InputError as error:
+        return _fail(str(error), 2)
+    except ModuleNotFoundError as error:
+        if error.name != "popxl_addons":
+            raise
         return _fail(str(error), 2)
     except BrokenPipeError:
         # Python flushes standard output again as it exits, and would complain.

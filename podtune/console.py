@@ -1,6 +1,9 @@
 """Progress and warnings, which go to standard error from the first process of a job."""
 
 import re
+import warnings
+from contextlib import contextmanager
+from typing import Any, Iterator, Type
 
 from rich.console import Console
 
@@ -21,6 +24,23 @@ def printable(text: str) -> str:
 
 def warn(text: str) -> None:
     stderr.print(f"Warning: {printable(text)}", style="yellow")
+
+
+@contextmanager
+def plain_sdk_warnings() -> Iterator[None]:
+    """Shows each warning of the runtime's once, as one of ours, without a line of our source."""
+    show, seen = warnings.showwarning, set()
+
+    def show_plainly(message: Any, category: Type[Warning], *where: Any, **more: Any) -> None:
+        if not category.__module__.startswith("popxl_torch"):
+            show(message, category, *where, **more)
+        elif str(message) not in seen:
+            seen.add(str(message))
+            warn(str(message))
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show_plainly
+        yield
 
 
 def report_error(text: str) -> None:

@@ -19,6 +19,7 @@ from popxl_addons.patterns import apply_pre_alias_patterns
 
 from modelling import Dropout, ModelConfig
 from podtune.errors import InputError
+from podtune.settings import ModelSettings
 
 _TRAINING_IO_TILES = 128
 
@@ -38,15 +39,30 @@ class Device:
     precision: str
     offload: str = "none"
     scratch_dir: Optional[str] = None
+    half_partials: bool = False
+    remote_code_load: bool = False
 
     @property
     def is_ipu(self) -> bool:
         return self.name.startswith("ipu")
 
     @property
+    def rounds_stochastically(self) -> bool:
+        """In training, where it preserves small updates on average without master weights."""
+        return self.name == "ipu_hw"
+
+    @property
     def keeps_master_weights(self) -> bool:
-        """IPUs round stochastically instead, which preserves small updates on average."""
-        return self.precision != "float32" and self.name != "ipu_hw"
+        return self.precision != "float32" and not self.rounds_stochastically
+
+    def with_offload(self, offload: str, scratch_dir: Optional[str]) -> "Device":
+        if offload == "disk":
+            if self.is_ipu:
+                raise InputError(
+                    f"--offload disk is for cpu and cuda. {self.name} keeps its buffers in memory."
+                )
+            _require_writable(scratch_root(scratch_dir))
+        return replace(self, offload=offload, scratch_dir=scratch_dir)
 
     def model_config(
         self,
@@ -74,6 +90,7 @@ class Device:
             data_parallel=dp,
             attention_serialisation=attention_serialisation,
             sequence_parallel=sequence_parallel and tp > 1,
+            remote_code_load=self.remote_code_load,
         )
         config = replace(config, execution=execution)
         if dropout is None:
@@ -83,15 +100,19 @@ class Device:
 
     def new_ir(self, replicas: int, training: bool = False) -> popxl.Ir:
         """The replicas are shared out among the job's processes."""
-        ir = popxl.Ir(replication="popdist" if popdist.isPopdistEnvSet() else replicas)
-        if _has_sdk() and ir.replication_factor != replicas:
+        is_launched = popdist.isPopdistEnvSet()
+        if is_launched and not _has_sdk():  # torchrun, unlike poprun, says nothing of replicas.
+            os.environ["POPDIST_NUM_TOTAL_REPLICAS"] = str(replicas)
+        ir = popxl.Ir(replication="popdist" if is_launched else replicas)
+        if ir.replication_factor != replicas:
             raise InputError(
                 f"poprun has {ir.replication_factor} replicas, but tp x dp is {replicas}."
             )
-        ir.replication_factor = replicas  # torchrun says nothing of replicas
         options = ir._pb_ir.getSessionOptions()
         if training and self.name == "ipu_hw":
             options.enableStochasticRounding, options.numIOTiles = True, _TRAINING_IO_TILES
+        if self.half_partials and self.precision == "float16":
+            options.partialsTypeMatMuls = "half"
         options.engineOptions["target.syncReplicasIndependently"] = "true"
         return ir
 
@@ -111,17 +132,21 @@ class Device:
     def write(
         self, session: popxl.Session, readers: Iterable[Tuple[Variable, ShardReader]]
     ) -> None:
-        """Fast mode moves one shard at a time. The SDK takes whole arrays, and all at once."""
+        """Fast mode moves one shard at a time, and a detached IPU session one variable.
+
+        An attached one uploads all its variables at each write, so it is given one write.
+        """
         if not self.is_ipu:
             for variable, reader in readers:
                 _fast().write_variable(session, variable, reader)
             return
-        arrays = {}
-        for variable, reader in readers:
-            groups = range(variable.replica_grouping.num_groups)
-            shards = np.stack([to_numpy(reader(group).float(), variable.dtype) for group in groups])
-            arrays[variable] = shards.reshape(variable.shape_on_host)
-        session.write_variables_data(arrays)
+        arrays = ((variable, _host_array(variable, reader)) for variable, reader in readers)
+        if session.is_attached:
+            session.weights_to_host()  # or the other variables would lose their updates
+            session.write_variables_data(dict(arrays))
+        else:
+            for variable, array in arrays:
+                session.write_variable_data(variable, array)
 
     def read(self, session: popxl.Session, variable: Variable) -> List[torch.Tensor]:
         """Each group's data, which may change with the next run."""
@@ -130,13 +155,13 @@ class Device:
         return list(torch.tensor(session.get_tensor_data(variable)).reshape(-1, *variable.shape))
 
 
-def choose_device(
-    name: str,
-    precision: str,
-    offload: str = "none",
-    scratch_dir: Optional[str] = None,
-    quantize: str = "none",
-) -> Device:
+def _host_array(variable: Variable, reader: ShardReader) -> np.ndarray:
+    groups = range(variable.replica_grouping.num_groups)
+    shards = np.stack([to_numpy(reader(group).float(), variable.dtype) for group in groups])
+    return shards.reshape(variable.shape_on_host)
+
+
+def choose_device(name: str, precision: str, quantize: str = "none", replicas: int = 1) -> Device:
     """The name and the precision may be `auto`."""
     usable = ["ipu_hw"] if _has_sdk() else ["cuda"] * torch.cuda.is_available() + ["cpu"]
     name = usable[0] if name == "auto" else name
@@ -145,16 +170,49 @@ def choose_device(
             f"--device {name} {_why_unusable(name)}. "
             f"These work here: {', '.join(usable)}, ipu_model."
         )
-    device = Device(
-        name, _fastest(name, quantize) if precision == "auto" else precision, offload, scratch_dir
-    )
+    device = Device(name, _fastest(name, quantize) if precision == "auto" else precision)
     if device.is_ipu and device.precision == "bfloat16":
         raise InputError(f"IPUs have no bfloat16. With --device {name}, use float16 or float32.")
-    if device.is_ipu and offload == "disk":
-        raise InputError(f"--offload disk is for cpu and cuda. {name} keeps its buffers in memory.")
-    if offload == "disk":
-        _require_writable(scratch_root(scratch_dir))
+    if _has_sdk():  # Our own runtime runs all of these, and warns.
+        _require_sdk_can_run(device, quantize, replicas)
     return device
+
+
+def device_of(settings: ModelSettings) -> Device:
+    quantize, replicas = getattr(settings, "quantize", "none"), settings.tp * settings.dp
+    device = choose_device(settings.device, settings.precision, quantize, replicas)
+    if not device.is_ipu:
+        return device
+    if device.name == "ipu_hw" and replicas > (settings.ipus or replicas):
+        raise InputError(
+            f"tp x dp takes {replicas} IPUs, but the pod has {settings.ipus}. "
+            "Lower --tp or --dp, or correct --ipus."
+        )
+    return replace(
+        device, half_partials=settings.half_partials, remote_code_load=settings.remote_code_load
+    )
+
+
+def _require_sdk_can_run(device: Device, quantize: str, replicas: int) -> None:
+    elsewhere = "or simulate it with `python -m popxl_torch -m podtune`"
+    if device.name == "ipu_model" and replicas > 1:
+        raise InputError(
+            f"The SDK's ipu_model runs one replica, not {replicas}. Give --tp 1 --dp 1 or "
+            f"--device ipu_hw, {elsewhere}."
+        )
+    if quantize == "int4" and device.name == "ipu_model":
+        raise InputError(
+            f"The SDK's ipu_model lacks the kernel of --quantize int4. Give --device ipu_hw, "
+            f"{elsewhere}."
+        )
+    if quantize == "int4" and device.precision != "float16":
+        raise InputError("On IPUs --quantize int4 computes in float16. Give --precision float16.")
+    local = replicas // popdist.getNumInstances()
+    if local & (local - 1):
+        raise InputError(
+            f"The SDK takes IPUs in powers of two, so a process cannot run {local} replicas. "
+            "Change --tp or --dp."
+        )
 
 
 def scratch_root(scratch_dir: Optional[str]) -> Path:

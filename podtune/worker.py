@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Callable, Dict, NamedTuple, NoReturn, Optional
 
 from podtune import cluster
+from podtune.console import plain_sdk_warnings
 from podtune.errors import InputError, Interrupted, RunError
 from podtune.lifelines import LostProcessError
 from podtune.place import find_place
@@ -85,7 +86,7 @@ def main(folder_name: str) -> None:
     threading.Thread(target=_deliver_one_signal, daemon=True).start()
     threading.Thread(target=_die_with, args=(launcher, folder), daemon=True).start()
     try:
-        with cluster.naming_lost_processes():
+        with cluster.naming_lost_processes(), plain_sdk_warnings():
             cluster.join(settings, give_up)
             _handle_signals(interrupt)
             result = getattr(import_module(module), function)(settings)

@@ -1,12 +1,12 @@
 """The attention branch."""
 
 import warnings
-from typing import List, NamedTuple, Optional, Sequence, Tuple
+from typing import TYPE_CHECKING, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 import popxl
 from popxl import Tensor, TensorByRef, ops
-from popxl_addons.ops.rotary_pos_embed import rotary_pos_embed, trig_table_constants
+from popxl_addons.ops.rotary_pos_embed import rotary_pos_embed, trig_tables
 
 from .. import kernels
 from ..config import ModelConfig
@@ -15,6 +15,11 @@ from .branches import Branch, merge, split_seed
 from .layer import Layer
 from .linears import configured, project
 from .rows import check_positioned, segments_of
+
+if TYPE_CHECKING:
+    Cache = Optional[Sequence[Tensor]]
+else:  # PopXL compares annotations by identity, which `List[TensorByRef]` does not keep.
+    Cache = TensorByRef
 
 
 class Context(NamedTuple):
@@ -95,8 +100,7 @@ class GPTJSelfAttentionTP(Layer):
         window: Optional[Tensor] = None,
         scale: Optional[Tensor] = None,
         seed: Optional[Tensor] = None,
-        # Optional would hide from PopXL that these come by reference.
-        cache: List[TensorByRef] = None,  # type: ignore[assignment]  # noqa: RUF013
+        cache: Cache = None,
     ) -> Tensor:
         self.check_stream(x)
         inner_seed, output_seed = split_seed(seed, 2)
@@ -112,9 +116,9 @@ class GPTJSelfAttentionTP(Layer):
         by_head = project(self.qkv, x, input_seed).reshape((*positions.shape, -1, config.head_size))
         qkv = ops.split(by_head, 3, axis=2)
         if config.rotary_dim:
-            tables = trig_table_constants(
-                config.max_positions, config.rotary_dim, config.rotary_base, x.dtype
-            )
+            # In float32 and then cast: the addons' own constants may have float16 angles.
+            exact = trig_tables(config.max_positions, config.rotary_dim, config.rotary_base)
+            tables = [popxl.constant(table, x.dtype) for table in exact]
             sin, cos = (ops.gather(table, positions, zero_OOR=True) for table in tables)
             qkv[:2] = [rotary_pos_embed(t, sin, cos, config.rotary_dim) for t in qkv[:2]]
         if context.cache:

@@ -1,11 +1,11 @@
 """A block of an encoder or of a decoder."""
 
-from typing import Callable, List, Optional
+from typing import Callable, Optional, Sequence
 
-from popxl import Tensor, TensorByRef
+from popxl import Tensor
 
 from ..config import ModelConfig
-from .attention import Context, GPTJSelfAttentionTP
+from .attention import Cache, Context, GPTJSelfAttentionTP
 from .branches import Branch, merge, split_seed
 from .cross_attention import CrossAttention, Source
 from .feed_forward import GPTJFeedForwardTP
@@ -44,8 +44,7 @@ class GPTJDecoderBlockTP(Layer):
         window: Optional[Tensor] = None,
         scale: Optional[Tensor] = None,
         seed: Optional[Tensor] = None,
-        # Optional would hide from PopXL that these come by reference.
-        cache: List[TensorByRef] = None,  # type: ignore[assignment]  # noqa: RUF013
+        cache: Cache = None,
         memory: Optional[Tensor] = None,
         source_positions: Optional[Tensor] = None,
         source_segments: Optional[Tensor] = None,
@@ -99,7 +98,7 @@ class GPTJDecoderBlockTP(Layer):
         memory: Optional[Tensor],
         segments: Optional[Tensor],
         positions: Optional[Tensor],
-        cache: Optional[List[Tensor]],
+        cache: Optional[Sequence[Tensor]],
     ) -> Source:
         if memory is not None:
             self.check_stream(memory)

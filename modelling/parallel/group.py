@@ -80,6 +80,12 @@ class Group:
             return t.detach()
         return ops.collectives.replicated_all_reduce(t.detach(), "max", self.grouping)
 
+    def broadcast(self, t: Tensor) -> Tensor:
+        """The first member's tensor, on every member. Adding zeros rounds nothing."""
+        is_first = ops.equal(self.shard_index(), popxl.constant(0))
+        own = ops.where(is_first, t, popxl.constant(0, t.dtype))
+        return ops.collectives.replicated_all_reduce(own, group=self.grouping)
+
     def gather(self, columns: Tensor) -> Tensor:
         """Join the shards' last axes. Every shard must go on to do the same with the result."""
         if self.size == 1:
@@ -152,7 +158,7 @@ def resized(t: Tensor, size: int, axis: int = 0) -> Tensor:
     """Cut, or padded with zeros, at the end of an axis."""
     missing = size - t.shape[axis]
     if missing < 0:
-        return ops.split(t, [size, -missing], axis=axis)[0]
+        return ops.slice(t, 0, size, axis=axis)
     if missing > 0:
         zeros = ops.init((*t.shape[:axis], missing, *t.shape[axis + 1 :]), t.dtype)
         return ops.concat([t, zeros], axis=axis)

@@ -63,7 +63,10 @@ def shard_statistics(
     """The log-sum-exp of each row's real logits here, and its label's logit, or 0 if elsewhere."""
     logits = ops.cast(logits, popxl.float32)
     is_label = ops.equal(_classes(logits, first_class), labels.reshape((-1, 1)))
-    total = ops.logsumexp(real_logits(logits, first_class, vocab_size), axis=1)
+    real = real_logits(logits, first_class, vocab_size)
+    # The SDK does not promise a stable logsumexp, and GPT-2's logits lie below -100.
+    top = ops.max(real.detach(), axis=1, keepdims=True)
+    total = ops.log(ops.sum(ops.exp(real - top), axis=1)) + top.flatten()
     return total, ops.sum(ops.where(is_label, logits, popxl.constant(0.0)), axis=1)
 
 

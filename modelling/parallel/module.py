@@ -173,7 +173,7 @@ class TPModule(addons.Module):
 
 def _initial_shards(declared: Parameter, dtype: popxl.dtype, draws: bool) -> Iterator[np.ndarray]:
     while not draws:
-        yield np.broadcast_to(dtype.as_numpy()(0), declared.shard_shape)
+        yield np.broadcast_to(np.zeros((), dtype.as_numpy()), declared.shard_shape)
     while True:
         whole = torch.from_numpy(declared.init(declared.shape).astype(dtype.as_numpy()))
         yield from (declared.shard(whole, index).numpy() for index in range(declared.shards))

@@ -9,7 +9,7 @@ from podtune.console import printable, stderr, warn
 from podtune.data import preview
 from podtune.data.corpus import Corpus
 from podtune.data.preparing import prepare
-from podtune.device import Device, choose_device
+from podtune.device import Device, device_of
 from podtune.errors import RunError
 from podtune.evaluation.result import Evaluation
 from podtune.evaluation.scoring import Evaluator
@@ -35,9 +35,7 @@ def measure(settings: EvaluateSettings, cluster: Cluster) -> Evaluation:
     choices = Choices(
         *cluster.on_first(lambda: for_scoring(settings, config, device, length, local))
     )
-    placed = cluster.on_all(
-        lambda: choose_device(device.name, device.precision, choices.offload, settings.scratch_dir)
-    )
+    placed = cluster.on_all(lambda: device.with_offload(choices.offload, settings.scratch_dir))
     stderr.print(preview.show_examples(corpus, source.tokenizer, long=False))
     stderr.print(describe_model(settings, config, placed))
     for line in (preview.describe(corpus, long=False), *choices.notes):
@@ -65,7 +63,7 @@ def measure(settings: EvaluateSettings, cluster: Cluster) -> Evaluation:
 
 
 def _open(settings: EvaluateSettings) -> Tuple[Device, ModelSource, ModelConfig, Corpus]:
-    device = choose_device(settings.device, settings.precision, quantize=settings.quantize)
+    device = device_of(settings)
     source = open_model(settings.model, settings.revision, settings.tokenizer, settings.base_model)
     config = device.model_config(
         source.hf_config, settings.tp, dropout=0.0, dp=settings.dp, quantize=settings.quantize

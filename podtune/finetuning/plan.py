@@ -10,7 +10,7 @@ from podtune.cluster import Cluster
 from podtune.data.batches import Batches
 from podtune.data.corpus import Corpus
 from podtune.data.preparing import prepare
-from podtune.device import Device, choose_device
+from podtune.device import Device, device_of
 from podtune.files.source import open_model
 from podtune.finetuning.schedule import learning_rate
 from podtune.planning.choices import Choices, for_finetuning
@@ -97,14 +97,12 @@ def make_plan(settings: FinetuneSettings, cluster: Cluster, earlier: Mapping[str
             lambda: for_finetuning(wanted, config, device, length, cluster.local_count)
         )
     )
-    placed = cluster.on_all(
-        lambda: choose_device(device.name, device.precision, choices.offload, settings.scratch_dir)
-    )
+    placed = cluster.on_all(lambda: device.with_offload(choices.offload, settings.scratch_dir))
     return Plan(settings, placed, start, data, training, validation, batches, choices)
 
 
 def _open(settings: FinetuneSettings) -> Tuple[Device, Start]:
-    device = choose_device(settings.device, settings.precision)
+    device = device_of(settings)
     source = open_model(settings.model, settings.revision, settings.tokenizer, settings.base_model)
     config = device.model_config(
         source.hf_config,

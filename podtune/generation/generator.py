@@ -10,7 +10,7 @@ from modelling import ModelConfig
 from podtune.checkpoints.manifest import digest
 from podtune.cluster import join
 from podtune.console import counted, printable, stderr, warn
-from podtune.device import Device, choose_device
+from podtune.device import Device, device_of
 from podtune.errors import InputError, RunError
 from podtune.files.source import ModelSource, open_model
 from podtune.fingerprints import of_model
@@ -51,9 +51,7 @@ class Generator:
         """
         self.settings, self._source = settings, source
         self._cluster = cluster = join(settings)
-        device = cluster.on_all(
-            lambda: choose_device(settings.device, settings.precision, quantize=settings.quantize)
-        )
+        device = cluster.on_all(lambda: device_of(settings))
         if cluster.count > 1:
             flags = {f"--{name}": getattr(settings, name) for name in (*_LAYOUT, *PER_CALL)}
             cluster.require_same({**flags, "--device": device.name, **of_model(source)})
@@ -101,11 +99,7 @@ class Generator:
             stderr.print(printable(note))
         for warning in choices.warnings:
             warn(warning)
-        return cluster.on_all(
-            lambda: choose_device(
-                device.name, device.precision, choices.offload, settings.scratch_dir
-            )
-        )
+        return cluster.on_all(lambda: device.with_offload(choices.offload, settings.scratch_dir))
 
     def close(self) -> None:
         self._program = None

@@ -12,6 +12,8 @@ from .shape import Shard, StageSize
 _KEPT_LOGITS = 2**26  # The fused head computes any more again.
 _PREFILL_TOKENS = 128
 
+_LINK_DOMAIN = 64  # IPUs, beyond which a tensor's slices cannot spread
+
 
 class Holders(NamedTuple):
     """How many copies some replicas hold of a tensor, by what it differs with."""
@@ -149,9 +151,9 @@ class _Training(_Program):
         """Into how many slices the replicas that would hold equal copies cut a shard."""
         job = self.job
         holding = job.dp if shard.is_split else job.replicas
-        if job.on_pod:
-            return math.gcd(shard.size, holding)
-        pays = job.dp > 1 and (shard.is_trained or job.is_ipu)
+        if job.is_ipu and job.replicas > _LINK_DOMAIN:
+            return 1
+        pays = (job.dp > 1 or job.on_pod) and (shard.is_trained or job.is_ipu)
         return holding if pays and shard.size % holding == 0 else 1
 
     def sliced(self, shard: Shard) -> int:

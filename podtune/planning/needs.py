@@ -39,10 +39,8 @@ def needs(job: Job, room: Room) -> List[Need]:
     found = []
     host = {"libraries": _LIBRARIES * job.instances}
     working = 0
-    if job.is_ipu:
-        # The SDK copies each variable whole, and a resumed run hands it all their data at once.
-        variables = variable_bytes(job) * job.instances
-        host.update({"copies of variables": variables, "arrays being loaded": variables})
+    if job.is_ipu:  # The SDK copies each variable whole when it is made.
+        host["copies of variables"] = variable_bytes(job) * job.instances
     if job.on_pod:
         found += _ipu_needs(job)
     elif job.device == "cuda":

@@ -1,20 +1,50 @@
-"""Control flow that both programs share."""
+"""Control flow that the programs share."""
 
 from typing import Callable, List, Sequence
 
 import popxl
 from popxl import Tensor, ops
 
+from modelling import ModelConfig
 
-def switch(mode: Tensor, branches: Sequence[Callable[[], None]]) -> None:
-    """Run the branch that the integer `mode` names."""
-    if len(branches) == 1:
-        branches[0]()
-        return
+from .replicas import Replicas
+
+_Branches = Sequence[Callable[[], None]]
+
+
+class Switch:
+    """Runs the branch whose number the host sends in `mode`, and sends that back in `receipt`.
+
+    The SDK drops a conditional whose result nobody uses, whatever its branches do. The receipt
+    keeps them all, and shows the host that one ran.
+    """
+
+    def __init__(self, replicas: Replicas, branches: _Branches) -> None:
+        self.mode = popxl.h2d_stream((), popxl.int32, "mode")
+        self.receipt = popxl.d2h_stream((), popxl.int32, "receipt")
+        ops.host_store(self.receipt, _choose(replicas.receive(self.mode), branches, 0))
+
+
+def _choose(mode: Tensor, branches: _Branches, number: int) -> Tensor:
+    """Run branch `number` or a later one, and return the number of the one that ran."""
+
+    def this() -> Tensor:
+        branches[number]()
+        return ops.init((), popxl.int32) + number
+
+    if number == len(branches) - 1:
+        return this()
     ir = popxl.gir()
-    first = ir.create_graph(lambda: branches[0]())  # a partial cannot be traced
-    rest = ir.create_graph(lambda later: switch(later, branches[1:]), mode)
-    ops.conditional(ops.equal(mode, popxl.constant(0)), first, rest, else_inputs=[mode - 1])
+    then = ir.create_graph(this)
+    later = ir.create_graph(lambda mode: _choose(mode, branches, number + 1), mode)
+    is_this = ops.equal(mode, popxl.constant(number))
+    return ops.conditional(is_this, then, later, else_inputs=[mode])[0]
+
+
+def load_code(config: ModelConfig, graph: popxl.Graph) -> None:
+    """Fetch the code of a graph that is about to be called, if code waits in remote memory."""
+    if config.execution.remote_code_load:
+        ops.remote_code_load(graph, "executable")
 
 
 def for_each(

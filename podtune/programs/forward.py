@@ -7,7 +7,7 @@ from popxl import Tensor, ops
 
 from modelling.stages import Stage, StageGraph, through
 
-from .control import for_each
+from .control import for_each, load_code
 from .remote import RemoteTensors
 
 
@@ -39,6 +39,7 @@ def run_stage(
     def layer(index: Tensor, x: Tensor, *others: Tensor) -> List[Tensor]:
         cached = [ops.remote_load(buffer, index) for buffer in buffers]
         given = dict(zip(names, others), **stage.scalars_of(index))
+        load_code(stage.layer.config, graph.graph.graph)
         x = graph.call(x, weights.gather(stage, index), cache=cached, **given)
         for buffer, written in zip(buffers, cached):
             ops.remote_store(buffer, index, written)

@@ -13,7 +13,7 @@ from modelling import GPTJSelfAttentionTP, ModelConfig
 from modelling.stages import SOURCE, TOKEN_FIELDS, Stage, stages_of, through
 from podtune.device import Device
 
-from .control import switch
+from .control import Switch
 from .forking import Forking
 from .forward import run_stage, trace
 from .program import Program
@@ -84,10 +84,9 @@ class _Graphs:
         for stage, graph in zip(self.stages, self.prefills[lengths[0]].traced):
             self.weights.add(stage, graph.factories)
 
-        self.mode = popxl.h2d_stream((), popxl.int32, "mode")
         self.branches = [*self.decodes.values(), *self.prefills.values()]
         self.forking = Forking(self.cache[:2], config, first_mode=len(self.branches))
-        switch(self.replicas.receive(self.mode), [*self.branches, *self.forking.branches])
+        self.switch = Switch(self.replicas, [*self.branches, *self.forking.branches])
 
 
 def _source_lengths(longest: int) -> List[int]:
@@ -111,7 +110,7 @@ class GenerationProgram(Program):
         ir = device.new_ir(replicas.count)
         with ir.main_graph, popxl.in_sequence():
             self._graphs = _Graphs(config, -(-slots // replicas.dp))
-        super().__init__(config, device, device.compile(ir), copies_head=True)
+        super().__init__(config, device, device.compile(ir), self._graphs.switch, copies_head=True)
 
     def load(self, read: Callable[[str], torch.Tensor]) -> None:
         """Fill the weights, asking for one tensor at a time by its name in a checkpoint."""
@@ -150,9 +149,8 @@ class GenerationProgram(Program):
         A parent lies on the same copy of the model as its children, and is not itself replaced.
         A source is shared, so the slot that took it must not be started afresh meanwhile.
         """
-        graphs = self._graphs
-        for mode, stream, rows in graphs.forking.runs(parents, self._places):
-            self._run({graphs.mode: mode, stream: rows})
+        for mode, stream, rows in self._graphs.forking.runs(parents, self._places):
+            self._run(mode, {stream: rows})
         for slot, parent in parents.items():
             self._places[slot] = list(self._places[parent])
             if parent in self._sources:
@@ -187,5 +185,5 @@ class GenerationProgram(Program):
             self._places[slot] += itertools.islice(self._numbers, len(added))
             rows[slot] = copy * batch + taken[copy]
             taken[copy] += 1
-        outputs = self._run({graphs.mode: graphs.branches.index(branch), branch.feed: feed})
+        outputs = self._run(graphs.branches.index(branch), {branch.feed: feed})
         return {slot: outputs[branch.logits][row] for slot, row in rows.items()}

@@ -22,7 +22,7 @@ def accumulating_gradient(
     weights = {name: t for name, t in forward.args.to_dict().items() if stage.trains(name)}
     pieces = kernels.recomputed_attention_pieces(forward.graph)
     required = [*inputs, *weights.values()]
-    backward = addons.autodiff(forward, forward.graph.outputs[:1], required, pieces)
+    backward = addons.autodiff(forward, forward.graph.outputs, required, pieces)
     if pieces:  # or the gradients of keys and values from every piece would be live at once
         popxl.transforms.decompose_sum(backward.graph)
     totals = {}

@@ -105,21 +105,30 @@ class Loops:
         gradient = self._one_row(y, self._shards) if stage.embeds else source.gradient
         # Each input that is differentiated, and where its gradient goes.
         inputs = {} if stage.embeds else {x: gradient}
+        incoming = [gradient]  # Where the gradient of each output comes from.
         learns = any(map(stage.trains, stage.layer.parameters()))
         learns = learns or (not stage.embeds and source.needs_gradient)
         if "memory" in traced.inputs:
             (t,) = traced.inputs["memory"]
             loads[t] = RemoteHandle(self._activations, lambda n: n * 0 + memory.row, self._shards)
             inputs[t] = memory.gradient
+            # Every block adds to the memory's gradient. By passing the memory on, a block takes
+            # the sum so far as the gradient of an output, which the SDK's loop knows to load.
+            with forward.graph:
+                popxl.graph_output(ops.identity(t))
+            incoming.append(memory.gradient)
 
-        backward = self._gradient(stage, forward, inputs, loads, stores) if learns else None
+        backward = accumulating_gradient(stage, forward, list(inputs)) if learns else None
+        if backward and self._recompute:
+            backward = addons.recompute_graph(backward)
         forward.args.update(NamedTensors(**{n: traced.inputs[n][0] for n in stage.scalars}))
         seed = traced.inputs["seed"][0] if "seed" in traced.inputs else None
         loops: Tuple[BatchSerialResult, Optional[BatchSerialResult]]
         if backward is None:
             loops = self._serialise(forward, loads, stores, seed, stage.repeat), None
         else:
-            loads[backward.graph.inputs[0]] = gradient
+            loads.update(zip(backward.graph.inputs, incoming))
+            stores.update(zip(backward.graph.outputs, inputs.values()))
             loops = addons.batch_serialise_fwd_and_grad(
                 forward,
                 backward,
@@ -134,27 +143,6 @@ class Loops:
             )
         self.phases.append(Phase(stage, seed is not None, *loops))
         return _Output(row + stage.repeat - 1, gradient, learns)
-
-    def _gradient(
-        self,
-        stage: Stage,
-        forward: GraphWithNamedArgs,
-        inputs: Dict[Tensor, RemoteHandle],
-        loads: Dict[Tensor, Any],
-        stores: Dict[Tensor, Any],
-    ) -> GraphWithNamedArgs:
-        """Also enters in `loads` and `stores` how the gradients of `inputs` travel."""
-        backward = accumulating_gradient(stage, forward, list(inputs))
-        if self._recompute:
-            backward = addons.recompute_graph(backward)
-        for place, (gradient, handle) in enumerate(zip(backward.graph.outputs, inputs.values())):
-            if place:  # Every block of a decoder adds to the gradient of the memory.
-                with backward.graph:
-                    so_far = popxl.graph_input(gradient.shape, gradient.dtype, "memory_gradient")
-                    popxl.graph_output(so_far + gradient)
-                loads[so_far], gradient = handle, backward.graph.outputs[-1]
-            stores[gradient] = handle
-        return backward
 
     def _serialise_head(
         self, traced: StageGraph, source: _Output, labels: RemoteHandle, memory: Optional[_Output]

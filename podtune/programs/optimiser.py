@@ -9,6 +9,7 @@ from popxl import Tensor, ops
 
 from modelling import ModelConfig, kernels
 from modelling.stages import Stage
+from podtune.device import Device
 
 from .control import for_each
 from .remote import RemoteTensors
@@ -28,14 +29,19 @@ class AdamW:
 
 class Optimiser:
     def __init__(
-        self, config: ModelConfig, stages: Sequence[Stage], settings: AdamW, keeps_masters: bool
+        self, config: ModelConfig, stages: Sequence[Stage], settings: AdamW, device: Device
     ) -> None:
         self._config, self._settings = config, settings
         self._stages = [stage for stage in stages if any(map(stage.trains, stage.parameters()))]
         self._replicas = Replicas(config)
-        remote = functools.partial(RemoteTensors, sliced=self._replicas.dp > 1)
+        # Copies of a weight that are rounded at random would drift apart, so then none are kept.
+        self._copies_drift = device.rounds_stochastically
+        remote = functools.partial(
+            RemoteTensors, sliced=self._replicas.dp > 1 or self._copies_drift
+        )
         self.weights = remote("weights", frozen_too=True)
-        self.masters = remote("masters", popxl.float32) if keeps_masters else self.weights
+        has_masters = device.keeps_master_weights
+        self.masters = remote("masters", popxl.float32) if has_masters else self.weights
         self.gradients = remote("gradients", popxl.float32, on_host=False)
         self.moments = {kind: remote(kind, popxl.float32) for kind in MOMENTS}
         self._state = [self.masters, self.gradients, *self.moments.values()]
@@ -85,6 +91,8 @@ class Optimiser:
                 decay=settings.weight_decay if len(parameters[name].shape) > 1 else 0.0,
                 fused=self._config.execution.fused,
             )
+        if self._copies_drift:  # Some sizes cannot be sliced.
+            state[0] = self.masters.from_first_copy(stage, state[0])
         if self.masters is not self.weights:
             rounded = state[0].map(lambda master: ops.cast(master, self._config.dtype))
             self.weights.store(stage, index, rounded)

@@ -14,7 +14,7 @@ from popxl_addons.transforms.batch_serialisation import BatchSerialResult
 from modelling import ModelConfig
 from modelling.stages import Stage
 
-from .control import for_each
+from .control import for_each, load_code
 from .forward import trace
 from .loops import Loops, Phase
 from .micro_batches import MicroBatches
@@ -34,7 +34,7 @@ class Pass:
         batches: MicroBatches,
         recompute: bool,
     ) -> None:
-        self._replicas, self._head = Replicas(config), stages[-1]
+        self._config, self._replicas, self._head = config, Replicas(config), stages[-1]
         self._weights, self._gradients = weights, gradients
         self.seed = popxl.h2d_stream(_SEED.shape, _SEED.dtype, "seed")
         self.loss_weight = popxl.h2d_stream((), popxl.float32, "loss_weight")
@@ -60,22 +60,18 @@ class Pass:
     def _forward(self, phase: Phase, index: Tensor, seed: Tensor) -> List[Tensor]:
         own_seed, seed = ops.split_random_seed(seed)
         seeds = [own_seed] if phase.seeded else []
+        load_code(self._config, phase.forward.graph.graph)
         phase.forward.graph.bind(self._shared(phase.stage, index)).call(index, *seeds)
         return [seed]
 
     def _add_gradients(
         self, stage: Stage, loop: BatchSerialResult, index: Tensor, *inputs: Tensor
     ) -> List[Tensor]:
-        gradients, alone = self._gradients, self._replicas.dp == 1
-        named = self._shared(stage, index)
-        # A single model adds straight into the stored totals. Copies first sum theirs.
-        totals = gradients.load(stage, index, tied=True) if alone else gradients.zeros(stage)
-        named.insert("totals", totals)
-        loop.graph.bind(named).call(index, *inputs)
-        if alone:
-            gradients.store(stage, index, totals, tied=True)
-        else:
-            gradients.add_sum(stage, index, totals, over=self._replicas.copies)
+        named, copies = self._shared(stage, index), self._replicas.copies
+        with self._gradients.adding(stage, index, over=copies) as totals:
+            named.insert("totals", totals)
+            load_code(self._config, loop.graph.graph)
+            loop.graph.bind(named).call(index, *inputs)
         return []
 
     def _shared(self, stage: Stage, index: Tensor) -> NamedTensors:

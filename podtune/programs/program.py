@@ -14,8 +14,9 @@ from popxl.tensor import Variable
 from modelling import GPTJLMHeadModelTP, ModelConfig
 from modelling.tensors import assembled
 from podtune.device import Device, ShardReader
-from podtune.errors import InputError
+from podtune.errors import InputError, RunError
 
+from .control import Switch
 from .replicas import Replicas
 
 _Self = TypeVar("_Self", bound="Program")
@@ -24,17 +25,23 @@ _Self = TypeVar("_Self", bound="Program")
 class Program:
     """A context manager. Making one takes no memory for weights.
 
+    It attaches at its first run, so the weights that were loaded by then are uploaded once.
     Where there are several processes, all make the same calls, and all get the same results.
     """
 
     def __init__(
-        self, config: ModelConfig, device: Device, session: popxl.Session, copies_head: bool = False
+        self,
+        config: ModelConfig,
+        device: Device,
+        session: popxl.Session,
+        switch: Switch,
+        copies_head: bool = False,
     ) -> None:
         """If it `copies_head`, a head that the model ties is a parameter of its own."""
         as_held = replace(config, tied_head=False) if copies_head else config
         self._parameters = GPTJLMHeadModelTP(as_held).parameters()
         self.config, self._device, self._replicas = config, device, Replicas(config)
-        self._session, ir = session, session.ir
+        self._session, self._switch, ir = session, switch, session.ir
         local = ir.instance_replication_factor
         first = popdist.getInstanceIndex() * local if local < ir.replication_factor else 0
         self._local_copies = np.arange(first, first + local) // self._replicas.tp
@@ -44,11 +51,11 @@ class Program:
         }
 
     def __enter__(self: _Self) -> _Self:
-        self._session.__enter__()
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        self._session.__exit__(*exception)
+        if self._session.is_attached:
+            self._session.__exit__(*exception)
 
     def _write(
         self, read: Callable[[str], torch.Tensor], copies: Mapping[str, Sequence[Variable]]
@@ -66,14 +73,27 @@ class Program:
         except FloatingPointError as error:
             raise InputError(f"{error} Use --quantize none.") from None
 
-    def _run(self, inputs: Mapping[HostToDeviceStream, Any]) -> Dict[Any, np.ndarray]:
-        """Each input broadcasts to (transfers, dp, ...). Outputs are equal on every replica."""
-        ir = self._session.ir
-        counts = (ir.num_host_transfers, ir.instance_replication_factor)
+    def _run(self, mode: int, inputs: Mapping[HostToDeviceStream, Any]) -> Dict[Any, np.ndarray]:
+        """Run one branch. Each input broadcasts to (transfers, dp, ...).
+
+        Outputs are equal on every replica.
+        """
+        session, switch = self._session, self._switch
+        if not session.is_attached:
+            session.__enter__()
+        counts = (session.ir.num_host_transfers, session.ir.instance_replication_factor)
         arrays = dict(self._idle)
-        for stream, data in inputs.items():
+        for stream, data in {**inputs, switch.mode: mode}.items():
             given = np.asarray(data, stream.dtype.as_numpy())
             by_copy = np.broadcast_to(given, (counts[0], self._replicas.dp, *stream.shape))
-            arrays[stream] = by_copy[:, self._local_copies].reshape(arrays[stream].shape)
-        outputs = self._session.run(arrays)
+            local = np.ascontiguousarray(by_copy[:, self._local_copies])
+            arrays[stream] = local.reshape(arrays[stream].shape)
+        outputs = session.create_host_outputs()
+        outputs[switch.receipt].fill(-1)  # Fresh memory may still hold an earlier receipt.
+        session.run_with_outputs(arrays, outputs)
+        if set(outputs[switch.receipt].reshape(counts)[0].tolist()) != {mode}:
+            raise RunError(
+                f"{self._device.name} finished without running branch {int(mode)} of the program, "
+                "so there is no result. This is a fault in podtune or in the SDK, not in your job."
+            )
         return {s: array.reshape(counts + s.shape)[0, 0] for s, array in outputs.items()}

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from typing import Any, Dict, Mapping, Optional, Union
+from contextlib import contextmanager
+from typing import Any, Dict, Iterator, Mapping, Optional, Union
 
 import numpy as np
 import popxl
@@ -10,9 +11,11 @@ import popxl_addons as addons
 from popxl import ops
 from popxl.tensor import Variable
 from popxl_addons import NamedTensors, NamedVariableFactories
+from popxl_addons.named_replica_grouping import is_cross_ild
 from popxl_addons.remote import NamedRemoteBuffers, load_remote, store_remote
 from popxl_addons.rts import gather_replica_sharded_tensor, reduce_replica_sharded_tensor
 
+from modelling.parallel.group import Group
 from modelling.stages import Stage
 
 _Entry = Union[int, popxl.Tensor]
@@ -57,12 +60,12 @@ class RemoteTensors:
             variables: Any = tree.init_remote(buffers, entry, f"{self._label}.{prefix}")
             self.variables.update({f"{prefix}.{k}": v for k, v in variables.to_dict().items()})
 
-    def load(self, stage: Stage, entry: _Entry, tied: bool = False) -> NamedTensors:
-        """This replica's part of what the stage trains: its own, and with `tied` also others'."""
-        return load_remote(self._buffers_of(stage, tied), entry)
+    def load(self, stage: Stage, entry: _Entry) -> NamedTensors:
+        """This replica's part of what the stage owns and trains."""
+        return load_remote(self._buffers_of(stage, tied=False), entry)
 
-    def store(self, stage: Stage, entry: _Entry, parts: NamedTensors, tied: bool = False) -> None:
-        store_remote(self._buffers_of(stage, tied), parts, entry)
+    def store(self, stage: Stage, entry: _Entry, parts: NamedTensors) -> None:
+        store_remote(self._buffers_of(stage, tied=False), parts, entry)
 
     def copies(self, stage: Stage, name: str) -> int:
         """How many replicas hold each element of one of the stage's tensors."""
@@ -79,38 +82,56 @@ class RemoteTensors:
             }
         )
 
-    def zeros(self, stage: Stage) -> NamedTensors:
-        """Fresh tensors like the trained ones that `gather` gives."""
-        return NamedTensors.from_dict(
-            {
-                name: ops.init(buffer.meta_shape or buffer.tensor_shape, buffer.tensor_dtype)
-                for name, buffer in self._buffers_of(stage, tied=True).to_dict().items()
-            }
-        )
+    @contextmanager
+    def adding(
+        self, stage: Stage, entry: _Entry, over: popxl.ReplicaGrouping
+    ) -> Iterator[NamedTensors]:
+        """Unsliced tensors to add to. What each group of `over` adds is summed into the store."""
+        buffers, owners = self._buffers_of(stage, tied=True), _owners(stage, tied=True)
+        # With nothing to sum or to slice, the terms go straight into what is stored.
+        direct = {n for n in owners if over.group_size == 1 and not buffers[n].meta_shape}
+        terms = {
+            name: ops.remote_load(buffer, entry)
+            if name in direct
+            else ops.init(buffer.meta_shape or buffer.tensor_shape, buffer.tensor_dtype)
+            for name, buffer in buffers.to_dict().items()
+        }
+        yield NamedTensors.from_dict(terms)
+        for name, total in terms.items():
+            if name not in direct:
+                part = (
+                    reduce_replica_sharded_tensor(total, "add", over, self._holders[owners[name]])
+                    if buffers[name].meta_shape
+                    else ops.collectives.replicated_all_reduce(total, group=over)
+                )
+                total = ops.var_updates.accumulate_(ops.remote_load(buffers[name], entry), part)
+            ops.remote_store(buffers[name], entry, total)
 
-    def add_sum(
-        self, stage: Stage, entry: _Entry, terms: NamedTensors, over: popxl.ReplicaGrouping
-    ) -> None:
-        """Add the sum of some replicas' unsliced `terms` to what is stored."""
-        totals = self.load(stage, entry, tied=True)
-        for name, owner in _owners(stage, tied=True).items():
-            part = reduce_replica_sharded_tensor(terms[name], "add", over, self._holders[owner])
-            ops.var_updates.accumulate_(totals[name], part)
-        self.store(stage, entry, totals, tied=True)
+    def from_first_copy(self, stage: Stage, parts: NamedTensors) -> NamedTensors:
+        """Give all the holders of each unsliced tensor the values that the first of them has."""
+        shared = parts.to_dict()
+        for name, owner in _owners(stage, tied=False).items():
+            if self.copies(stage, name) > 1:
+                shared[name] = Group(self._holders[owner]).broadcast(parts[name])
+        return NamedTensors.from_dict(shared)
 
     def _buffers_of(self, stage: Stage, tied: bool, frozen: bool = False) -> NamedRemoteBuffers:
         owners = _owners(stage, tied, frozen)
         return NamedRemoteBuffers.from_dict({k: self._buffers[v] for k, v in owners.items()})
 
     def _slices(self, stage: Stage, name: str, factory: addons.VariableFactory) -> int:
-        # Only an IPU is so short of memory that joining frozen weights at each use pays.
-        pays = stage.trains(name) or not stage.layer.config.execution.fused
-        holders = factory.replica_grouping.group_size
-        return holders if self._sliced and pays and math.prod(factory.shape) % holders == 0 else 1
+        holders = factory.replica_grouping
+        if not self._sliced or math.prod(factory.shape) % holders.group_size:
+            return 1
+        if stage.layer.config.execution.fused:
+            # Only an IPU is so short of memory that joining frozen weights at each use pays.
+            return holders.group_size if stage.trains(name) else 1
+        # Slices cannot span IPU-Link domains.
+        return 1 if is_cross_ild(holders) else holders.group_size
 
     def _zeros_like(self, factory: addons.VariableFactory) -> addons.VariableFactory:
         dtype = self._dtype or factory.dtype
-        zeros = itertools.repeat(np.broadcast_to(dtype.as_numpy()(0), factory.shape))
+        zeros = itertools.repeat(np.broadcast_to(np.zeros((), dtype.as_numpy()), factory.shape))
         return addons.VariableFactory(
             zeros, dtype, factory.name, replica_grouping=factory.replica_grouping
         )

@@ -1,5 +1,6 @@
 """Each token's loss, without dropout or gradients: a program, or a branch of training."""
 
+import functools
 from typing import Any, Callable, Dict, Mapping, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from modelling.stages import stages_of, through
 from podtune.data.batches import Batch
 from podtune.device import Device
 
+from .control import Switch
 from .forward import run_stage, trace
 from .micro_batches import MicroBatches
 from .program import Program
@@ -70,12 +72,12 @@ class ScoringProgram(Program):
             self._scorer = Scorer(config, self._weights, micro_batch_size, sequence_length)
             for stage, traced in zip(self._scorer.stages, self._scorer.traced):
                 self._weights.add(stage, traced.factories)
-            self._scorer.branch()
-        super().__init__(config, device, device.compile(ir))
+            switch = Switch(Replicas(config), [self._scorer.branch])
+        super().__init__(config, device, device.compile(ir), switch)
 
     def load(self, read: Callable[[str], torch.Tensor]) -> None:
         """Fill the weights, asking for one tensor at a time by its name in a checkpoint."""
         self._write(read, {name: [variable] for name, variable in self._weights.variables.items()})
 
     def score(self, batch: Batch) -> Scores:
-        return self._scorer.score(batch, self._run)
+        return self._scorer.score(batch, functools.partial(self._run, 0))

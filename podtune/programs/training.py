@@ -14,7 +14,7 @@ from modelling.stages import stages_of
 from podtune.data.batches import Batch
 from podtune.device import Device
 
-from .control import switch
+from .control import Switch
 from .micro_batches import MicroBatches
 from .optimiser import AdamW, Optimiser
 from .passes import Pass
@@ -68,9 +68,7 @@ class TrainingProgram(Program):
         ir = device.new_ir(replicas.count, training=True)
         ir.num_host_transfers = micro_batches_per_pass
         with ir.main_graph, popxl.in_sequence():
-            self._optimiser = state = Optimiser(
-                config, stages, optimiser, device.keeps_master_weights
-            )
+            self._optimiser = state = Optimiser(config, stages, optimiser, device)
             self._batches = MicroBatches(config, micro_batches_per_pass, *extent)
             self._pass = Pass(
                 config, stages, state.weights, state.gradients, self._batches, recompute
@@ -78,13 +76,12 @@ class TrainingProgram(Program):
             for stage, traced in zip(stages, self._pass.traced):
                 for tensors in state.tensors:
                     tensors.add(stage, traced.factories)
-            self._mode = popxl.h2d_stream((), popxl.int32, "mode")
             branches = [self._pass.run, state.measure, state.update, state.discard]
             if scores:
                 self._scorer = Scorer(config, state.weights, *extent)
                 branches.append(self._scorer.branch)
-            switch(replicas.receive(self._mode), branches)
-        super().__init__(config, device, device.compile(ir, training=True))
+            switch = Switch(replicas, branches)
+        super().__init__(config, device, device.compile(ir, training=True), switch)
 
     def load(self, read: Callable[[str], torch.Tensor], kind: str = "weights") -> None:
         """Fill one kind of tensor, asking for each by its name.
@@ -126,7 +123,7 @@ class TrainingProgram(Program):
         clipping = max(1.0, (norm + 1e-6) / self._max_norm) if self._max_norm else 1.0
         self._updates += 1
         scalars = (learning_rate, self._updates, self._loss_scale * clipping)
-        self._run_mode(_Mode.UPDATE, {self._optimiser.scalars: scalars})
+        self._run(_Mode.UPDATE, {self._optimiser.scalars: scalars})
         self._gradients_are_zero = True
         self._steady_steps += 1
         if self._scales_loss and self._steady_steps % _STEPS_BEFORE_DOUBLING == 0:
@@ -134,7 +131,7 @@ class TrainingProgram(Program):
         return StepResult(loss, norm, skipped=False)
 
     def score(self, batch: Batch) -> Scores:
-        return self._scorer.score(batch, functools.partial(self._run_mode, _Mode.SCORE))
+        return self._scorer.score(batch, functools.partial(self._run, _Mode.SCORE))
 
     def tensors(self, kind: str = "weights") -> Iterator[Tuple[str, torch.Tensor]]:
         """The trained weights, or moments, as whole float32 tensors, by their names in a file."""
@@ -150,7 +147,7 @@ class TrainingProgram(Program):
     def _gradients(self, batch: Batch, number: int) -> Tuple[float, float]:
         """Add up the gradient of the batch's mean loss. Returns that loss, and the norm."""
         if not self._gradients_are_zero:
-            self._run_mode(_Mode.DISCARD)
+            self._run(_Mode.DISCARD, {})
         self._gradients_are_zero = False
         count = max(1, int((batch.labels >= 0).sum()))
         total = 0.0
@@ -164,9 +161,6 @@ class TrainingProgram(Program):
                 self._pass.seed: seeds,
                 self._pass.loss_weight: self._loss_scale / count,
             }
-            total += float(self._run_mode(_Mode.ACCUMULATE, inputs)[self._pass.loss])
-        squared_norm = self._run_mode(_Mode.MEASURE)[self._optimiser.squared_norm]
+            total += float(self._run(_Mode.ACCUMULATE, inputs)[self._pass.loss])
+        squared_norm = self._run(_Mode.MEASURE, {})[self._optimiser.squared_norm]
         return total / count, math.sqrt(squared_norm) / self._loss_scale
-
-    def _run_mode(self, mode: _Mode, inputs: Any = ()) -> Dict[Any, np.ndarray]:
-        return self._run({self._mode: mode, **dict(inputs)})

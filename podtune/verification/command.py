@@ -10,7 +10,7 @@ from modelling import ModelConfig, checkpoint_shapes
 from podtune import launch
 from podtune.cluster import join
 from podtune.console import printable, stderr
-from podtune.device import Device, choose_device, scratch_root
+from podtune.device import Device, device_of, scratch_root
 from podtune.errors import RunError
 from podtune.files.source import ModelSource, open_model
 from podtune.fingerprints import of_model
@@ -79,7 +79,7 @@ def verify(settings: VerifySettings) -> Report:
 def _open(settings: VerifySettings) -> Tuple[Device, ModelSource, ModelConfig, Sample]:
     # Offloading a whole model for one step is too slow and large to do unasked.
     offload = "none" if settings.offload == "auto" else settings.offload
-    device = choose_device(settings.device, settings.precision, offload, settings.scratch_dir)
+    device = device_of(settings).with_offload(offload, settings.scratch_dir)
     source = open_model(settings.model, settings.revision, settings.tokenizer, settings.base_model)
     config = device.model_config(source.hf_config, settings.tp, dropout=0.0, dp=settings.dp)
     sample = draw_sample(source, config, settings.sequence_length, settings.seed)

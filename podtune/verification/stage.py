@@ -163,7 +163,7 @@ def _kept(t: Tensor) -> Variable:
     """Each replica's own value, in a variable: on an IPU it might be too large for a stream."""
     apart = popxl.gir().replica_grouping(group_size=1)
     shape = (apart.num_groups,) * (apart.num_groups > 1) + t.shape
-    zeros = np.broadcast_to(t.dtype.as_numpy()(0), shape)
+    zeros = np.broadcast_to(np.zeros((), t.dtype.as_numpy()), shape)
     variable = popxl.variable(zeros, t.dtype, "gradient", replica_grouping=apart)
     ops.var_updates.copy_var_update_(variable, t)
     return variable

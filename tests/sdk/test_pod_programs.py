@@ -13,9 +13,9 @@ pytestmark = pytest.mark.slow
 
 # In a process of its own, whose peak memory is then the program's.
 BUILD = """
-import json, math, sys
+import json, math, sys, warnings
 from pathlib import Path
-import podtune, popxl
+import podtune, popxl, popxl_torch
 from podtune.device import Device
 from podtune.programs.generation import GenerationProgram
 from podtune.programs.training import AdamW, TrainingProgram
@@ -23,8 +23,9 @@ from podtune.programs.training import AdamW, TrainingProgram
 def peak():
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
+warnings.simplefilter("error", popxl_torch.PortabilityWarning)
 job, shape, settings = json.loads(sys.argv[1])
-device = Device(settings["device"], settings["precision"])
+device = Device(settings["device"], settings["precision"], half_partials=True)
 config = device.model_config(
     json.loads(Path(shape).read_text()),
     settings["tp"],

@@ -27,6 +27,7 @@ def train_and_generate(family, tp, dp, savers):
     """The savers are all that saves memory: recomputation, LoRA, quantisation and so on."""
     options = tiny_models.build(family).config.to_dict()
     device = choose_device("ipu_hw", "float16")
+    device = replace(device, half_partials=savers, remote_code_load=savers)
     config = device.model_config(options, tp, 0.1, dp, 1 + savers, sequence_parallel=savers)
     config = replace(config, lora=LoRA(2, 4.0, dropout=0.1) if savers else None)
     read = initial_tensors(config, seed=0)
@@ -73,7 +74,7 @@ def test_every_member_used_on_an_ipu_is_the_sdks(family, tp, dp, savers, monkeyp
     monkeypatch.setitem(sys.modules, "popxl_torch.fast", None)
     with sdk_uses.members_used_by(SOURCE) as uses:
         train_and_generate(family, tp, dp, savers)
-    assert {"Session.run", "Tensor.reshape", "Ir.num_host_transfers"} <= set(uses)
+    assert {"Session.run_with_outputs", "Tensor.reshape", "Ir.num_host_transfers"} <= set(uses)
     assert sdk_uses.unlisted(uses) == {}, ADVICE
 
 

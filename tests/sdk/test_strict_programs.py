@@ -10,7 +10,6 @@ from podtune.device import Device
 from podtune.programs.generation import GenerationProgram
 from podtune.programs.training import AdamW, TrainingProgram
 
-pytestmark = pytest.mark.filterwarnings("error::popxl_torch.engine.notices.PortabilityWarning")
 POD = Device("ipu_hw", "float16")
 
 

@@ -79,11 +79,11 @@ def test_training_buffers(family, device, tp, dp, options, buffer_bytes):
     assert activations == pytest.approx(buffer_bytes() - sum(buffers.values()), rel=0.1)
 
 
-@pytest.mark.parametrize("tp, dp, slices", [(16, 1, 16), (12, 1, 4), (4, 3, 4), (3, 1, 1)])
-def test_a_pod_slices_an_unsplit_weight_as_far_as_it_divides(tp, dp, slices, gptj_job):
+@pytest.mark.parametrize("tp, dp, slices", [(16, 1, 16), (4, 1, 4), (12, 1, 1), (16, 8, 1)])
+def test_a_pod_slices_an_unsplit_weight_over_all_its_holders_or_none(tp, dp, slices, gptj_job):
     sizes = {"micro_batch_size": 1, "micro_batches_per_pass": 1}
     job = gptj_job(device="ipu_hw", precision="float16", tp=tp, dp=dp, **sizes)
-    elsewhere = replace(job, device="ipu_model")
+    elsewhere = replace(job, device="ipu_model", dp=1)
     moments = [footprint(each, Holders()).buffers["moments"] for each in (elsewhere, job)]
     # Each block has a norm's weight and bias, and an output bias. The last norm has two more.
     unsplit = (28 * 3 + 2) * 4096
@@ -102,7 +102,7 @@ def test_a_pod_slices_an_unsplit_weight_as_far_as_it_divides(tp, dp, slices, gpt
         ("gptj", IPU, 2, 1, {"num_beams": 1, "quantize": "int4"}),
     ],
 )
-def test_each_instance_holds_every_variable_twice(family, device, tp, dp, options):
+def test_each_instance_holds_a_copy_of_every_variable(family, device, tp, dp, options):
     training = not options.keys() & {"scoring", "num_beams"}
     sizes = {"micro_batches_per_pass": 1, "recompute": True}
     job = job_for(family, device, training, tp, dp, instances=dp, **sizes, **options)
@@ -119,7 +119,7 @@ def test_each_instance_holds_every_variable_twice(family, device, tp, dp, option
         for variable in program._session.ir.main_graph.variables
     )
     (host,) = (need.parts for need in needs(job, Room()) if need.place == "host")
-    assert host["copies of variables"] == host["arrays being loaded"] == job.instances * size
+    assert host["copies of variables"] == job.instances * size
 
 
 def test_frozen_weights_are_held_once_in_the_compute_precision(gptj_job):

@@ -1,5 +1,7 @@
 """The engine's replicas across the processes of torch.distributed."""
 
+import os
+
 import numpy as np
 import popxl
 import popxl_addons as addons
@@ -31,8 +33,8 @@ def check_collectives(rank, count):
         "square_add": lambda x: (x**2).sum(0),
     }
     for device in ("ipu_model", fast.Device()):
+        os.environ["POPDIST_NUM_TOTAL_REPLICAS"] = "6"
         ir = popxl.Ir("popdist")
-        ir.replication_factor = 6
         expected = {}
         with ir.main_graph:
             x = popxl.variable(data, replica_grouping=ir.replica_grouping(group_size=1))

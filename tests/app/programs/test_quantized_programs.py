@@ -52,6 +52,7 @@ def with_rounded_weights(model, bits):
         ("gptj", "ipu_model", 2),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*four-bit weights in float32")
 def test_generation_and_scores(family, name, tp, bits):
     model, device = tiny_models.build(family), Device(name, "float32")
     config = device.model_config(model.config.to_dict(), tp, quantize=f"int{bits}")

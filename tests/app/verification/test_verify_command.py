@@ -147,14 +147,14 @@ def test_a_missing_backward_all_reduce(verify, model_folder, monkeypatch):
 
 
 def test_copies_pass_unless_their_gradients_are_not_summed(verify, model_folder, monkeypatch):
-    def unsummed(self, stage, entry, terms, over):
-        add_sum(self, stage, entry, terms, popxl.gir().replica_grouping(group_size=1))
+    def unsummed(self, stage, entry, over):
+        return adding(self, stage, entry, popxl.gir().replica_grouping(group_size=1))
 
     flags = {"tp": 2, "dp": 2, "sequence_length": 8}
     status, report, err = verify(model_folder("gpt2"), **flags)
     assert (status, report["dp"], parts(report)[-1]) == (0, 2, "finetune"), err
-    add_sum = RemoteTensors.add_sum
-    monkeypatch.setattr(RemoteTensors, "add_sum", unsummed)
+    adding = RemoteTensors.adding
+    monkeypatch.setattr(RemoteTensors, "adding", unsummed)
     status, report, _ = verify(model_folder("gpt2"), **flags)
     assert (status, parts(report, passed=False)) == (1, ["finetune"])
 
