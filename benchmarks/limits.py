@@ -8,7 +8,7 @@ from typing import Any, Callable, List, Tuple
 def matmul(device: str, precision: str, tiny: bool) -> Tuple[float, str]:
     import torch
 
-    from popxl_torch.engine.kernels import matmul as engine
+    from popxl_torch.engine.backends.cpu import matmul as engine
 
     size = 256 if tiny else 1536 if device == "cpu" else 8192
     a, b = torch.rand(2, size, size, device=device)
@@ -27,7 +27,7 @@ def matmul(device: str, precision: str, tiny: bool) -> Tuple[float, str]:
 def memory(device: str, tiny: bool) -> Tuple[float, str]:
     import torch
 
-    from popxl_torch.engine.kernels import packing
+    from popxl_torch.engine.backends.cpu import packing
 
     weight = torch.ones(4096, 256 if tiny else 32768, device=device)  # Larger than any cache.
     routes = [weight.sum, weight.amax, partial(torch.mv, weight, weight[0].clone())]

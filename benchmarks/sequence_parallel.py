@@ -22,7 +22,7 @@ from modelling import initial_tensors
 from podtune.data.batches import Batch
 from podtune.device import Device
 from podtune.programs.training import AdamW, TrainingProgram
-from popxl_torch.engine.kernels.allocator import release_freed_memory
+from popxl_torch.engine.backends.cpu.allocator import release_freed_memory
 
 from .harness import memory_gib
 

@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING, Any, ContextManager
 
 from . import _environment
-from .engine.notices import PortabilityWarning, SimulatorWarning
+from .engine.ir.notices import PortabilityWarning, SimulatorWarning
 
 if TYPE_CHECKING:
-    from .engine.profiling import Profile
+    from .engine.runtime.profiling import Profile
 
 __all__ = ["PortabilityWarning", "SimulatorWarning", "activate", "listing", "profile"]
 
@@ -32,7 +32,7 @@ def listing(program: Any) -> str:
 
 def profile() -> ContextManager["Profile"]:
     """Measure the time and memory of every Session's runs inside a `with` block."""
-    from .engine.profiling import recording
+    from .engine.runtime.profiling import recording
 
     return recording()
 

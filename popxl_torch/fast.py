@@ -11,9 +11,9 @@ from popxl import Tensor
 from popxl._devices import _FastDevice as Device
 from popxl.ops._record import apply_many
 
-from .engine.dtypes import bfloat16
-from .engine.kernels import head
-from .engine.kernels.matmul import has_native_bfloat16
+from .engine.backends.cpu import head
+from .engine.backends.cpu.matmul import has_native_bfloat16
+from .engine.ir.dtypes import bfloat16
 from .engine.ops import fused
 
 __all__ = [

@@ -9,7 +9,7 @@ from popxl import ops
 
 from modelling import kernels
 from popxl_torch import fast
-from popxl_torch.engine.kernels import adamw, compiled, head, matmul
+from popxl_torch.engine.backends.cpu import adamw, compiled, head, matmul
 
 # The harness passes variables by value, and reads what was written from the outputs.
 pytestmark = pytest.mark.filterwarnings("ignore:.*passes that by value")

@@ -2,7 +2,7 @@
 
 import enum
 
-from popxl_torch.engine.graph import ProgramError as popart_exception
+from popxl_torch.engine.ir.graph import ProgramError as popart_exception
 
 __all__ = ["CommGroupType", "DeviceInfo", "popart_exception", "versionString"]
 

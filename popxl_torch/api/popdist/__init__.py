@@ -2,7 +2,7 @@
 
 import os
 
-from popxl_torch.engine.processes import world
+from popxl_torch.engine.comms.processes import world
 
 
 def isPopdistEnvSet() -> bool:

@@ -4,9 +4,9 @@ import math
 from collections import Counter
 from typing import Any, Dict, Iterator
 
-from popxl_torch.engine.dtypes import is_uniform
-from popxl_torch.engine.graph import Value
-from popxl_torch.engine.notices import SimulatorWarning, warn
+from popxl_torch.engine.ir.dtypes import is_uniform
+from popxl_torch.engine.ir.graph import Value
+from popxl_torch.engine.ir.notices import SimulatorWarning, warn
 
 from .ir import Ir
 

@@ -9,8 +9,8 @@ import popart
 import torch
 
 from popxl_torch import _environment
-from popxl_torch.engine.executable import Target
-from popxl_torch.engine.memory import HOST, Home
+from popxl_torch.engine.runtime.executable import Target
+from popxl_torch.engine.runtime.memory import HOST, BufferLocation
 
 from .ir import Ir
 
@@ -34,9 +34,9 @@ class _FastDevice(popart.DeviceInfo):
         place = torch.empty(0, device=device).device  # with its index, as tensors report it
         if place.type == "cuda":
             torch.cuda.set_device(place)  # NCCL works on the current one
-        home = Home(HOST, None if scratch_dir is None else Path(scratch_dir))
+        home = BufferLocation(HOST, None if scratch_dir is None else Path(scratch_dir))
         self.target = Target(
-            False, place, None if offload == "none" or home == Home(place) else home
+            False, place, None if offload == "none" or home == BufferLocation(place) else home
         )
 
 

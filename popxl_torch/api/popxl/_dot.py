@@ -3,7 +3,7 @@
 import json
 from typing import Dict, Iterable, Union
 
-from popxl_torch.engine.graph import Graph, Node, Value
+from popxl_torch.engine.ir.graph import Graph, Node, Value
 
 
 def as_dot(graphs: Iterable[Graph]) -> str:

@@ -4,9 +4,9 @@ from typing import AbstractSet, Any, Mapping
 
 import numpy as np
 
-from popxl_torch.engine.dtypes import from_host, is_uniform, poison, to_host
-from popxl_torch.engine.executable import Executable
-from popxl_torch.engine.graph import ProgramError, Shape
+from popxl_torch.engine.ir.dtypes import from_host, is_uniform, poison, to_host
+from popxl_torch.engine.ir.graph import ProgramError, Shape
+from popxl_torch.engine.runtime.executable import Executable
 
 from .streams import Stream
 from .tensor import Variable

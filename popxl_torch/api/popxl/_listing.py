@@ -4,11 +4,11 @@ import enum
 import os
 from typing import Any, Dict, Iterable, List, Set
 
-from popxl_torch.engine import graph as engine
-from popxl_torch.engine.dtypes import dtype
-from popxl_torch.engine.graph import Alias, Node, Place, Spec, Value
+from popxl_torch.engine.ir import graph as engine
+from popxl_torch.engine.ir.dtypes import dtype
+from popxl_torch.engine.ir.graph import Alias, Node, Place, Spec, Value
+from popxl_torch.engine.ir.state import Buffer, Grouping, Stream
 from popxl_torch.engine.ops.autograd import BY_PYTORCH, label
-from popxl_torch.engine.state import Buffer, Grouping, Stream
 
 from .graph import Graph
 from .ir import Ir

@@ -2,7 +2,7 @@
 
 from typing import List
 
-from popxl_torch.engine.graph import Node, Place, Value
+from popxl_torch.engine.ir.graph import Node, Place, Value
 from popxl_torch.engine.ops import control
 
 

@@ -3,7 +3,7 @@
 import inspect
 from typing import Any, Callable, Dict, Iterable, Tuple, get_args, get_origin
 
-from popxl_torch.engine.notices import warn
+from popxl_torch.engine.ir.notices import warn
 
 from .module import Module
 from .tensor import Tensor, TensorByRef, TensorSpec, graph_input, graph_output

@@ -3,9 +3,9 @@
 import math
 from typing import Any, Iterable, Optional, Tuple
 
-from popxl_torch.engine import state
-from popxl_torch.engine.graph import ProgramError, Shape, Spec, Value
-from popxl_torch.engine.notices import user_location
+from popxl_torch.engine.ir import state
+from popxl_torch.engine.ir.graph import ProgramError, Shape, Spec, Value
+from popxl_torch.engine.ir.notices import user_location
 
 from . import dtypes
 from .context import _scoped, get_current_graph

@@ -17,8 +17,8 @@ from typing import (
     Union,
 )
 
-from popxl_torch.engine.graph import Node, Place
-from popxl_torch.engine.notices import user_location
+from popxl_torch.engine.ir.graph import Node, Place
+from popxl_torch.engine.ir.notices import user_location
 
 from ._placement import place
 

@@ -1,6 +1,6 @@
 """Element types. As in the SDK, there is no bfloat16: `popxl_torch.fast` has it."""
 
-from popxl_torch.engine.dtypes import (
+from popxl_torch.engine.ir.dtypes import (
     bool,
     complex64,
     complex128,

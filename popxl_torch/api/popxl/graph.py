@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any, Dict, List, Optional, Set, Tuple
 
-from popxl_torch.engine import graph as engine
-from popxl_torch.engine.notices import add_location
+from popxl_torch.engine.ir import graph as engine
+from popxl_torch.engine.ir.notices import add_location
 
 from .context import _Hooks, get_current_context
 from .tensor import Constant, Tensor, Variable

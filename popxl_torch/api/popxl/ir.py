@@ -7,10 +7,10 @@ from typing import Any, Dict, List, Optional, Sequence, Set, Union
 
 import popdist
 
-from popxl_torch.engine import graph as engine
-from popxl_torch.engine.notices import warn
+from popxl_torch.engine.comms.processes import world
+from popxl_torch.engine.ir import graph as engine
+from popxl_torch.engine.ir.notices import warn
 from popxl_torch.engine.ops import collectives, control
-from popxl_torch.engine.processes import world
 
 from ._dot import as_dot
 from ._tracing import graph_name, trace

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any, Iterable, Optional
 
-from popxl_torch.engine.graph import Shape
-from popxl_torch.engine.state import Buffer
+from popxl_torch.engine.ir.graph import Shape
+from popxl_torch.engine.ir.state import Buffer
 
 from . import dtypes
 from .context import get_ir

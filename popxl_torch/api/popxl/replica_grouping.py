@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, List, Optional, Sequence
 
-from popxl_torch.engine.state import Grouping
+from popxl_torch.engine.ir.state import Grouping
 
 from .context import get_ir
 

@@ -7,18 +7,18 @@ import numpy as np
 import popart
 
 from popxl_torch import _environment
-from popxl_torch.engine import profiling
-from popxl_torch.engine.checks import check_node
-from popxl_torch.engine.drift import warn_of_drifting_copies
-from popxl_torch.engine.dtypes import to_host
-from popxl_torch.engine.executable import Executable
-from popxl_torch.engine.graph import ProgramError, Shape
-from popxl_torch.engine.hazards import warn_of_hazards
-from popxl_torch.engine.liveness import warn_of_dropped_conditionals
-from popxl_torch.engine.notices import located, warn
-from popxl_torch.engine.ordering import check_order
-from popxl_torch.engine.processes import Processes
-from popxl_torch.engine.state import Grouping
+from popxl_torch.engine.comms.processes import Processes
+from popxl_torch.engine.ir.dtypes import to_host
+from popxl_torch.engine.ir.graph import ProgramError, Shape
+from popxl_torch.engine.ir.notices import located, warn
+from popxl_torch.engine.ir.state import Grouping
+from popxl_torch.engine.runtime import profiling
+from popxl_torch.engine.runtime.executable import Executable
+from popxl_torch.engine.strict.checks import check_node
+from popxl_torch.engine.strict.drift import warn_of_drifting_copies
+from popxl_torch.engine.strict.hazards import warn_of_hazards
+from popxl_torch.engine.strict.liveness import warn_of_dropped_conditionals
+from popxl_torch.engine.strict.ordering import check_order
 
 from . import _host_data
 from ._capacity import warn_of_capacity

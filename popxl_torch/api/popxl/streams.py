@@ -2,8 +2,8 @@
 
 from typing import Iterable, Optional
 
-from popxl_torch.engine import state
-from popxl_torch.engine.graph import Shape
+from popxl_torch.engine.ir import state
+from popxl_torch.engine.ir.graph import Shape
 
 from . import dtypes
 from .context import _scoped, get_ir

@@ -20,9 +20,9 @@ from typing import (
 import numpy as np
 import torch
 
-from popxl_torch.engine import state
-from popxl_torch.engine.dtypes import from_host
-from popxl_torch.engine.graph import Shape, Spec, Value
+from popxl_torch.engine.ir import state
+from popxl_torch.engine.ir.dtypes import from_host
+from popxl_torch.engine.ir.graph import Shape, Spec, Value
 
 from . import dtypes
 from ._habits import TorchHabits, one_sequence

@@ -6,7 +6,7 @@ from typing import Any, Optional, Sequence
 import numpy as np
 import torch
 
-from popxl_torch.engine.dtypes import is_uniform
+from popxl_torch.engine.ir.dtypes import is_uniform
 
 from . import dtypes
 

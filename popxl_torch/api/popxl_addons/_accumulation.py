@@ -2,7 +2,7 @@
 
 import popxl
 
-from popxl_torch.engine.notices import warn
+from popxl_torch.engine.ir.notices import warn
 
 COUNTER = "mean_accum_counter"
 

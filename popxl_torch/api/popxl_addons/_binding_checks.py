@@ -5,7 +5,7 @@ from typing import Any, Mapping
 import popart
 import popxl
 
-from popxl_torch.engine.notices import warn
+from popxl_torch.engine.ir.notices import warn
 
 
 def require_gathered(args: Mapping[popxl.Tensor, Any]) -> None:

@@ -6,7 +6,7 @@ from typing import Collection, Dict, List, Tuple
 import popxl
 from popxl_addons.utils import suffix_graph_name
 
-from popxl_torch.engine.graph import Graph, Node, Value
+from popxl_torch.engine.ir.graph import Graph, Node, Value
 from popxl_torch.engine.ops.control import CALL
 
 

@@ -20,7 +20,7 @@ from popxl_addons.variable_factory import (
     add_variable_input,
 )
 
-from popxl_torch.engine.notices import warn
+from popxl_torch.engine.ir.notices import warn
 
 _Selector = Callable[[GraphWithNamedArgs], Iterable[popxl.Tensor]]
 

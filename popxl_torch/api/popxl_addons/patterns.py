@@ -5,8 +5,8 @@ from typing import Any, Iterable
 
 import popxl
 
-from popxl_torch.engine.graph import Graph, Node, Value
-from popxl_torch.engine.notices import warn
+from popxl_torch.engine.ir.graph import Graph, Node, Value
+from popxl_torch.engine.ir.notices import warn
 from popxl_torch.engine.ops.collectives import SUM_BACKWARDS
 
 _LEVELS = ("no_patterns", "minimal", "default", "all")

@@ -6,7 +6,7 @@ from typing import Callable, Dict, Mapping, Tuple
 
 import popxl
 
-from popxl_torch.engine.graph import Graph, Node
+from popxl_torch.engine.ir.graph import Graph, Node
 from popxl_torch.engine.ops import control
 
 #: Operations by the name of a graph and the kind of op in it.

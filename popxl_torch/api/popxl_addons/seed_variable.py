@@ -4,7 +4,7 @@ from typing import Optional, Tuple
 
 import popxl
 
-from popxl_torch.engine.graph import Value
+from popxl_torch.engine.ir.graph import Value
 
 
 def seed_variable(

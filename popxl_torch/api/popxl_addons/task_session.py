@@ -18,7 +18,7 @@ from popxl_addons._checkpoint_files import CheckpointFolder
 from popxl_addons.named_tensors import NamedTensorData, NamedTensors
 from popxl_addons.streams import InputStreams, OutputStreams
 
-from popxl_torch.engine.notices import warn
+from popxl_torch.engine.ir.notices import warn
 
 _Path = Union[str, "os.PathLike[str]"]
 _ARTIFACT = "wandb://"

@@ -16,7 +16,7 @@ from popxl_addons.dot_tree import DotTree
 from popxl_addons.named_replica_grouping import NamedReplicaGrouping
 from popxl_addons.named_tensors import NamedTensors
 
-from popxl_torch.engine.notices import warn
+from popxl_torch.engine.ir.notices import warn
 
 DataSource = Union[Callable[[], Any], Iterable[Any]]
 

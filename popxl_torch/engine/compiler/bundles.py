@@ -6,10 +6,10 @@ Sequence parallelism makes many: the gradient of every norm and bias is summed o
 import math
 from typing import Any, Dict, List, Set
 
-from ..graph import Spec
+from ..comms.processes import Processes
+from ..ir.graph import Spec
 from ..ops.collectives import OWN_CHUNK, SUM_BOTH_WAYS, SUM_FORWARDS
 from ..ops.shaping import CONCAT, RESHAPE, SPLIT
-from ..processes import Processes
 from .program import Block, Register, Step
 
 _MOST_BUNDLED = 1 << 16  # elements of one sum

@@ -6,13 +6,13 @@ from typing import Any, Callable, Dict, List, Mapping, Optional, Sequence, Set, 
 
 import torch
 
-from ..graph import ProgramError
-from ..notices import add_location
+from ..comms.processes import Processes
+from ..ir.graph import ProgramError
+from ..ir.notices import add_location
+from ..ir.state import Grouping
 from ..ops import control
 from ..ops.collectives import ALL_GATHER, POSITION
-from ..processes import Processes
-from ..state import Grouping
-from ..storage import Moves
+from ..runtime.storage import Moves
 from .ownership import COPY
 from .program import Block, Register, Step
 from .replay import Replay, replayable_loops

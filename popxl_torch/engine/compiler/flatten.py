@@ -7,12 +7,12 @@ from typing import Any, Dict, List, Sequence, Tuple
 
 import torch
 
-from .. import dtypes
-from ..graph import Alias, Graph, Node, Op, Spec, Value
+from ..ir import dtypes
+from ..ir.graph import Alias, Graph, Node, Op, Spec, Value
+from ..ir.state import Variable
 from ..ops import control
 from ..ops.elementwise import CAST, DETACH, IDENTITY, UNSIGNED_MASKS, WRAP
 from ..ops.updates import ASSIGN
-from ..state import Variable
 from .program import Block, Register, Step
 from .tensors import Tensors
 

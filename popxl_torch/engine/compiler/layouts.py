@@ -2,12 +2,12 @@
 
 from typing import Dict, List, Set
 
-from ..graph import Op
-from ..kernels import packing
+from ..backends.cpu import packing
+from ..ir.graph import Op
+from ..ir.state import Buffer, Variable
 from ..ops.control import REMOTE_LOAD, REMOTE_STORE
 from ..ops.products import MATMUL
 from ..ops.shaping import TRANSPOSE
-from ..state import Buffer, Variable
 from .program import Block, Register, Step
 
 PACKED_MATMUL = Op("packed_matmul", lambda x, weight, bias=None: weight.multiply(x, bias))

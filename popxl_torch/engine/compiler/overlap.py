@@ -9,13 +9,13 @@ import math
 from collections import Counter
 from typing import Dict, List, Optional, Set, Tuple
 
-from ..graph import Op
-from ..ops import chunked
+from ..comms import chunked
+from ..comms.processes import Processes
+from ..ir.graph import Op
 from ..ops.collectives import ALL_GATHER, ALL_REDUCE, OWN_CHUNK, SUM_BOTH_WAYS, SUM_FORWARDS
 from ..ops.elementwise import ADD
 from ..ops.products import MATMUL
 from ..ops.shaping import BROADCAST, CONCAT, PAD_FLAT, RESHAPE, SLICE, SPLIT, TRANSPOSE
-from ..processes import Processes
 from .program import Block, Register, Step
 
 

@@ -10,9 +10,9 @@ from typing import Counter, Dict, List, Mapping, Optional, Set, Union
 
 import torch
 
-from ..graph import Op, Result
+from ..ir.graph import Op, Result
+from ..ir.state import Buffer
 from ..ops.control import REMOTE_LOAD, REMOTE_STORE, REPEAT
-from ..state import Buffer
 from .program import Block, Register, Step
 from .replicas import Sharing
 

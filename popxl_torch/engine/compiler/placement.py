@@ -9,9 +9,9 @@ from typing import Dict, Iterable, List, Set, Union
 
 import torch
 
-from ..graph import Op
+from ..ir.graph import Op
+from ..ir.state import Buffer
 from ..ops import control
-from ..state import Buffer
 from .program import Block, Register, Step
 
 _TRANSFER = Op("transfer", lambda t, device: t.to(device, non_blocking=True, copy=True))

@@ -5,7 +5,7 @@ from typing import Any, Dict, Iterator, List, Optional, Set, Tuple
 
 from torch import Tensor
 
-from ..graph import Op, Spec
+from ..ir.graph import Op, Spec
 
 
 @dataclass(eq=False)

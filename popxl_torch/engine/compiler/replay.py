@@ -12,12 +12,12 @@ from typing import Any, Callable, Dict, Iterable, Iterator, List, Optional, Sequ
 import torch
 from torch import Tensor
 
-from ..graph import Result
-from ..kernels import compiled, small
+from ..backends.cpu import compiled, small
+from ..ir.graph import Result
 from ..ops import fused
 from ..ops.collectives import ALL_REDUCE
 from ..ops.control import REMOTE_LOAD, REMOTE_STORE, REPEAT
-from ..storage import Moves
+from ..runtime.storage import Moves
 from .layouts import PACKED_MATMUL
 from .program import Block, Register, Step
 

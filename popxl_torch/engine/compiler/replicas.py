@@ -5,10 +5,10 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Dict, FrozenSet, Hashable, Iterable, List, Optional, Sequence, Tuple, Union
 
+from ..comms.processes import Processes
+from ..ir.state import Buffer, Grouping, Variable
 from ..ops import control
 from ..ops.collectives import POSITION
-from ..processes import Processes
-from ..state import Buffer, Grouping, Variable
 from .program import Block, Register, Step
 
 #: For each replica, the first replica of its process that holds the same value: its leader.

@@ -4,15 +4,15 @@ import math
 from collections import Counter
 from typing import Dict, Optional, Set
 
-from ..dtypes import float32
-from ..graph import Op
-from ..kernels.matmul import THIN
+from ..backends.cpu.matmul import THIN
+from ..ir.dtypes import float32
+from ..ir.graph import Op
+from ..ir.state import Buffer
 from ..ops import control
 from ..ops.collectives import POSITION, SUM_BACKWARDS
 from ..ops.elementwise import ADD
 from ..ops.products import MATMUL
 from ..ops.updates import ACCUMULATE
-from ..state import Buffer
 from .program import Block, Register, Step
 
 _MOST_HOISTED = 1 << 16  # elements

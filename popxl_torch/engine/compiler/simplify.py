@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Dict
 
-from ..kernels import rows
+from ..backends.cpu import rows
 from ..ops.elementwise import GELU, GELU_GRADIENT
 from ..ops.shaping import RESHAPE
 from .program import Block, Register

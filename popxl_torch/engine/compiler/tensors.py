@@ -2,7 +2,7 @@
 
 from typing import Callable, Dict
 
-from ..graph import Alias, Node, Value
+from ..ir.graph import Alias, Node, Value
 from ..ops.elementwise import DETACH
 from ..ops.shaping import RESHAPE, TRANSPOSE, write_back
 from .program import Register

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..graph import Flow, Op, Result
+from ..ir.graph import Flow, Op, Result
 
 
 def _by_pytorch(grad: Tensor, *operands: Tensor, of: Op, attrs: Any, index: int) -> Tensor:

@@ -7,10 +7,10 @@ from typing import Any, Callable, Dict, List, Optional
 import torch
 from torch import Tensor
 
-from .. import dtypes
-from ..graph import Flow, Node, Op, Result, Spec, Value
-from ..notices import warn
-from ..state import Grouping
+from ..ir import dtypes
+from ..ir.graph import Flow, Node, Op, Result, Spec, Value
+from ..ir.notices import warn
+from ..ir.state import Grouping
 from .specs import like_first
 
 _COMBINE: Dict[str, Callable[[Tensor, Tensor], Tensor]] = {

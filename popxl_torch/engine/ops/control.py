@@ -2,7 +2,7 @@
 
 from typing import List, Sequence
 
-from ..graph import Graph, Node, Op, ProgramError, Value
+from ..ir.graph import Graph, Node, Op, ProgramError, Value
 from .specs import declared
 
 CALL = Op("call", infer=declared)

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import dtypes
-from ..graph import Flow, Node, Op, ProgramError, Result, Spec, Value
+from ..ir import dtypes
+from ..ir.graph import Flow, Node, Op, ProgramError, Result, Spec, Value
 from .specs import (
     broadcast_shapes,
     elementwise,

@@ -5,9 +5,9 @@ from typing import Any, List, Optional, Sequence, Tuple
 import torch
 from torch import Tensor
 
-from .. import dtypes
-from ..graph import Flow, Node, Op, ProgramError, Spec, Value
-from ..kernels import adamw, attention, cache, head, quantized
+from ..backends.cpu import adamw, attention, cache, head, quantized
+from ..ir import dtypes
+from ..ir.graph import Flow, Node, Op, ProgramError, Spec, Value
 
 
 def _attention_specs(q: Spec, k: Spec, v: Spec, *others: Spec, **attrs: Any) -> List[Spec]:

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import dtypes
-from ..graph import Flow, Op, ProgramError, Shape, Spec
+from ..ir import dtypes
+from ..ir.graph import Flow, Op, ProgramError, Shape, Spec
 from .specs import floating
 
 

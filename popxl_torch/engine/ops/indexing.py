@@ -6,8 +6,8 @@ from typing import Any, List, Sequence, Tuple
 import torch
 from torch import Tensor
 
-from .. import dtypes
-from ..graph import Flow, Node, Op, Result, Spec, Value
+from ..ir import dtypes
+from ..ir.graph import Flow, Node, Op, Result, Spec, Value
 from .specs import like_first, of_numbers
 
 

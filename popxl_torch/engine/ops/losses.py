@@ -5,8 +5,8 @@ from typing import List, Optional, Tuple
 import torch
 from torch import Tensor
 
-from .. import dtypes
-from ..graph import Flow, Op, Spec
+from ..ir import dtypes
+from ..ir.graph import Flow, Op, Spec
 
 
 def _weights(labels: Tensor, ignore_index: Optional[int], reduction: str) -> Tensor:

@@ -6,8 +6,8 @@ from typing import Any, List, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from .. import dtypes
-from ..graph import Node, Op, Result, Value
+from ..ir import dtypes
+from ..ir.graph import Node, Op, Result, Value
 from .specs import like_first
 
 FLOAT_FORMATS = {"auto": "g", "none": "g", "fixed": "f", "scientific": "e"}

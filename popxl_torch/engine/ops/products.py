@@ -5,9 +5,9 @@ from typing import Any, List, Optional
 import torch
 from torch import Tensor
 
-from ..dtypes import dtype
-from ..graph import Node, Op, ProgramError, Spec, Value
-from ..kernels import matmul as kernels
+from ..backends.cpu import matmul as kernels
+from ..ir.dtypes import dtype
+from ..ir.graph import Node, Op, ProgramError, Spec, Value
 from .elementwise import CAST, NEGATE
 from .shaping import TRANSPOSE
 from .specs import broadcast_shapes, floating, of_numbers

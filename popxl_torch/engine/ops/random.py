@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..graph import Op, Spec
-from ..kernels.dropout import dropout, mix
+from ..backends.cpu.dropout import dropout, mix
+from ..ir.graph import Op, Spec
 from .specs import floating, like_first
 
 

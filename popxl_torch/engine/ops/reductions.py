@@ -5,8 +5,8 @@ from typing import Any, Callable, List, Tuple
 import torch
 from torch import Tensor
 
-from .. import dtypes
-from ..graph import Flow, Node, Op, Result, Shape, Spec, Value
+from ..ir import dtypes
+from ..ir.graph import Flow, Node, Op, Result, Shape, Spec, Value
 from .shaping import BROADCAST, RESHAPE
 from .specs import floating, like_first, of_numbers
 

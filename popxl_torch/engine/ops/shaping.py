@@ -6,7 +6,7 @@ from typing import Any, Callable, Iterator, List, Tuple, TypeVar
 import torch
 from torch import Tensor
 
-from ..graph import Flow, Node, Op, ProgramError, Result, Shape, Spec, Value
+from ..ir.graph import Flow, Node, Op, ProgramError, Result, Shape, Spec, Value
 from .specs import like_first
 
 _Held = TypeVar("_Held")

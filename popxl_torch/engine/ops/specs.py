@@ -4,8 +4,8 @@ from typing import Any, Callable, List
 
 import numpy as np
 
-from .. import dtypes
-from ..graph import ProgramError, Shape, Spec
+from ..ir import dtypes
+from ..ir.graph import ProgramError, Shape, Spec
 
 
 def like_first(first: Spec, *others: Spec, **attrs: Any) -> List[Spec]:

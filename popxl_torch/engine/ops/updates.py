@@ -5,8 +5,8 @@ from typing import Callable, List
 import torch
 from torch import Tensor
 
-from .. import dtypes
-from ..graph import Op, Spec
+from ..ir import dtypes
+from ..ir.graph import Op, Spec
 from .specs import floating, like_first
 
 

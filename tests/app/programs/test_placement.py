@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 from podtune.device import Device
 from podtune.programs.generation import GenerationProgram
-from popxl_torch.engine import memory
-from popxl_torch.engine.kernels import matmul
+from popxl_torch.engine.backends.cpu import matmul
+from popxl_torch.engine.runtime import memory
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 aten = torch.ops.aten

@@ -15,7 +15,7 @@ from test_placement import assert_generates_like_transformers
 
 from podtune.device import Device
 from popxl_torch import fast
-from popxl_torch.engine import memory
+from popxl_torch.engine.runtime import memory
 
 pytestmark = pytest.mark.slow
 

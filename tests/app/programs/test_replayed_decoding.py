@@ -8,8 +8,8 @@ from stepping import reader_of
 
 from podtune.device import Device
 from podtune.programs.generation import GenerationProgram
+from popxl_torch.engine.backends.cpu import compiled, matmul, packing
 from popxl_torch.engine.compiler import replay
-from popxl_torch.engine.kernels import compiled, matmul, packing
 
 
 @pytest.fixture

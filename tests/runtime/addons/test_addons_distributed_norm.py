@@ -10,7 +10,7 @@ from popxl_addons.layers.layer_norm_distributed import LayerNormDistributed
 from popxl_addons.ops.layer_norm_distributed import layer_norm_distributed
 from popxl_addons.testing_utils import TensorInput, run_module
 
-pytestmark = pytest.mark.filterwarnings("error::popxl_torch.engine.notices.PortabilityWarning")
+pytestmark = pytest.mark.filterwarnings("error::popxl_torch.PortabilityWarning")
 
 
 def reference(x, weight, bias, dy):

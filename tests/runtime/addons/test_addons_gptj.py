@@ -9,7 +9,7 @@ from addons_gptj_layers import DP, MICRO_BATCH, SEQUENCE, TP, host_weights
 from addons_gptj_training import ACCUMULATION, ADAM, DEVICE_ITERATIONS, MAX_NORM, training_session
 from popxl_addons.layers import Embedding
 
-pytestmark = pytest.mark.filterwarnings("error::popxl_torch.engine.notices.PortabilityWarning")
+pytestmark = pytest.mark.filterwarnings("error::popxl_torch.PortabilityWarning")
 
 VOCABULARY = 72  # The embedding's shards have 48 rows, and the head's 36.
 RATES = np.float32([[2e-3, 4e-3], [3e-3, 1e-3]])  # by run and device iteration

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from addons_programs import assert_close, program, random, run, spec, store, with_gradient
 from popxl_addons.ops.cross_entropy_sharded_loss import cross_entropy_sharded_loss
 
-pytestmark = pytest.mark.filterwarnings("error::popxl_torch.engine.notices.PortabilityWarning")
+pytestmark = pytest.mark.filterwarnings("error::popxl_torch.PortabilityWarning")
 
 LOGITS, LABELS = 4 * random(2, 5, 6), np.array([[0, 5, 2, 3, 2], [4, 2, 1, 1, 5]], np.int32)
 OFFSETS = np.array([0, 3, 0, 3], np.int32)

@@ -11,7 +11,7 @@ from addons_programs import assert_close, random, with_gradient
 from popart import popart_exception
 from popxl_addons.ops.cross_entropy_sharded_loss import cross_entropy_sharded_loss
 
-from popxl_torch.engine.notices import PortabilityWarning
+from popxl_torch.engine.ir.notices import PortabilityWarning
 from popxl_torch.fast import Device
 
 TRAPS = {

@@ -17,7 +17,7 @@ from popxl import TensorByRef, in_sequence, ops
 from popxl.ops import collectives
 from popxl.transforms import autodiff
 
-from popxl_torch.engine.notices import PortabilityWarning
+from popxl_torch.engine.ir.notices import PortabilityWarning
 from popxl_torch.fast import bfloat16
 
 

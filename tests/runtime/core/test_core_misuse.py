@@ -12,7 +12,7 @@ from popart import popart_exception as PE
 from popxl import ops
 from popxl.transforms import autodiff
 
-from popxl_torch.engine.notices import PortabilityWarning
+from popxl_torch.engine.ir.notices import PortabilityWarning
 
 
 def build(use):

@@ -19,7 +19,7 @@ from popart import popart_exception
 from popxl import ops
 from popxl.transforms import autodiff
 
-pytestmark = pytest.mark.filterwarnings("ignore::popxl_torch.engine.notices.PortabilityWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::popxl_torch.PortabilityWarning")
 
 FAMILIES = (
     core_cases_elementwise,

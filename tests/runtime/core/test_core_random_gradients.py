@@ -66,7 +66,7 @@ def expect(statements, weight, group, flags, data):
     return torch.stack(results, 1).numpy()
 
 
-@pytest.mark.filterwarnings("ignore:.*gradient:popxl_torch.engine.notices.PortabilityWarning")
+@pytest.mark.filterwarnings("ignore:.*gradient:popxl_torch.PortabilityWarning")
 @settings(max_examples=int(os.environ.get("PODTUNE_PROGRAMS", 30)))
 @given(st.integers(0, 2**32))
 def test_both_modes_agree_with_pytorch_in_values_and_gradients(seed):

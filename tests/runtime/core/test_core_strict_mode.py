@@ -14,7 +14,7 @@ from popart import popart_exception
 from popxl import ops
 from popxl_addons.layers import LayerNorm
 
-from popxl_torch.engine.notices import PortabilityWarning, SimulatorWarning
+from popxl_torch.engine.ir.notices import PortabilityWarning, SimulatorWarning
 
 
 def complaint(error, run):

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from popxl_torch.engine import dtypes
-from popxl_torch.engine.graph import Spec
-from popxl_torch.engine.kernels import allocator
-from popxl_torch.engine.memory import HOST, Home
+from popxl_torch.engine.backends.cpu import allocator
+from popxl_torch.engine.ir import dtypes
+from popxl_torch.engine.ir.graph import Spec
+from popxl_torch.engine.runtime.memory import HOST, BufferLocation
 
 
 def resident_bytes():
@@ -22,7 +22,7 @@ def test_an_empty_slot_takes_only_the_pages_that_are_written():
     if mode.exists() and "[always]" in mode.read_text():
         pytest.skip("this system gives huge pages unasked")
     before = resident_bytes()
-    held = Home(HOST).empty(Spec((128, 1 << 20), dtypes.float32))
+    held = BufferLocation(HOST).empty(Spec((128, 1 << 20), dtypes.float32))
     held[:, 0] = 1
     assert resident_bytes() - before < 32 << 20
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from popxl_torch.engine.kernels import cache, compiled, rows
-from popxl_torch.engine.kernels.dropout import Mask, dropout
+from popxl_torch.engine.backends.cpu import cache, compiled, rows
+from popxl_torch.engine.backends.cpu.dropout import Mask, dropout
 
 pytestmark = pytest.mark.usefixtures("threads")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from popxl_torch.engine.kernels import compiled, matmul, packing
+from popxl_torch.engine.backends.cpu import compiled, matmul, packing
 
 pytestmark = pytest.mark.usefixtures("threads")
 

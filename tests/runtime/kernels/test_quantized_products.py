@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from popxl_torch.engine.kernels import compiled, quantized
+from popxl_torch.engine.backends.cpu import compiled, quantized
 
 pytestmark = pytest.mark.usefixtures("threads")
 

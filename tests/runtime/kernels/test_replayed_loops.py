@@ -6,7 +6,7 @@ import pytest
 import torch
 from popxl import ops
 
-from popxl_torch.engine.kernels import matmul
+from popxl_torch.engine.backends.cpu import matmul
 from popxl_torch.fast import Device
 
 pytestmark = pytest.mark.usefixtures("threads")

@@ -10,7 +10,7 @@ import pytest
 from popxl import ops
 
 import popxl_torch
-from popxl_torch.engine import meter
+from popxl_torch.engine.runtime import meter
 
 SIZE = 300  # too large for fast mode to hoist out of a loop
 BYTES = SIZE * SIZE * 4

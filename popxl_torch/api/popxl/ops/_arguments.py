@@ -5,7 +5,7 @@ from typing import Any, Dict, Iterable, List, Mapping, Optional
 import numpy as np
 import torch
 
-from popxl_torch.engine.graph import ProgramError, Value
+from popxl_torch.engine.ir.graph import ProgramError, Value
 
 from ..context import get_current_graph
 from ..graph import Graph

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Optional
 
-from popxl_torch.engine.graph import Place
+from popxl_torch.engine.ir.graph import Place
 from popxl_torch.engine.ops.elementwise import IDENTITY
 
 from ..context import get_current_context, get_current_graph

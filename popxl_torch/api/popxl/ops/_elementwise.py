@@ -3,7 +3,7 @@
 import functools
 from typing import Any, Callable, Optional, Union
 
-from popxl_torch.engine.graph import Alias, Op, ProgramError
+from popxl_torch.engine.ir.graph import Alias, Op, ProgramError
 from popxl_torch.engine.ops import elementwise as engine
 
 from .. import dtypes

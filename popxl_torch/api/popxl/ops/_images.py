@@ -2,7 +2,7 @@
 
 from typing import Optional, Sequence
 
-from popxl_torch.engine.graph import ProgramError
+from popxl_torch.engine.ir.graph import ProgramError
 from popxl_torch.engine.ops import images as engine
 from popxl_torch.engine.ops.specs import require_one_dtype
 

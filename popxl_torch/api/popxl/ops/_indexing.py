@@ -6,8 +6,8 @@ from typing import Any, Callable, Dict, Iterable, List, Optional, Sequence, Tupl
 import numpy as np
 import torch
 
-from popxl_torch.engine.dtypes import poison
-from popxl_torch.engine.graph import Alias, ProgramError
+from popxl_torch.engine.ir.dtypes import poison
+from popxl_torch.engine.ir.graph import Alias, ProgramError
 from popxl_torch.engine.ops import indexing as engine
 from popxl_torch.engine.ops.shaping import SLICE
 

@@ -3,7 +3,7 @@
 import math
 from typing import Optional, Tuple, Union
 
-from popxl_torch.engine.graph import ProgramError
+from popxl_torch.engine.ir.graph import ProgramError
 from popxl_torch.engine.ops import losses as engine
 from popxl_torch.engine.ops.specs import floating
 

@@ -2,7 +2,7 @@
 
 from typing import Iterable, Tuple
 
-from popxl_torch.engine.graph import ProgramError, Spec
+from popxl_torch.engine.ir.graph import ProgramError, Spec
 from popxl_torch.engine.ops import random as engine
 from popxl_torch.engine.ops.specs import broadcast_shapes
 

@@ -3,7 +3,7 @@
 import operator
 from typing import Any, Iterable, List, Optional, Union
 
-from popxl_torch.engine.graph import Alias, Graph, Node, Op
+from popxl_torch.engine.ir.graph import Alias, Graph, Node, Op
 
 from ..context import _scoped, get_current_context, get_current_graph
 from ..tensor import Tensor, _local_value, _open_graph

@@ -5,8 +5,8 @@ from typing import Any, Callable, Iterable, Optional, Union
 
 import torch
 
-from popxl_torch.engine.graph import Op, ProgramError
-from popxl_torch.engine.notices import warn
+from popxl_torch.engine.ir.graph import Op, ProgramError
+from popxl_torch.engine.ir.notices import warn
 from popxl_torch.engine.ops import reductions as engine
 from popxl_torch.engine.ops.products import MATMUL
 from popxl_torch.engine.ops.specs import require_one_dtype

@@ -6,8 +6,8 @@ from typing import Iterable, List, Optional, Sequence, Union
 
 import torch
 
-from popxl_torch.engine.dtypes import poison
-from popxl_torch.engine.graph import Alias, Shape, Spec, Value
+from popxl_torch.engine.ir.dtypes import poison
+from popxl_torch.engine.ir.graph import Alias, Shape, Spec, Value
 from popxl_torch.engine.ops import shaping as engine
 
 from .. import dtypes

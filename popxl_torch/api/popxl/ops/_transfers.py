@@ -3,7 +3,7 @@
 import math
 from typing import Iterable, Optional, Union
 
-from popxl_torch.engine import state
+from popxl_torch.engine.ir import state
 from popxl_torch.engine.ops import control
 from popxl_torch.engine.ops.updates import ASSIGN
 

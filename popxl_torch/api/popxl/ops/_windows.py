@@ -3,7 +3,7 @@
 import enum
 from typing import Optional, Sequence, Tuple
 
-from popxl_torch.engine.graph import ProgramError, Shape
+from popxl_torch.engine.ir.graph import ProgramError, Shape
 from popxl_torch.engine.ops.images import Window
 
 from ..tensor import Tensor, _as_shape, _local_value

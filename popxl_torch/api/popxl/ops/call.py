@@ -2,7 +2,7 @@
 
 from typing import Any, Dict, List, Tuple
 
-from popxl_torch.engine.graph import Node, Value
+from popxl_torch.engine.ir.graph import Node, Value
 from popxl_torch.engine.ops import control
 
 from ..graph import Graph

@@ -3,11 +3,11 @@
 import math
 from typing import Callable, List, Optional, Sequence
 
-from popxl_torch.engine.graph import Place, ProgramError
-from popxl_torch.engine.notices import warn
+from popxl_torch.engine.ir.graph import Place, ProgramError
+from popxl_torch.engine.ir.notices import warn
+from popxl_torch.engine.ir.state import Grouping
 from popxl_torch.engine.ops import collectives as engine
 from popxl_torch.engine.ops.shaping import PAD_FLAT, RESHAPE
-from popxl_torch.engine.state import Grouping
 
 from .. import _layout
 from ..context import get_current_context, get_ir

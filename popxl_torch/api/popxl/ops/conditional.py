@@ -2,7 +2,7 @@
 
 from typing import Any, Iterable, Optional, Tuple
 
-from popxl_torch.engine.graph import ProgramError
+from popxl_torch.engine.ir.graph import ProgramError
 from popxl_torch.engine.ops import control
 
 from .. import dtypes

@@ -3,7 +3,7 @@
 import operator
 from typing import Any, List, Tuple
 
-from popxl_torch.engine.graph import Node, ProgramError, Value
+from popxl_torch.engine.ir.graph import Node, ProgramError, Value
 from popxl_torch.engine.ops import control
 
 from .. import dtypes

@@ -3,7 +3,7 @@
 import math
 from typing import Any, Callable, Optional, Union
 
-from popxl_torch.engine.graph import ProgramError
+from popxl_torch.engine.ir.graph import ProgramError
 from popxl_torch.engine.ops import updates as engine
 from popxl_torch.engine.ops.indexing import ADD_AT
 from popxl_torch.engine.ops.specs import shared_meta_shape

@@ -4,8 +4,8 @@ import enum
 from dataclasses import dataclass
 from typing import Any, Dict, Iterable, List, Mapping, Optional, Sequence, Tuple
 
-from popxl_torch.engine.gradients import Derivative, differentiate
-from popxl_torch.engine.graph import Value
+from popxl_torch.engine.autodiff.gradients import Derivative, differentiate
+from popxl_torch.engine.ir.graph import Value
 
 from ..graph import Graph
 from ..ops.call import CallSiteInfo

@@ -7,7 +7,7 @@ from popxl import ops
 from popxl_addons._graph_surgery import copy_node, remove_ops, twin
 from popxl_addons.transforms._pipeline_stages import Stages
 
-from popxl_torch.engine.graph import Alias, Node, Value
+from popxl_torch.engine.ir.graph import Alias, Node, Value
 
 
 def replace_with_cycles(graph: popxl.Graph, stages: Stages, steps: int) -> None:

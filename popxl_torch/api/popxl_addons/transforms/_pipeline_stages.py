@@ -5,9 +5,9 @@ from typing import Container, Dict, Iterator, List, NamedTuple, Tuple
 
 from popxl.context import get_current_context
 
-from popxl_torch.engine.aliases import Aliases
-from popxl_torch.engine.graph import Alias, Graph, Node, Value
-from popxl_torch.engine.notices import warn
+from popxl_torch.engine.ir.aliases import Aliases
+from popxl_torch.engine.ir.graph import Alias, Graph, Node, Value
+from popxl_torch.engine.ir.notices import warn
 from popxl_torch.engine.ops.control import HOST_LOAD, HOST_STORE
 from popxl_torch.engine.ops.elementwise import IDENTITY
 

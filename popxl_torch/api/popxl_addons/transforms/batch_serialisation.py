@@ -13,7 +13,7 @@ from popxl_addons.transforms._remote_handle import RemoteHandle, batch_serial_bu
 from popxl_addons.transforms._serial_loop import SerialLoop
 from popxl_addons.utils import null_context
 
-from popxl_torch.engine.notices import warn
+from popxl_torch.engine.ir.notices import warn
 
 __all__ = [
     "BatchSerialResult",

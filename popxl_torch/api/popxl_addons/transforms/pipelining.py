@@ -13,7 +13,7 @@ from popxl.transforms.autodiff import GradGraphInfo
 from popxl_addons.transforms._pipeline_cycles import replace_with_cycles
 from popxl_addons.transforms._pipeline_stages import Stages, Turn, phase_of
 
-from popxl_torch.engine.graph import Node
+from popxl_torch.engine.ir.graph import Node
 
 
 @contextlib.contextmanager

@@ -5,9 +5,9 @@ from typing import Any, List
 import torch
 from torch import Tensor
 
-from popxl_torch.engine import dtypes
-from popxl_torch.engine.graph import Flow, Node, Op, Spec, Value
-from popxl_torch.engine.notices import warn
+from popxl_torch.engine.ir import dtypes
+from popxl_torch.engine.ir.graph import Flow, Node, Op, Spec, Value
+from popxl_torch.engine.ir.notices import warn
 
 # What a shard tells the others about each row.
 _FIELDS = _LOG_SUM, _TARGET, _OWNS, _LABEL, _KEPT = range(5)

@@ -8,8 +8,8 @@ import torch
 from popxl.ops._record import apply
 from popxl.tensor import _local_value
 
-from popxl_torch.engine.graph import Op, Spec
-from popxl_torch.engine.notices import warn
+from popxl_torch.engine.ir.graph import Op, Spec
+from popxl_torch.engine.ir.notices import warn
 
 _SHIFTS = (12, 8, 4, 0)
 _LARGEST_CODE = 15

@@ -6,7 +6,7 @@ from popxl import ReplicaGrouping, Tensor
 from popxl.ops._record import apply
 from popxl.ops.collectives import _grouping
 
-from popxl_torch.engine.graph import Op
+from popxl_torch.engine.ir.graph import Op
 from popxl_torch.engine.ops.collectives import SUM_BACKWARDS, SUM_BOTH_WAYS, SUM_FORWARDS
 
 

@@ -11,7 +11,7 @@ from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.ops import replicated_all_reduce_TP as summing
 from popxl_addons.rts import _per_tensor_graph, _require_add_or_mean
 
-from popxl_torch.engine.graph import Node, Op, Result, Value
+from popxl_torch.engine.ir.graph import Node, Op, Result, Value
 from popxl_torch.engine.ops.collectives import ALL_REDUCE, SUM_BACKWARDS
 from popxl_torch.engine.ops.specs import like_first
 

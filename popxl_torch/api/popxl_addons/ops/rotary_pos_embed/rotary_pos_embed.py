@@ -7,7 +7,7 @@ import popxl
 import torch
 from popxl.ops._record import apply
 
-from popxl_torch.engine.notices import warn
+from popxl_torch.engine.ir.notices import warn
 from popxl_torch.engine.ops.products import ROTATE
 
 _ROUNDING = 0.01  # above what rounding a right table to float16 does to one step

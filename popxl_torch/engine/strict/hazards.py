@@ -5,12 +5,12 @@ import functools
 import linecache
 from typing import Dict, Iterator, Optional, Set, Tuple
 
-from . import dtypes
-from .aliases import Aliases
-from .graph import Alias, Graph, Node, Value
-from .notices import warn
-from .ops import control, indexing, shaping
-from .ops.products import MATMUL
+from ..ir import dtypes
+from ..ir.aliases import Aliases
+from ..ir.graph import Alias, Graph, Node, Value
+from ..ir.notices import warn
+from ..ops import control, indexing, shaping
+from ..ops.products import MATMUL
 
 _BY_POSITION = (
     *(shaping.SLICE, shaping.SPLIT, shaping.CONCAT, MATMUL, control.HOST_STORE),

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import dtypes
-from .kernels import packing
-from .memory import Home
-from .state import Buffer, Stream
+from ..backends.cpu import packing
+from ..ir import dtypes
+from ..ir.state import Buffer, Stream
+from .memory import BufferLocation
 
 
 class Moves:
@@ -18,14 +18,14 @@ class Moves:
     count = 0
 
 
-class Slots:
+class BufferStorage:
     """Loads and stores move references. A slot takes memory only when it is first used."""
 
     def __init__(
         self,
         buffer: Buffer,
         device: torch.device,
-        home: Home,
+        home: BufferLocation,
         poisoned: bool,
         transposed: Optional[bool],
         moves: Moves,
@@ -34,7 +34,7 @@ class Slots:
         self._spec, self._entries = buffer.spec, buffer.entries
         self._device, self._home, self._moves = device, home, moves
         self._poisoned, self._transposed = poisoned, transposed
-        self._is_offloaded, self._is_away = home != Home(device), home.device != device
+        self._is_offloaded, self._is_away = home != BufferLocation(device), home.device != device
         self._held: Dict[int, Any] = {}
         self._uniform: Dict[int, Tensor] = {}
 

@@ -7,12 +7,12 @@ from typing import Any, Callable, Dict, Iterable, Iterator, Tuple
 
 import torch
 
+from ..compiler.program import Block, Step
+from ..ir.state import Buffer
+from ..ops.autograd import label
+from ..ops.control import REMOTE_LOAD
 from . import profiling
-from .compiler.program import Block, Step
-from .ops.autograd import label
-from .ops.control import REMOTE_LOAD
 from .profiling import Cost, Site
-from .state import Buffer
 
 
 class Meter:

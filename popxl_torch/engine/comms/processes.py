@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .graph import Op
-from .ops.chunked import REDUCE_SCATTER, START_GATHER
-from .ops.collectives import ALL_GATHER
+from ..ir.graph import Op
+from ..ir.state import Grouping
+from ..ops.collectives import ALL_GATHER
+from .chunked import REDUCE_SCATTER, START_GATHER
 from .ring import Ring
-from .state import Grouping
 
 _PATIENCE = timedelta(days=14)  # a peer may be saving; one that dies closes its connections
 _ACROSS = {"min": "MIN", "and": "MIN", "max": "MAX", "or": "MAX"}  # the others are sums

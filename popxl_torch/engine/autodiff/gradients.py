@@ -5,15 +5,15 @@ from typing import Any, Dict, FrozenSet, List, Optional, Sequence, Set, Tuple
 
 import torch
 
-from . import gradient_limits
-from .graph import Alias, Flow, Graph, Node, Op, ProgramError, Spec, Value
-from .notices import warn
-from .ops import control
-from .ops.autograd import BY_PYTORCH
-from .ops.control import CALL, CONDITIONAL
-from .ops.elementwise import ADD, DETACH
-from .ops.reductions import SUM_TO
-from .ops.shaping import BROADCAST, SLICE, SPLIT
+from ..ir.graph import Alias, Flow, Graph, Node, Op, ProgramError, Spec, Value
+from ..ir.notices import warn
+from ..ops import control
+from ..ops.autograd import BY_PYTORCH
+from ..ops.control import CALL, CONDITIONAL
+from ..ops.elementwise import ADD, DETACH
+from ..ops.reductions import SUM_TO
+from ..ops.shaping import BROADCAST, SLICE, SPLIT
+from ..strict import gradient_limits
 from .recomputation import recompute
 from .regathering import regathered
 

@@ -9,15 +9,15 @@ from typing import Optional
 import torch
 from torch import Tensor
 
-from .graph import Spec
-from .kernels.allocator import empty_in_huge_pages
+from ..backends.cpu.allocator import empty_in_huge_pages
+from ..ir.graph import Spec
 
 HOST = torch.device("cpu")
 _SMALLEST_FILE = 1 << 16  # bytes; less is not worth a mapping
 
 
 @dataclass(frozen=True)
-class Home:
+class BufferLocation:
     """A device's memory, or with a `folder`, files that are mapped into the host's."""
 
     device: torch.device

@@ -6,11 +6,11 @@ Sets of a graph's nodes are integers here, with one bit for each node.
 from collections import defaultdict
 from typing import Any, Dict, Iterator, List, NamedTuple, Tuple, Union
 
-from .aliases import Aliases
-from .graph import Alias, Graph, Node, ProgramError, Value
-from .notices import warn
-from .ops import control
-from .state import Buffer, Stream
+from ..ir.aliases import Aliases
+from ..ir.graph import Alias, Graph, Node, ProgramError, Value
+from ..ir.notices import warn
+from ..ir.state import Buffer, Stream
+from ..ops import control
 
 _ADVICE = "Put both in one popxl.in_sequence() block"
 _UNKNOWN, _EVERY = "an entry that a called graph works out", "whichever entry"

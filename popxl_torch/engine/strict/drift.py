@@ -2,13 +2,13 @@
 
 from typing import Dict, Iterator, Optional, Sequence, Tuple
 
-from . import dtypes
-from .aliases import Aliases
-from .graph import Graph, Node, Value
-from .notices import warn
-from .ops import control
-from .ops.updates import ASSIGN
-from .state import Variable
+from ..ir import dtypes
+from ..ir.aliases import Aliases
+from ..ir.graph import Graph, Node, Value
+from ..ir.notices import warn
+from ..ir.state import Variable
+from ..ops import control
+from ..ops.updates import ASSIGN
 
 
 def warn_of_drifting_copies(main: Graph, variables: Sequence[Variable]) -> None:

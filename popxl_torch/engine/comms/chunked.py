@@ -9,10 +9,10 @@ from typing import Any, Dict, List, Optional
 import torch
 from torch import Tensor
 
-from ..dtypes import dtype
-from ..graph import Op, Result, Shape
-from ..kernels.matmul import matmul
-from ..ring import Gathering, Ring, Term, reduce_scatter
+from ..backends.cpu.matmul import matmul
+from ..ir.dtypes import dtype
+from ..ir.graph import Op, Result, Shape
+from .ring import Gathering, Ring, Term, reduce_scatter
 
 
 def _product_as_gathered(

@@ -2,9 +2,9 @@
 
 from typing import Dict
 
-from .graph import Graph, Node, Value
-from .ops.collectives import ALL_GATHER, SUM_BACKWARDS
-from .ops.shaping import RESHAPE, SLICE
+from ..ir.graph import Graph, Node, Value
+from ..ops.collectives import ALL_GATHER, SUM_BACKWARDS
+from ..ops.shaping import RESHAPE, SLICE
 
 
 def regathered(forward: Graph) -> Dict[Value, Node]:

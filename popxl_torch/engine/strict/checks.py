@@ -1,8 +1,8 @@
 """Nodes that are accepted when they are made, and refused when the program is compiled."""
 
-from . import dtypes
-from .graph import Node, ProgramError
-from .ops.collectives import SUM_BACKWARDS
+from ..ir import dtypes
+from ..ir.graph import Node, ProgramError
+from ..ops.collectives import SUM_BACKWARDS
 
 _NOT_ON_IPUS = (dtypes.bfloat16, dtypes.float64, dtypes.complex64, dtypes.complex128)
 

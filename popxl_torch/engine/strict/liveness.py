@@ -6,10 +6,10 @@ side effects of its body. A conditional has none, whatever its branches do.
 
 from typing import AbstractSet, Dict, FrozenSet, List, NamedTuple, Set, Tuple
 
-from .aliases import Aliases
-from .graph import Graph, Node, Value
-from .notices import warn
-from .ops import control
+from ..ir.aliases import Aliases
+from ..ir.graph import Graph, Node, Value
+from ..ir.notices import warn
+from ..ops import control
 
 _TRANSFERS = (control.HOST_LOAD, control.HOST_STORE, control.REMOTE_STORE)
 

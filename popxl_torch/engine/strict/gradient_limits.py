@@ -2,10 +2,10 @@
 
 from typing import Container, Optional
 
-from .graph import Alias, Graph, Node, ProgramError
-from .ops.collectives import ALL_REDUCE, REGION_ADVICE, SCATTERED
-from .ops.control import REPEAT
-from .ops.elementwise import DETACH, SCALED_ADD
+from ..ir.graph import Alias, Graph, Node, ProgramError
+from ..ops.collectives import ALL_REDUCE, REGION_ADVICE, SCATTERED
+from ..ops.control import REPEAT
+from ..ops.elementwise import DETACH, SCALED_ADD
 
 _INSTEAD = {
     ALL_REDUCE: REGION_ADVICE,

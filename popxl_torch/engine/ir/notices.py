@@ -10,7 +10,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, Dict, Iterator, Optional, Type
 
-_OURS = (str(Path(__file__).parent.parent) + os.sep, contextlib.__file__)
+_OURS = (str(Path(__file__).parents[2]) + os.sep, contextlib.__file__)
 _LOCATION = re.compile(r"(\.py|>):\d+")
 _shown: Dict[Any, Any] = {}
 

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import profiling
-from .compiler import (
+from ..backends.cpu.allocator import keep_freed_memory, release_freed_memory
+from ..comms.processes import Processes
+from ..compiler import (
     bundles,
     emit,
     flatten,
@@ -24,15 +25,14 @@ from .compiler import (
     rewrite,
     simplify,
 )
-from .graph import Graph
-from .kernels.allocator import keep_freed_memory, release_freed_memory
-from .memory import HOST, Home
+from ..ir.graph import Graph
+from ..ir.state import Buffer, Stream, Variable
+from ..ops.control import REMOTE_STORE
+from ..ops.shaping import PAD_FLAT
+from . import profiling
+from .memory import HOST, BufferLocation
 from .meter import Meter
-from .ops.control import REMOTE_STORE
-from .ops.shaping import PAD_FLAT
-from .processes import Processes
-from .state import Buffer, Stream, Variable
-from .storage import Moves, Queue, Slots
+from .storage import BufferStorage, Moves, Queue
 
 _WORTH_TRIMMING = 1 << 18  # elements
 
@@ -46,7 +46,7 @@ class Target:
 
     strict: bool
     device: torch.device = HOST
-    offload: Optional[Home] = None  # where remote buffers lie, if not on the device
+    offload: Optional[BufferLocation] = None  # where remote buffers lie, if not on the device
 
 
 @contextlib.contextmanager
@@ -94,7 +94,11 @@ class Executable:
         self._resources: Dict[Tuple[Any, int], Any] = {}
         for buffer in bound | {a["buffer"] for a in attrs if "buffer" in a}:
             device = target.device if buffer in remote else HOST
-            home = Home(device) if buffer in resident else target.offload or Home(device)
+            home = (
+                BufferLocation(device)
+                if buffer in resident
+                else target.offload or BufferLocation(device)
+            )
             self._add_slots(buffer, device, home, packed.get(buffer))
         for stream in {a["stream"] for a in attrs if "stream" in a}:
             self._resources.update({(stream, r): Queue(stream) for r in processes.local})
@@ -136,7 +140,7 @@ class Executable:
         All processes must read together.
         """
         first = variable.grouping.position(replica) // variable.shards * variable.shards
-        blank = functools.partial(Home(HOST).empty, variable.buffer.spec)
+        blank = functools.partial(BufferLocation(HOST).empty, variable.buffer.spec)
         pieces = [
             self._processes.fetch(holder, functools.partial(self._held, variable, holder), blank)
             for holder in variable.grouping.peers(replica)[first : first + variable.shards]
@@ -148,7 +152,11 @@ class Executable:
     @functools.cached_property
     def _metered(self) -> Tuple[Meter, Callable[[], None]]:
         """A second function over the same memory, so that the first pays nothing for profiles."""
-        held = {slots: key[0] for key, slots in self._resources.items() if isinstance(slots, Slots)}
+        held = {
+            slots: key[0]
+            for key, slots in self._resources.items()
+            if isinstance(slots, BufferStorage)
+        }
         meter = Meter(self.program, held.values(), self._target.device)
         parts = self._sharing, self._resources, self._processes, self._target.strict
         return meter, emit.emit(self.program, *parts, meter.measured)
@@ -157,12 +165,12 @@ class Executable:
         return self._resources[variable.buffer, replica].read(variable.entry).cpu()
 
     def _add_slots(
-        self, buffer: Buffer, device: torch.device, home: Home, transposed: Optional[bool]
+        self, buffer: Buffer, device: torch.device, home: BufferLocation, transposed: Optional[bool]
     ) -> None:
         for replica in self._processes.local:
             leader = self._sharing[buffer][replica]
             self._resources[buffer, replica] = (
-                Slots(buffer, device, home, self._target.strict, transposed, self._moves)
+                BufferStorage(buffer, device, home, self._target.strict, transposed, self._moves)
                 if leader == replica
                 else self._resources[buffer, leader]
             )

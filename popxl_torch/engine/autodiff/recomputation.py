@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Callable, Dict, List
 
-from .graph import Graph, Node, ProgramError, Value
-from .ops import control
+from ..ir.graph import Graph, Node, ProgramError, Value
+from ..ops import control
 
 _TRANSFERS = (control.HOST_LOAD, control.HOST_STORE, control.REMOTE_STORE)
 

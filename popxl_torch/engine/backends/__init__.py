@@ -1,0 +1,1 @@
+"""Faster kernels than the ops' plain PyTorch forms, by kind of device."""

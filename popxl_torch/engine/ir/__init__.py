@@ -1,0 +1,1 @@
+"""The recorded program: graphs, element types, variables and buffers."""

@@ -1,0 +1,1 @@
+"""Runs a compiled program: its memory, its streams and its profile."""
