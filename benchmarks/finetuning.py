@@ -40,7 +40,7 @@ class Step(NamedTuple):
 def ours(step: Step, tp: int) -> Callable[[], float]:
     from podtune.data.batches import Batch
     from podtune.device import choose_device
-    from podtune.files.source import open_model
+    from podtune.model_files.source import open_model
     from podtune.programs.training import AdamW, TrainingProgram
 
     tokens, (rows, length) = step.tokens, step.tokens.shape

@@ -46,7 +46,7 @@ def ours(work: Work, tp: int) -> Callable[[], float]:
     from modelling import LoRA, initial_tensors
     from podtune.data.batches import Batch
     from podtune.device import choose_device
-    from podtune.files.source import open_model
+    from podtune.model_files.source import open_model
     from podtune.programs.training import AdamW, TrainingProgram
 
     def fields(number: int, tokens: np.ndarray, prompt: int) -> np.ndarray:

@@ -20,7 +20,7 @@ class Shape(NamedTuple):
     @classmethod
     def of(cls, model: str) -> "Shape":
         from modelling import ModelConfig
-        from podtune.files.source import open_model
+        from podtune.model_files.source import open_model
 
         config = ModelConfig.from_hf(open_model(model).hf_config)
         return cls(config.layers, config.hidden_size, config.vocab_size)
@@ -74,8 +74,8 @@ def write_random_model(
     import torch
 
     from modelling import ModelConfig, checkpoint_shapes
-    from podtune.files.export import export_model
-    from podtune.files.source import open_model
+    from podtune.model_files.export import export_model
+    from podtune.model_files.source import open_model
 
     block = 0.02 * torch.randn(_RANDOM_VALUES, generator=torch.Generator().manual_seed(0))
     block = block.to(getattr(torch, precision))
@@ -98,7 +98,7 @@ def byte_tokenizer_of(size: int) -> Any:
     from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerFast
 
-    from podtune.files.tiny import byte_tokenizer
+    from podtune.model_files.tiny import byte_tokenizer
 
     small = byte_tokenizer()
     description = json.loads(small.backend_tokenizer.to_str())

@@ -23,7 +23,7 @@ _SAMPLED_PAIRS = 8000
 
 def main() -> None:
     from podtune.device import scratch_root
-    from podtune.files.source import open_model
+    from podtune.model_files.source import open_model
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks.preparing", description=__doc__)
     parser.add_argument("--model", default="EleutherAI/gpt-neo-125m", help="For its tokenizer.")
@@ -94,17 +94,16 @@ def _prepare_twice(model: str, data: Path) -> Tuple[int, float, float, float, fl
     """Up to the first batch. The memory is this process's resident size, mapped files included."""
     from modelling import ModelConfig
     from podtune.data.batches import Batches
-    from podtune.data.preparing import prepare
-    from podtune.files.source import open_model
-    from podtune.settings import EvaluateSettings
+    from podtune.data.corpus import prepare
+    from podtune.data.records import DataOptions
+    from podtune.model_files.source import open_model
 
-    settings = EvaluateSettings(model=model, data=str(data), scratch_dir=str(data.parent))
     source = open_model(model)
-    config = ModelConfig.from_hf(source.hf_config)
+    spec = source.token_spec(ModelConfig.from_hf(source.hf_config))
 
     def run(is_cached: bool) -> Tuple[int, float]:
         start = time.perf_counter()
-        corpus = prepare(settings, settings.data, source, config, _SEQUENCE_LENGTH)
+        corpus = prepare(str(data), DataOptions(), spec, _SEQUENCE_LENGTH, data.parent)
         Batches(corpus, batch_size=4, sequence_length=_SEQUENCE_LENGTH, seed=0).at(1)
         assert corpus.from_cache == is_cached
         return corpus.tokens, time.perf_counter() - start

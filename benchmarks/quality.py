@@ -21,9 +21,10 @@ import transformers
 
 import podtune
 from podtune.data.batches import Batches
-from podtune.data.preparing import prepare
-from podtune.device import choose_device
-from podtune.files.source import open_model
+from podtune.data.corpus import prepare
+from podtune.data.records import DataOptions
+from podtune.device import choose_device, scratch_root
+from podtune.model_files.source import open_model
 
 PROMPT, COMPLETION = "{mr} =>", " {ref}"
 TOLERANCE = 0.02
@@ -68,7 +69,8 @@ def _steps(run: podtune.Run, examples: Sequence[Example]) -> Iterator[List[Examp
     settings, by_ids = run.settings, {example.ids: example for example in examples}
     source, length = open_model(settings.model), settings.sequence_length
     config = choose_device("cpu", "float32").model_config(source.hf_config, 1)
-    corpus = prepare(settings, settings.data, source, config, length)
+    options, scratch = DataOptions.from_flags(vars(settings)), scratch_root(settings.scratch_dir)
+    corpus = prepare(settings.data, options, source.token_spec(config), length, scratch)
     sizes = {"batch_size": settings.batch_size, "sequence_length": length}
     batches = Batches(corpus, seed=settings.seed, **sizes)
     for step in range(1, run.steps + 1):

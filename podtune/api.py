@@ -21,7 +21,7 @@ def convert(config: Optional[PathLike] = None, **keywords: "Unpack[ConvertKeywor
     The keywords are the flags of `podtune convert`. Raises `InputError` for an unusable model or
     an output that is taken, and `RunError` if writing fails.
     """
-    from podtune.files import convert as command
+    from podtune.commands import convert as command
 
     settings = resolve(ConvertSettings, config, **keywords)
     if is_first_process():

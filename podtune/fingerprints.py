@@ -2,8 +2,8 @@
 
 from typing import Dict
 
-from podtune.checkpoints.manifest import digest
-from podtune.files.source import ModelSource
+from podtune.atomic import digest
+from podtune.model_files.source import ModelSource
 
 _INCIDENTAL = ("_name_or_path", "transformers_version")
 

@@ -40,6 +40,7 @@ class _Quantizing(TypedDict, total=False):
 
 class _OnData(_Source, _Device, total=False):
     data: PathLike
+    encoding: Optional[str]
     prompt_format: Optional[str]
     completion_format: Optional[str]
     text_split: Literal["file", "paragraph", "line"]

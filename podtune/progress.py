@@ -1,26 +1,36 @@
-"""The progress of a long job: a bar on a terminal, and occasional plain lines anywhere else."""
+"""Show a long job's progress: a bar on a terminal, and occasional plain lines anywhere else."""
 
 import math
 import time
 from datetime import timedelta
 
 import rich.progress
-from rich.progress import BarColumn, MofNCompleteColumn, TextColumn
+from rich.progress import BarColumn, TextColumn, TimeRemainingColumn
 
 from podtune.console import stderr
 
-_LONGEST_SILENCE = 60.0  # Seconds.
-
 
 class Progress:
-    def __init__(self, noun: str, total: int, *, done: int = 0, lines: int = 0) -> None:
-        """Without a terminal, there are about so many `lines`, or more to break a long silence."""
-        self._noun, self._total, self._done, self._lines = noun, total, done, lines
+    """Without a terminal, it prints about `lines` lines, and one after each `longest_silence`."""
+
+    def __init__(
+        self,
+        label: str,
+        total: int,
+        *,
+        done: int = 0,
+        lines: int = 0,
+        longest_silence: float = 60.0,  # Seconds.
+        as_percent: bool = False,
+    ) -> None:
+        self._total, self._done = total, done
+        self._lines, self._longest_silence = lines, longest_silence
+        count = " {task.percentage:.0f}%" if as_percent else "{task.completed}/{task.total}"
+        self._heading = f"{label} {count}"
         self._bar = rich.progress.Progress(
-            TextColumn(noun),
-            MofNCompleteColumn(),
+            TextColumn(self._heading),
             BarColumn(bar_width=16),
-            TextColumn("{task.description}"),
+            TimeRemainingColumn() if as_percent else TextColumn("{task.description}"),
             console=stderr,
             redirect_stdout=False,
             refresh_per_second=2,
@@ -38,15 +48,8 @@ class Progress:
         if stderr.is_interactive:
             self._bar.stop()
 
-    def show_pause(self, reason: str) -> None:
-        """Only on a terminal, since the reader of a pipe may have gone."""
-        self._bar.update(self._task, description=reason)
-
-    def show_detour(self, count: int, status: str) -> None:
-        """Other work, which may take long, before the count goes on."""
-        self._show(count, status, is_milestone=False)
-
     def show(self, count: int, status: str = "") -> None:
+        """Report that step `count` is done, with an estimate of the time left."""
         elapsed = time.monotonic() - self._started
         if count < self._total:
             left = elapsed / (count - self._done) * (self._total - count)
@@ -57,11 +60,17 @@ class Progress:
             count in (self._done + 1, self._total)
             or count % math.ceil(self._total / self._lines) == 0
         )
-        self._show(count, f"{status}  {clock}".lstrip(), is_milestone)
+        self.update(count, f"{status}  {clock}".lstrip(), is_milestone)
 
-    def _show(self, count: int, status: str, is_milestone: bool) -> None:
-        if stderr.is_interactive:
+    def update(self, count: int, status: str = "", is_milestone: bool = False) -> None:
+        """Move the bar. Without a terminal, print only at a milestone or after a long silence."""
+        is_due = is_milestone or time.monotonic() - self._printed > self._longest_silence
+        if stderr.is_interactive or is_due:
             self._bar.update(self._task, completed=count, description=status)
-        elif is_milestone or time.monotonic() - self._printed > _LONGEST_SILENCE:
-            stderr.print(f"{self._noun} {count}/{self._total}  {status}")
+        if is_due and not stderr.is_interactive:
+            stderr.print(f"{self._heading.format(task=self._bar.tasks[0])}  {status}".rstrip())
             self._printed = time.monotonic()
+
+    def show_pause(self, reason: str) -> None:
+        """Say why the count has stopped, but only on a terminal: a pipe's reader may have gone."""
+        self._bar.update(self._task, description=reason)

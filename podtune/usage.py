@@ -92,7 +92,7 @@ COMMANDS = {
     ),
     "convert": Command(
         settings.ConvertSettings,
-        "podtune.files.convert",
+        "podtune.commands.convert",
         "Write any readable model or checkpoint as a Hugging Face folder.",
         (
             ("An older layout", "--model old-download --output gpt-j"),

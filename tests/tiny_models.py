@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from podtune.files.tiny import byte_tokenizer
+from podtune.model_files.tiny import byte_tokenizer
 
 FAMILIES = ("gptj", "gpt_neo")
 ALL_FAMILIES = (*FAMILIES, "gpt_neox", "gpt2", "codegen")

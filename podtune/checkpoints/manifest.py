@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Dict, List, NamedTuple, Optional
 
+from podtune.atomic import digest
 from podtune.errors import InputError
 
 FORMAT_VERSION = 2
@@ -39,12 +40,6 @@ class Checkpoint(NamedTuple):
 
 class DamagedError(Exception):
     """Says what is wrong with a checkpoint."""
-
-
-def digest(content: Any) -> str:
-    """The SHA-256 of a JSON value, whatever the order of its keys."""
-    text = json.dumps(content, sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def write_manifest(folder: Path, state: State) -> None:

@@ -16,15 +16,15 @@ from modelling import (
     initial_tensors,
     trained_shapes,
 )
-from podtune.checkpoints.manifest import digest
+from podtune.atomic import digest
 from podtune.console import counted, printable, stderr
-from podtune.data.formats import Formats
+from podtune.data.columns import Formats
 from podtune.errors import InputError
-from podtune.files.formats import ComputedTensors
-from podtune.files.lora import continued_lora, with_lora
-from podtune.files.source import ModelSource
-from podtune.files.weights import Reader, Weights
-from podtune.files.word_vectors import WordVectors, check_word_vectors, read_word_vectors
+from podtune.model_files.adapter import LoRAFlags, continued_lora, with_lora
+from podtune.model_files.source import ModelSource
+from podtune.model_files.tensor_files import ComputedTensors
+from podtune.model_files.weights import Reader, Weights
+from podtune.model_files.word_vectors import WordVectors, check_word_vectors, read_word_vectors
 from podtune.settings import FinetuneSettings
 
 
@@ -35,13 +35,14 @@ class _Program(Protocol):
 def find_start(settings: FinetuneSettings, source: ModelSource, config: ModelConfig) -> "Start":
     """Checks all that can be known without reading the model's weights."""
     if settings.word_vectors and not settings.resume:  # A checkpoint has no need of them.
-        check_word_vectors(settings.word_vectors, config.hidden_size)
+        check_word_vectors(settings.word_vectors, config.hidden_size, settings.encoding)
     if settings.lora_rank:
         _require_lasting_base(settings, source)
         adapter = source.location.adapter
-        config = (
-            continued_lora(settings, adapter, config) if adapter else with_lora(settings, config)
+        lora = LoRAFlags(
+            settings.lora_rank, settings.lora_alpha, settings.lora_targets, settings.lora_dropout
         )
+        config = continued_lora(lora, adapter, config) if adapter else with_lora(lora, config)
     formats = Formats(settings.prompt_format, settings.completion_format, settings.skip_rows)
     return Start(settings, replace(source, formats=formats), config)
 
@@ -132,7 +133,9 @@ class Start:
         if path is None:
             return None
         self.source.require_embedded_vocabulary(config)
-        vectors = read_word_vectors(path, config.hidden_size, self.source, config.padding_id)
+        vectors = read_word_vectors(
+            path, config.hidden_size, self.source, config.padding_id, self._settings.encoding
+        )
         stderr.print(
             printable(
                 f"{len(vectors.ids):,} of {counted(len(self.source.vocabulary), 'token')} start "

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Iterator, List, Optional
 
-from podtune.checkpoints.durable import DurableFolder, flush
+from podtune.atomic import DurableFolder, flush
 from podtune.checkpoints.manifest import (
     Checkpoint,
     DamagedError,

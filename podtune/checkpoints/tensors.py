@@ -13,13 +13,13 @@ from safetensors import safe_open
 from modelling import ModelConfig, adapter_shapes, checkpoint_shapes, trained_shapes
 from podtune.checkpoints.manifest import Checkpoint
 from podtune.checkpoints.start import Start
-from podtune.files import adapter, record
-from podtune.files.adapter_options import AdapterOptions
-from podtune.files.export import export_model, export_weights
-from podtune.files.formats import ComputedTensors
-from podtune.files.lora import adapted_modules
-from podtune.files.merging import PREFIX, Merger
-from podtune.files.tokenizer import write_tokenizer
+from podtune.model_files import adapter, record
+from podtune.model_files.adapter import adapted_modules
+from podtune.model_files.adapter_options import AdapterOptions
+from podtune.model_files.export import export_model, export_weights
+from podtune.model_files.merging import PREFIX, Merger
+from podtune.model_files.tensor_files import ComputedTensors
+from podtune.model_files.tokenizer import write_tokenizer
 
 KINDS = ("weights", "first_moments", "second_moments")
 FLOAT32_BYTES = 4

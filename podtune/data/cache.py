@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Callable, Dict, Iterator, Optional, TypeVar
 
-from podtune.checkpoints.durable import flush
+from podtune.atomic import flush
 from podtune.console import stderr
 
 T = TypeVar("T")

@@ -1,51 +1,56 @@
-"""Tokenised examples in memory-mapped files, and how they are written."""
+"""Tokenise a data set once, store it in the cache, and map its examples into memory."""
 
 import hashlib
+import os
 from array import array
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Dict, Iterable, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Dict, Generator, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
+import tokenizers
 
-from podtune.data.tally import Place, Tally
+from podtune.atomic import digest
+from podtune.data.cache import Cache, Manifest
+from podtune.data.columns import NO_FORMATS, Formats
+from podtune.data.files import DataFile, find_files
+from podtune.data.records import DataOptions, Reader, Record, no_records, reader_for
+from podtune.data.tally import Event, Note, Place, Tally
+from podtune.data.tokenise import Piece, TokenSpec, tokenise
 from podtune.errors import InputError
+from podtune.progress import Progress
 
 UNSUPERVISED = -1
-# A file for each, with a value for each example, so that only those in use are paged in.
+
+# Part of every key. Raise it when the same files would give other examples, or are stored anew.
+_VERSION = 2
+# An entry has the files `tokens` and `mask`, with a value and a bit for each token, and these,
+# with a value for each example. Only the files in use are paged in.
 _COLUMNS = {
     "start": "<i8",  # In the file of tokens, where the source comes before the ids.
     "source": "<i4",
     "ids": "<i4",
     "length": "<i4",
-    "given": "<i4",
+    "supervised": "<i4",
     "record": "<i4",
     "group": "<u8",
 }
 _NO_LABEL = np.array(UNSUPERVISED, "<i4").tobytes()
 _PIECES_AT_ONCE = 512
+_SECONDS_BETWEEN_LINES = 15.0
+_PROBE = "A probe: na\N{LATIN SMALL LETTER I WITH DIAERESIS}ve  1,234\n"
 
 
 class Example(NamedTuple):
-    """Tokens that fit one row, and for each the token to predict there or `UNSUPERVISED`."""
+    """Tokens that fit one row. The first three arrays have the same length."""
 
     tokens: np.ndarray
-    labels: np.ndarray
+    labels: np.ndarray  # The token that follows each, or UNSUPERVISED if none does.
+    mask: np.ndarray  # True where the label counts towards the loss.
     source: Optional[np.ndarray] = None  # What an encoder reads.
-
-
-class Piece(NamedTuple):
-    """An example as it is stored. Its labels follow from its ids."""
-
-    ids: Sequence[int]
-    length: int  # All the ids are fed, or all but the last, which is then only a label.
-    given: int  # The ids at the start that are not predicted: at least one.
-    record: int
-    place: Place
-    prompt: Optional[str] = None
-    source: Sequence[int] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,33 +62,33 @@ class Corpus:
     tally: Tally
     files: Sequence[str]
     from_cache: bool
-    _tokens: np.ndarray
-    _columns: Dict[str, np.ndarray]
-    _chosen: Optional[np.ndarray] = None
+    _arrays: Dict[str, np.ndarray]
+    _chosen: Optional[np.ndarray] = None  # The stored examples that belong to it, if not all.
 
     def __len__(self) -> int:
-        return len(self._columns["start"] if self._chosen is None else self._chosen)
+        return len(self._arrays["start"] if self._chosen is None else self._chosen)
 
     def __getitem__(self, index: int) -> Example:
         index = index if self._chosen is None else self._chosen[index]
-        start, source, count, length, given = (
-            int(self._columns[name][index])
-            for name in ("start", "source", "ids", "length", "given")
+        start, source, count, length = (
+            int(self._arrays[name][index]) for name in ("start", "source", "ids", "length")
         )
-        stored = self._tokens[start : start + source + count].astype(np.int32)
-        ids = stored[source:]
-        labels = np.full(length, UNSUPERVISED, np.int32)
-        labels[given - 1 : count - 1] = ids[given:]
-        return Example(ids[:length], labels, stored[:source] if source else None)
+        end = start + source + count
+        tokens = np.append(self._arrays["tokens"][start:end], UNSUPERVISED).astype(np.int32)
+        bits = np.unpackbits(self._arrays["mask"][start // 8 : end // 8 + 1])
+        mask = np.append(bits[start % 8 :][: source + count], 0).astype(bool)
+        inputs, targets = slice(source, source + length), slice(source + 1, source + length + 1)
+        encoded = tokens[:source] if source else None
+        return Example(tokens[inputs], tokens[targets], mask[targets], encoded)
 
     @property
     def lengths(self) -> np.ndarray:
-        """The places that each example takes in a row."""
+        """The room that each example takes in a row."""
         return np.maximum(self._column("length"), self._column("source"))
 
     @cached_property
     def record_numbers(self) -> np.ndarray:
-        """For each example, which of the records that were read it comes from."""
+        """For each example, the number of the record that it comes from."""
         return self._column("record")
 
     @cached_property
@@ -96,10 +101,10 @@ class Corpus:
 
     @cached_property
     def supervised_tokens(self) -> int:
-        return self._total("ids") - self._total("given")
+        return self._total("supervised")
 
     def hold_out(self, fraction: float, seed: int) -> Tuple["Corpus", "Corpus"]:
-        """For training and for validation. Equal prompts, or equal rows of text, stay together."""
+        """Split into training and validation data. Equal prompts or rows of text stay together."""
         # Multiplying by an odd number reorders the groups and merges none.
         factor = _hash(str(seed).encode()) | 1
         keys = self._column("group") * np.uint64(factor)
@@ -111,72 +116,135 @@ class Corpus:
             )
         last = np.abs(np.cumsum(sizes[:-1]) - fraction * len(self)).argmin()
         is_held = keys <= groups[last]
-        return self._part(~is_held, self.tally), self._part(is_held, Tally())
+        return self._subset(~is_held, self.tally), self._subset(is_held, Tally())
 
-    def _part(self, is_chosen: np.ndarray, tally: Tally) -> "Corpus":
+    def _subset(self, is_chosen: np.ndarray, tally: Tally) -> "Corpus":
         chosen = np.flatnonzero(is_chosen) if self._chosen is None else self._chosen[is_chosen]
-        digest = hashlib.sha256(self.digest.encode() + np.packbits(is_chosen).tobytes())
-        return replace(
-            self, digest=digest.hexdigest(), tally=tally, _chosen=chosen.astype(np.int32)
-        )
+        total = hashlib.sha256(self.digest.encode() + np.packbits(is_chosen).tobytes())
+        return replace(self, digest=total.hexdigest(), tally=tally, _chosen=chosen.astype(np.int32))
 
     def _column(self, name: str) -> np.ndarray:
-        column = self._columns[name]
-        return column if self._chosen is None else column[self._chosen]
+        return self._arrays[name] if self._chosen is None else self._arrays[name][self._chosen]
 
     def _total(self, name: str) -> int:
         return int(self._column(name).sum(dtype=np.int64))
 
 
-def write_pieces(pieces: Iterable[Piece], folder: Path, token_type: str) -> Tuple[int, str]:
-    """Returns their number and their digest. Checkpoints hold that, so it must not change."""
-    digest = hashlib.sha256()
-    count = start = 0
-    pieces = iter(pieces)
+def prepare(
+    path: str,
+    options: DataOptions,
+    spec: TokenSpec,
+    sequence_length: int,
+    scratch: Path,
+    recorded: Formats = NO_FORMATS,
+) -> Corpus:
+    """Return the examples of a file, folder or glob, from the cache in `scratch` if it has them.
+
+    `recorded` has a model's own formats, which apply to the files that have their columns.
+    """
+    found = Tally()
+    files = find_files(path, found)
+    for flag, text in zip(("--prompt_format", "--completion_format"), options.formats):
+        if text and "\\n" in text:
+            found.add(Event.SPELT_NEWLINE, Place(path), flag)
+    names, stamps = [file.name for file in files], _stamps(files)
+    reader = reader_for(options, recorded)
+    token_type = "<u2" if spec.vocab_size <= 2**16 else "<i4"
+    from_cache = True
+
+    def build(folder: Path) -> Manifest:
+        nonlocal from_cache
+        from_cache = False
+        with closing(_read_with_progress(reader, files)) as records:
+            pieces = tokenise(records, spec, sequence_length, options.append_eos, reader.tally)
+            checksum = write_pieces(pieces, folder, token_type)
+        if checksum is None:
+            raise no_records(path, reader.tally)
+        if _stamps(files) != stamps:
+            raise InputError(f"{path} changed while it was read. Try again once it is complete.")
+        # Files go by their number, since the same content may come back under other names.
+        notes = [
+            [event.name, times, detail, names.index(first.file), *first[1:]]
+            for event, (times, first, detail) in reader.tally.notes.items()
+        ]
+        return {"version": _VERSION, "digest": checksum, "notes": notes}
+
+    def load(folder: Path, manifest: Manifest) -> Corpus:
+        for event, times, detail, file, *within in manifest["notes"]:
+            found.notes[Event[event]] = Note(times, Place(names[file], *within), detail)
+        types = {"tokens": token_type, "mask": "u1", **_COLUMNS}
+        arrays = {name: np.asarray(np.memmap(folder / name, types[name], "r")) for name in types}
+        return Corpus(manifest["digest"], sequence_length, found, names, from_cache, arrays)
+
+    contents = [(file.suffix, file.digest()) for file in files]
+    key = digest([_VERSION, contents, options, recorded, sequence_length, _describe(spec)])
+    cache = Cache(scratch / "tokens")
+    try:
+        return cache.get(key[:32], build, load)
+    except OSError as error:
+        raise InputError(
+            f"Cannot keep the tokens of {path} in {cache.folder}: {error.strerror or error}. "
+            "Make room there, or give another --scratch_dir."
+        ) from None
+
+
+def write_pieces(pieces: Iterator[Piece], folder: Path, token_type: str) -> Optional[str]:
+    """Store the pieces, and return their digest, or None if there are none.
+
+    Checkpoints hold the digest, so it must not change. It covers each example's length, tokens
+    and masked labels, and any source after its own length, all as 32-bit numbers.
+    """
+    total, written = hashlib.sha256(), 0
     while some := list(islice(pieces, _PIECES_AT_ONCE)):
-        tokens = array("i")
+        flat, flags = array("i"), bytearray()
         for piece in some:
-            tokens.extend(piece.source)
-            tokens.extend(piece.ids)
-        stored, entries, at = np.asarray(tokens, "<i4"), [], 0
-        content = stored.tobytes()
-        for piece in some:
-            source, ids = len(piece.source), len(piece.ids)
-            whole = content[4 * at : 4 * (at + source + ids)]
-            digest.update(_spelt_out(piece, whole))
-            group = _hash(whole if piece.prompt is None else piece.prompt.encode())
-            entries.append(
-                (start + at, source, ids, piece.length, piece.given, piece.record, group)
-            )
-            at += source + ids
+            flat.extend(piece.source)
+            flat.extend(piece.ids)
+            flags += bytes(len(piece.source)) + piece.mask
+        padding = bytes(-len(flat) % 8)  # So that the next mask starts at a whole byte.
+        flat.extend(padding)
+        tokens, mask = np.asarray(flat, "<i4"), np.frombuffer(flags + padding, bool)
+        content, labels = tokens.tobytes(), np.where(mask, tokens, UNSUPERVISED).astype("<i4")
+        entries, end = [], 0
+        for ids, supervised, length, record, _, prompt, source in some:
+            start, middle, end = end, end + len(source), end + len(source) + len(ids)
+            total.update(length.to_bytes(4, "little") + content[4 * middle : 4 * (middle + length)])
+            total.update(labels[middle + 1 : end].tobytes() + _NO_LABEL * (length == len(ids)))
+            if source:
+                total.update(len(source).to_bytes(4, "little") + content[4 * start : 4 * middle])
+            group = _hash(content[4 * start : 4 * end] if prompt is None else prompt.encode())
+            sizes = (len(source), len(ids), length, supervised.count(1))
+            entries.append((written + start, *sizes, record, group))
         table = np.array(entries, list(_COLUMNS.items()))
-        arrays = {"tokens": stored.astype(token_type), **{name: table[name] for name in _COLUMNS}}
-        for name, values in arrays.items():
+        arrays = {"tokens": tokens.astype(token_type), "mask": np.packbits(mask)}
+        for name, values in {**arrays, **{name: table[name] for name in _COLUMNS}}.items():
             with (folder / name).open("ab") as file:
                 file.write(values.tobytes())
-        count, start = count + len(some), start + at
-    return count, digest.hexdigest()
+        written += len(tokens)
+    return total.hexdigest() if written else None
 
 
-def map_pieces(folder: Path, token_type: str) -> Tuple[np.ndarray, Dict[str, np.ndarray]]:
-    def mapped(name: str, dtype: str) -> np.ndarray:
-        return np.asarray(np.memmap(folder / name, dtype, "r"))
+def _read_with_progress(reader: Reader, files: Sequence[DataFile]) -> Generator[Record, None, None]:
+    size, done, silence = sum(file.size for file in files), 0, _SECONDS_BETWEEN_LINES
+    with Progress("Tokenising", size, longest_silence=silence, as_percent=True) as progress:
+        for file in files:
+            for record in reader.read(file):
+                yield record
+                progress.update(done + file.position)
+            done += file.size
 
-    return mapped("tokens", token_type), {n: mapped(n, dtype) for n, dtype in _COLUMNS.items()}
+
+def _describe(spec: TokenSpec) -> List[Any]:
+    """List all that decides a text's ids. The probe shows what Transformers adds to the backend."""
+    _, tokenizer, *ids = spec
+    probe = [tokenizer(_PROBE)["input_ids"], tokenizer(text_target=_PROBE)["input_ids"]]
+    # The probe has also cleared any padding and truncation.
+    rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
+    return [tokenizers.__version__, rules, tokenizer.split_special_tokens, probe, ids]
 
 
-def _spelt_out(piece: Piece, stored: bytes) -> bytes:
-    """Its length, tokens and labels, and any source after its own length, as 32-bit numbers."""
-    source, ids = stored[: 4 * len(piece.source)], stored[4 * len(piece.source) :]
-    labels = _NO_LABEL * (piece.given - 1) + ids[4 * piece.given :]
-    return b"".join(
-        (
-            piece.length.to_bytes(4, "little"),
-            ids[: 4 * piece.length],
-            labels if piece.length < len(piece.ids) else labels + _NO_LABEL,
-            source and len(piece.source).to_bytes(4, "little") + source,
-        )
-    )
+def _stamps(files: Sequence[DataFile]) -> List[Tuple[int, int]]:
+    return [(stat.st_size, stat.st_mtime_ns) for stat in (os.stat(file.name) for file in files)]
 
 
 def _hash(content: bytes) -> int:

@@ -1,4 +1,4 @@
-"""The files that a path names, and their bytes."""
+"""Find the files that a path names, and read their bytes."""
 
 import glob
 import gzip
@@ -15,6 +15,8 @@ from podtune.data.tally import Event, Place, Tally
 from podtune.errors import InputError
 
 RUN_MARK = ".podtune-run"  # Marks a folder as a run's, whose files are never data.
+# A larger record is refused before it can fill the memory. Plain text that is streamed is exempt.
+RECORD_CHARACTERS = 32_000_000
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TEXT_SUFFIXES = (".txt", ".text", ".md")
@@ -142,3 +144,10 @@ def _is_in_run(path: str) -> bool:
 
 def _is_hidden(name: str) -> bool:
     return name.startswith((".", "~$", "__MACOSX"))
+
+
+def too_large(place: object, advice: str) -> InputError:
+    return InputError(
+        f"{place}: a record has more than {RECORD_CHARACTERS:,} characters, which is the limit. "
+        + advice
+    )

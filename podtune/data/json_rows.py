@@ -5,16 +5,16 @@ import re
 from itertools import islice
 from typing import IO, Any, Iterator, List, Optional, Tuple
 
-from podtune.data.decoding import TextFile
-from podtune.data.layouts import Layouts
-from podtune.data.limits import NESTING, RECORD_CHARACTERS, too_large
-from podtune.data.rows import Row, excerpt, row_of
+from podtune.data.columns import Layouts, Row, excerpt, row_of
+from podtune.data.encoding import TextFile
+from podtune.data.files import RECORD_CHARACTERS, too_large
 from podtune.data.tally import Event, Place, Tally
 from podtune.errors import InputError
 
 _SHAPE = (
     'Write one object a line, as in {"prompt": "...", "completion": "..."}, or an array of them.'
 )
+_DEPTH = 100
 _BLOCK = 2**18
 _LONGEST_TOKEN = 16  # An error this near the buffer's end may come from its ending there.
 _SPACE = re.compile("[ \t\n\ufeff\x1a\x1e]*")
@@ -162,7 +162,7 @@ class _Scanner:
                         re.sub("( starting)? at$", "", error.msg), error.pos
                     ) from None
         openings = sum(self._buffer.count(bracket, self._at, end) for bracket in "[{")
-        if openings > NESTING and _depth(value) > NESTING:
+        if openings > _DEPTH and _depth(value) > _DEPTH:
             raise _too_deep(place)
         self.advance(end - self._at)
         return place, value
@@ -194,5 +194,5 @@ def _depth(value: Any) -> int:
 
 def _too_deep(place: Place) -> InputError:
     return InputError(
-        f"{place}: a record is nested more than {NESTING} levels deep, which is the limit. {_SHAPE}"
+        f"{place}: a record is nested more than {_DEPTH} levels deep, which is the limit. {_SHAPE}"
     )

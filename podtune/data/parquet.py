@@ -6,9 +6,8 @@ import tempfile
 from contextlib import ExitStack
 from typing import Any, Iterator, List
 
+from podtune.data.columns import Layouts, Row
 from podtune.data.files import DataFile
-from podtune.data.layouts import Layouts
-from podtune.data.rows import Row
 from podtune.data.tally import Place
 from podtune.errors import InputError
 

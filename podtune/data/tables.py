@@ -6,10 +6,9 @@ import re
 from itertools import islice
 from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Tuple
 
-from podtune.data.decoding import TextFile
-from podtune.data.layouts import Layouts
-from podtune.data.limits import RECORD_CHARACTERS, too_large
-from podtune.data.rows import Names, Row, excerpt, folded, listed
+from podtune.data.columns import Layouts, Names, Row, excerpt, folded, listed
+from podtune.data.encoding import TextFile
+from podtune.data.files import RECORD_CHARACTERS, too_large
 from podtune.data.tally import Event, Place, Tally
 from podtune.errors import InputError
 

@@ -1,7 +1,11 @@
-"""Counts of everything that was passed over, cut or guessed while data was read."""
+"""Count what was skipped, cut or guessed while data was read, and put the counts into words."""
 
-from enum import Enum, auto
-from typing import Dict, NamedTuple, Optional
+from enum import Enum
+from typing import Dict, List, NamedTuple, Optional
+
+from podtune.console import counted
+
+_SKIP, _WARN, _COUNT = "skip", "warn", "count"
 
 
 class Place(NamedTuple):
@@ -16,31 +20,73 @@ class Place(NamedTuple):
 
 
 class Event(Enum):
-    SPELT_NEWLINE = auto()
-    OTHER_FILE = auto()
-    EMPTY_FILE = auto()
-    GUESSED_ENCODING = auto()
-    TITLE_LINE = auto()
-    REPEATED_HEADER = auto()
-    EMPTY_ROW = auto()
-    SPACED_CELL = auto()
-    SHORT_ROW = auto()
-    UNNAMED_CELL = auto()
-    JOINED_LINES = auto()
-    SKIPPED_ROW = auto()
-    EMPTY_COLUMN = auto()
-    NOTHING_TO_LEARN = auto()
-    SPLIT_TOKEN = auto()
-    CONTINUED_TEXT = auto()
-    CUT_PROMPT = auto()
-    CUT_SOURCE = auto()
-    CUT_ANSWER = auto()
+    """Each has a way to be reported, the noun that is counted, and a message."""
+
+    OTHER_FILE = _SKIP, "file", "{count} of another kind ({first})"
+    EMPTY_FILE = _SKIP, "empty file", "{count} ({first})"
+    TITLE_LINE = _SKIP, "line", "{count} above a header"
+    REPEATED_HEADER = _SKIP, "repeated header", "{count}"
+    EMPTY_ROW = _SKIP, "empty row", "{count}"
+    SKIPPED_ROW = _SKIP, "row", "{count} with {detail}"
+    NOTHING_TO_LEARN = _SKIP, "record", "{count} with no token to learn ({first})"
+    CONTINUED_TEXT = _COUNT, "text", ""
+    SPELT_NEWLINE = (
+        _WARN,
+        "format",
+        "{detail} holds a backslash and an n, which are kept as typed. For a line break, write "
+        "$'...\\n' in a shell, or \"...\\n\" in YAML.",
+    )
+    GUESSED_ENCODING = (
+        _WARN,
+        "file",
+        "Guessed the encoding of {count} ({first}) as {detail}. If that is wrong, give --encoding, "
+        "or save as UTF-8.",
+    )
+    SPACED_CELL = (
+        _WARN,
+        "row",
+        "In {count} ({first}), a space follows the separator, as in the header. It is kept as part "
+        "of the cell.",
+    )
+    SHORT_ROW = (
+        _WARN,
+        "row",
+        "There are fewer cells than columns in {count} ({first}), though none that is needed is "
+        "missing. If a cell holds a line break, put it in double quotes.",
+    )
+    UNNAMED_CELL = (
+        _WARN,
+        "row",
+        "In {count} ({first}), a cell after the last named column is left out. If it is the rest "
+        "of a cell that holds a separator, put that in double quotes.",
+    )
+    JOINED_LINES = (
+        _WARN,
+        "row",
+        "In {count} ({first}), a quoted cell holds both tabs and line breaks. If those lines are "
+        "rows of their own, and the quotes are part of their text, save the file as CSV.",
+    )
+    EMPTY_COLUMN = (
+        _WARN,
+        "record",
+        "A cell is empty in {count} ({first}). --skip_rows '{detail}=' would leave such rows out.",
+    )
+    CUT_PROMPT = _WARN, "prompt", "The start of {count} was cut ({first}) {room}"
+    CUT_SOURCE = _WARN, "prompt", "The end of {count} was cut ({first}) {room}"
+    CUT_ANSWER = _WARN, "answer", "The end of {count} was cut ({first}) {room}"
+    SPLIT_TOKEN = (
+        _WARN,
+        "record",
+        "In {count} ({first}), one token spans the prompt's end and the completion's start, so the "
+        "prompt alone will look different to the model. Start completions with a space, and do "
+        "not end prompts with one.",
+    )
 
 
 class Note(NamedTuple):
     times: int
     first: Place
-    detail: str  # Of the first.
+    detail: str  # Of the first occurrence.
 
 
 class Tally:
@@ -53,3 +99,21 @@ class Tally:
 
     def __getitem__(self, event: Event) -> int:
         return self.notes[event].times if event in self.notes else 0
+
+    def omissions(self) -> str:
+        """List what was skipped, as in "1 line above a header, 3 empty rows"."""
+        return ", ".join(self._messages(_SKIP))
+
+    def warnings(self, room: str = "") -> List[str]:
+        """`room` ends each sentence about a cut."""
+        return self._messages(_WARN, room)
+
+    def _messages(self, wanted: str, room: str = "") -> List[str]:
+        messages = []
+        for event in Event:
+            kind, noun, message = event.value
+            if kind == wanted and event in self.notes:
+                times, place, detail = self.notes[event]
+                count, first = counted(times, noun), f"{'first: ' if times > 1 else ''}{place}"
+                messages.append(message.format(count=count, first=first, detail=detail, room=room))
+        return messages

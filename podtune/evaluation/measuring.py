@@ -6,15 +6,15 @@ from typing import Tuple
 from modelling import ModelConfig
 from podtune.cluster import Cluster
 from podtune.console import printable, stderr, warn
-from podtune.data import preview
-from podtune.data.corpus import Corpus
-from podtune.data.preparing import prepare
-from podtune.device import Device, device_of
+from podtune.data import report
+from podtune.data.corpus import Corpus, prepare
+from podtune.data.records import DataOptions
+from podtune.device import Device, device_of, scratch_root
 from podtune.errors import RunError
 from podtune.evaluation.result import Evaluation
 from podtune.evaluation.scoring import Evaluator
-from podtune.files.source import ModelSource, open_model
 from podtune.fingerprints import of_model
+from podtune.model_files.source import ModelSource, open_model
 from podtune.planning.choices import Choices, for_scoring
 from podtune.preamble import describe_model
 from podtune.programs.scoring import ScoringProgram
@@ -36,11 +36,11 @@ def measure(settings: EvaluateSettings, cluster: Cluster) -> Evaluation:
         *cluster.on_first(lambda: for_scoring(settings, config, device, length, local))
     )
     placed = cluster.on_all(lambda: device.with_offload(choices.offload, settings.scratch_dir))
-    stderr.print(preview.show_examples(corpus, source.tokenizer, long=False))
+    stderr.print(report.show_examples(corpus, source.tokenizer, long=False))
     stderr.print(describe_model(settings, config, placed))
-    for line in (preview.describe(corpus, long=False), *choices.notes):
+    for line in (report.describe(corpus, long=False), *choices.notes):
         stderr.print(printable(line))
-    for concern in (*choices.warnings, *preview.concerns(corpus, config.max_positions)):
+    for concern in (*choices.warnings, *report.concerns(corpus, config.max_positions)):
         warn(concern)
 
     weights = cluster.on_all(lambda: source.weights(config))
@@ -69,5 +69,8 @@ def _open(settings: EvaluateSettings) -> Tuple[Device, ModelSource, ModelConfig,
         source.hf_config, settings.tp, dropout=0.0, dp=settings.dp, quantize=settings.quantize
     )
     length = settings.row_length(config.max_positions)
-    corpus = prepare(settings, settings.data, source, config, length, source.formats)
+    options, scratch = DataOptions.from_flags(vars(settings)), scratch_root(settings.scratch_dir)
+    corpus = prepare(
+        settings.data, options, source.token_spec(config), length, scratch, source.formats
+    )
     return device, source, config, corpus

@@ -5,7 +5,8 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, Dict, Iterator, List, Optional
 
-from podtune.checkpoints.manifest import Checkpoint, State, digest
+from podtune.atomic import digest
+from podtune.checkpoints.manifest import Checkpoint, State
 from podtune.checkpoints.tensors import saved_config
 from podtune.errors import InputError
 from podtune.finetuning.plan import Plan
@@ -14,7 +15,7 @@ from podtune.settings import FinetuneSettings
 
 # Any setting that is not listed here must stay as it was, so a new one is safe by default.
 _LOCAL = (
-    *("data", "eval_data", "word_vectors", "output", "scratch_dir"),
+    *("data", "eval_data", "word_vectors", "encoding", "output", "scratch_dir"),
     *("instances", "resume", "overwrite", "tensorboard"),
 )
 _NAMES = ("model", "revision", "tokenizer", "base_model")  # Their content counts instead.

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Iterator, Mapping, Optional
 
-from podtune.checkpoints.durable import DurableFolder, flush
+from podtune.atomic import DurableFolder, flush
 from podtune.checkpoints.manifest import MANIFEST, Checkpoint, State, read_manifest
 from podtune.checkpoints.store import Store
 from podtune.data.files import RUN_MARK

@@ -8,11 +8,11 @@ from modelling import ModelConfig
 from podtune.checkpoints.start import Start, find_start
 from podtune.cluster import Cluster
 from podtune.data.batches import Batches
-from podtune.data.corpus import Corpus
-from podtune.data.preparing import prepare
-from podtune.device import Device, device_of
-from podtune.files.source import open_model
+from podtune.data.corpus import Corpus, prepare
+from podtune.data.records import DataOptions
+from podtune.device import Device, device_of, scratch_root
 from podtune.finetuning.schedule import learning_rate
+from podtune.model_files.source import open_model
 from podtune.planning.choices import Choices, for_finetuning
 from podtune.settings import FinetuneSettings
 
@@ -118,9 +118,10 @@ def _open(settings: FinetuneSettings) -> Tuple[Device, Start]:
 def _read(settings: FinetuneSettings, start: Start) -> Tuple[Corpus, Corpus, Optional[Corpus]]:
     """All of --data, the part to train on, and what to validate on."""
     length = settings.row_length(start.config.max_positions)
+    options, spec = DataOptions.from_flags(vars(settings)), start.source.token_spec(start.config)
 
     def read(path: str) -> Corpus:
-        return prepare(settings, path, start.source, start.config, length)
+        return prepare(path, options, spec, length, scratch_root(settings.scratch_dir))
 
     data = read(settings.data)
     if settings.eval_fraction:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Dict, Sequence
 
 import numpy as np
 
-from podtune.checkpoints.durable import DurableFolder
+from podtune.atomic import DurableFolder
 from podtune.console import warn
 from podtune.finetuning.metrics import Line, points, read_metrics, validation_losses
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Optional
 from podtune import launch
 from podtune.checkpoints.manifest import State
 from podtune.cluster import Cluster, join, naming_lost_processes
-from podtune.data.reading import check_data
+from podtune.data.records import DataOptions, check_data
 from podtune.finetuning.closing import closing_summary
 from podtune.finetuning.events import require_tensorboard
 from podtune.finetuning.output import RunFolder
@@ -50,8 +50,9 @@ def _finetune(settings: FinetuneSettings) -> Run:
 def _finetune_in(folder: RunFolder, settings: FinetuneSettings, cluster: Cluster) -> Run:
     cluster.on_first(lambda: require_tensorboard() if settings.tensorboard else None)
     cluster.on_first(folder.claim)
-    records = cluster.on_all(lambda: check_data(settings, settings.data))
-    cluster.on_all(lambda: settings.eval_data and check_data(settings, settings.eval_data))
+    options = DataOptions.from_flags(vars(settings))
+    records = cluster.on_all(lambda: check_data(settings.data, options))
+    cluster.on_all(lambda: settings.eval_data and check_data(settings.eval_data, options))
 
     # These import PyTorch and Transformers, which takes seconds that a typing slip need not cost.
     from podtune.finetuning import identity, summary, validation

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Dict, Iterator, List
 
-from podtune.checkpoints.durable import DurableFolder
+from podtune.atomic import DurableFolder
 from podtune.checkpoints.manifest import Checkpoint
 from podtune.errors import RunError
 

@@ -7,9 +7,9 @@ from rich.console import Console
 
 from podtune.checkpoints.manifest import Checkpoint
 from podtune.console import counted, printable, stderr, warn
-from podtune.data import preview
+from podtune.data import report
 from podtune.data.corpus import Corpus
-from podtune.data.reading import Record
+from podtune.data.records import Record
 from podtune.finetuning.output import RunFolder
 from podtune.finetuning.plan import Plan
 from podtune.preamble import describe_model
@@ -23,7 +23,7 @@ def announce(plan: Plan, folder: RunFolder) -> None:
     long = plan.given.dry_run
     stdout = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     console = stdout if long else stderr
-    console.print(preview.show_examples(plan.training, plan.start.source.tokenizer, long))
+    console.print(report.show_examples(plan.training, plan.start.source.tokenizer, long))
     console.print(printable("\n" * long + "\n".join(_describe(plan, long))))
     for note in (*plan.choices.notes, *_start(plan, folder)):
         stderr.print(printable(note))
@@ -62,9 +62,9 @@ def _resumption(plan: Plan, checkpoint: Checkpoint) -> Iterator[str]:
 def _describe(plan: Plan, long: bool) -> Iterator[str]:
     settings, batches = plan.settings, plan.batches
     yield describe_model(settings, plan.config, plan.device)
-    yield preview.describe(plan.training, long)
+    yield report.describe(plan.training, long)
     if plan.validation is not None:
-        yield preview.describe(plan.validation, long=False, title="Eval")
+        yield report.describe(plan.validation, long=False, title="Eval")
     fill = plan.training.lengths.sum() / (batches.rows * plan.sequence_length)
     yield f"Rows   {batches.rows:,} of {plan.sequence_length:,} tokens, {fill:.0%} full"
     epochs = f"{plan.steps / batches.steps_per_epoch:,.2f}".rstrip("0").rstrip(".")
@@ -92,9 +92,9 @@ def _describe_further(plan: Plan) -> Iterator[str]:
 def _concerns(plan: Plan) -> Iterator[str]:
     """What is allowed, but is probably not what the user wants."""
     limit = plan.config.max_positions
-    yield from preview.concerns(plan.data, limit)
+    yield from report.concerns(plan.data, limit)
     if plan.given.eval_data and plan.validation is not None:
-        yield from (f"In --eval_data: {each}" for each in preview.concerns(plan.validation, limit))
+        yield from (f"In --eval_data: {each}" for each in report.concerns(plan.validation, limit))
         if plan.validation.digest == plan.data.digest:
             yield "--eval_data holds the examples of --data, so its loss cannot show overfitting."
         elif shared := _real_paths(plan.validation) & _real_paths(plan.data):

@@ -36,7 +36,7 @@ class Validator:
             if done < len(self._evaluator):
                 if signal():
                     raise _Abandoned
-                progress.show_detour(step, f"validating, batch {done + 1}/{len(self._evaluator)}")
+                progress.update(step, f"validating, batch {done + 1}/{len(self._evaluator)}")
 
         try:
             carry_on(0)

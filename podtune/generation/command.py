@@ -12,14 +12,14 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from podtune.cluster import join
 from podtune.console import printable, stderr, warn
-from podtune.data.formats import Formats
-from podtune.data.reading import Prompt, read_piped_prompts, read_prompts
+from podtune.data.columns import Formats
+from podtune.data.records import Prompt, read_piped_prompts, read_prompts
 from podtune.errors import InputError
-from podtune.files.source import ModelSource
 from podtune.generation.continuation import Continuation
 from podtune.generation.generator import Generator, open_source
 from podtune.generation.interactive import converse
 from podtune.generation.output import print_json, print_text
+from podtune.model_files.source import ModelSource
 from podtune.settings import GenerateSettings
 
 
@@ -50,12 +50,12 @@ def run(settings: GenerateSettings) -> None:
 
 def _gather_prompts(settings: GenerateSettings, source: ModelSource) -> Optional[List[Prompt]]:
     """None means that they will be typed, one at a time."""
-    formats = (settings.prompt_format, source.formats.prompt)
+    options = (settings.prompt_format, source.formats.prompt, settings.encoding)
     if settings.prompts not in (None, "-"):
-        return read_prompts(str(settings.prompts), *formats)
+        return read_prompts(str(settings.prompts), *options)
     is_typed = settings.prompt is None and sys.stdin is not None and sys.stdin.isatty()
     if settings.prompt is None and not is_typed:
-        prompts = read_piped_prompts(sys.stdin.buffer.read() if sys.stdin else b"", *formats)
+        prompts = read_piped_prompts(sys.stdin.buffer.read() if sys.stdin else b"", *options)
         if not prompts:
             raise InputError("There is no prompt. Give --prompt, --prompts FILE or standard input.")
         return prompts

@@ -7,7 +7,7 @@ from podtune.errors import InputError
 from podtune.settings import DecodingSettings
 
 if TYPE_CHECKING:
-    from podtune.files.source import ModelSource
+    from podtune.model_files.source import ModelSource
 
 MOST_BEAMS = 256
 

@@ -7,12 +7,11 @@ from typing import List, Optional, Sequence
 import numpy as np
 
 from modelling import ModelConfig
-from podtune.checkpoints.manifest import digest
+from podtune.atomic import digest
 from podtune.cluster import join
 from podtune.console import counted, printable, stderr, warn
 from podtune.device import Device, device_of
 from podtune.errors import InputError, RunError
-from podtune.files.source import ModelSource, open_model
 from podtune.fingerprints import of_model
 from podtune.generation.beams import BeamSearch
 from podtune.generation.continuation import Continuation
@@ -22,6 +21,7 @@ from podtune.generation.rules import Limits, Rules
 from podtune.generation.sampling import Sampler
 from podtune.generation.scheduler import Scheduler, Search, lanes_of, slots_for
 from podtune.generation.text import Speller
+from podtune.model_files.source import ModelSource, open_model
 from podtune.planning.choices import Choices, for_generation
 from podtune.programs.generation import GenerationProgram
 from podtune.settings import DecodingSettings, GenerateSettings

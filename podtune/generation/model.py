@@ -112,7 +112,7 @@ def load(
     Raises:
         InputError: A setting or the model cannot be used.
     """
-    for name in ("prompt", "prompts", "prompt_format", "json"):
+    for name in ("prompt", "prompts", "encoding", "prompt_format", "json"):
         if name in keywords:
             raise InputError(f"load takes no {name}. Pass prompts to the model's generate method.")
     named = {} if model is None else {"model": model}

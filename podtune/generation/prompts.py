@@ -6,8 +6,8 @@ from typing import List, Sequence
 from modelling import ModelConfig
 from podtune.console import counted
 from podtune.errors import InputError
-from podtune.files.source import ModelSource
 from podtune.generation.defaults import Decoding
+from podtune.model_files.source import ModelSource
 
 
 def encode(

@@ -8,9 +8,9 @@ from typing import Any, Dict, Tuple
 from podtune.console import printable
 from podtune.device import Device, choose_device, scratch_root
 from podtune.errors import InputError
-from podtune.files.location import locate, read_config
-from podtune.files.lora import with_lora
-from podtune.files.repository import open_repository
+from podtune.model_files.adapter import LoRAFlags, with_lora
+from podtune.model_files.repository import open_repository
+from podtune.model_files.source import locate, read_config
 from podtune.place import is_first_process, require_fit
 from podtune.settings import PlanSettings
 
@@ -64,7 +64,10 @@ def _job(settings: PlanSettings, device: Device, machine: Machine) -> Job:
         given["num_beams"] = beams if isinstance(beams, int) and beams > 0 else 1
         length = settings.sequence_length or typical_length(config, None)
     elif given["training"] and settings.lora_rank:
-        config = with_lora(settings, config)
+        lora = LoRAFlags(
+            settings.lora_rank, settings.lora_alpha, settings.lora_targets, settings.lora_dropout
+        )
+        config = with_lora(lora, config)
     instances = settings.instances or _default_instances(settings, device, machine)
     require_fit(settings, instances, local_processes=1)  # The GPUs may be on another host.
     return job_of(settings, config, device, instances, sequence_length=length, **given)

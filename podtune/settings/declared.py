@@ -13,6 +13,7 @@ from .kinds import (
     BOOLEAN,
     CELLS,
     COUNT,
+    ENCODING,
     EPSILON,
     FORMAT,
     FRACTION,
@@ -126,6 +127,9 @@ class DataSettings(Settings):
     """Which files hold the examples, and how their records become tokens."""
 
     data: str = _data(None, PATH, "A file, folder or glob: text, JSON, CSV, TSV or Parquet.")
+    encoding: Optional[str] = _data(
+        None, ENCODING, "For files that are not Unicode, as in cp1252. Default: guessed."
+    )
     prompt_format: Optional[str] = _data(
         None, FORMAT, "Builds each prompt from columns, as in '{question} =>'."
     )
@@ -321,6 +325,9 @@ class GenerateSettings(ModelSettings, DecodingSettings, _Quantizing):
 
     prompt: Optional[str] = _prompts(None, TEXT, "One prompt. Default: standard input.")
     prompts: Optional[str] = _prompts(None, PATH, "Any data file. Plain text has one a line.")
+    encoding: Optional[str] = _prompts(
+        None, ENCODING, "For files that are not Unicode, as in cp1252. Default: guessed."
+    )
     prompt_format: Optional[str] = _prompts(
         None, FORMAT, "Builds each prompt from the columns of --prompts. Default: the model's."
     )

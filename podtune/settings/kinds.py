@@ -24,6 +24,13 @@ def one_of(*names: str) -> Kind:
     return Kind(str, f"one of {', '.join(names)}", f"{{{','.join(names)}}}", names.__contains__)
 
 
+def _is_encoding(name: str) -> bool:
+    try:
+        return bool("a".encode(name))
+    except (LookupError, ValueError):
+        return False
+
+
 TEXT = Kind(str, "text", "TEXT")
 NAME = Kind(str, "a name", "NAME", lambda text: text != "" and "\0" not in text)
 PATH = NAME._replace(description="a path", metavar="PATH")
@@ -40,6 +47,7 @@ EPSILON = Kind(float, "a number of 1e-30 or more", "X", lambda x: 1e-30 <= x < m
 FRACTION = Kind(float, "a number above 0 and below 1", "X", lambda x: 0 < x < 1)
 NUMBER = Kind(float, "a number", "X", math.isfinite)
 FORMAT = TEXT._replace(metavar="FORMAT")
+ENCODING = Kind(str, "the name of an encoding, such as cp1252 or shift_jis", "NAME", _is_encoding)
 STOPS = Kind(str, "text that is not empty", "TEXT", bool, many=True)
 NAMES = Kind(str, "names with commas between them", "NAME,...", bool, many=True)
 CELLS = Kind(str, "COLUMN=VALUE", "COLUMN=VALUE", lambda text: text.find("=") > 0, many=True)

@@ -12,8 +12,8 @@ from podtune.cluster import join
 from podtune.console import printable, stderr
 from podtune.device import Device, device_of, scratch_root
 from podtune.errors import RunError
-from podtune.files.source import ModelSource, open_model
 from podtune.fingerprints import of_model
+from podtune.model_files.source import ModelSource, open_model
 from podtune.place import is_first_process
 from podtune.planning.advice import shortages
 from podtune.planning.choices import job_of

@@ -11,7 +11,7 @@ from modelling import GPTJDecoderBlockTP, ModelConfig
 from modelling.stages import Stage, stages_of
 from podtune.data.batches import Batch
 from podtune.device import Device
-from podtune.files.weights import Reader, Weights
+from podtune.model_files.weights import Reader, Weights
 from podtune.programs.generation import GenerationProgram
 from podtune.programs.training import AdamW, TrainingProgram
 from podtune.verification.checks import (

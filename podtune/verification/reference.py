@@ -13,8 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from podtune.errors import InputError
-from podtune.files.names import LM_HEAD
-from podtune.files.weights import Reader
+from podtune.model_files.weights import LM_HEAD, Reader
 
 _HEAD_BIAS = "final_logits_bias"  # BART keeps it as a buffer, outside its head.
 

@@ -7,7 +7,7 @@ import numpy as np
 from modelling import ModelConfig
 from podtune.data.batches import UNSUPERVISED, Batch
 from podtune.errors import InputError
-from podtune.files.source import ModelSource
+from podtune.model_files.source import ModelSource
 
 _USUAL_LENGTH = 64
 _PAST_THE_WINDOW = 16

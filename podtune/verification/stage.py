@@ -17,7 +17,7 @@ from modelling import ModelConfig
 from modelling.families.family import Stored
 from modelling.stages import SOURCE, TOKEN_FIELDS, Stage
 from podtune.device import Device, ShardReader
-from podtune.files.weights import Reader
+from podtune.model_files.weights import Reader
 from podtune.programs.replicas import Replicas
 from podtune.verification.sample import Sample
 

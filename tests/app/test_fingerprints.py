@@ -3,8 +3,8 @@
 import tiny_models
 
 from modelling import ModelConfig, checkpoint_shapes
-from podtune.files.formats import ComputedTensors
-from podtune.files.weights import Weights
+from podtune.model_files.tensor_files import ComputedTensors
+from podtune.model_files.weights import Weights
 
 
 def test_every_tensor_counts():

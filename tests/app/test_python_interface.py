@@ -22,7 +22,7 @@ def flattened(annotation):
 @pytest.mark.parametrize("name", ["Finetune", "Evaluate", "Load", "Plan", "Verify", "Convert"])
 def test_the_typed_keywords_are_the_settings(name):
     declared = fields(getattr(settings, f"{name.replace('Load', 'Generate')}Settings"))
-    absent = NOT_KEYWORDS | ({"model", "prompt_format"} if name == "Load" else set())
+    absent = NOT_KEYWORDS | ({"model", "encoding", "prompt_format"} if name == "Load" else set())
     typed = getattr(keywords, f"{name}Keywords").__annotations__
     assert set(typed) == {setting.name for setting in declared} - absent
     for setting in (setting for setting in declared if setting.name in typed):

@@ -1,6 +1,7 @@
 import itertools
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -9,8 +10,10 @@ import pytest
 def prepared(tmp_path_factory):
     """Prepares records, or a path, for the built-in model, whose tokens are bytes."""
     from modelling import ModelConfig
-    from podtune.data.preparing import prepare
-    from podtune.files.source import open_model
+    from podtune.data.columns import Formats
+    from podtune.data.corpus import prepare
+    from podtune.data.records import DataOptions
+    from podtune.model_files.source import open_model
     from podtune.settings import EvaluateSettings, resolve
 
     tiny, folder, numbers = open_model("tiny"), tmp_path_factory.mktemp("data"), itertools.count()
@@ -24,6 +27,8 @@ def prepared(tmp_path_factory):
         source = replace(tiny, tokenizer=tokenizer, hf_config=hf_config)
         flags = {"model": "tiny", "data": data, "scratch_dir": folder, **flags}
         settings, config = resolve(EvaluateSettings, **flags), ModelConfig.from_hf(hf_config)
-        return prepare(settings, settings.data, source, config, length, recorded)
+        options, scratch = DataOptions.from_flags(vars(settings)), Path(settings.scratch_dir)
+        spec = source.token_spec(config)
+        return prepare(settings.data, options, spec, length, scratch, recorded or Formats())
 
     return run

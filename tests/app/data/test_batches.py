@@ -3,15 +3,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from podtune.data.batches import Batches, EvaluationBatches, Example
-from podtune.data.packing import pack
+from podtune.data.batches import Batches, EvaluationBatches, Example, pack
 from podtune.errors import InputError
+
+
+def example(tokens, labels, source=None):
+    return Example(tokens, labels, np.ones(len(tokens), bool), source)
 
 
 def numbered_examples(lengths):
     """Every token and label of every example is different."""
     starts = np.cumsum([1, *lengths])
-    return [Example(np.arange(a, b), np.arange(a, b) + 1000) for a, b in zip(starts, starts[1:])]
+    return [example(np.arange(a, b), np.arange(a, b) + 1000) for a, b in zip(starts, starts[1:])]
 
 
 def unpack(batch):
@@ -42,7 +45,7 @@ def epoch(batches, number):
 def test_an_epoch_holds_every_token_once(lengths, batch_size, seed, number):
     examples = numbered_examples(lengths)
     batches = Batches(examples, batch_size=batch_size, sequence_length=24, seed=seed)
-    assert sorted(epoch(batches, number)) == [(t.tolist(), s.tolist()) for t, s, _ in examples]
+    assert sorted(epoch(batches, number)) == [(t.tolist(), s.tolist()) for t, s, *_ in examples]
     assert batches.at(batches.steps_per_epoch).tokens.shape == (batch_size, 24)
 
 
@@ -85,7 +88,7 @@ def test_packing_is_tight(shortest, longest):
 
 def test_the_order_is_the_one_that_checkpoints_rely_on():
     lengths = [3, 3, 5, 2, 3, 7, 5, 2, 3, 9, 4, 4]
-    examples = [Example(*np.full((2, length), n)) for n, length in enumerate(lengths, start=1)]
+    examples = [example(*np.full((2, length), n)) for n, length in enumerate(lengths, start=1)]
     batches = Batches(examples, batch_size=2, sequence_length=12, seed=5)
     order = [[tokens[0] for tokens, _ in epoch(batches, number)] for number in (0, 1)]
     assert order == [
@@ -97,7 +100,7 @@ def test_the_order_is_the_one_that_checkpoints_rely_on():
 @given(st.lists(st.tuples(st.integers(1, 12), st.integers(1, 12)), min_size=1, max_size=20))
 def test_a_source_has_the_segment_of_its_target(lengths):
     examples = [
-        Example(*np.full((2, target), n), np.full(source, 100 + n))
+        example(*np.full((2, target), n), np.full(source, 100 + n))
         for n, (source, target) in enumerate(lengths, start=1)
     ]
     batch = Batches(examples, batch_size=20, sequence_length=12, seed=0).at(1)

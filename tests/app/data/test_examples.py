@@ -19,7 +19,7 @@ from tokenizers import (
     trainers,
 )
 
-from podtune.data import chunks, reading
+from podtune.data import records, tokenise
 from podtune.data.tally import Event
 from podtune.errors import InputError
 
@@ -31,7 +31,7 @@ def pair(prompt, completion):
 
 
 def as_lists(corpus):
-    return [(example.tokens.tolist(), example.labels.tolist()) for example in corpus]
+    return [(e.tokens.tolist(), np.where(e.mask, e.labels, -1).tolist()) for e in corpus]
 
 
 def supervised(corpus):
@@ -141,9 +141,9 @@ def test_long_text_continues_without_losing_a_token(prepared, texts, length):
     ],
 )
 def test_a_file_read_in_parts_has_the_tokens_of_the_whole(prepared, tmp_path, monkeypatch, parts):
-    monkeypatch.setattr(reading, "_PART_CHARACTERS", 701)
-    monkeypatch.setattr(chunks, "_PART_CHARACTERS", 100)
-    monkeypatch.setattr(chunks, "_PORTION_CHARACTERS", 1000)
+    monkeypatch.setattr(records, "_PART_CHARACTERS", 701)
+    monkeypatch.setattr(tokenise, "_PART_CHARACTERS", 100)
+    monkeypatch.setattr(tokenise, "_PORTION_CHARACTERS", 1000)
     tokenizer, text = trained(*parts), "".join(np.random.RandomState(0).choice(WORDS, 5000))
     (tmp_path / "a.txt").write_bytes(text.encode())
     corpus = prepared(tmp_path / "a.txt", 37, tokenizer, append_eos=False)
@@ -152,8 +152,8 @@ def test_a_file_read_in_parts_has_the_tokens_of_the_whole(prepared, tmp_path, mo
 
 
 def test_text_with_no_place_to_cut_is_cut_all_the_same(monkeypatch):
-    monkeypatch.setattr(chunks, "_LONGEST_PART", 20_000)
-    parts = list(chunks.in_parts([reading.Record(None, "a" * 50_000)], list))
+    monkeypatch.setattr(tokenise, "_LONGEST_PART", 20_000)
+    parts = list(tokenise.split_long_texts([records.Record(None, "a" * 50_000)], list))
     assert [(len(p.completion), p.continues) for p in parts] == [(20_000, 1)] * 2 + [(10_000, 0)]
 
 
@@ -182,7 +182,7 @@ def test_the_boundary_holds_where_a_tokenizer_trims_offsets(prepared, pairs):
     spell = decoders.ByteLevel().decode
     corpus = prepared([pair(*each) for each in pairs], 1000, tokenizer, append_eos=False)
     for (_, completion), example in zip(pairs, corpus):
-        learnt = tokenizer.convert_ids_to_tokens(example.labels[example.labels != -1].tolist())
+        learnt = tokenizer.convert_ids_to_tokens(example.labels[example.mask].tolist())
         assert spell(learnt).endswith(completion)
         assert not spell(learnt[1:]).endswith(completion)
 
@@ -229,7 +229,8 @@ def test_an_encoder_decoder_gets_what_transformers_would(prepared, for_bart, len
         prepared([pair("source", "goal")], length, **for_bart),
         for_bart["tokenizer"],
     )
-    ((tokens, labels, source),) = corpus
+    ((tokens, labels, mask, source),) = corpus
+    assert mask.all()
     assert source.tolist() == tokenizer("source", truncation=True, max_length=length).input_ids
     assert labels.tolist() == tokenizer(text_target="goal").input_ids[:length]
     assert tokens.tolist() == [3, *labels[:-1]]

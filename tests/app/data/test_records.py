@@ -14,21 +14,26 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from podtune.data import json_rows, limits
-from podtune.data.files import DataFile, find_files
-from podtune.data.formats import Formats
-from podtune.data.reading import check_data, read_piped_prompts, read_prompts, reader_for
-from podtune.data.reports import omissions, warnings
+from podtune.data import json_rows
+from podtune.data.columns import Formats
+from podtune.data.files import RECORD_CHARACTERS, DataFile, find_files
+from podtune.data.records import (
+    PAIR_CHARACTERS,
+    DataOptions,
+    check_data,
+    read_piped_prompts,
+    read_prompts,
+    reader_for,
+)
 from podtune.data.tally import Event, Tally
 from podtune.errors import InputError
-from podtune.settings import DataSettings
 
 QA = {"prompt_format": "{question} =>", "completion_format": " {answer}"}
 GOOD = '{"text": "fine"}\n'
 
 
 def read_all(name, content, recorded=None, **flags):
-    reader = reader_for(DataSettings(**flags), recorded)
+    reader = reader_for(DataOptions(**flags), recorded or Formats())
     file = DataFile(name, content.encode() if isinstance(content, str) else content)
     return [record[:2] for record in reader.read(file)], reader.tally
 
@@ -162,7 +167,7 @@ def test_a_code_page_is_guessed_and_reported_however_late_it_shows(encoding, tex
     content = "text\n" + f"{'plain ' * 2000}\n" * 10 + text
     records, tally = read_all("a.csv", content.encode(encoding))
     assert records[-1] == (None, text)
-    (warning,) = warnings(tally)
+    (warning,) = tally.warnings()
     assert f"(a.csv) as {encoding}" in warning
 
 
@@ -214,10 +219,10 @@ def test_everything_that_is_passed_over_is_counted():
     content = f"Export,,\n\n{header}\na,b,x,1\n,,\nc,d,-,2\n{header}\ne,,x\n"
     records, tally = read_all("a.csv", content, skip_rows=["Label=-"])
     assert records == [("a", "b"), ("e", "")]
-    assert omissions(tally) == (
+    assert tally.omissions() == (
         "1 line above a header, 1 repeated header, 2 empty rows, 1 row with Label=-"
     )
-    short, empty = warnings(tally)
+    short, empty = tally.warnings()
     assert "fewer cells than columns in 1 row (a.csv, line 8)" in short
     assert "(a.csv, line 8). --skip_rows 'completion='" in empty
 
@@ -346,10 +351,10 @@ def test_an_unusable_file_is_refused_by_name(name, content, cause):
 
 def test_records_at_the_limits_are_read_and_larger_ones_refused():
     assert read("a.jsonl", '{"text": "a", "b": %s}' % ("[" * 99 + "]" * 99)) == [(None, "a")]
-    pair = "prompt,completion\na," + "b" * (limits.PAIR_CHARACTERS - 1)
+    pair = "prompt,completion\na," + "b" * (PAIR_CHARACTERS - 1)
     assert len(read("a.csv", pair)) == 1
     assert "line 2: the prompt and completion have 4,000,001" in refusal("a.csv", pair + "b")
-    huge = "a" * (limits.RECORD_CHARACTERS + 1)
+    huge = "a" * (RECORD_CHARACTERS + 1)
     for name, start in [("a.jsonl", GOOD + '{"text": "'), ("a.csv", "text\n")]:
         assert "line 2: a record has more than 32,000,000" in refusal(name, start + huge)
     assert "".join(part for _, part in read("a.txt", huge)) == huge
@@ -387,7 +392,7 @@ def test_the_first_check_refuses_a_path_without_records(tmp_path, name, content,
     if content is not None:
         (tmp_path / name).write_bytes(content.encode())
     with pytest.raises(InputError, match=cause):
-        check_data(DataSettings(skip_rows=["text=-"]), str(tmp_path / name))
+        check_data(str(tmp_path / name), DataOptions(skip_rows=("text=-",)))
 
 
 @pytest.mark.parametrize(
@@ -436,7 +441,7 @@ def test_a_recorded_skip_of_empty_cells_spares_files_without_that_column():
 
 def test_stray_quotes_cannot_join_the_rows_of_a_tsv_in_silence():
     _, tally = read_all("a.tsv", 'prompt\tcompletion\n"Wait\ta\nfor me"\tb\nc\td\n')
-    assert "(a.tsv, line 2), a quoted cell holds both" in "".join(warnings(tally))
+    assert "(a.tsv, line 2), a quoted cell holds both" in "".join(tally.warnings())
     assert not read_all("a.tsv", 'prompt\tcompletion\n"Wait\nfor me"\tb\n')[1].notes
 
 
@@ -450,6 +455,6 @@ def test_a_note_beside_a_spreadsheets_table_is_left_out_with_a_warning(separator
     rows = [("prompt", "completion", "", ""), ("p", "c", "", ""), ("q", 'a "d"', "", "check")]
     records, tally = read_all("a.csv", as_table(rows, delimiter=separator))
     assert records == [("p", "c"), ("q", 'a "d"')]
-    assert "1 row (a.csv, line 3), a cell after the last" in "".join(warnings(tally))
+    assert "1 row (a.csv, line 3), a cell after the last" in "".join(tally.warnings())
     spilt = as_table([*rows, ("r", "one", " two", "", "")], delimiter=separator)
     assert "line 4" in refusal("a.csv", spilt)

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import tiny_models
 
-from podtune.data import cache, chunks, corpus, json_rows, preparing, tables
+from podtune.data import cache, corpus, json_rows, tables, tokenise
 from podtune.data.batches import Batches
 from podtune.data.cache import Cache
-from podtune.data.formats import Formats
+from podtune.data.columns import Formats
 from podtune.data.tally import Event
 from podtune.errors import InputError
 
@@ -35,7 +35,7 @@ def entries(folder):
 
 def test_the_same_content_under_another_name_is_not_tokenised_again(run, data, monkeypatch):
     first = run(data)
-    monkeypatch.setattr(preparing, "decoder_pieces", None)
+    monkeypatch.setattr(corpus, "tokenise", None)
     second = run(shutil.copy(data, data.with_name("b.csv")))
     assert (first.from_cache, second.from_cache) == (False, True)
     assert [each.tokens.tolist() for each in second] == [each.tokens.tolist() for each in first]
@@ -82,14 +82,14 @@ def test_a_damaged_entry_is_built_again(run, data, tmp_path, name):
     ],
 )
 def test_a_build_that_fails_leaves_nothing(run, data, monkeypatch, error, raised, message):
-    def write(*arguments, write_pieces=preparing.write_pieces):
+    def write(*arguments, write_pieces=corpus.write_pieces):
         result = write_pieces(*arguments)
         if error:
             raise error
         data.write_text(TABLE * 2)
         return result
 
-    monkeypatch.setattr(preparing, "write_pieces", write)
+    monkeypatch.setattr(corpus, "write_pieces", write)
     with pytest.raises(raised, match=message):
         run(data)
     assert not entries(data.parent / "tokens")
@@ -138,7 +138,7 @@ def test_the_longest_unused_entries_and_those_of_killed_builds_go(tmp_path, monk
 @pytest.mark.parametrize("suffix", ["txt", "json"])
 def test_memory_hardly_grows_with_the_data(run, tmp_path, monkeypatch, suffix):
     monkeypatch.setattr(
-        chunks, "_PORTION_CHARACTERS", 2**12
+        tokenise, "_PORTION_CHARACTERS", 2**12
     )  # So that small files fill every buffer.
     monkeypatch.setattr(corpus, "_PIECES_AT_ONCE", 16)
     monkeypatch.setattr(json_rows, "_BLOCK", 2**12)

@@ -47,7 +47,7 @@ def ids_and_labels(record):
 def records_of_step(step):
     """Only the order comes from podtune: it batches stand-ins made of each record's index."""
     stand_ins = [np.full(ids_and_labels(r)[0].numel(), index) for index, r in enumerate(RECORDS)]
-    examples = [Example(tokens, tokens) for tokens in stand_ins]
+    examples = [Example(tokens, tokens, np.ones(len(tokens), bool)) for tokens in stand_ins]
     batch = Batches(examples, batch_size=ROWS, sequence_length=LENGTH, seed=SEED).at(step)
     return [RECORDS[index] for index in np.unique(batch.tokens[batch.segments > 0])]
 

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from podtune.checkpoints.manifest import State, digest, read_manifest, verify
+from podtune.atomic import digest
+from podtune.checkpoints.manifest import State, read_manifest, verify
 from podtune.errors import InputError, RunError
 from podtune.finetuning.output import RunFolder
 from podtune.settings import FinetuneSettings, resolve

@@ -191,7 +191,7 @@ def test_losses_do_not_depend_on_the_layout(job, unbroken, layout):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", tiny_models.ALL_FAMILIES)
 def test_every_family_resumes_from_several_shards(job, model_folder, family, monkeypatch):
-    monkeypatch.setattr("podtune.files.export._SHARD_BYTES", 50_000)
+    monkeypatch.setattr("podtune.model_files.export._SHARD_BYTES", 50_000)
     settings = {**job, "model": model_folder(family), "steps": 4}
     podtune.finetune(**settings, save_every=2)
     expected = [line["loss"] for line in metrics()]

@@ -9,7 +9,7 @@ import torch
 
 import podtune
 from podtune.cli import main
-from podtune.files.tiny import byte_tokenizer
+from podtune.model_files.tiny import byte_tokenizer
 
 CPU = {"device": "cpu", "precision": "float32"}
 SOURCES = ["Hi,", "A source that is longer than thirty-two bytes", "", "naïve 語", 63 * "z"]

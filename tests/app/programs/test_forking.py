@@ -6,7 +6,7 @@ import tiny_models
 import torch
 
 from podtune.device import choose_device
-from podtune.files.source import open_model
+from podtune.model_files.source import open_model
 from podtune.programs.generation import GenerationProgram
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from podtune.data.batches import Batch
 from podtune.device import Device
-from podtune.files.source import open_model
+from podtune.model_files.source import open_model
 from podtune.programs.training import AdamW, TrainingProgram
 
 STEPS, LENGTH = 6, 64

@@ -1,0 +1,62 @@
+"""The body of `podtune convert`: any readable model in, a Hugging Face folder out."""
+
+import os
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from podtune.atomic import DurableFolder
+from podtune.console import printable, warn
+from podtune.device import choose_device
+from podtune.errors import InputError, RunError
+from podtune.model_files.export import export_weights
+from podtune.model_files.source import open_model
+from podtune.place import is_first_process
+from podtune.settings import ConvertSettings
+
+
+def run(settings: ConvertSettings) -> None:
+    if is_first_process():
+        print(printable(convert(settings)))
+
+
+def convert(settings: ConvertSettings) -> str:
+    """Returns a sentence on what was saved."""
+    output = Path(settings.output)
+    _require_vacant(output)
+    if settings.precision != "auto" and settings.save_precision is None:
+        warn(
+            f"--precision does not change what convert writes. To store the weights in "
+            f"{settings.precision}, give --save_precision {settings.precision}."
+        )
+    source = open_model(settings.model, settings.revision, settings.tokenizer, settings.base_model)
+    # Nothing is computed, and this device exists with the SDK and without it.
+    config = choose_device("ipu_model", "float32").model_config(source.hf_config, 1)
+    weights, target = source.weights(config), output.resolve()
+    # The parent is the user's, and other conversions may be writing there too.
+    parent = DurableFolder(target.parent, hidden=f".{target.name}.partial")
+    parent.recover()
+    try:
+        with parent.building(target.name, overwrite=False) as folder:
+            export_weights(folder, source, config, weights, settings.save_precision)
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"The model could not be written to {output}: {error}") from error
+    base, _, adapter = source.location
+    merged = f", merged into {base}," if adapter else ""
+    return f"Saved {settings.model}{merged} as {config.family.name} in {output}."
+
+
+def _require_vacant(output: Path) -> None:
+    if os.path.lexists(output) and (not output.is_dir() or any(output.iterdir())):
+        raise InputError(
+            f"--output {output} already exists, and convert overwrites nothing. "
+            "Give a new or empty folder."
+        )
+    if output.is_dir() and (os.path.ismount(output) or output.samefile(".")):
+        raise InputError(
+            f"--output {output} is a mount point or the current folder, so the finished model "
+            f"cannot be renamed to it. Give a new folder inside, such as {output / 'model'}."
+        )
+    parent = next(folder for folder in output.resolve().parents if folder.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
+        raise InputError(f"--output {output} cannot be made: {parent} is not a writable folder.")

@@ -1,0 +1,251 @@
+"""Read users' files into records. Nothing here imports PyTorch, so mistakes are found at once."""
+
+import os
+import stat
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Any, Iterator, List, Mapping, NamedTuple, Optional, Sequence, Tuple
+
+from podtune.console import warn
+from podtune.data import columns, tables
+from podtune.data.columns import NO_FORMATS, Formats, Layouts, Row
+from podtune.data.encoding import TextFile
+from podtune.data.files import (
+    JSON_SUFFIXES,
+    RECORD_CHARACTERS,
+    TABLE_SUFFIXES,
+    TEXT_SUFFIXES,
+    DataFile,
+    find_files,
+    too_large,
+)
+from podtune.data.json_rows import looks_like_json, read_json, starts_with_record
+from podtune.data.parquet import read_parquet
+from podtune.data.tally import Event, Place, Tally
+from podtune.errors import InputError
+
+PAIR_CHARACTERS = 4_000_000  # A pair is tokenised in one piece, at over 100 bytes a character.
+_CHECKED_RECORDS = 100
+_CHECKED_FILES = 100
+_PART_CHARACTERS = 2**16
+_PLAIN_COLUMNS = ("text",)
+
+
+class DataOptions(NamedTuple):
+    """The flags that decide how files become examples."""
+
+    prompt_format: Optional[str] = None
+    completion_format: Optional[str] = None
+    skip_rows: Tuple[str, ...] = ()
+    text_split: str = "file"
+    append_eos: bool = True
+    encoding: Optional[str] = None
+
+    @classmethod
+    def from_flags(cls, flags: Mapping[str, Any]) -> "DataOptions":
+        """Pick these options out of a command's flags, by name."""
+        return cls(*(flags[name] for name in cls._fields))
+
+    @property
+    def formats(self) -> Formats:
+        return Formats(self.prompt_format, self.completion_format, self.skip_rows)
+
+
+class Record(NamedTuple):
+    """Text to learn, and the prompt that it answers if it is not plain text."""
+
+    prompt: Optional[str]
+    completion: str
+    place: Place = Place("")
+    continues: bool = False  # A long text comes in parts, and this is not its last.
+
+
+class Prompt(NamedTuple):
+    text: str
+    place: str = ""  # The file and the line, if it came from one.
+
+
+class Reader:
+    """Reads files of any format into records, and counts in `tally` whatever it skips."""
+
+    def __init__(self, layouts: Layouts, options: DataOptions, *, for_prompts: bool = False):
+        self.tally = Tally()
+        self._layouts, self._options, self._for_prompts = layouts, options, for_prompts
+
+    def read(self, file: DataFile) -> Iterator[Record]:
+        if file.is_parquet():
+            return self._records(read_parquet(file, self._layouts))
+        text = TextFile(file, self.tally, self._options.encoding)
+        start = next((block for block in _blocks(text) if block.strip()), "")
+        if not start:
+            self.tally.add(Event.EMPTY_FILE, Place(file.name))
+            return iter(())
+        if self._is_json(text, file.suffix, start):
+            return self._records(read_json(text, self._layouts, self.tally))
+        fitting = self._layouts.fitting(_PLAIN_COLUMNS)
+        is_table = file.suffix in TABLE_SUFFIXES or not fitting
+        header = tables.find_header(text, self._layouts, is_sure=is_table)
+        if header:
+            return self._records(tables.read_table(text, header, self._layouts, self.tally))
+        if is_table:
+            error = tables.missing_header(text, self._layouts)
+            hint = " Plain text has the one column {text}." * (file.suffix in TEXT_SUFFIXES)
+            raise InputError(f"{error}{hint}")
+        if self._options.text_split == "line":
+            return self._records(_lines(text, self.tally))
+        if self._options.text_split == "paragraph":
+            return self._records(_paragraphs(text))
+        return _parts(text) if fitting[0] == columns.PLAIN_TEXT else self._records(_whole(text))
+
+    def _is_json(self, text: TextFile, suffix: str, start: str) -> bool:
+        if suffix in JSON_SUFFIXES or not looks_like_json(start):
+            return suffix in JSON_SUFFIXES
+        if suffix not in TEXT_SUFFIXES:
+            return True
+        # A text, and above all a prompt, may well be JSON itself.
+        return not self._for_prompts and starts_with_record(text, self._layouts)
+
+    def _records(self, rows: Iterator[Row]) -> Iterator[Record]:
+        for row in rows:
+            layout = self._layouts.choose(row)
+            if any(skip.applies(row) for skip in layout.skips):
+                reason = " or ".join(map("=".join, layout.skips))
+                self.tally.add(Event.SKIPPED_ROW, row.place, reason)
+                continue
+            empty = [column for column in layout.columns if row.get(column) in ("", None)]
+            if len(empty) == len(layout.columns):
+                self.tally.add(Event.EMPTY_ROW, row.place)
+                continue
+            if empty:
+                self.tally.add(Event.EMPTY_COLUMN, row.place, empty[0])
+            prompt = layout.prompt.fill(row) if layout.prompt else None
+            yield _within_limits(Record(prompt, layout.completion.fill(row), row.place))
+
+
+def reader_for(options: DataOptions, recorded: Formats = NO_FORMATS) -> Reader:
+    """`recorded` has a model's own formats, which apply to the files that have their columns."""
+    return Reader(columns.for_examples(options.formats, recorded), options)
+
+
+def check_data(path: str, options: DataOptions) -> List[Record]:
+    """Check that the files exist and start well, and return the first records."""
+    reader, files = reader_for(options), find_files(path)
+    records: List[Record] = []
+    for file in files[:_CHECKED_FILES]:
+        records += islice(reader.read(file), max(_CHECKED_RECORDS - len(records), 1))
+    if not records and len(files) <= _CHECKED_FILES:
+        raise no_records(path, reader.tally)
+    return records[:_CHECKED_RECORDS]
+
+
+def read_prompts(
+    path: str,
+    prompt_format: Optional[str] = None,
+    recorded_format: Optional[str] = None,
+    encoding: Optional[str] = None,
+) -> List[Prompt]:
+    """Read prompts from a named pipe, or from files of any format. Plain text has one a line."""
+    reader = _prompt_reader(prompt_format, recorded_format, encoding)
+    prompts = _prompts(reader, _read_pipe(path) or find_files(path, reader.tally))
+    if not prompts:
+        raise no_records(path, reader.tally)
+    return prompts
+
+
+def read_piped_prompts(
+    content: bytes,
+    prompt_format: Optional[str] = None,
+    recorded_format: Optional[str] = None,
+    encoding: Optional[str] = None,
+) -> List[Prompt]:
+    """Read prompts from the content of standard input, which may hold none."""
+    reader = _prompt_reader(prompt_format, recorded_format, encoding)
+    return _prompts(reader, [DataFile("standard input", content)])
+
+
+def no_records(path: str, tally: Tally) -> InputError:
+    if set(tally.notes) <= {Event.EMPTY_FILE, Event.EMPTY_ROW}:
+        return InputError(f"{path} is empty: it holds no records.")
+    problem = "has nothing to learn from" if tally[Event.NOTHING_TO_LEARN] else "has no records"
+    return InputError(f"{path} {problem}. Skipped {tally.omissions()}.")
+
+
+def _prompt_reader(
+    given: Optional[str], recorded: Optional[str], encoding: Optional[str]
+) -> Reader:
+    options = DataOptions(text_split="line", encoding=encoding)
+    return Reader(columns.for_prompts(given, recorded), options, for_prompts=True)
+
+
+def _prompts(reader: Reader, files: Sequence[DataFile]) -> List[Prompt]:
+    prompts = [Prompt(r.completion, str(r.place)) for file in files for r in reader.read(file)]
+    if prompts and reader.tally.omissions():
+        warn(f"Skipped {reader.tally.omissions()}.")
+    for warning in reader.tally.warnings():
+        warn(warning)
+    return prompts
+
+
+def _read_pipe(path: str) -> List[DataFile]:
+    with suppress(OSError):
+        if stat.S_ISFIFO(os.stat(path).st_mode):
+            with open(path, "rb") as pipe:
+                return [DataFile(path, pipe.read())]
+    return []
+
+
+def _blocks(text: TextFile) -> Iterator[str]:
+    with text.open() as stream:
+        yield from iter(lambda: stream.read(_PART_CHARACTERS), "")
+
+
+def _parts(text: TextFile) -> Iterator[Record]:
+    """Stream a whole file as one record, which may then be of any size."""
+    blocks = chain(_blocks(text), [""])
+    part = next(blocks)
+    for following in blocks:
+        yield Record(None, part, Place(text.name), continues=bool(following))
+        part = following
+
+
+def _whole(text: TextFile) -> Iterator[Row]:
+    with text.open() as stream:
+        content = stream.read(RECORD_CHARACTERS + 1)
+    if len(content) > RECORD_CHARACTERS:
+        raise too_large(text.name, "Give no format, or --text_split paragraph or line.")
+    yield Row(Place(text.name), _PLAIN_COLUMNS, [content])
+
+
+def _lines(text: TextFile, tally: Tally) -> Iterator[Row]:
+    for number, line in enumerate(text.lines(), start=1):
+        if line.strip():
+            yield Row(Place(text.name, number), _PLAIN_COLUMNS, [line.rstrip("\n")])
+        else:
+            tally.add(Event.EMPTY_ROW, Place(text.name, number))
+
+
+def _paragraphs(text: TextFile) -> Iterator[Row]:
+    lines: List[str] = []
+    size = 0
+    for number, line in enumerate(chain(text.lines(), [""]), start=1):
+        place = Place(text.name, number - len(lines))
+        if line.strip():
+            lines.append(line)
+            size += len(line)
+            if size > RECORD_CHARACTERS:
+                raise too_large(place, "Give --text_split file or line.")
+        elif lines:
+            yield Row(place, _PLAIN_COLUMNS, ["".join(lines).rstrip("\n")])
+            lines, size = [], 0
+
+
+def _within_limits(record: Record) -> Record:
+    size = len(record.prompt or "") + len(record.completion)
+    if size > RECORD_CHARACTERS:
+        raise too_large(record.place, "Split it into several.")
+    if record.prompt is not None and size > PAIR_CHARACTERS:
+        raise InputError(
+            f"{record.place}: the prompt and completion have {size:,} characters, and the limit "
+            f"is {PAIR_CHARACTERS:,}. Shorten them: no row can hold so many."
+        )
+    return record

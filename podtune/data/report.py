@@ -1,0 +1,89 @@
+"""Describe a corpus to the user. Text from files is escaped, so it cannot steer the terminal."""
+
+import json
+from typing import Any, Iterator, List
+
+import numpy as np
+from rich.text import Text
+
+from podtune.console import counted, printable
+from podtune.data.corpus import Corpus, Example
+from podtune.data.tally import Event
+
+_LONG_CHARACTERS = 600
+_SHORT_CHARACTERS = 120
+_SHOWN_FILES = 5
+_CUTS = (
+    ((Event.CUT_PROMPT, Event.CUT_SOURCE), "prompt"),
+    ((Event.CUT_ANSWER,), "answer"),
+)
+
+
+def show_examples(corpus: Corpus, tokenizer: Any, long: bool) -> Text:
+    """The first, middle and last examples as the model will see them, or only the first."""
+    indices = sorted({0, len(corpus) // 2, len(corpus) - 1}) if long else [0]
+    limit = _LONG_CHARACTERS if long else _SHORT_CHARACTERS
+    return Text("\n\n").join(_show(corpus[index], tokenizer, limit) for index in indices)
+
+
+def describe(corpus: Corpus, long: bool, title: str = "Data") -> str:
+    """Counts of records and tokens, and of all that was skipped."""
+    records = counted(corpus.records, "record")
+    if len(corpus) > corpus.records:
+        records += f" in {len(corpus):,} pieces"
+    lines = [
+        f"{title:<7}{records}: {counted(corpus.tokens, 'token')}, "
+        f"{corpus.supervised_tokens:,} of them supervised"
+    ]
+    if corpus.tally.omissions():
+        lines.append(f"{'':<7}skipped {corpus.tally.omissions()}")
+    return printable("\n".join([*lines, *(_details(corpus) if long else ())]))
+
+
+def concerns(corpus: Corpus, max_positions: int) -> List[str]:
+    """What is allowed, but is probably not what the user wants."""
+    room = f"to fit rows of {corpus.sequence_length:,} tokens. " + (
+        f"--sequence_length can be up to {max_positions}."
+        if corpus.sequence_length < max_positions
+        else "That is the model's limit."
+    )
+    return [printable(warning) for warning in corpus.tally.warnings(room)]
+
+
+def _details(corpus: Corpus) -> Iterator[str]:
+    files = ", ".join(corpus.files[:_SHOWN_FILES])
+    if len(corpus.files) > _SHOWN_FILES:
+        files += f" and {len(corpus.files) - _SHOWN_FILES:,} more"
+    yield f"Files  {files}{' (tokens from the cache)' if corpus.from_cache else ''}"
+    least, median, high, most = np.percentile(corpus.lengths, [0, 50, 95, 100], method="higher")
+    yield f"Length {least:,} to {most:,} tokens; median {median:,}; 95% have at most {high:,}"
+    cuts = ", ".join(counted(sum(corpus.tally[e] for e in events), noun) for events, noun in _CUTS)
+    continued = corpus.tally[Event.CONTINUED_TEXT]
+    yield f"Cut    {cuts}" + (
+        f"; {counted(continued, 'text')} continued in further rows" if continued else ""
+    )
+
+
+def _show(example: Example, tokenizer: Any, limit: int) -> Text:
+    def quoted(ids: Any) -> str:
+        text = tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False)
+        ends = [text] if len(text) <= limit else [text[: limit // 2], text[-limit // 2 :]]
+        return " ... ".join(map(_quoted, ends))
+
+    lines, shown = [], 0
+    edges = np.flatnonzero(np.diff(example.mask, prepend=False, append=False))
+    for start, end in edges.reshape(-1, 2):  # Each supervised span.
+        is_source = example.source is not None and not shown
+        given = example.source if is_source else example.tokens[shown : start + 1]
+        learnt = (quoted(example.labels[start:end]), "bold green")
+        lines.append(Text.assemble("Given  ", quoted(given), "\nLearns ", learnt))
+        shown = end + 1
+    return Text("\n").join(lines)
+
+
+def _quoted(text: str) -> str:
+    """Shows spaces at the ends, and spells out whatever is invisible or steers a terminal."""
+    return "".join(
+        character if character.isprintable() else ascii(character)[1:-1]
+        for character in json.dumps(text, ensure_ascii=False)
+    )

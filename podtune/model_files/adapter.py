@@ -1,0 +1,173 @@
+"""Read and write adapters in PEFT's format, and choose the LoRA that a run trains."""
+
+import json
+import math
+import shutil
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Callable, Dict, Iterable, List, NamedTuple, Optional, Tuple
+
+import torch
+from safetensors.torch import save_file
+
+from modelling import LoRA, ModelConfig, adapter_shapes, checkpoint_shapes
+from modelling.families.gpt2 import GPT2
+from podtune.console import warn
+from podtune.errors import InputError
+from podtune.model_files import tiny
+from podtune.model_files.adapter_options import FILE, AdapterOptions, ends_with_any
+from podtune.model_files.merging import PREFIX, Merger
+from podtune.model_files.record import read_record
+from podtune.model_files.repository import Repository
+from podtune.model_files.tensor_files import PickleFile, SafetensorsFile, TensorFile
+
+TENSORS = "adapter_model.safetensors"
+_FORMATS = {TENSORS: SafetensorsFile, "adapter_model.bin": PickleFile}
+
+
+class Adapter:
+    """Reads no tensors until they are asked for."""
+
+    def __init__(self, repository: Repository, base_model: Optional[str]) -> None:
+        self.repository, self.name = repository, repository.name
+        self.options = AdapterOptions(self.name, repository.read_json(FILE) or {})
+        self.record = read_record(repository)
+        self._is_base_given = base_model is not None
+        # As in Transformers, a model that lies beside its adapter is the base.
+        is_beside = repository.is_folder and repository.has("config.json")
+        base = base_model or (self.name if is_beside else self.options.base)
+        if base is None:
+            raise InputError(f"The {FILE} of {self.name} names no base model. Give --base_model.")
+        self.base = base
+        # That never changes, but the last bits of its random weights vary with the processor.
+        self._is_base_built_in = base == self.options.base and tiny.is_built_in(base)
+
+    def merger(self, config: ModelConfig) -> Merger:
+        return Merger(self.name, self.base, self.options, self._open_tensors(), config)
+
+    def require_own_base(self, fingerprint: Callable[[], str]) -> None:
+        """An adapter of ours knows its base. On other weights it would give nonsense in silence."""
+        expected = self.record.base_fingerprint
+        if expected is None or self._is_base_built_in or fingerprint() == expected:
+            return
+        fact = f"{self.base} has other weights than those that {self.name} was trained on."
+        if not self._is_base_given:
+            raise InputError(
+                f"{fact} Give the original as --base_model, or to use these all the same, "
+                f"--base_model {self.base}."
+            )
+        warn(fact)
+
+    def _open_tensors(self) -> TensorFile:
+        for file, open_file in _FORMATS.items():
+            path = self.repository.find(file)
+            if path:
+                return open_file(path)
+        raise self.repository.lacks("adapter weights", f"Expected {' or '.join(_FORMATS)}.")
+
+
+def peft_config(
+    config: ModelConfig, modules: List[str], base: Tuple[str, Optional[str]]
+) -> Dict[str, Any]:
+    """Only options that every release of PEFT since 0.4 knows. `base` is a name and a revision."""
+    assert config.lora is not None
+    return {
+        "peft_type": "LORA",
+        "task_type": "SEQ_2_SEQ_LM" if config.encoder else "CAUSAL_LM",
+        "base_model_name_or_path": base[0],
+        "revision": base[1],
+        "r": config.lora.rank,
+        "lora_alpha": int(config.lora.alpha) if config.lora.alpha % 1 == 0 else config.lora.alpha,
+        "lora_dropout": config.lora.dropout,
+        "target_modules": target_names(config, modules),
+        "fan_in_fan_out": config.family is GPT2,
+        "bias": "none",
+        "inference_mode": True,
+    }
+
+
+def write_adapter_files(
+    folder: Path, options: Dict[str, Any], tensors: Dict[str, torch.Tensor]
+) -> None:
+    (folder / FILE).write_text(json.dumps(options, indent=2) + "\n")
+    stored = {PREFIX + name: tensor for name, tensor in tensors.items()}
+    save_file(stored, str(folder / TENSORS), metadata={"format": "pt"})
+    shutil.copymode(folder / FILE, folder / TENSORS)  # safetensors makes its files private.
+
+
+def target_names(config: ModelConfig, modules: Iterable[str]) -> List[str]:
+    """The shortest endings with which PEFT finds these modules of the model, and no others."""
+    wanted = set(modules)
+    others = {name.rpartition(".")[0] for name in checkpoint_shapes(config)} - wanted
+
+    def shortest(module: str) -> str:
+        parts = module.split(".")
+        endings = (".".join(parts[start:]) for start in reversed(range(len(parts))))
+        return next(e for e in endings if not any(ends_with_any(other, [e]) for other in others))
+
+    return sorted(set(map(shortest, wanted)))
+
+
+class LoRAFlags(NamedTuple):
+    """The `--lora_*` flags. An `alpha` of None and empty `targets` mean the defaults."""
+
+    rank: int
+    alpha: Optional[float] = None
+    targets: Tuple[str, ...] = ()
+    dropout: float = 0.0
+
+
+def with_lora(flags: LoRAFlags, config: ModelConfig) -> ModelConfig:
+    """Add a new LoRA to a config."""
+    lora = LoRA(flags.rank, flags.alpha or 2.0 * flags.rank, flags.targets, flags.dropout)
+    try:
+        config = replace(config, lora=lora)
+        adapter_shapes(config)
+    except ValueError as error:
+        raise InputError(f"--lora_targets: {error}") from None
+    return config
+
+
+def continued_lora(flags: LoRAFlags, adapter: Adapter, config: ModelConfig) -> ModelConfig:
+    """A second adapter on top of the first would have a base that nothing else could load."""
+    start_anew = (
+        f"To train a new adapter on top, first merge this one: podtune convert --model "
+        f"{adapter.name} --output FOLDER."
+    )
+    own = _own_lora(adapter, config, flags.dropout)
+    if own is None or own.lora is None:
+        raise InputError(
+            f"{adapter.name} can be run, but not trained further: podtune trains plain LoRA, of "
+            f"one rank and alpha, on the same linears of every block. {start_anew}"
+        )
+    lora, modules = own.lora, adapted_modules(own)
+    differs = {
+        f"--lora_rank {lora.rank}": flags.rank != lora.rank,
+        f"--lora_alpha {lora.alpha:g}": flags.alpha
+        and not math.isclose(flags.alpha, lora.alpha, rel_tol=1e-5),
+        f"--lora_targets {','.join(lora.targets)}": flags.targets
+        and adapted_modules(with_lora(flags, config)) != modules,
+    }
+    if any(differs.values()):
+        needed = " ".join(flag for flag in differs if differs[flag])
+        raise InputError(
+            f"To go on training the adapter {adapter.name}, give {needed}. {start_anew}"
+        )
+    return own
+
+
+def adapted_modules(config: ModelConfig) -> List[str]:
+    return sorted({name.partition(".lora_")[0] for name in adapter_shapes(config)})
+
+
+def _own_lora(adapter: Adapter, config: ModelConfig, dropout: float) -> Optional[ModelConfig]:
+    """The model with the adapter's own LoRA, if our layers can hold that."""
+    modules, options = sorted(adapter.merger(config).plain_modules() or []), adapter.options
+    kinds = {(options.rank(module), float(options.alpha(module))) for module in modules}
+    if len(kinds) == 1:
+        with suppress(ValueError):
+            lora = LoRA(*kinds.pop(), tuple(target_names(config, modules)), dropout)
+            own = replace(config, lora=lora)
+            return own if adapted_modules(own) == modules else None
+    return None

@@ -1,0 +1,149 @@
+"""Writing a model as a folder that Transformers 4 and 5 load."""
+
+import json
+import shutil
+from collections import Counter
+from pathlib import Path
+from typing import Any, Dict, Iterable, Iterator, List, Optional, Tuple
+
+import torch
+from safetensors.torch import save_file
+
+from modelling import ModelConfig, checkpoint_shapes
+from modelling.layers.embeddings import sinusoids
+from podtune.errors import InputError
+from podtune.model_files.record import Record, write_record
+from podtune.model_files.source import ModelSource
+from podtune.model_files.tokenizer import write_tokenizer
+from podtune.model_files.weights import Weights
+
+_SHARD_BYTES = 2**30  # Also the most that an export holds in memory, besides one tensor.
+_SHARED_TABLE = "model.shared.weight"
+_SOURCE_ONLY_KEYS = ("_from_model_config", "_name_or_path", "auto_map", "is_split", "subfolder")
+
+_NamedTensors = Iterable[Tuple[str, torch.Tensor]]
+
+
+def export_model(
+    folder: Path,
+    source: ModelSource,
+    config: ModelConfig,
+    tensors: _NamedTensors,
+    precision: Optional[str],
+) -> None:
+    """Makes the folder, and writes the model there with the given tensors.
+
+    Without a `precision`, each tensor keeps its own.
+    """
+    hf_config = {**source.hf_config, "architectures": [config.family.architecture]}
+    eos = source.eos_token_ids
+    generation_config = {
+        **source.generation_config,
+        "bos_token_id": source.bos_token_id,
+        "eos_token_id": eos[0] if len(eos) == 1 else eos,
+    }
+    folder.mkdir(parents=True)
+    _write_json(folder / "generation_config.json", generation_config)
+    write_tokenizer(source.tokenizer, folder)
+    write_record(folder, Record(source.formats))
+    dtype = _write_weights(
+        folder, _group_in_shards(_with_redundant(source, config, tensors), precision)
+    )
+    hf_config.update(dtype=dtype, torch_dtype=dtype)  # The second is that of Transformers 4.
+    _write_json(folder / "config.json", hf_config)
+
+
+def export_weights(
+    folder: Path,
+    source: ModelSource,
+    config: ModelConfig,
+    weights: Weights,
+    precision: Optional[str],
+) -> None:
+    """The same, for tensors that come from files."""
+    with weights.reading("Writing the model") as read:
+        # Copies, because the tensors of a pickle may overlap, and those of safetensors may not.
+        tensors = (
+            (name, read(name).clone(memory_format=torch.contiguous_format))
+            for name in checkpoint_shapes(config)
+        )
+        export_model(folder, source, config, tensors, precision)
+
+
+def _with_redundant(
+    source: ModelSource, config: ModelConfig, tensors: _NamedTensors
+) -> _NamedTensors:
+    """Transformers reports tables of sinusoids as missing, and a shared one that it never uses."""
+    is_idle = config.family.is_stale(_SHARED_TABLE)
+    is_expected = is_idle and source.hf_config.get("share_encoder_decoder_embeddings", True)
+    for name, tensor in tensors:
+        yield name, tensor
+        if is_expected and name == config.stored("encoder.embeddings.word.weight").names[0]:
+            yield _SHARED_TABLE, tensor.clone()
+    for stack in ("encoder.", "") if config.sinusoidal_positions else ():
+        table = torch.from_numpy(sinusoids(config.max_positions, config.hidden_size)).float()
+        yield config.stored(f"{stack}embeddings.positions").names[0], table
+
+
+def _group_in_shards(
+    tensors: _NamedTensors, precision: Optional[str]
+) -> Iterator[Dict[str, torch.Tensor]]:
+    """Yields one dictionary again and again, refilled, so that two shards never coexist."""
+    shard: Dict[str, torch.Tensor] = {}
+    for name, tensor in tensors:
+        tensor = (_rounded(name, tensor, precision) if precision else tensor).contiguous()
+        if shard and _size(shard) + tensor.nbytes > _SHARD_BYTES:
+            yield shard
+            shard.clear()
+        shard[name] = tensor
+    yield shard
+
+
+def _rounded(name: str, tensor: torch.Tensor, precision: str) -> torch.Tensor:
+    rounded = tensor.to(getattr(torch, precision))
+    if rounded is not tensor and rounded.isinf().any():
+        overflowed = tensor[rounded.isinf() & tensor.isfinite()]
+        if len(overflowed):
+            raise InputError(
+                f"{name} holds {float(overflowed[0]):g}, which overflows {precision}. "
+                "Use --save_precision float32."
+            )
+    return rounded
+
+
+def _write_weights(folder: Path, shards: Iterable[Dict[str, torch.Tensor]]) -> str:
+    """Returns the name of the precision that holds the most."""
+    written: Dict[Path, List[str]] = {}
+    sizes: Counter[torch.dtype] = Counter()
+    for shard in shards:
+        path = folder / f"{len(written)}.safetensors"
+        save_file(shard, str(path), metadata={"format": "pt"})
+        # safetensors makes its files private.
+        shutil.copymode(folder / "generation_config.json", path)
+        written[path] = list(shard)
+        for name in shard:
+            sizes[shard[name].dtype] += shard[name].nbytes
+    _name_shards(folder, written, sum(sizes.values()))
+    return str(max(sizes, key=sizes.__getitem__)).rpartition(".")[2]
+
+
+def _name_shards(folder: Path, written: Dict[Path, List[str]], total_size: int) -> None:
+    if len(written) == 1:
+        next(iter(written)).rename(folder / "model.safetensors")
+        return
+    weight_map: Dict[str, str] = {}
+    for number, (path, names) in enumerate(written.items(), 1):
+        file = f"model-{number:05}-of-{len(written):05}.safetensors"
+        path.rename(folder / file)
+        weight_map.update(dict.fromkeys(names, file))
+    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+    _write_json(folder / "model.safetensors.index.json", index)
+
+
+def _size(shard: Dict[str, torch.Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in shard.values())
+
+
+def _write_json(path: Path, content: Dict[str, Any]) -> None:
+    kept = {key: value for key, value in content.items() if key not in _SOURCE_ONLY_KEYS}
+    path.write_text(json.dumps(kept, indent=2, sort_keys=True) + "\n")

@@ -1,0 +1,240 @@
+"""Open what `--model` names: a config, a tokenizer and, on request, weights."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Dict, FrozenSet, List, NamedTuple, Optional, Tuple
+
+from modelling import ModelConfig, checkpoint_shapes
+from modelling.families.finetuneanon import is_finetuneanon, official_config
+from podtune.data.columns import Formats
+from podtune.data.tokenise import TokenSpec
+from podtune.errors import InputError
+from podtune.model_files import adapter_options, tiny
+from podtune.model_files.adapter import Adapter
+from podtune.model_files.record import read_record
+from podtune.model_files.repository import Repository, open_repository
+from podtune.model_files.tensor_files import (
+    DEEPSPEED_FILE,
+    PIECES_INDEX,
+    deepspeed_error,
+    has_weights,
+    open_tensor_files,
+)
+from podtune.model_files.tokenizer import has_tokenizer, read_tokenizer
+from podtune.model_files.weights import Weights
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+#: Models from before generation_config.json keep these in config.json.
+_GENERATION_KEYS = (
+    *("max_length", "min_length", "max_new_tokens", "min_new_tokens", "do_sample", "num_beams"),
+    *("early_stopping", "length_penalty", "no_repeat_ngram_size", "repetition_penalty"),
+    *("temperature", "top_k", "top_p", "typical_p", "num_beam_groups", "diversity_penalty"),
+    *("encoder_no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens"),
+    *("forced_bos_token_id", "forced_eos_token_id", "decoder_start_token_id", "pad_token_id"),
+)
+_UNCHOSEN_MAX_LENGTH = 20  # Old releases of Transformers wrote their default into every config.
+
+
+class Location(NamedTuple):
+    name: str  # Of the model, which for an adapter is its base.
+    repository: Optional[Repository]  # A built-in model has none.
+    adapter: Optional[Adapter] = None
+
+    def read_config(self) -> Dict[str, Any]:
+        return read_config(self.repository) if self.repository else dict(tiny.CONFIGS[self.name])
+
+    def read_generation_config(self) -> Dict[str, Any]:
+        own = self.repository.read_json("generation_config.json") if self.repository else None
+        if own is not None:
+            return own
+        given = self.read_config()
+        options = {key: given[key] for key in _GENERATION_KEYS if given.get(key) is not None}
+        if options.get("max_length") == _UNCHOSEN_MAX_LENGTH:
+            del options["max_length"]
+        return options
+
+
+def locate(
+    model: str, revision: Optional[str] = None, base_model: Optional[str] = None
+) -> Location:
+    """For an adapter in a folder, a `revision` is that of its base."""
+    is_local_adapter = Path(model, adapter_options.FILE).expanduser().is_file()
+    repository = _open("--model", model, None if is_local_adapter else revision)
+    if repository is None or not repository.has(adapter_options.FILE):
+        if base_model is not None:
+            raise InputError(
+                f"--base_model is for adapters, but {model} has no {adapter_options.FILE}."
+            )
+        return Location(model, repository)
+    adapter = Adapter(repository, base_model)
+    if not is_local_adapter or revision is None:
+        is_recorded = adapter.base == adapter.options.base and not Path(adapter.base).is_dir()
+        revision = adapter.options.revision if is_recorded else None
+    return Location(adapter.base, _open_base(adapter, revision, base_model is not None), adapter)
+
+
+def read_config(repository: Repository, file: str = "config.json") -> Dict[str, Any]:
+    """A config of finetuneanon's comes back as that of the GPT-J which it describes."""
+    hf_config = repository.read_json(file)
+    if hf_config is None:
+        advice = "Pass a model in the Hugging Face layout."
+        if repository.has("model/config.json"):
+            advice = f"Did you mean --model {Path(repository.name, 'model')}?"
+        elif repository.has(PIECES_INDEX):
+            advice = (
+                f"If the folder above {PIECES_INDEX} has one, pass that folder. "
+                "Otherwise, for GPT-J 6B, copy in the one of EleutherAI/gpt-j-6b."
+            )
+        raise repository.lacks(file, advice)
+    if not is_finetuneanon(hf_config):
+        return hf_config
+    try:
+        return official_config(hf_config)
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        raise InputError(f"The {file} of {repository.name} cannot be used: {error}") from None
+
+
+def _open(flag: str, name: str, revision: Optional[str]) -> Optional[Repository]:
+    if tiny.is_built_in(name):
+        if revision is not None:
+            raise InputError(f"--revision is for models on the Hub, but {name} is built in.")
+        return None
+    if Path(name).name == DEEPSPEED_FILE:
+        raise deepspeed_error(name)
+    repository = open_repository(flag, name, revision)
+    if repository.has(DEEPSPEED_FILE) and not has_weights(repository):
+        raise deepspeed_error(name)
+    return repository
+
+
+def _open_base(adapter: Adapter, revision: Optional[str], is_given: bool) -> Optional[Repository]:
+    try:
+        repository = _open("--base_model" if is_given else "its base", adapter.base, revision)
+    except InputError as error:
+        if is_given:
+            raise
+        raise InputError(
+            f"{adapter.name} is an adapter, and {error} If it has moved, give --base_model."
+        ) from error
+    if repository and repository.has(adapter_options.FILE) and not repository.has("config.json"):
+        raise InputError(
+            f"The base of {adapter.name}, {adapter.base}, is an adapter too. Merge that with "
+            "podtune convert, and give the result as --base_model."
+        )
+    return repository
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    hf_config: Dict[str, Any]
+    generation_config: Dict[str, Any]
+    tokenizer: "PreTrainedTokenizerBase"
+    location: Location
+    formats: Formats
+
+    @cached_property
+    def eos_token_ids(self) -> List[int]:
+        """Every token that ends a text, the tokenizer's own first."""
+        declared = self.generation_config.get("eos_token_id", self.hf_config.get("eos_token_id"))
+        ids = [self.tokenizer.eos_token_id]
+        ids += declared if isinstance(declared, list) else [declared]
+        return [token for token in dict.fromkeys(ids) if token in self.vocabulary]
+
+    @property
+    def eos_token_id(self) -> int:
+        """The token that training puts at the end of an example."""
+        if not self.eos_token_ids:
+            raise InputError(
+                f"{self.name} has no end-of-text token. Set eos_token_id in its config.json."
+            )
+        return self.eos_token_ids[0]
+
+    @property
+    def bos_token_id(self) -> int:
+        """The token that a text with no prompt starts from."""
+        for token in (self.tokenizer.bos_token_id, self.hf_config.get("bos_token_id")):
+            if token is not None and token in self.vocabulary:
+                return token
+        return self.eos_token_id
+
+    @cached_property
+    def vocabulary(self) -> FrozenSet[int]:
+        """The ids that the tokenizer can decode. An embedding may have further rows."""
+        ids = frozenset(self.tokenizer.get_vocab().values())
+        mask = self.tokenizer.mask_token_id
+        # Fine-tuned BARTs have dropped the last row, that of <mask>, but not its token.
+        return ids - {mask} if mask == self.hf_config.get("vocab_size") else ids
+
+    @property
+    def reference(self) -> Tuple[str, Optional[str]]:
+        """A name and revision that find the model again. For an adapter, those of its base."""
+        name, repository, _ = self.location
+        return repository.reference() if repository else (name, None)
+
+    def token_spec(self, config: ModelConfig) -> TokenSpec:
+        start = None if config.encoder is None else config.decoder_start_id
+        ids = (self.bos_token_id, self.eos_token_id, start)
+        return TokenSpec(self.name, self.tokenizer, config.vocab_size, *ids)
+
+    def weights(self, config: ModelConfig) -> Weights:
+        """Downloads the weights if need be, and checks them. An adapter's come merged."""
+        adapter = self.location.adapter
+        if adapter is None:
+            return self.base_weights(config)
+        merger, weights = adapter.merger(config), self.base_weights(config)
+        adapter.require_own_base(weights.fingerprint)
+        return weights.changed(merger.merge)
+
+    def base_weights(self, config: ModelConfig) -> Weights:
+        """The same, without any adapter."""
+        self.require_embedded_vocabulary(config)
+        name, repository, _ = self.location
+        if repository is None:
+            return Weights(name, [tiny.initial_tensors(checkpoint_shapes(config))], config)
+        return Weights(name, open_tensor_files(repository), config)
+
+    def require_embedded_vocabulary(self, config: ModelConfig) -> None:
+        needed = max(self.vocabulary) + 1
+        if needed > config.vocab_size:
+            raise InputError(
+                f"The tokenizer has {needed} tokens, but {self.location.name} embeds only "
+                f"{config.vocab_size}. Pass the --tokenizer that the model was trained with."
+            )
+
+
+def open_model(
+    model: str,
+    revision: Optional[str] = None,
+    tokenizer: Optional[str] = None,
+    base_model: Optional[str] = None,
+) -> ModelSource:
+    """Reads the config and tokenizer of a model or an adapter, but no weights."""
+    location = locate(model, revision, base_model)
+    _, repository, adapter = location
+    hf_config = location.read_config()
+    own = adapter.repository if adapter else repository
+    return ModelSource(
+        model,
+        hf_config,
+        location.read_generation_config(),
+        _open_tokenizer(tokenizer) if tokenizer else _own_tokenizer(location, hf_config),
+        location,
+        read_record(own).formats if own else Formats(),
+    )
+
+
+def _own_tokenizer(location: Location, hf_config: Dict[str, Any]) -> "PreTrainedTokenizerBase":
+    name, repository, adapter = location
+    if adapter and has_tokenizer(adapter.repository):
+        return read_tokenizer(adapter.repository, hf_config)
+    return read_tokenizer(repository) if repository else tiny.tokenizer(name)
+
+
+def _open_tokenizer(name: str) -> "PreTrainedTokenizerBase":
+    if tiny.is_built_in(name):
+        return tiny.tokenizer(name)
+    return read_tokenizer(open_repository("--tokenizer", name))

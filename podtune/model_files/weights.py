@@ -1,0 +1,196 @@
+"""A model's stored tensors, matched against the ones that its config calls for."""
+
+import copy
+import hashlib
+import itertools
+import math
+from contextlib import contextmanager
+from typing import Callable, Dict, Iterator, List, NamedTuple, Optional, Protocol, Tuple
+
+import torch
+
+from modelling import ModelConfig, checkpoint_shapes
+from modelling.families import FINETUNEANON
+from modelling.families.finetuneanon import official_name
+from modelling.families.gptj import GPTJ
+from podtune.errors import InputError
+from podtune.model_files.tensor_files import ComputedTensors, TensorFile
+from podtune.progress import Progress
+
+#: Gives a tensor by its name in `checkpoint_shapes`.
+Reader = Callable[[str], torch.Tensor]
+#: Takes a tensor's name and value, and gives a new value.
+Change = Callable[[str, torch.Tensor], torch.Tensor]
+
+# Checkpoints and adapters hold fingerprints, so this must not change.
+_SAMPLED_VALUES = 1024
+
+
+class _Program(Protocol):
+    def load(self, read: Reader) -> None: ...
+
+
+class _Place(NamedTuple):
+    file: TensorFile
+    stored_name: str
+
+
+class Weights:
+    """Exactly the tensors of `checkpoint_shapes(config)`, checked before any data is read."""
+
+    def __init__(self, model: str, files: List[TensorFile], config: ModelConfig) -> None:
+        self._model, self._files, self._config = model, files, config
+        self._shapes = checkpoint_shapes(config)
+        self._places: Dict[str, _Place] = {}
+        self._copies: Dict[str, List[_Place]] = {}  # Of shared tensors, until they are compared.
+        self._changes: Tuple[Change, ...] = ()
+        self._match()
+
+    def changed(self, change: Change) -> "Weights":
+        """These weights with a change, which is made to each tensor as it is read."""
+        weights = copy.copy(self)
+        weights._changes += (change,)
+        return weights
+
+    def load_into(self, program: _Program) -> None:
+        with self.reading("Loading weights") as read:
+            program.load(read)
+
+    def fingerprint(self) -> str:
+        """A checksum of the first values of every tensor, whatever the format of their files."""
+        total = hashlib.sha256()
+        with self.reading("Sampling weights") as read:
+            for name in sorted(self._shapes):
+                values = read(name).flatten()[:_SAMPLED_VALUES].float()
+                total.update(values.numpy().astype("<f4").tobytes())
+        return total.hexdigest()
+
+    @contextmanager
+    def reading(self, description: str, passes: int = 1) -> Iterator[Reader]:
+        """With a progress bar, which is full when each tensor has been read `passes` times."""
+        total, counts = passes * len(self._places), itertools.count(1)
+        with Progress(description, total, as_percent=True, longest_silence=math.inf) as progress:
+
+            def read(name: str) -> torch.Tensor:
+                progress.update(next(counts))
+                return self._read(name)
+
+            yield read
+        for file in self._files:
+            file.release()
+
+    def _read(self, name: str) -> torch.Tensor:
+        file, stored_name = self._places[name]
+        tensor = file.read(stored_name)
+        if not tensor.is_floating_point() or tensor.element_size() < 2:
+            raise InputError(
+                f"{self._model} stores {stored_name} as {tensor.dtype}. "
+                "Use a model with floating-point weights, not quantised ones."
+            )
+        for other in self._copies.get(name, []):
+            if not torch.equal(other.file.read(other.stored_name).to(tensor.dtype), tensor):
+                raise InputError(
+                    f"The config.json of {self._model} ties the head to the embedding, but "
+                    f"{other.stored_name} differs from {stored_name}. If they were "
+                    "trained apart, set tie_word_embeddings to false there."
+                )
+        self._copies.pop(name, None)
+        for change in self._changes:
+            tensor = change(name, tensor)
+        return tensor
+
+    def _match(self) -> None:
+        names = Names(self._config)
+        found: Dict[str, _Place] = {}
+        unexpected = []
+        for file in self._files:
+            for stored_name, shape in file.shapes.items():
+                spelling, name = names.spell(stored_name), names.find(stored_name)
+                if spelling is None or name is None:
+                    unexpected += [] if names.is_stale(stored_name) else [stored_name]
+                elif spelling in found:
+                    raise InputError(f"{self._model} stores {spelling} twice. Keep one copy.")
+                elif shape != self._shapes[name]:
+                    raise InputError(
+                        f"{self._model} stores {stored_name} with shape {shape}, but its "
+                        f"config.json implies {self._shapes[name]}. "
+                        "Use the config that belongs to these weights."
+                    )
+                else:
+                    found[spelling] = _Place(file, stored_name)
+        self._places = {name: found.pop(name) for name in self._shapes if name in found}
+        for spelling, place in found.items():
+            name = names.find(spelling) or spelling
+            if self._places.setdefault(name, place) is not place:
+                self._copies.setdefault(name, []).append(place)
+        zeros = ComputedTensors(self._shapes, lambda name: torch.zeros(self._shapes[name]))
+        for name in self._shapes.keys() & set(self._config.family.zero_if_missing):
+            self._places.setdefault(name, _Place(zeros, name))
+        self._refuse([name for name in self._shapes if name not in self._places], unexpected)
+
+    def _refuse(self, missing: List[str], unexpected: List[str]) -> None:
+        family = self._config.family
+        stored_names = [place.stored_name for place in self._places.values()]
+        is_fork = family is GPTJ and any(official_name(name) != name for name in stored_names)
+        if is_fork and family.head in missing:
+            raise InputError(
+                f"{self._model} has lost its head, {family.head}: save_pretrained in "
+                "finetuneanon's fork leaves it out, and nothing else in GPT-J can stand in for it. "
+                "Use the original download, or save the model's state_dict() with torch.save."
+            )
+        faults = [
+            f"{fault} {list_some(names)}"
+            for fault, names in (("missing", missing), ("unexpected", unexpected))
+            if names
+        ]
+        if faults:
+            raise InputError(
+                f"The weights of {self._model} do not fit the {family.name} in its config.json: "
+                f"{'; '.join(faults)}."
+            )
+
+
+#: What Transformers 5 calls the head's weight in every family, whatever older files say.
+LM_HEAD = "lm_head.weight"
+_NAMES_SHOWN = 3
+
+
+class Names:
+    def __init__(self, config: ModelConfig) -> None:
+        self._family = family = config.family
+        self._own = set(checkpoint_shapes(config))
+        aliases = dict(family.aliases)
+        if config.tied_head:
+            aliases[family.head] = family.stored("embeddings.word.weight").names[0]
+        self._aliases = {
+            alias: name
+            for alias, name in aliases.items()
+            if alias not in self._own and name in self._own
+        }
+
+    def spell(self, stored_name: str) -> Optional[str]:
+        """The official spelling. Each use of a shared tensor has its own."""
+        family = self._family
+        name = family.head if stored_name == LM_HEAD else stored_name
+        name = official_name(name) if family is GPTJ else name
+        known = (n for n in (name, family.prefix + name) if n in self._own or n in self._aliases)
+        return next(known, None)
+
+    def find(self, stored_name: str) -> Optional[str]:
+        name = self.spell(stored_name)
+        return name and self._aliases.get(name, name)
+
+    def is_shared(self, name: str) -> bool:
+        return name in self._aliases.values()
+
+    def is_stale(self, stored_name: str) -> bool:
+        family = self._family
+        names = (stored_name, family.prefix + stored_name)
+        return any(map(family.is_stale, names)) or (
+            family is GPTJ and FINETUNEANON.is_stale(stored_name)
+        )
+
+
+def list_some(names: List[str]) -> str:
+    shown = ", ".join(names[:_NAMES_SHOWN])
+    return f"{shown} and {len(names) - _NAMES_SHOWN} more" if names[_NAMES_SHOWN:] else shown
