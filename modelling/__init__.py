@@ -7,13 +7,11 @@ import popxl_torch
 popxl_torch.activate()
 
 from .config import Dropout, Encoder, Execution, ModelConfig
-from .layers.attention import GPTJSelfAttentionTP
-from .layers.block import EncoderBlockTP, GPTJDecoderBlockTP
 from .layers.embeddings import GPTJEmbeddingsTP
-from .layers.feed_forward import GPTJFeedForwardTP
 from .lora import LoRA
 from .model import EncoderDecoderModelTP, GPTJLMHeadModelTP, GPTJModelTP
 from .tensors import adapter_shapes, checkpoint_shapes, initial_tensors, trained_shapes
+from .transformer import EncoderBlockTP, GPTJDecoderBlockTP, GPTJFeedForwardTP, GPTJSelfAttentionTP
 
 GPTJConfig = ModelConfig
 

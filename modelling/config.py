@@ -1,4 +1,4 @@
-"""A model's shape, in the same terms for every family, and how it is to be run."""
+"""A model's architecture, in the same terms for every family, and how it is executed."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Mapping, Optional, Tuple
@@ -7,8 +7,9 @@ import popxl
 from popxl import ops
 
 from .families import Family, family_of
-from .families.family import Heads, Stored
+from .families.family import Stored
 from .families.options import refuse_unimplemented
+from .heads import Heads
 from .lora import ADAPTER, LoRA, is_adapter
 
 ACTIVATIONS = {
@@ -29,14 +30,14 @@ class Execution:
     tensor_parallel: int = 1
     #: Between split regions, each shard holds only its share of the tokens.
     sequence_parallel: bool = False
-    #: Their gathers and reduce-scatters overlap with the neighbouring products.
+    #: Overlap sequence parallelism's gathers and reduce-scatters with the neighbouring matmuls.
     fuse_sequence_parallel: bool = False
     #: Use popxl_torch's fused ops, which need its fast mode. Otherwise the graphs are plain PopXL.
     fused: bool = False
     data_parallel: int = 1
     #: Plain attention takes its queries in this many pieces, so that few scores are live at once.
     attention_serialisation: int = 1
-    #: Each phase's code waits in remote memory, and is loaded just before it runs.
+    #: Keep each phase's code in remote memory, and load it just before it runs.
     remote_code_load: bool = False
 
 
@@ -61,7 +62,7 @@ class Encoder:
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """What every layer is made from. Start with `from_hf`, and change it with `replace`."""
+    """The settings of every layer. Start with `from_hf`, and change it with `replace`."""
 
     family: Family
     vocab_size: int
@@ -72,9 +73,9 @@ class ModelConfig:
     max_positions: int
     activation: str
     norm_eps: float
-    #: How many features of each head turn with the position. With 0, positions are learned.
+    #: How many channels of each head get rotary embeddings. With 0, position embeddings are added.
     rotary_dim: int
-    #: Attention and feed-forward work side by side, not one after the other.
+    #: Attention and feed-forward take the same input, instead of running one after the other.
     parallel_block: bool
     attention_output_bias: bool
     head_bias: bool
@@ -83,37 +84,37 @@ class ModelConfig:
     shared_norm: bool = False
     qkv_bias: bool = False
     rotary_base: float = 10000
-    #: For each layer, how many positions a token sees, its own included. Empty: all of them.
+    #: For each block, how many positions a token attends to, its own included. Empty: all.
     windows: Tuple[int, ...] = ()
-    #: Whether attention scores are divided by the root of the head's size.
+    #: Whether attention scores are divided by the square root of the head size.
     scaled_scores: bool = True
-    #: Whether they are also divided by the layer's number, counted from 1.
+    #: Whether they are also divided by the block's number, counted from 1.
     scores_shrink_with_depth: bool = False
-    #: A token's logits share so large an offset that half precision would round them together.
+    #: A token's logits share a large offset, so half precision would lose their differences.
     offset_logits: bool = False
     #: A norm comes before each branch, not after the residual sum.
     norm_first: bool = True
     final_norm: bool = True
     embedding_norm: bool = False
-    #: Token vectors are multiplied by the root of the width.
+    #: Token embeddings are multiplied by the square root of `hidden_size`.
     scaled_embeddings: bool = False
     sinusoidal_positions: bool = False
-    #: The row of the learned positions that the first token takes.
+    #: The row of the learned position embeddings that position 0 uses.
     position_offset: int = 0
     #: A token whose embedding gets no gradient from being looked up.
     padding_id: Optional[int] = None
     #: Each shard's part of the vocabulary is padded to a multiple of this.
     vocab_multiple: int = 1
     frozen_head_bias: bool = False
-    #: With one, the other fields describe the decoder, whose blocks have cross-attention.
+    #: If set, the other fields describe the decoder, whose blocks have cross-attention.
     encoder: Optional[Encoder] = None
     shared_embeddings: bool = True
     decoder_start_id: Optional[int] = None
-    #: A token sees none after it. False in an encoder.
+    #: A token does not attend to later ones. False in an encoder.
     causal: bool = True
-    #: With it, only the adapters are trained.
+    #: If set, only the adapters are trained.
     lora: Optional[LoRA] = None
-    #: 4 or 8 quantises the linears of the blocks to so many bits, and the head to 8.
+    #: 4 or 8 quantises the linears of the blocks to that many bits, and the head to 8.
     weight_bits: int = 0
     dropout: Dropout = Dropout()
     dtype: popxl.dtype = popxl.float32
@@ -148,38 +149,52 @@ class ModelConfig:
         return self.hidden_size // self.heads
 
     @property
+    def attention_heads(self) -> Heads:
+        return Heads(self.heads, self.heads, self.head_size, self.rotary_dim)
+
+    @property
     def logits_dtype(self) -> popxl.dtype:
-        """Also that of a head which gives logits, unless it is tied."""
+        """The type of the logits, and of the weights of an untied head that returns them."""
         return popxl.float32 if self.offset_logits else self.dtype
 
     @property
     def draws_masks(self) -> bool:
+        """Whether any dropout is on, so that training needs a seed."""
         return any(vars(self.dropout).values()) or bool(self.lora and self.lora.dropout)
 
+    def window(self, block: int) -> int:
+        """Return how many positions a token attends to in this block."""
+        return min([self.max_positions, *self.windows[block : block + 1]])
+
+    def score_scale(self, block: int) -> float:
+        """Return the factor on this block's self-attention scores."""
+        scale = self.head_size**-0.5 if self.scaled_scores else 1.0
+        return scale / (block + 1) if self.scores_shrink_with_depth else scale
+
     def of_encoder(self) -> "ModelConfig":
+        """Return the config of the encoder's layers."""
         if self.encoder is None:
             raise ValueError(f"This {self.family.name} has no encoder.")
         return replace(self, **vars(self.encoder), encoder=None, causal=False)
 
     def trains(self, parameter: str) -> bool:
-        """`parameter` is a name in the whole model, here and in `stored`."""
+        """Return whether a parameter, named by its path in the whole model, is trained."""
         if self.lora:
             return is_adapter(parameter)
         return not (self.frozen_head_bias and parameter == "head.bias")
 
     def stored(self, parameter: str, within: str = "") -> Stored:
-        """Where a checkpoint, or PEFT's adapter, keeps it."""
+        """Like `Family.stored`, but also for LoRA's parameters, which PEFT's files store."""
         if not self.lora or not is_adapter(parameter):
             return self.family.stored(parameter, within)
         linear, _, matrix = parameter.partition(f".{ADAPTER}.")
         return self.lora.stored(self.family.stored(f"{linear}.weight", within), matrix)
 
     def __post_init__(self) -> None:
-        self._check()
+        self._check_values()
         self._check_options()
         family = self.family if self.shared_embeddings else self.family.unshared or self.family
-        heads = Heads(self.heads, self.head_size, self.rotary_dim)
-        object.__setattr__(self, "family", family.with_heads(heads))
+        object.__setattr__(self, "family", family.with_heads(self.attention_heads))
 
     def _check_options(self) -> None:
         if not isinstance(self.dtype, popxl.dtype) or not self.dtype.is_floating_point:
@@ -203,16 +218,14 @@ class ModelConfig:
                 )
         if self.weight_bits not in (0, 4, 8):
             raise ValueError(f"Weights can be quantised to 4 or 8 bits, not {self.weight_bits}.")
-        if self.weight_bits and self.lora:
-            raise ValueError("Merge an adapter before its model is quantised.")
         if self.lora:
             self.lora.check(self.family)
         if self.encoder:
             if self.decoder_start_id is None:
                 raise ValueError("A model with an encoder needs a decoder_start_token_id.")
-            self.of_encoder()
+            self.of_encoder()  # checks the encoder's sizes
 
-    def _check(self) -> None:
+    def _check_values(self) -> None:
         for name in ("vocab_size", "hidden_size", "ff_size", "layers", "heads", "max_positions"):
             size = getattr(self, name)
             if not isinstance(size, int) or size < 1:
@@ -226,11 +239,7 @@ class ModelConfig:
                 )
         if self.hidden_size % self.heads:
             raise ValueError(f"{self.heads} heads do not divide a width of {self.hidden_size}.")
-        if self.rotary_dim % 2 or not 0 <= self.rotary_dim <= self.head_size:
-            raise ValueError(
-                f"rotary_dim must be even and at most the head size, {self.head_size}, "
-                f"not {self.rotary_dim}."
-            )
+        self.attention_heads.check(self.execution.tensor_parallel)
         if not self.rotary_base > 0:
             raise ValueError(f"The rotary base must be positive, not {self.rotary_base}.")
         if self.windows and (len(self.windows) != self.layers or min(self.windows) < 1):
@@ -242,8 +251,3 @@ class ModelConfig:
             )
         if not all(0 <= p < 1 for p in vars(self.dropout).values()):
             raise ValueError(f"Dropout must be at least 0 and below 1, unlike {self.dropout}.")
-        if not 1 <= self.execution.tensor_parallel <= self.heads:
-            raise ValueError(
-                f"A model with {self.heads} attention heads cannot be split "
-                f"{self.execution.tensor_parallel} ways. Choose a tp from 1 to {self.heads}."
-            )

@@ -11,7 +11,7 @@ from popxl.transforms.autodiff import GradGraphInfo
 from popxl_addons import NamedTensors
 from popxl_addons.optimizers.adam import AdamOptimizerStep
 
-from .parallel.loss import IMPOSSIBLE, real_logits, shard_statistics
+from .parallel.loss import IMPOSSIBLE, mask_padding_logits, shard_statistics
 
 
 def _fast() -> ModuleType:
@@ -30,10 +30,10 @@ def attention(
     pieces: int = 1,
     key_segments: Optional[Tensor] = None,
 ) -> Tensor:
-    """Each token attends to the last `window` of its segment. `dropout` is a seed and a rate.
+    """Attend to the last `window` tokens of the same segment. `dropout` is a seed and a rate.
 
     Query, key and value are (batch, length, heads, features); `segments` is (batch, length).
-    With `key_segments`, a token attends to every key that has its segment, wherever that stands.
+    With `key_segments`, a token attends to every key that has its segment, at any position.
     The plain form takes the queries in `pieces`. The fused one never holds all scores anyway.
     """
     if fused:
@@ -59,7 +59,7 @@ def attention(
 
 
 def recomputed_attention_pieces(graph: popxl.Graph) -> Dict[popxl.Graph, GradGraphInfo]:
-    """Gradient graphs for the pieces that `graph` calls, which keep no scores. For `autodiff`."""
+    """Return `autodiff` infos that recompute the scores of each attention piece in `graph`."""
     infos = {}
     for piece in graph.called_graphs:
         if piece.name.startswith(_attend_packed.__name__):
@@ -85,17 +85,18 @@ def _attend_packed(
     visible = ops.equal(own, key_segments.reshape((batch, 1, 1, length)))
     if causal:  # The queries are those of the last tokens.
         places = popxl.constant(np.arange(length))
-        visible = visible & _within(places[length - count :].reshape((count, 1)) - places, window)
+        distance = places[length - count :].reshape((count, 1)) - places
+        visible = visible & _in_window(distance, window)
     return _attend([q, k, v], visible, scale, None if seed is None else (seed, rate))
 
 
 def write_cache(
     cache: Sequence[Tensor], new: Sequence[Tensor], slots: Tensor, positions: Tensor, fused: bool
 ) -> Sequence[Tensor]:
-    """Write keys and values into `cache`, in place. Read from the result, which comes after that.
+    """Write keys and values into `cache`, in place. Read the result, to be ordered after that.
 
     The cache is keys and values, each (slots, capacity, heads, features). Each sequence names its
-    slot and its consecutive positions. A position of -1 is padding, which takes the last place.
+    slot and its consecutive positions. A position of -1 is padding, written to the slot's end.
     """
     if fused:
         return _fast().write_cache_(cache, new, slots, positions)
@@ -123,7 +124,7 @@ def read_cache(
     scale: Tensor,
     fused: bool,
 ) -> Tensor:
-    """Each token attends to the last `window` places of its slot, up to its own position."""
+    """Attend to the last `window` positions of each slot, up to the query's own."""
     if fused:
         return _fast().read_cache(query, cache, slots, positions, window, scale)
     (batch, length), capacity = positions.shape, cache[0].shape[1]
@@ -132,11 +133,11 @@ def read_cache(
     filled = ops.greater(ops.max(positions, axis=1, keepdims=True) + 1, held)
     filled, zero = filled.reshape((batch, capacity, 1, 1)), popxl.constant(0, query.dtype)
     seen = [ops.where(filled, ops.gather(stored, slots), zero) for stored in cache]
-    visible = _within(positions.reshape((batch, 1, length, 1)) - held, window)
+    visible = _in_window(positions.reshape((batch, 1, length, 1)) - held, window)
     return _attend([query, *seen], visible, scale, dropout=None)
 
 
-def _within(distance: Tensor, window: Tensor) -> Tensor:
+def _in_window(distance: Tensor, window: Tensor) -> Tensor:
     return ops.greater(distance, popxl.constant(-1)) & ops.greater(window, distance)
 
 
@@ -154,7 +155,7 @@ def _attend(
 
 
 def dequantized(weight: Sequence[Tensor], dtype: popxl.dtype, fused: bool) -> Tensor:
-    """(outputs, inputs), from codes, scales and offsets. Plain 4-bit codes are LinearGQ's job."""
+    """Decode an (outputs, inputs) weight. The plain form takes only 8 bits; 4 use LinearGQ."""
     if fused:
         return ops.cast(_fast().dequantize(weight), dtype)
     codes, scales, offsets = (ops.cast(part, dtype) for part in weight)
@@ -170,7 +171,7 @@ def quantized_product(
 
 
 def linear(x: Tensor, weight: Tensor, bias: Optional[Tensor]) -> Tensor:
-    """`weight` is (outputs, inputs), as a head's and a quantised one are."""
+    """Multiply by an (outputs, inputs) weight, such as a head's or a quantised one."""
     return x @ weight.T if bias is None else x @ weight.T + bias
 
 
@@ -183,7 +184,7 @@ def head_statistics(
     vocab_size: int,
     fused: bool,
 ) -> Tuple[Tensor, Tensor]:
-    """What the loss needs from this shard's logits. Rows without a label may give anything."""
+    """Return `shard_statistics` of the head's logits. Rows without a label are undefined."""
     if fused:
         return _fast().head_statistics(x, weight, bias, labels, first_class, vocab_size)
     return shard_statistics(linear(x, weight, bias), labels, first_class, vocab_size)
@@ -198,11 +199,11 @@ def head_scores(
     vocab_size: int,
     fused: bool,
 ) -> Tuple[Tensor, ...]:
-    """The same, and then each row's largest logit here, and the first class that has it."""
+    """Return `head_statistics`, this shard's top logit in each row, and its lowest class."""
     if fused:
         return _fast().head_scores(x, weight, bias, labels, first_class, vocab_size)
     logits = ops.cast(linear(x, weight, bias), popxl.float32)
-    real = real_logits(logits, first_class, vocab_size)
+    real = mask_padding_logits(logits, first_class, vocab_size)
     top = ops.max(real, axis=1, keepdims=True)
     classes = popxl.constant(np.arange(real.shape[1])) + first_class
     # Not argmax, which on an IPU may take any of equal logits.
@@ -220,7 +221,7 @@ def adamw(
     decay: float,
     fused: bool,
 ) -> None:
-    """Take step `number`, counted from 1, with the gradient over `divisor`, and zero the gradient.
+    """Take AdamW step `number`, from 1, on `gradient / divisor`, and then zero the gradient.
 
     `state` is the weight, its gradient and the two moments. All change in place.
     """

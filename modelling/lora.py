@@ -1,11 +1,11 @@
-"""Low-rank adaptation: its settings, and where its tensors stand among a checkpoint's."""
+"""Low-rank adaptation: its settings, and the names of its tensors in PEFT's files."""
 
 from dataclasses import dataclass, replace
 from typing import List, Sequence, Tuple
 
 from .families.family import Family, Stored
 
-#: The child of a linear layer that holds its two small matrices, `down` and `up`.
+#: The attribute of a `Projection` that holds its two small matrices, `down` and `up`.
 ADAPTER = "adapter"
 _PEFT_NAMES = {"down": "lora_A", "up": "lora_B"}
 _BLOCK = "blocks.#."
@@ -16,9 +16,9 @@ class LoRA:
     """Adapters beside the linears of the blocks. With them, nothing else is trained."""
 
     rank: int
-    #: An adapter's output counts `alpha / rank` times.
+    #: An adapter's output is scaled by `alpha / rank`.
     alpha: float
-    #: Ends of Transformers' names for linears, such as `q_proj`. Empty: all those of the blocks.
+    #: Suffixes of Transformers' names for linears, such as `q_proj`. Empty: all in the blocks.
     targets: Tuple[str, ...] = ()
     dropout: float = 0.0
 
@@ -27,7 +27,7 @@ class LoRA:
             raise ValueError(
                 f"LoRA needs a positive rank and alpha, and a dropout below 1, unlike {self}."
             )
-        linears = _linears(family)
+        linears = _linear_names(family)
         for target in self.targets:
             if not any(_matches(target, linear) for linear in linears):
                 choices = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in linears))
@@ -36,8 +36,8 @@ class LoRA:
                     f"LoRA can target these: {choices}."
                 )
 
-    def chosen(self, weight: Stored) -> List[int]:
-        """Which of the tensors that make up a linear's weight are adapted."""
+    def targeted(self, weight: Stored) -> List[int]:
+        """Return the indices in `weight.names` of the tensors that get an adapter."""
         return [
             index
             for index, name in enumerate(weight.names)
@@ -45,8 +45,8 @@ class LoRA:
         ]
 
     def stored(self, weight: Stored, matrix: str) -> Stored:
-        """Where PEFT keeps the `down` or `up` matrices of the linear that has this weight."""
-        modules = [_module(weight.names[index]) for index in self.chosen(weight)]
+        """Return where PEFT stores the `down` or `up` matrices that adapt this weight."""
+        modules = [_module(weight.names[index]) for index in self.targeted(weight)]
         return replace(
             weight,
             names=tuple(f"{module}.{_PEFT_NAMES[matrix]}.weight" for module in modules),
@@ -59,8 +59,8 @@ def is_adapter(parameter: str) -> bool:
     return ADAPTER in parameter.split(".")
 
 
-def _linears(family: Family) -> Sequence[str]:
-    """Their names within a block, which all blocks share."""
+def _linear_names(family: Family) -> Sequence[str]:
+    """Return Transformers' names for a block's linears, relative to the block."""
     return [
         _module(family.scopes[layer].partition("#.")[2] + name)
         for layer, table in family.tensors.items()

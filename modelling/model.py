@@ -7,10 +7,14 @@ from popxl import Tensor
 from popxl_addons import NamedTensors
 
 from .config import ModelConfig
-from .layers.branches import split_seed
 from .layers.embeddings import default_positions
-from .layers.layer import Layer
-from .layers.rows import check_paired, check_positioned, segments_of
+from .layers.layer import (
+    Layer,
+    check_both_segments,
+    check_segments_have_positions,
+    resolve_segments,
+    split_seed,
+)
 from .parallel.parameter import Parameter
 from .stages import SOURCE, stages_of, through
 
@@ -44,20 +48,20 @@ class GPTJModelTP(Layer):
         seed: Optional[Tensor] = None,
     ) -> Tensor:
         """`ids` is (batch, length) or (length,). Without positions, each row is one sequence."""
-        return self._through_stages(self._fields(ids, positions, segments), seed)
+        return self._run_stages(self._token_fields(ids, positions, segments), seed)
 
-    def _fields(
+    def _token_fields(
         self, ids: Tensor, positions: Optional[Tensor], segments: Optional[Tensor], prefix: str = ""
     ) -> Dict[str, Any]:
-        check_positioned(positions, segments)
-        places = default_positions(self.config, ids) if positions is None else positions
+        check_segments_have_positions(positions, segments)
+        positions = default_positions(self.config, ids) if positions is None else positions
         return {
             f"{prefix}tokens": ids,
-            f"{prefix}positions": places,
-            f"{prefix}segments": segments_of(ids.nelms, places, segments, prefix),
+            f"{prefix}positions": positions,
+            f"{prefix}segments": resolve_segments(ids.nelms, positions, segments, prefix),
         }
 
-    def _through_stages(self, inputs: Dict[str, Any], seed: Optional[Tensor]) -> Tensor:
+    def _run_stages(self, inputs: Dict[str, Any], seed: Optional[Tensor]) -> Tensor:
         if self.config.encoder and f"{SOURCE}tokens" not in inputs:
             raise ValueError("This model has an encoder. Build it with EncoderDecoderModelTP.")
         earlier: Dict[str, Tensor] = {}
@@ -67,7 +71,7 @@ class GPTJModelTP(Layer):
             stage = self._stages[number]
             traced = stage.create_graph(x, seed=seed, **arguments)
             for index, prefix in enumerate(stage.names):
-                own = self._adopt(prefix, traced.factories)
+                own = self._add_variables(prefix, traced.factories)
                 earlier.update({f"{prefix}.{name}": tensor for name, tensor in own.items()})
                 own.update({name: earlier[owner] for name, owner in stage.tied.items()})
                 own_seed, seed = split_seed(seed, 2)
@@ -79,7 +83,7 @@ class GPTJModelTP(Layer):
         y, tokens = through(self._stages, inputs, apply), inputs["tokens"].nelms
         return y[:tokens] if y.shape[0] > tokens else y  # Shares of the tokens may be padded.
 
-    def _adopt(self, prefix: str, factories: Any) -> Dict[str, Tensor]:
+    def _add_variables(self, prefix: str, factories: Any) -> Dict[str, Tensor]:
         if not factories.to_dict():  # all of the stage's parameters are tied
             return {}
         return self.add_variable_inputs(prefix, factories, overwrite=True).to_dict()
@@ -102,13 +106,13 @@ class GPTJLMHeadModelTP(GPTJModelTP):
         seed: Optional[Tensor] = None,
         labels: Optional[Tensor] = None,
     ) -> Tensor:
-        """The logits, (tokens, vocabulary), or with `labels` each token's loss.
+        """Return the logits, (tokens, vocabulary), or with `labels` each token's loss.
 
-        A label is the token to predict at its place, or negative for none.
+        A label is the token to predict at its position, or negative for none.
         """
         _check_labels(ids, labels)
-        inputs = {**self._fields(ids, positions, segments), "labels": labels}
-        return self._through_stages(inputs, seed)
+        inputs = {**self._token_fields(ids, positions, segments), "labels": labels}
+        return self._run_stages(inputs, seed)
 
 
 class EncoderDecoderModelTP(GPTJLMHeadModelTP):
@@ -125,20 +129,20 @@ class EncoderDecoderModelTP(GPTJLMHeadModelTP):
         seed: Optional[Tensor] = None,
         labels: Optional[Tensor] = None,
     ) -> Tensor:
-        """`ids` are the decoder's. A token sees the source in its own row that has its segment."""
+        """`ids` are the decoder's. Each attends to the source with its row and segment."""
         if not self.config.encoder:
             raise ValueError(f"A {self.config.family.name} has no encoder. Use GPTJLMHeadModelTP.")
         rows = [t.nelms // t.shape[-1] for t in (ids, source_ids)]
         if rows[0] != rows[1]:
             raise ValueError(f"There are {rows[0]} rows of ids, but {rows[1]} of source_ids.")
-        check_paired(segments, source_segments)
+        check_both_segments(segments, source_segments)
         _check_labels(ids, labels)
         inputs = {
-            **self._fields(ids, positions, segments),
-            **self._fields(source_ids, source_positions, source_segments, SOURCE),
+            **self._token_fields(ids, positions, segments),
+            **self._token_fields(source_ids, source_positions, source_segments, SOURCE),
             "labels": labels,
         }
-        return self._through_stages(inputs, seed)
+        return self._run_stages(inputs, seed)
 
 
 def _check_labels(ids: Tensor, labels: Optional[Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""Rounding weights to 4 or 8 bits, in groups of 64 inputs that share a scale and an offset."""
+"""Quantise weights to 4 or 8 bits, in groups of 64 inputs that share a scale and an offset."""
 
 from typing import Dict, Tuple
 
@@ -14,26 +14,34 @@ CODES, SCALES, OFFSETS = (
 )
 MEANS, SPREADS = "input_means", "input_spreads"
 
-_AT_ONCE = 1 << 17  # weights, so that the passes over them stay in the cache
+_CHUNK = 1 << 17  # weights quantised at a time, few enough to stay in the CPU's cache
 _REFITS = 3
 
 
+def count_groups(features: int) -> int:
+    return -(-features // GROUP)
+
+
 def quantize(weight: torch.Tensor, bits: int, unit: int) -> Dict[str, torch.Tensor]:
-    """`weight` is (outputs, inputs). No group spans two `unit`s of inputs, such as heads."""
-    step = max(1, _AT_ONCE // weight.shape[1])
+    """Return the codes, scales and offsets of an (outputs, inputs) weight.
+
+    No group spans two `unit`s of inputs, such as heads.
+    """
+    step = max(1, _CHUNK // weight.shape[1])
     pieces = [
-        _rounded(_in_groups(rows.float().contiguous(), unit), bits) for rows in weight.split(step)
+        _round_groups(_split_into_groups(rows.float().contiguous(), unit), bits)
+        for rows in weight.split(step)
     ]
     return dict(zip((CODES, SCALES, OFFSETS), map(torch.cat, zip(*pieces))))
 
 
 def quantize_head(weight: torch.Tensor) -> Dict[str, torch.Tensor]:
-    """8 bits, after each input's weights are brought to a mean of 0 and a spread of 1.
+    """Quantise to 8 bits, after scaling each input's weights to mean 0 and deviation 1.
 
     A few of a head's inputs are hundreds of times larger than the rest. Their weights hardly differ
     from token to token, and a grid that suits the others would round those differences away.
     """
-    blocks = weight.split(max(1, _AT_ONCE // weight.shape[1]))
+    blocks = weight.split(max(1, _CHUNK // weight.shape[1]))
     means = torch.stack([rows.float().sum(0) for rows in blocks]).sum(0) / len(weight)
     squares = torch.stack([(rows - means).square_().sum(0) for rows in blocks]).sum(0)
     spreads = (squares / len(weight)).sqrt().clamp(min=1e-20)
@@ -42,8 +50,8 @@ def quantize_head(weight: torch.Tensor) -> Dict[str, torch.Tensor]:
     return {**parts, MEANS: means, SPREADS: spreads}
 
 
-def _in_groups(rows: torch.Tensor, unit: int) -> torch.Tensor:
-    """Padding repeats a neighbour, so that it widens no group's range."""
+def _split_into_groups(rows: torch.Tensor, unit: int) -> torch.Tensor:
+    """Return (rows, groups, GROUP). Padding repeats the last weight, to widen no group's range."""
     for size in (unit, GROUP):
         if rows.shape[-1] % size:
             rows = F.pad(rows, (0, -rows.shape[-1] % size), mode="replicate")
@@ -51,7 +59,7 @@ def _in_groups(rows: torch.Tensor, unit: int) -> torch.Tensor:
     return rows.flatten(1, 2)
 
 
-def _rounded(groups: torch.Tensor, bits: int) -> Tuple[torch.Tensor, ...]:
+def _round_groups(groups: torch.Tensor, bits: int) -> Tuple[torch.Tensor, ...]:
     top = 2**bits - 1
     offsets = groups.amin(-1, keepdim=True)
     scales = (groups.amax(-1, keepdim=True) - offsets) / top
@@ -59,7 +67,7 @@ def _rounded(groups: torch.Tensor, bits: int) -> Tuple[torch.Tensor, ...]:
     def nearest_codes() -> torch.Tensor:
         return (groups - offsets).div_(scales.float().clamp(min=1e-30)).round_().clamp_(0, top)
 
-    # A grid that ends at the extremes wastes so few levels. Least squares draws it inwards.
+    # With only 16 levels, a grid from minimum to maximum is wasteful. Refit it by least squares.
     means = groups.mean(-1, keepdim=True)
     for _ in range(_REFITS if bits == 4 else 0):
         codes = nearest_codes()

@@ -1,4 +1,4 @@
-"""A model as a list of stages, from which the whole model, training and generation derive."""
+"""A model as a list of stages. The whole-model modules and every program are built from it."""
 
 import inspect
 from dataclasses import dataclass, field, replace
@@ -10,35 +10,34 @@ from popxl import Tensor
 from popxl_addons import GraphWithNamedArgs, NamedTensors, NamedVariableFactories
 
 from .config import ModelConfig
-from .layers.attention import score_scale, window_size
-from .layers.block import GPTJDecoderBlockTP
 from .layers.embeddings import GPTJEmbeddingsTP
 from .layers.head import Head
 from .layers.layer import Layer
 from .layers.norm import Norm
 from .parallel.parameter import Parameter
+from .transformer import GPTJDecoderBlockTP
 
-#: What a model takes for each token. An encoder's have the same names after `SOURCE`.
+#: A model's inputs for each token. An encoder's have the same names, prefixed with `SOURCE`.
 TOKEN_FIELDS = ("tokens", "positions", "segments")
 SOURCE = "source_"
 
 
 class StageGraph(NamedTuple):
-    """The first input of `graph` is what the stage before carries on, and so is its output."""
+    """A traced stage. Its first input is the previous stage's output, or token ids."""
 
     factories: NamedVariableFactories
     graph: GraphWithNamedArgs
-    inputs: Dict[str, List[Tensor]]  # the others that are not variables, by argument
+    inputs: Dict[str, List[Tensor]]  # the graph's other inputs, by argument, without the variables
 
     def call(self, x: Tensor, variables: NamedTensors, **arguments: Any) -> Tensor:
-        """Arguments that the stage does not take are passed over."""
+        """Call the graph, ignoring any arguments that the stage does not take."""
         given = {
             inner: outer
             for name, tensors in self.inputs.items()
             for inner, outer in zip(tensors, _as_list(arguments[name]))
         }
         site = self.graph.bind(variables).call_with_info(x, args=given)
-        for inner in self.inputs.get("cache", ()):  # However the SDK reads a list's annotation.
+        for inner in self.inputs.get("cache", ()):  # in case the SDK passes a list by value
             site.set_parent_input_modified(given[inner])
         return site.outputs[0]
 
@@ -60,15 +59,16 @@ class Stage:
 
     @property
     def embeds(self) -> bool:
-        """Whether it starts from token ids, not from the stage before."""
+        """Whether its input is token ids, not the previous stage's output."""
         return isinstance(self.layer, GPTJEmbeddingsTP)
 
     @property
     def encodes(self) -> bool:
+        """Whether it belongs to the encoder."""
         return not self.layer.config.causal
 
     def parameters(self) -> Dict[str, Parameter]:
-        """Those that each repeat owns."""
+        """Return the parameters that each repeat owns: all but the tied ones."""
         return {k: v for k, v in self.layer.parameters().items() if k not in self.tied}
 
     def trains(self, parameter: str) -> bool:
@@ -96,9 +96,9 @@ class Stage:
 
 
 def stages_of(config: ModelConfig, head: Type[Head] = Head) -> List[Stage]:
-    """An encoder's come first, if there is one. The last is the head."""
-    encoder = _stack(config.of_encoder(), "encoder.") if config.encoder else []
-    decoder, table = _stack(config, ""), "embeddings.word.weight"
+    """Return the model's stages in order: any encoder's, the decoder's, and the head."""
+    encoder = _stack_stages(config.of_encoder(), "encoder.") if config.encoder else []
+    decoder, table = _stack_stages(config, ""), "embeddings.word.weight"
     if encoder and config.shared_embeddings:
         table = f"encoder.{table}"
         decoder[0] = replace(decoder[0], tied={"word.weight": table})
@@ -111,10 +111,10 @@ def through(
     inputs: Mapping[str, Any],
     apply: Callable[[int, Any, Dict[str, Any]], Any],
 ) -> Any:
-    """Wires the stages together. `apply(number, x, arguments)` gives one's output.
+    """Pass the inputs through the stages. `apply(number, x, arguments)` runs one of them.
 
     `inputs` has the token fields, and whatever else a decoder's stages may take. They may be
-    tensors or anything that stands for them, such as specs.
+    tensors or placeholders for them, such as specs.
     """
     source = {name: inputs.get(SOURCE + name) for name in TOKEN_FIELDS}
     x = memory = None
@@ -126,11 +126,11 @@ def through(
     return x
 
 
-def _stack(config: ModelConfig, prefix: str) -> List[Stage]:
+def _stack_stages(config: ModelConfig, prefix: str) -> List[Stage]:
     layers = range(config.layers)
     scalars = {
-        "window": np.array([window_size(config, n) for n in layers], np.int32),
-        "scale": np.array([score_scale(config, n) for n in layers], np.float32),
+        "window": np.array([config.window(n) for n in layers], np.int32),
+        "scale": np.array([config.score_scale(n) for n in layers], np.float32),
     }
     return [
         Stage(GPTJEmbeddingsTP(config), [f"{prefix}embeddings"]),

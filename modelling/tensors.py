@@ -1,4 +1,4 @@
-"""A model's tensors as its files hold them: whole, and under Transformers' and PEFT's names."""
+"""A model's tensors as files store them: unsplit, under Transformers' and PEFT's names."""
 
 import functools
 import zlib
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from .config import ModelConfig
-from .layers.quantized import Part
+from .layers.projection import QuantizedPart
 from .lora import is_adapter
 from .model import GPTJLMHeadModelTP
 from .parallel.parameter import Parameter
@@ -19,23 +19,23 @@ Shapes = Dict[str, Tuple[int, ...]]
 
 
 def checkpoint_shapes(config: ModelConfig) -> Shapes:
-    """Every tensor that a checkpoint of this model must hold. An adapter is no part of it."""
+    """Return the shape of every tensor that a checkpoint must hold, not counting LoRA's."""
     return _shapes(config, lambda name: not is_adapter(name))
 
 
 def adapter_shapes(config: ModelConfig) -> Shapes:
-    """LoRA's tensors. In a file of PEFT's, each name follows `base_model.model.`."""
+    """Return the shapes of LoRA's tensors. PEFT's files prefix the names `base_model.model.`."""
     return _shapes(config, is_adapter)
 
 
 def trained_shapes(config: ModelConfig) -> Shapes:
-    """The tensors that have gradients and moments."""
+    """Return the shapes of the tensors that are trained."""
     return _shapes(config, config.trains)
 
 
 def initial_tensors(config: ModelConfig, seed: int) -> Callable[[str], torch.Tensor]:
-    """Draws any of those tensors afresh. Each depends only on its name and the seed, not on tp."""
-    parameters = _unquantised(config)
+    """Return a function that draws a tensor's initial value from its name and the seed alone."""
+    parameters = _unquantized_parameters(config)
     owners = {stored: name for name in parameters for stored in config.stored(name).names}
 
     @functools.lru_cache(maxsize=1)  # A fused parameter's tensors are asked for in a row.
@@ -54,7 +54,10 @@ def initial_tensors(config: ModelConfig, seed: int) -> Callable[[str], torch.Ten
 def assembled(
     config: ModelConfig, parameters: Mapping[str, Parameter], read: Callable[[str], torch.Tensor]
 ) -> Iterator[Tuple[str, torch.Tensor]]:
-    """Each parameter whole, from a file's tensors. A head that is tied there may be a copy here."""
+    """Yield each parameter, unsplit, from a file's tensors, quantising it if the config says so.
+
+    A tied head that the program holds separately is read from the embedding table.
+    """
     owner = stages_of(replace(config, weight_bits=0))[-1].tied.get("weight", "head.weight")
 
     def whole(name: str) -> torch.Tensor:
@@ -63,27 +66,27 @@ def assembled(
 
     parts: Dict[str, torch.Tensor] = {}
     for name, parameter in parameters.items():
-        if not (isinstance(parameter, Part) and parameter.encode):
+        if not (isinstance(parameter, QuantizedPart) and parameter.quantizer):
             yield name, whole(name)
             continue
         if name not in parts:
             module = name.rpartition(".")[0]
             weight = whole(f"{module}.weight")
             try:
-                parts.update({f"{module}.{k}": v for k, v in parameter.encode(weight).items()})
+                parts.update({f"{module}.{k}": v for k, v in parameter.quantizer(weight).items()})
             except ValueError as error:
                 raise FloatingPointError(f"{module} cannot be quantised: {error}.") from None
             del weight
         yield name, parts.pop(name)
 
 
-def _unquantised(config: ModelConfig) -> Dict[str, Parameter]:
+def _unquantized_parameters(config: ModelConfig) -> Dict[str, Parameter]:
     return GPTJLMHeadModelTP(replace(config, weight_bits=0)).parameters()
 
 
 def _shapes(config: ModelConfig, is_wanted: Callable[[str], bool]) -> Shapes:
     shapes: Shapes = {}
-    for name, parameter in _unquantised(config).items():
+    for name, parameter in _unquantized_parameters(config).items():
         if is_wanted(name):
             shapes.update(config.stored(name).shapes(parameter.shape))
     return shapes

@@ -1,4 +1,4 @@
-"""The families of models: for each, how its config and its tensors' names translate to ours."""
+"""The supported model families. Each translates its config and its tensor names to ours."""
 
 from typing import Any, Mapping
 

@@ -4,7 +4,8 @@ from typing import Any, Dict, Mapping
 
 import torch
 
-from .family import Family, Heads, linear
+from ..heads import Heads
+from .family import Family, linear
 from .gptj import GPTJ
 from .options import unimplemented
 
@@ -12,7 +13,7 @@ _BLOCKS = 4  # the shards that it was trained on, however it is split now
 
 
 def _translate(options: Mapping[str, Any]) -> Dict[str, Any]:
-    # No option counts the blocks, and the shapes are the same, so this is all that gives it away.
+    # CodeGen2 has the same shapes and no option for its blocks. Only this option identifies it.
     if options.get("head_dim"):
         raise unimplemented("head_dim", "CodeGen2, whose fused projection may have eight blocks")
     fields = GPTJ.translate(options)
@@ -22,7 +23,7 @@ def _translate(options: Mapping[str, Any]) -> Dict[str, Any]:
 
 
 def _order(heads: Heads) -> torch.Tensor:
-    query, value, key = torch.arange(3 * heads.number * heads.size).view(_BLOCKS, 3, -1).unbind(1)
+    query, value, key = torch.arange(heads.width("qkv")).view(_BLOCKS, 3, -1).unbind(1)
     return torch.stack([query, key, value]).flatten()
 
 

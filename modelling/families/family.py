@@ -1,36 +1,30 @@
-"""What a family declares."""
+"""`Family`, and `Stored`, which describes how its checkpoints store a parameter."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Callable, Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, List, Mapping, Optional, Sequence, Tuple
 
 import torch
 
+from ..heads import Heads
 
-class Heads(NamedTuple):
-    """The sizes that a fused layout depends on."""
-
-    number: int = 0
-    size: int = 0
-    rotary_dim: int = 0
-
-
-#: For each of our features, which run [query, key, value][head][channel], the checkpoint's row.
+#: Returns the checkpoint's row for each of our features, which go [q, k, v][head][channel].
 Order = Callable[[Heads], torch.Tensor]
 
 
 @dataclass(frozen=True)
 class Stored:
-    """Where a checkpoint keeps one of our parameters: in one tensor, or in equal sections."""
+    """How a checkpoint stores one of our parameters: as one tensor, or as several of equal size."""
 
     names: Tuple[str, ...]
     #: Our linears are (in, out), and PyTorch's (out, in).
     transposed: bool = False
     order: Optional[Order] = None
-    heads: Heads = field(default_factory=Heads)
-    #: A vector that is kept as a matrix of one row.
+    heads: Optional[Heads] = None  # what `order` is called with
+    #: A vector that is stored as a matrix of one row.
     as_row: bool = False
 
     def assemble(self, pieces: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Return our parameter, from the tensors of `names`."""
         whole = torch.cat(list(pieces)) if len(pieces) > 1 else pieces[0]
         if self.order:
             whole = whole[self._rows(self.order, whole)]
@@ -39,6 +33,7 @@ class Stored:
         return whole.T if self.transposed else whole
 
     def take_apart(self, parameter: torch.Tensor) -> Dict[str, torch.Tensor]:
+        """Return the checkpoint's tensors: the inverse of `assemble`."""
         if self.as_row:
             parameter = parameter[None]
         whole = parameter.T if self.transposed else parameter
@@ -53,8 +48,9 @@ class Stored:
         return dict.fromkeys(self.names, (rows // len(self.names), *rest))
 
     def _rows(self, order: Order, whole: torch.Tensor) -> torch.Tensor:
+        assert self.heads
         rows = order(self.heads)
-        if len(rows) != len(whole):  # indexing would drop the others in silence
+        if len(rows) != len(whole):  # indexing would silently drop the others
             raise ValueError(f"{self.names[0]} should have {len(rows)} rows, not {len(whole)}.")
         return rows
 
@@ -75,27 +71,27 @@ def norm(ours: str, theirs: str) -> Dict[str, Stored]:
 class Family:
     name: str
     architecture: str  # the class that Transformers loads it with
-    #: From a Transformers config to the fields of a `ModelConfig`.
+    #: Turns a Transformers config into the fields of a `ModelConfig`.
     translate: Callable[[Mapping[str, Any]], Dict[str, Any]] = field(repr=False)
     #: The checkpoint's path to each of our layers. A block's number is `#`.
     scopes: Mapping[str, str] = field(repr=False, hash=False)
-    #: For each of those layers, its own parameters, by names relative to both scopes.
+    #: Each of those layers' parameters. Both our names and the checkpoint's are relative to it.
     tensors: Mapping[str, Mapping[str, Stored]] = field(repr=False, hash=False)
-    #: The ends of the names of buffers that old checkpoints hold, and nothing needs.
+    #: Name suffixes of the unused buffers that old checkpoints hold.
     stale: Tuple[str, ...] = field(repr=False)
-    #: Tensors that the live modules of Transformers 5 call otherwise than its files do.
+    #: Tensors that Transformers 5 renames on loading: the file's name, and the module's.
     live_names: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
     #: Copies of a tied tensor that a checkpoint may hold, and that tensor's name.
     aliases: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
     zero_if_missing: Tuple[str, ...] = field(default=(), repr=False)
     #: The same family, for a model whose encoder and decoder have embeddings of their own.
     unshared: Optional["Family"] = field(default=None, repr=False, compare=False)
-    #: A `ModelConfig` fills in its own, through `with_heads`.
-    heads: Heads = field(default_factory=Heads, repr=False, compare=False)
+    #: Set by `ModelConfig`, through `with_heads`.
+    heads: Optional[Heads] = field(default=None, repr=False, compare=False)
 
     @property
     def prefix(self) -> str:
-        """What the names of a checkpoint without a head lack."""
+        """The prefix, such as `transformer.`, that a checkpoint without a head omits."""
         return self.scopes["model"]
 
     @property
@@ -108,7 +104,7 @@ class Family:
         return self.stored("head.weight").names[0]
 
     def with_heads(self, heads: Heads) -> "Family":
-        """The family for a model of these sizes, which is itself unless it reorders a tensor."""
+        """Return a copy that knows the heads, or the family itself if no `order` needs them."""
         reorders = any(stored.order for table in self.tensors.values() for stored in table.values())
         return replace(self, heads=heads) if reorders else self
 
@@ -116,7 +112,7 @@ class Family:
         return any(f".{name}".endswith(f".{ending}") for ending in self.stale)
 
     def stored(self, parameter: str, within: str = "") -> Stored:
-        """Where a parameter of the whole model lies, relative to the layer `within`."""
+        """Look up a parameter by its path in the whole model. Names are relative to `within`."""
         parts = parameter.split(".")
         numbers: List[str] = [part for part in parts if part.isdigit()]
         pattern = ".".join("#" if part.isdigit() else part for part in parts)

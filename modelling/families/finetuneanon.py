@@ -1,4 +1,4 @@
-"""GPT-J as finetuneanon's fork of Transformers keeps it: under GPT-Neo's names, with two flags."""
+"""GPT-J as finetuneanon's fork of Transformers stores it: under GPT-Neo's names, with two flags."""
 
 import re
 from dataclasses import replace
@@ -8,7 +8,7 @@ from .gpt_neo import GPT_NEO
 from .gptj import GPTJ
 from .options import refuse_unimplemented
 
-#: Settings that the two layouts spell alike, and that say nothing of the network.
+#: Options that have the same name in both layouts, and do not affect the architecture.
 _SHARED_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype")
 
 
@@ -47,7 +47,7 @@ FINETUNEANON = replace(
 
 
 def official_config(options: Mapping[str, Any]) -> Dict[str, Any]:
-    """The `config.json` of the same model as Transformers' GPT-J."""
+    """Translate the fork's `config.json` to that of Transformers' GPT-J."""
     refuse_unimplemented(options)  # here, since the result no longer shows them
     fields = FINETUNEANON.translate(options)
     return {
@@ -69,9 +69,9 @@ def official_config(options: Mapping[str, Any]) -> Dict[str, Any]:
 
 
 def official_name(fork_name: str) -> str:
-    """A tensor's name in GPT-J's layout, with or without the prefix as it was given.
+    """Translate a tensor's name to GPT-J's layout, keeping the prefix if it has one.
 
-    Any name that is not a block's weight comes back as it is, those of stale buffers too.
+    Only the names of a block's parameters change.
     """
     for layer, table in GPTJ.tensors.items():
         scope = GPTJ.scopes[layer][len(GPTJ.prefix) :]

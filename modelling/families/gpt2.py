@@ -6,7 +6,7 @@ from .family import Family, tensor
 from .gpt_neo import GPT_NEO
 from .gptj import GPTJ
 
-#: It spells its options as GPT-J does.
+#: GPT-2's options have the same names as GPT-J's, but other defaults.
 _DEFAULTS = {
     "vocab_size": 50257,
     "n_embd": 768,

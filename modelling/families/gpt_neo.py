@@ -1,4 +1,4 @@
-"""GPT-Neo: learned positions, unscaled scores, and layers that see only a window."""
+"""GPT-Neo: learned positions, unscaled scores, and local attention in some blocks."""
 
 from typing import Any, Dict, List, Mapping
 
@@ -11,7 +11,7 @@ def _layer_kinds(options: Mapping[str, Any], layers: int) -> List[str]:
     if options.get("attention_layers"):
         return list(options["attention_layers"])
     runs = options.get("attention_types") or [[["global", "local"], layers // 2]]
-    if isinstance(runs[-1], int):  # finetuneanon's fork writes one level less
+    if isinstance(runs[-1], int):  # finetuneanon's fork omits the outer list
         runs = [runs]
     return [kind for kinds, count in runs for kind in list(kinds) * count]
 
@@ -20,9 +20,9 @@ def _translate(options: Mapping[str, Any]) -> Dict[str, Any]:
     options = with_aliases(options, num_heads="num_attention_heads", num_layers="num_hidden_layers")
     width, layers = options.get("hidden_size", 2048), options.get("num_layers", 24)
     positions = options.get("max_position_embeddings", 2048)
-    reach = {"global": positions, "local": options.get("window_size", 256)}
+    windows = {"global": positions, "local": options.get("window_size", 256)}
     kinds = _layer_kinds(options, layers)
-    if not reach.keys() >= set(kinds):
+    if not windows.keys() >= set(kinds):
         raise ValueError(f"attention_layers may be 'global' or 'local', unlike {kinds}.")
     return {
         "vocab_size": options.get("vocab_size", 50257),
@@ -38,7 +38,7 @@ def _translate(options: Mapping[str, Any]) -> Dict[str, Any]:
         "attention_output_bias": True,
         "head_bias": False,
         "tied_head": options.get("tie_word_embeddings", True),
-        "windows": tuple(reach[kind] for kind in kinds),
+        "windows": tuple(windows[kind] for kind in kinds),
         "scaled_scores": False,
         "dropout": [
             options.get(f"{place}_dropout", 0.0) for place in ("embed", "attention", "resid")

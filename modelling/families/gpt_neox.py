@@ -4,13 +4,14 @@ from typing import Any, Dict, Mapping
 
 import torch
 
-from .family import Family, Heads, linear, norm, tensor
+from ..heads import Heads
+from .family import Family, linear, norm, tensor
 from .gptj import GPTJ
 from .options import unimplemented
 
 
-def _rope(options: Mapping[str, Any], name: str, old_name: str, default: float) -> float:
-    """Transformers 5 nests what 4 spells in two ways. Each version would heed its own."""
+def _rope_option(options: Mapping[str, Any], name: str, old_name: str, default: float) -> float:
+    """Read an option from any of Transformers 4's and 5's spellings, which must agree."""
     given: Dict[str, Any] = {key: options.get(key) for key in (name, old_name)}
     for group in ("rope_parameters", "rope_scaling"):
         given[f"{group}.{name}"] = (options.get(group) or {}).get(name)
@@ -25,7 +26,7 @@ def _translate(options: Mapping[str, Any]) -> Dict[str, Any]:
     width, heads = options.get("hidden_size", 6144), options.get("num_attention_heads", 64)
     if options.get("head_dim") not in (None, width // heads):
         raise unimplemented("head_dim", "heads that do not add up to hidden_size")
-    share = _rope(options, "partial_rotary_factor", "rotary_pct", 0.25)
+    share = _rope_option(options, "partial_rotary_factor", "rotary_pct", 0.25)
     rotary_dim = int(width // heads * share)
     if not rotary_dim or rotary_dim % 2:
         raise ValueError(
@@ -43,7 +44,7 @@ def _translate(options: Mapping[str, Any]) -> Dict[str, Any]:
         "activation": options.get("hidden_act", "gelu"),
         "norm_eps": options.get("layer_norm_eps", 1e-5),
         "rotary_dim": rotary_dim,
-        "rotary_base": _rope(options, "rope_theta", "rotary_emb_base", 10000),
+        "rotary_base": _rope_option(options, "rope_theta", "rotary_emb_base", 10000),
         "parallel_block": options.get("use_parallel_residual", True),
         "qkv_bias": has_biases,
         "attention_output_bias": has_biases,
@@ -55,11 +56,12 @@ def _translate(options: Mapping[str, Any]) -> Dict[str, Any]:
 
 
 def _order(heads: Heads) -> torch.Tensor:
-    """Its rotation pairs the halves of the turning channels, and ours pairs neighbours.
+    """Regroup the rows from head by head to query, key and value, and interleave rotary channels.
 
-    Scores do not depend on the order of the channels, so long as queries and keys share it.
+    GPT-NeoX rotates channel i with i + rotary_dim / 2, and we rotate neighbours. Reordering the
+    channels of queries and keys alike changes no score.
     """
-    rows = torch.arange(3 * heads.number * heads.size).view(heads.number, 3, -1).transpose(0, 1)
+    rows = torch.arange(heads.width("qkv")).view(heads.query, 3, -1).transpose(0, 1)
     pairs = torch.arange(heads.rotary_dim).view(2, -1).T.flatten()
     rows[:2, :, : heads.rotary_dim] = rows[:2, :, pairs]
     return rows.flatten()

@@ -1,4 +1,4 @@
-"""What the configs of all families have in common."""
+"""Read and check the config options that all families share."""
 
 from typing import Any, Dict, Mapping
 
@@ -39,5 +39,5 @@ def refuse_unimplemented(options: Mapping[str, Any], has_encoder: bool = False) 
 
 
 def with_aliases(options: Mapping[str, Any], **aliases: str) -> Dict[str, Any]:
-    """Transformers reads a common name, given here as a value, in place of a family's own."""
+    """Let common names override a family's own, as Transformers does: `own_name="common"`."""
     return {**options, **{own: options[name] for own, name in aliases.items() if name in options}}

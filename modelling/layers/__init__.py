@@ -1,1 +1,1 @@
-"""The layers of a decoder. Activations are (tokens, hidden), equal on every shard."""
+"""The layers around the transformer block, and the parts that it is made of."""

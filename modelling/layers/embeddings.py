@@ -1,4 +1,4 @@
-"""From token ids to the residual stream."""
+"""Token and position embeddings."""
 
 import functools
 from typing import Optional, Tuple
@@ -15,15 +15,15 @@ from .norm import Norm
 
 
 def default_positions(config: ModelConfig, ids: Tensor) -> Tensor:
-    """(batch, length) positions for ids that are one sequence, or one in each row."""
+    """Return (batch, length) positions that count from 0 in each row of ids."""
     length = ids.shape[-1]
     if length > config.max_positions:
         raise ValueError(f"{length} tokens exceed the model's {config.max_positions} positions.")
     return popxl.constant(np.tile(np.arange(length), (ids.nelms // length, 1)))
 
 
-def initial_vectors(config: ModelConfig) -> InitMethod:
-    """How a table with a row for each token starts."""
+def vocabulary_init(config: ModelConfig) -> InitMethod:
+    """Return the initialiser of an embedding table, or of a head."""
     is_seq2seq = config.decoder_start_id is not None
     return functools.partial(_small_normal, config.padding_id) if is_seq2seq else xavier_normal
 
@@ -36,13 +36,13 @@ def _small_normal(padding_id: Optional[int], shape: Tuple[int, ...]) -> np.ndarr
 
 
 def sinusoids(count: int, width: int) -> np.ndarray:
-    """A position's sines, and then its cosines."""
+    """Return sinusoidal position embeddings: in each row the sines, and then the cosines."""
     angles = np.arange(count)[:, None] / 10000 ** (np.arange(0, width, 2) / width)
     return np.concatenate([np.sin(angles), np.cos(angles[:, : width // 2])], axis=1)
 
 
 class GPTJEmbeddingsTP(Layer):
-    """Token vectors, split by vocabulary, plus their positions' unless attention turns by those."""
+    """Token embeddings, split by vocabulary, plus position embeddings unless those are rotary."""
 
     scope = "embeddings"
 
@@ -55,7 +55,7 @@ class GPTJEmbeddingsTP(Layer):
             self.group.size,
             padding_idx=config.padding_id,
             pad_to_multiple=config.vocab_multiple,
-            init_method=initial_vectors(config),
+            init_method=vocabulary_init(config),
             dtype=config.dtype,
         )
         if not config.rotary_dim and not config.sinusoidal_positions:
@@ -73,19 +73,22 @@ class GPTJEmbeddingsTP(Layer):
             raise ValueError(
                 f"Ids of shape {ids.shape} need positions of that shape, not {positions.shape}."
             )
+        # Each shard looks up its own part of the vocabulary, and an all-reduce adds the results.
         x = self.word(ids.flatten())
         if config.scaled_embeddings:
             x = x * config.hidden_size**0.5
         if not config.rotary_dim:
-            places = default_positions(config, ids) if positions is None else positions
-            x = x + self._position_vectors(places.flatten(), x.dtype)
-        y = self.norm(self.own_tokens(x)) if config.embedding_norm else self.own_tokens(x)
-        return self.dropout(y, ids.nelms, seed, config.dropout.embedding)
+            positions = default_positions(config, ids) if positions is None else positions
+            x = x + self._embed_positions(positions.flatten(), x.dtype)
+        x = self.local_tokens(x)
+        if config.embedding_norm:
+            x = self.norm(x)
+        return self.dropout(x, ids.nelms, seed, config.dropout.embedding)
 
-    def _position_vectors(self, places: Tensor, dtype: popxl.dtype) -> Tensor:
+    def _embed_positions(self, positions: Tensor, dtype: popxl.dtype) -> Tensor:
         config = self.config
         if config.sinusoidal_positions:
             table = popxl.constant(sinusoids(config.max_positions, config.hidden_size), dtype)
-            return ops.gather(table, places, zero_OOR=True)
-        rows = places + config.position_offset if config.position_offset else places
+            return ops.gather(table, positions, zero_OOR=True)
+        rows = positions + config.position_offset if config.position_offset else positions
         return ops.gather(self.parameter("positions", dtype), rows, zero_OOR=True)

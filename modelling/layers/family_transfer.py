@@ -1,4 +1,4 @@
-"""Moves a layer's weights from and to the names and layouts that its family declares."""
+"""Import and export a layer's weights, under the names and layouts of its family's checkpoints."""
 
 from dataclasses import replace
 from typing import Any, Collection, Dict, Mapping
@@ -10,17 +10,17 @@ from popxl_addons import NamedTensors
 
 from ..families.family import Family, Stored
 from ..lora import is_adapter
-from ..parallel.transfer import Source, State, from_host, to_host
+from ..parallel.transfer import State, StateReader, from_host, to_host
 
 
 class FamilyTransfer:
-    """What `Transfer` is to a layer that has PyTorch's own names."""
+    """Replaces `parallel.transfer.Transfer` for the layers that are made from a config."""
 
     def __init__(self, layer: Any, family: Family) -> None:
         self._layer, self._family, self._declared = layer, family, layer.parameters()
 
     def host_arrays(self, variables: NamedTensors, module: State) -> Dict[popxl.Tensor, np.ndarray]:
-        state, arrays = Source(module).state, {}
+        state, arrays = StateReader(module).state, {}
         if self._layer.scope in ("", "model"):
             (beyond,) = self._stored(f"blocks.{self._layer.config.layers}.norm.weight", state).names
             if beyond in state:
@@ -38,17 +38,17 @@ class FamilyTransfer:
         return arrays
 
     def shard(self, module: State, index: int) -> Dict[str, torch.Tensor]:
-        state = Source(module).state
+        state = StateReader(module).state
         return {name: p.shard(self._read(name, state), index) for name, p in self._declared.items()}
 
     def state_dict(self, variables: NamedTensors, data: Any) -> Dict[str, torch.Tensor]:
         named = variables.to_dict().items()
-        return self.exported({name: data[variable] for name, variable in named if variable in data})
+        return self.export({name: data[variable] for name, variable in named if variable in data})
 
-    def exported(self, data: Any, module: Any = None) -> Dict[str, torch.Tensor]:
-        """With the names and sizes of `module`, if there is one."""
-        state, like = {}, {} if module is None else Source(module).state
-        arrays = _by_name(data, self._declared)
+    def export(self, data: Any, module: Any = None) -> Dict[str, torch.Tensor]:
+        """Return a state dictionary, with the names and sizes of `module` if one is given."""
+        state, like = {}, {} if module is None else StateReader(module).state
+        arrays = _arrays_by_parameter(data, self._declared)
         for name, parameter in self._declared.items():
             if module is not None:
                 parameter = replace(parameter, shape=tuple(self._read(name, like, True).shape))
@@ -57,7 +57,7 @@ class FamilyTransfer:
         return {name: tensor.contiguous() for name, tensor in state.items()}
 
     def _stored(self, name: str, state: Mapping[str, Any]) -> Stored:
-        """With a live module's names, where those are what `state` has."""
+        """Return where `state` keeps a parameter: under a checkpoint's or a live module's names."""
         scope, family = self._layer.scope, self._family
         whole_name = name if scope in ("", "model") else f"{scope}.{name}"
         stored = (self._layer.config if is_adapter(name) else family).stored(whole_name, scope)
@@ -80,8 +80,8 @@ class FamilyTransfer:
         return whole
 
 
-def _by_name(data: Any, names: Collection[str]) -> Dict[str, np.ndarray]:
-    """A variable's own name is its parameter's, after any prefix and before a mark of a clash."""
+def _arrays_by_parameter(data: Any, names: Collection[str]) -> Dict[str, np.ndarray]:
+    """Match arrays to parameters. PopXL may have given a name a prefix, or a `__t` suffix."""
     arrays = {}
     for key, array in (data if isinstance(data, Mapping) else data.to_dict()).items():
         own = key if isinstance(key, str) else key.name.partition("__t")[0].rpartition("/")[2]

@@ -1,4 +1,4 @@
-"""Layer normalisation, which every shard computes whole."""
+"""Layer normalisation. It is not split: every shard has all of its weights."""
 
 import numpy as np
 from popxl import Tensor, ops
@@ -12,8 +12,8 @@ class Norm(Layer):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        self.declare_on_stream("weight", np.ones)
-        self.declare_on_stream("bias")
+        self.declare_unsplit("weight", np.ones)
+        self.declare_unsplit("bias")
 
     def build(self, x: Tensor) -> Tensor:
         weight, bias = self.parameter("weight", x.dtype), self.parameter("bias", x.dtype)

@@ -1,4 +1,4 @@
-"""Checks on what the layers are given, shared so that they all say the same."""
+"""Check the arguments that several split layers take."""
 
 from typing import Any, Callable
 
@@ -20,7 +20,7 @@ def check_fusing(sequence_parallel: bool, fuse_sequence_parallel: bool) -> None:
 
 
 def initialiser(init_method: Callable[..., Any], transposed: bool = False) -> InitMethod:
-    """From a function of a shape, or one that fills a tensor in PyTorch's layout."""
+    """Wrap a function of a shape, or one that fills a tensor as those of `torch.nn.init` do."""
     if not callable(init_method):
         raise ValueError(f"init_method must be a function, not {init_method!r}.")
 

@@ -23,12 +23,12 @@ def vocabulary_table(
     multiple: int = 1,
     init: InitMethod = xavier_normal,
 ) -> Parameter:
-    """Embeddings and heads are declared alike, so that they pad alike and can be tied."""
+    """Describe an embedding's or a head's weight. Both pad alike, so that they can be tied."""
     return Parameter((vocab_size, hidden_size), Split(0, shards, multiple), init)
 
 
 class VocabParallelEmbedding(TPModule):
-    """Takes ordinary token ids, and gives their vectors on every shard, or zeros for unknown ids.
+    """Looks up global token ids, and all-reduces their vectors. Unknown ids give zeros.
 
     The options are those of `torch.nn.Embedding`. A differentiated graph can neither write to a
     weight nor give a sparse gradient, so `max_norm` needs `renormalise_` to change the table, and
@@ -80,15 +80,15 @@ class VocabParallelEmbedding(TPModule):
         self._vocabulary, (self._rows, self._width) = num_embeddings, table.shard_shape
 
     def build(self, ids: Tensor) -> Tensor:
-        weight, own = self.parameter("weight", self._dtype), self._own(ids)
-        rows = ops.gather(weight.detach() if self._sparse else weight, own, zero_OOR=True)
-        factors = None if self._sparse else self._gradient_factors(ids, own)
+        weight, local = self.parameter("weight", self._dtype), self._local_ids(ids)
+        rows = ops.gather(weight.detach() if self._sparse else weight, local, zero_OOR=True)
+        factors = None if self._sparse else self._gradient_factors(ids, local)
         if factors is not None or self._max_norm is not None:
             fixed = rows.detach()
             change = rows - fixed  # zeros, through which the gradient flows
             if factors is not None:
                 change = change * ops.cast(factors, rows.dtype)
-            rows = self._shortened(fixed) + change
+            rows = self._clip_norms(fixed) + change
         rows = rows.reshape((*ids.shape, self._width))
         return self.group.close_tokens(rows) if self._sequence_parallel else self.group.close(rows)
 
@@ -100,22 +100,23 @@ class VocabParallelEmbedding(TPModule):
         if copies.group_size > 1:  # they see other ids, and must still hold the same table
             ids = ops.collectives.replicated_all_gather(ids, 0, copies)
         with popxl.in_sequence():
-            own, order = self._own(ids), popxl.constant(np.arange(ids.nelms))
+            local, order = self._local_ids(ids), popxl.constant(np.arange(ids.nelms))
             # Of the places that hold one id, only the one that wins this scatter acts.
-            places = self._or_spare(own)
+            places = self._local_or_spare(local)
             winners = ops.scatter(ops.init((self._rows + 1,), popxl.int32), places, order)
-            own = ops.where(ops.equal(ops.gather(winners, places), order), own, popxl.constant(-1))
-            old, inside = ops.gather(weight, own, zero_OOR=True), self._or_first(own)
+            has_won = ops.equal(ops.gather(winners, places), order)
+            local = ops.where(has_won, local, popxl.constant(-1))
+            old, inside = ops.gather(weight, local, zero_OOR=True), self._local_or_first(local)
             # Adding their difference at once would round a long row's new value away.
             ops.var_updates.sparse_accumulate_(weight, -old, inside)
-            ops.var_updates.sparse_accumulate_(weight, self._shortened(old), inside)
+            ops.var_updates.sparse_accumulate_(weight, self._clip_norms(old), inside)
 
     def sparse_gradient(self, ids: Tensor, gradient: Tensor) -> Tuple[Tensor, Tensor]:
-        """Rows and their indices in this shard, for `sparse_accumulate_`.
+        """Return gradient rows and their indices in this shard, for `sparse_accumulate_`.
 
         `gradient` is that of the layer's output. Ids of other shards give rows of zeros.
         """
-        own = self._own(ids)
+        local = self._local_ids(ids)
         if self._sequence_parallel:
             gradient = self.group.whole_of(gradient, ids.shape[0])
         if gradient.shape != (*ids.shape, self._width):
@@ -123,21 +124,23 @@ class VocabParallelEmbedding(TPModule):
                 f"Ids of shape {ids.shape} need a gradient of shape {(*ids.shape, self._width)}, "
                 f"not {gradient.shape}."
             )
-        rows, factors = gradient.reshape((-1, self._width)), self._gradient_factors(ids, own)
+        rows, factors = gradient.reshape((-1, self._width)), self._gradient_factors(ids, local)
         if factors is not None:
             rows = rows * ops.cast(factors, rows.dtype)
-        is_own = self._is_own(own).reshape((-1, 1))
-        return ops.where(is_own, rows, popxl.constant(0, rows.dtype)), self._or_first(own)
+        is_local = self._is_local(local).reshape((-1, 1))
+        return ops.where(is_local, rows, popxl.constant(0, rows.dtype)), self._local_or_first(local)
 
     @classmethod
-    def _like(cls, module: Any, replicas: Replicas, **options: Any) -> "VocabParallelEmbedding":
+    def _shaped_like(
+        cls, module: Any, replicas: Replicas, **options: Any
+    ) -> "VocabParallelEmbedding":
         if not isinstance(module, torch.nn.Embedding):
             raise ValueError(f"A vocabulary is an Embedding's, not a {type(module).__name__}'s.")
         options = {**{name: getattr(module, name) for name in _PYTORCH_OPTIONS}, **options}
         return cls(module.num_embeddings, module.embedding_dim, replicas, **options)
 
-    def _own(self, ids: Tensor) -> Tensor:
-        """Flat, and counted from this shard's first row. Others' ids fall outside its rows."""
+    def _local_ids(self, ids: Tensor) -> Tensor:
+        """Return flat ids counted from this shard's first row. Other shards' are out of range."""
         if ids.dtype.is_floating_point:
             raise ValueError(f"Token ids must be integers, not {ids.dtype}.")
         ids = ops.cast(ids, popxl.int32).flatten()
@@ -146,31 +149,31 @@ class VocabParallelEmbedding(TPModule):
             ids = ops.where(is_known, ids, popxl.constant(-1))
         return ids - self.group.shard_index() * self._rows
 
-    def _is_own(self, own: Tensor) -> Tensor:
-        first, last = ops.greater(own, popxl.constant(-1)), popxl.constant(self._rows)
-        return ops.logical_and(first, ops.greater(last, own))
+    def _is_local(self, local: Tensor) -> Tensor:
+        first, last = ops.greater(local, popxl.constant(-1)), popxl.constant(self._rows)
+        return ops.logical_and(first, ops.greater(last, local))
 
-    def _or_first(self, own: Tensor) -> Tensor:
-        return ops.where(self._is_own(own), own, popxl.constant(0))
+    def _local_or_first(self, local: Tensor) -> Tensor:
+        return ops.where(self._is_local(local), local, popxl.constant(0))
 
-    def _or_spare(self, own: Tensor) -> Tensor:
-        """Others' ids all go to one place after the last row."""
-        return ops.where(self._is_own(own), own, popxl.constant(self._rows))
+    def _local_or_spare(self, local: Tensor) -> Tensor:
+        """Map other shards' ids to one spare index after the last row."""
+        return ops.where(self._is_local(local), local, popxl.constant(self._rows))
 
-    def _gradient_factors(self, ids: Tensor, own: Tensor) -> Optional[Tensor]:
-        """A float32 column, unless every factor is 1."""
+    def _gradient_factors(self, ids: Tensor, local: Tensor) -> Optional[Tensor]:
+        """Return a float32 factor for each id's gradient, or None if all are 1."""
         if self._padding is None and not self._by_frequency:
             return None
-        factors = ops.init(own.shape, popxl.float32) + 1
+        factors = ops.init(local.shape, popxl.float32) + 1
         if self._by_frequency:
-            factors = factors / _occurrences(self._or_spare(own), self._rows + 1)
+            factors = factors / _occurrences(self._local_or_spare(local), self._rows + 1)
         if self._padding is not None:
             flat = ops.cast(ids, popxl.int32).flatten()
             is_padding = ops.equal(flat, popxl.constant(self._padding))
             factors = ops.where(is_padding, popxl.constant(0.0), factors)
         return factors.reshape((-1, 1))
 
-    def _shortened(self, rows: Tensor) -> Tensor:
+    def _clip_norms(self, rows: Tensor) -> Tensor:
         if self._max_norm is None:
             return rows
         wide = ops.cast(rows, popxl.float32)
@@ -186,7 +189,7 @@ class VocabParallelEmbedding(TPModule):
 
 
 def _occurrences(values: Tensor, limit: int) -> Tensor:
-    """How often each of the values, which are below `limit`, is among them.
+    """Count how often each value occurs in `values`, all of which are below `limit`.
 
     A differentiated graph cannot add in place, so this counts pairs of digits with a product.
     """

@@ -1,4 +1,4 @@
-"""The replicas that share out a layer, and what they say to each other."""
+"""The group of replicas that a layer is split across, and its collectives."""
 
 from typing import Union
 
@@ -10,12 +10,16 @@ from popxl_addons.ops.replicated_all_reduce_TP import (
     replicated_all_reduce_identical_inputs,
 )
 
-#: The replicas that communicate, or how many consecutive ones do, which needs no Ir yet.
+#: The replicas that communicate: a grouping, or a number of consecutive ones, which needs no Ir.
 Replicas = Union[popxl.ReplicaGrouping, int]
 
 
 class Group:
-    """Tokens are a tensor's first axis. Each replica's *share* is a run of ceil(tokens / size)."""
+    """The collectives that open and close a split region, in which each replica has its own shard.
+
+    Tokens are a tensor's first axis. With sequence parallelism, each replica holds a *share* of
+    them outside a region: ceil(tokens / size) consecutive ones.
+    """
 
     def __init__(self, replicas: Replicas) -> None:
         if isinstance(replicas, popxl.ReplicaGrouping):
@@ -52,49 +56,49 @@ class Group:
         return ir.replica_grouping(stride=self.replicas.stride, group_size=self.size)
 
     def shard_index(self) -> Tensor:
-        """This replica's position in the group, as an int32 scalar."""
+        """Return this replica's position in the group, as an int32 scalar."""
         if self.size == 1:
             return popxl.constant(0)
         positions = popxl.constant(np.arange(self.size))
         return ops.collectives.replicated_slice(positions, group=self.grouping)
 
     def own_seed(self, seed: Tensor) -> Tensor:
-        """For dropout on a tensor that is split, each of whose shards needs a mask of its own."""
+        """Return a different seed on each shard, for dropout on a sharded tensor."""
         return seed + ops.cast(self.shard_index(), popxl.uint32)
 
     def open(self, x: Tensor) -> Tensor:
-        """Begin a split region, on a tensor that is equal on every shard."""
+        """Open a split region: return `x`, identical on all shards, and all-reduce its gradient."""
         if self.size == 1:
             return x
         return replicated_all_reduce_identical_inputs(x, group=self.grouping)
 
     def close(self, partial: Tensor) -> Tensor:
-        """End a split region. The sum is equal on every shard."""
+        """Close a split region: all-reduce the partial sums. The gradient passes unchanged."""
         if self.size == 1:
             return partial
         return replicated_all_reduce_identical_grad_inputs(partial, group=self.grouping)
 
     def largest(self, t: Tensor) -> Tensor:
-        """The elementwise maximum over the group, through which no gradient flows."""
+        """Return the elementwise maximum over the group, through which no gradient flows."""
         if self.size == 1:
             return t.detach()
         return ops.collectives.replicated_all_reduce(t.detach(), "max", self.grouping)
 
     def broadcast(self, t: Tensor) -> Tensor:
-        """The first member's tensor, on every member. Adding zeros rounds nothing."""
+        """Return the first replica's tensor on every replica, exactly: the others add zeros."""
         is_first = ops.equal(self.shard_index(), popxl.constant(0))
         own = ops.where(is_first, t, popxl.constant(0, t.dtype))
         return ops.collectives.replicated_all_reduce(own, group=self.grouping)
 
     def gather(self, columns: Tensor) -> Tensor:
-        """Join the shards' last axes. Every shard must go on to do the same with the result."""
+        """All-gather along the last axis. All shards must use the result identically."""
         if self.size == 1:
             return columns
         return ops.collectives.replicated_all_gather(columns, columns.rank - 1, self.grouping)
 
     def scatter(self, whole: Tensor, width: int) -> Tensor:
-        """This shard's `width` columns of a tensor that is equal on every shard, then zeros."""
-        padded = resized(whole, width * self.size, whole.rank - 1)
+        """Return this shard's `width` columns of an identical tensor, padded with zeros."""
+        padded = pad_or_trim(whole, width * self.size, whole.rank - 1)
         if self.size == 1:
             return padded
         if width == 1:  # the SDK would drop the axis, which is sound only for the first
@@ -105,22 +109,22 @@ class Group:
         return -(-tokens // self.size)
 
     def share_of(self, whole: Tensor) -> Tensor:
-        """This replica's share of a tensor that is equal on every shard, padded with zeros."""
+        """Return this replica's share of an identical tensor, padded with zeros."""
         if self.size == 1:
             return whole
-        return self._own(self._padded(whole), whole)
+        return self._slice_share(self._pad_to_shares(whole), whole)
 
     def whole_of(self, share: Tensor, tokens: int) -> Tensor:
-        """The inverse of `share_of`. Every shard must go on to do the same with the result."""
+        """All-gather the shares, undoing `share_of`. All shards must use the result identically."""
         self._check_share(share, tokens)
         if self.size == 1:
             return share
-        return resized(ops.collectives.replicated_all_gather(share, 0, self.grouping), tokens)
+        return pad_or_trim(ops.collectives.replicated_all_gather(share, 0, self.grouping), tokens)
 
     def open_tokens(self, share: Tensor, tokens: int, fused: bool = False) -> Tensor:
-        """Begin a split region on all the tokens, from each replica's share.
+        """Open a split region: all-gather the shares, and reduce-scatter their gradient.
 
-        If `fused`, the shares travel along an axis of their own. That changes no value, and lets
+        If `fused`, the shares are gathered along a new axis. That changes no value, and lets
         popxl_torch multiply each of them while the next is on its way.
         """
         self._check_share(share, tokens)
@@ -128,21 +132,21 @@ class Group:
             return share
         sent = share.reshape((1, *share.shape)) if fused else share
         whole = self.open(ops.collectives.replicated_all_gather(sent, 0, self.grouping))
-        return resized(whole.reshape((-1, *share.shape[1:])), tokens)
+        return pad_or_trim(whole.reshape((-1, *share.shape[1:])), tokens)
 
     def close_tokens(self, partial: Tensor, fused: bool = False) -> Tensor:
-        """End a split region with this replica's share of the sum. `fused` is as for opening."""
+        """Close a split region: return this replica's share of the sum. See `open_tokens`."""
         if self.size == 1:
             return partial
-        sent = self._padded(partial)
+        sent = self._pad_to_shares(partial)
         if fused:
             sent = sent.reshape((self.size, -1, *partial.shape[1:]))
-        return self._own(self.close(sent), partial)
+        return self._slice_share(self.close(sent), partial)
 
-    def _padded(self, whole: Tensor) -> Tensor:
-        return resized(whole, self.share_size(whole.shape[0]) * self.size)
+    def _pad_to_shares(self, whole: Tensor) -> Tensor:
+        return pad_or_trim(whole, self.share_size(whole.shape[0]) * self.size)
 
-    def _own(self, shares: Tensor, like: Tensor) -> Tensor:
+    def _slice_share(self, shares: Tensor, like: Tensor) -> Tensor:
         share = ops.collectives.replicated_slice(shares, group=self.grouping)
         return share.reshape((-1, *like.shape[1:]))  # an axis of one comes back dropped
 
@@ -154,8 +158,8 @@ class Group:
             )
 
 
-def resized(t: Tensor, size: int, axis: int = 0) -> Tensor:
-    """Cut, or padded with zeros, at the end of an axis."""
+def pad_or_trim(t: Tensor, size: int, axis: int = 0) -> Tensor:
+    """Bring an axis to `size`, by appending zeros or by cutting off its end."""
     missing = size - t.shape[axis]
     if missing < 0:
         return ops.slice(t, 0, size, axis=axis)

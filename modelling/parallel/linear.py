@@ -8,17 +8,17 @@ import torch
 from popxl import Tensor, ops
 
 from .arguments import check_fusing, check_sizes, initialiser
-from .group import Group, Replicas, resized
+from .group import Group, Replicas, pad_or_trim
 from .module import TPModule
-from .parameter import Parameter, Shape, Split, xavier_normal
+from .parameter import COLUMNS, ROWS, Parameter, Shape, Split, xavier_normal
 from .transfer import is_conv1d
 
 
 class ColumnParallelLinear(TPModule):
-    """Takes an input that is equal on every shard, and gives each its own output features.
+    """A linear layer split by output features. It opens a split region on an identical input.
 
     A list of `out_features` gives a tuple of outputs, from one product and one collective. One
-    number gives one output, of `sections` equal parts. Each output or part is dealt out in whole
+    number gives one output, of `sections` equal parts. Each output or part is split in whole
     `unit`s, such as heads. With `gather_output`, every shard gets all the features instead.
 
     With `sequence_parallel` the input is this replica's share of the tokens.
@@ -62,7 +62,7 @@ class ColumnParallelLinear(TPModule):
 
         parts = outputs if self._several else sections
         columns, elements = (
-            Split(axis, self.group.size, unit * pad_to_multiple, parts) for axis in (1, 0)
+            Split(axis, self.group.size, unit * pad_to_multiple, parts) for axis in (COLUMNS, 0)
         )
         shape, init = (in_features, sum(outputs)), draw_each if self._several else draw
         self.declare("weight", Parameter(shape, columns, init, transposed=True))
@@ -85,7 +85,7 @@ class ColumnParallelLinear(TPModule):
             )
         rows = x.reshape((-1, x.shape[-1]))
         if self._gathers:
-            outputs = self._gathered(self._product(rows))
+            outputs = self._gather_outputs(self._product(rows))
         else:
             y = self.local(rows)
             outputs = ops.split(y, self._widths, axis=1) if self._several else [y]
@@ -93,20 +93,22 @@ class ColumnParallelLinear(TPModule):
         return outputs if self._several else outputs[0]
 
     def local(self, x: Tensor) -> Tensor:
-        """This shard's features, side by side, inside a split region that is already open."""
-        return _without_padding(self._product(x), self._sizes, self._widths, self.group)
+        """Return this shard's features of all outputs, inside a region that is already open."""
+        return _zero_padding(self._product(x), self._sizes, self._widths, self.group)
 
     def _product(self, x: Tensor) -> Tensor:
         weight = self.parameter("weight", x.dtype)
         if not self._has_bias:
             return x @ weight
-        bias = self._bias(x.dtype)  # first, so that the product can add it before it rounds
+        bias = self.parameter("bias", x.dtype)  # first, so the product can add it before rounding
         return x @ weight + bias
 
     @classmethod
-    def _like(cls, module: Any, replicas: Replicas, **options: Any) -> "ColumnParallelLinear":
+    def _shaped_like(
+        cls, module: Any, replicas: Replicas, **options: Any
+    ) -> "ColumnParallelLinear":
         several = isinstance(module, torch.nn.ModuleList)
-        ins, outs, biases = zip(*map(_settings, module if several else [module]))
+        ins, outs, biases = zip(*map(_linear_sizes, module if several else [module]))
         if len(set(ins)) > 1 or len(set(biases)) > 1:
             raise ValueError(
                 f"Layers that are joined must agree in their input features, {list(ins)}, "
@@ -114,20 +116,17 @@ class ColumnParallelLinear(TPModule):
             )
         return cls(ins[0], outs if several else outs[0], replicas, bias=biases[0], **options)
 
-    def _bias(self, dtype: popxl.dtype) -> Tensor:
-        return self.parameter("bias", dtype)
-
-    def _gathered(self, y: Tensor) -> Sequence[Tensor]:
+    def _gather_outputs(self, y: Tensor) -> Sequence[Tensor]:
         by_shard = self.group.gather(y).reshape((y.shape[0], self.group.size, -1))
         parts = [
             part.reshape((y.shape[0], -1)) for part in ops.split(by_shard, self._widths, axis=2)
         ]
-        parts = [resized(part, size, axis=1) for part, size in zip(parts, self._sizes)]
+        parts = [pad_or_trim(part, size, axis=1) for part, size in zip(parts, self._sizes)]
         return parts if self._several or len(parts) == 1 else [ops.concat(parts, axis=1)]
 
 
 class RowParallelLinear(TPModule):
-    """Takes each shard's own input features, and gives an output that is equal on every shard.
+    """A linear layer split by input features. It closes a split region with an all-reduce.
 
     Without `input_is_parallel` it takes all the features, and picks out its own. With
     `sequence_parallel` the output is this replica's share of the tokens.
@@ -152,7 +151,7 @@ class RowParallelLinear(TPModule):
         check_fusing(sequence_parallel, fuse_sequence_parallel)
         self._has_bias, self._input_is_parallel = bias, input_is_parallel
         self._sequence_parallel, self._fused = sequence_parallel, fuse_sequence_parallel
-        rows, init = Split(0, self.group.size, unit), initialiser(init_method, transposed=True)
+        rows, init = Split(ROWS, self.group.size, unit), initialiser(init_method, transposed=True)
         self.declare("weight", Parameter((in_features, out_features), rows, init, transposed=True))
         if bias:
             self.declare("bias", Parameter((out_features,), summed=sequence_parallel))
@@ -163,7 +162,7 @@ class RowParallelLinear(TPModule):
         if self._input_is_parallel:
             meaning = f"one of {self.group.size} shards of {size}, as input_is_parallel is True"
             _check_features(self, x, width, meaning)
-            own = self._real_features(x.reshape((-1, width)))
+            own = self._zero_padded_inputs(x.reshape((-1, width)))
         else:
             _check_features(self, x, size, "all of them, as input_is_parallel is False")
             own = self.group.scatter(x.reshape((-1, size)), width)
@@ -180,23 +179,23 @@ class RowParallelLinear(TPModule):
         return y if bias is None else y + bias
 
     def local(self, x: Tensor) -> Tensor:
-        """This shard's term of the sum, without the bias. The caller closes the region."""
-        return self._product(self._real_features(x))
+        """Return this shard's partial sum, without the bias. The caller closes the region."""
+        return self._product(self._zero_padded_inputs(x))
 
-    def _real_features(self, x: Tensor) -> Tensor:
+    def _zero_padded_inputs(self, x: Tensor) -> Tensor:
         weight = self._declared["weight"]
-        return _without_padding(x, weight.shape[:1], weight.shard_shape[:1], self.group)
+        return _zero_padding(x, weight.shape[:1], weight.shard_shape[:1], self.group)
 
     def _product(self, x: Tensor) -> Tensor:
         return x @ self.parameter("weight", x.dtype)
 
     @classmethod
-    def _like(cls, module: Any, replicas: Replicas, **options: Any) -> "RowParallelLinear":
-        in_features, out_features, bias = _settings(module)
+    def _shaped_like(cls, module: Any, replicas: Replicas, **options: Any) -> "RowParallelLinear":
+        in_features, out_features, bias = _linear_sizes(module)
         return cls(in_features, out_features, replicas, bias=bias, **options)
 
 
-def _settings(module: Any) -> Tuple[int, int, bool]:
+def _linear_sizes(module: Any) -> Tuple[int, int, bool]:
     if is_conv1d(module):
         return module.weight.shape[0], module.nf, module.bias is not None
     if not isinstance(module, torch.nn.Linear):
@@ -204,10 +203,8 @@ def _settings(module: Any) -> Tuple[int, int, bool]:
     return module.in_features, module.out_features, module.bias is not None
 
 
-def _without_padding(
-    x: Tensor, sizes: Sequence[int], widths: Sequence[int], group: Group
-) -> Tensor:
-    """Zeros in the padding, forwards and backwards, or a sigmoid there would make it learn."""
+def _zero_padding(x: Tensor, sizes: Sequence[int], widths: Sequence[int], group: Group) -> Tensor:
+    """Zero the padding and its gradient. Otherwise an activation like sigmoid would train it."""
     if sum(sizes) == sum(widths) * group.size:
         return x
     sections = [np.arange(width * group.size) < size for size, width in zip(sizes, widths)]

@@ -22,7 +22,7 @@ def vocab_parallel_cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """Each label's loss in float32, equal on every shard, and 0 if it is negative or ignored.
+    """Return each label's float32 loss on every shard, or 0 if it is negative or ignored.
 
     `logits` has this shard's classes on a last axis, and `labels` holds ordinary ids. `vocab_size`
     counts the real classes of all the shards. It has no default, because nothing in a shard tells
@@ -44,15 +44,16 @@ def vocab_parallel_cross_entropy(
     labels = ops.where(ops.equal(labels, popxl.constant(ignore_index)), popxl.constant(-1), labels)
     total, picked = shard_statistics(logits, labels, first_class, vocab_size)
     if label_smoothing:
-        mean = ops.sum(real_logits(logits, first_class, vocab_size, 0.0), axis=1) / vocab_size
+        real = mask_padding_logits(logits, first_class, vocab_size, 0.0)
+        mean = ops.sum(real, axis=1) / vocab_size
         picked = picked * (1 - label_smoothing) + mean * label_smoothing
     return losses_from_statistics(total, picked, labels, vocab_size, group).reshape(shape)
 
 
-def real_logits(
+def mask_padding_logits(
     logits: Tensor, first_class: Tensor, vocab_size: int, padding: float = IMPOSSIBLE
 ) -> Tensor:
-    """A shard's float32 logits, with `padding` in place of those beyond the vocabulary."""
+    """Replace a shard's float32 logits beyond the vocabulary with `padding`."""
     is_real = ops.greater(popxl.constant(vocab_size), _classes(logits, first_class))
     return ops.where(is_real, logits, popxl.constant(padding))
 
@@ -60,10 +61,10 @@ def real_logits(
 def shard_statistics(
     logits: Tensor, labels: Tensor, first_class: Tensor, vocab_size: int
 ) -> Tuple[Tensor, Tensor]:
-    """The log-sum-exp of each row's real logits here, and its label's logit, or 0 if elsewhere."""
+    """Return each row's log-sum-exp on this shard, and its label's logit, or 0 if on another."""
     logits = ops.cast(logits, popxl.float32)
     is_label = ops.equal(_classes(logits, first_class), labels.reshape((-1, 1)))
-    real = real_logits(logits, first_class, vocab_size)
+    real = mask_padding_logits(logits, first_class, vocab_size)
     # The SDK does not promise a stable logsumexp, and GPT-2's logits lie below -100.
     top = ops.max(real.detach(), axis=1, keepdims=True)
     total = ops.log(ops.sum(ops.exp(real - top), axis=1)) + top.flatten()
@@ -73,6 +74,7 @@ def shard_statistics(
 def losses_from_statistics(
     total: Tensor, picked: Tensor, labels: Tensor, vocab_size: int, group: Group
 ) -> Tensor:
+    """Combine every shard's `shard_statistics` into losses, with three small all-reduces."""
     top = group.largest(total)
     losses = ops.log(group.close(ops.exp(total - top))) + (top - group.close(picked))
     is_known = ops.greater(popxl.constant(vocab_size), labels)

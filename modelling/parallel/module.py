@@ -16,14 +16,14 @@ from .transfer import State, Transfer, modules_of, ties_of
 
 _Layer = TypeVar("_Layer", bound="TPModule")
 #: For each variable factory, the layers whose `create_graph` gave it, by its name there.
-_MAKERS: "WeakKeyDictionary[Any, Dict[str, TPModule]]" = WeakKeyDictionary()
+_FACTORY_OWNERS: "WeakKeyDictionary[Any, Dict[str, TPModule]]" = WeakKeyDictionary()
 
 
 class TPModule(addons.Module):
     """A layer that knows how its parameters are split, and so how to import and export them.
 
     A subclass either makes split layers in `__init__`, or names the parts of a PyTorch module in
-    `splits` and is made by `import_module`. What it does not declare is copied whole.
+    `splits` and is made by `import_module`. Any other part is copied to every replica.
     """
 
     #: Dotted names or patterns, each with `Columns`, `Rows`, `Vocabulary`, `Summed` or a subclass.
@@ -45,12 +45,12 @@ class TPModule(addons.Module):
     def import_module(
         cls: Type[_Layer], module: Any, replica_grouping: Replicas, **options: Any
     ) -> _Layer:
-        """The split form of a PyTorch module, whose variables start with that module's weights.
+        """Split a PyTorch module. The result's variables start with that module's weights.
 
         `sequence_parallel`, `fuse_sequence_parallel` and `dtype` apply to every part that takes
         them. Other options go to `__init__`.
         """
-        from .dense import import_module  # it makes subclasses of this one
+        from .importing import import_module  # late, since it builds subclasses of this class
 
         return import_module(cls, module, replica_grouping, options)
 
@@ -60,26 +60,26 @@ class TPModule(addons.Module):
         ties_of(self)  # an owner outside this layer would leave an input without a variable
         factories, graph = super().create_graph(*args, **kwargs)
         for name, factory in factories.to_dict().items():
-            _MAKERS.setdefault(factory, {})[name] = self
+            _FACTORY_OWNERS.setdefault(factory, {})[name] = self
         return factories, graph
 
     def add_variable_inputs(
         self, name: Any, variable_f: addons.NamedVariableFactories, overwrite: bool = False
     ) -> addons.NamedTensors:
-        """A split layer whose graph's variables are adopted counts as a child of that name."""
+        """Adopt a graph's variables, and treat the split layer that made them as a child."""
         for own, factory in variable_f.to_dict().items():
-            if own in _MAKERS.get(factory, ()):
-                self._adopted[str(name)] = _MAKERS[factory][own]
+            if own in _FACTORY_OWNERS.get(factory, ()):
+                self._adopted[str(name)] = _FACTORY_OWNERS[factory][own]
         return super().add_variable_inputs(name, variable_f, overwrite)
 
     def import_weights(
         self, variables: addons.NamedTensors, module: State
     ) -> Dict[popxl.Tensor, np.ndarray]:
-        """For `Session.write_variables_data`, from a PyTorch module or its state dictionary."""
+        """Return arrays for `Session.write_variables_data`, from a module or state dictionary."""
         return self._transfer().host_arrays(variables, module)
 
     def import_shard(self, module: State, index: int) -> Dict[str, torch.Tensor]:
-        """One replica's part of each declared parameter, as a view where it can be."""
+        """Return one replica's shard of each declared parameter, as a view where possible."""
         if not 0 <= index < self.group.size:
             raise ValueError(f"A layer split {self.group.size} ways has no shard {index}.")
         return self._transfer().shard(module, index)
@@ -87,11 +87,11 @@ class TPModule(addons.Module):
     def export_weights(
         self, variables: addons.NamedTensors, data: Mapping[popxl.Tensor, np.ndarray]
     ) -> Dict[str, torch.Tensor]:
-        """A PyTorch state dictionary, from `session.get_tensors_data(variables.tensors)`."""
+        """Return a state dictionary, from `session.get_tensors_data(variables.tensors)`."""
         return self._transfer().state_dict(variables, data)
 
     def declare(self, name: str, parameter: Parameter) -> None:
-        """In `__init__`, so that parameters are known without a graph."""
+        """Declare a parameter. Call this in `__init__`, so that it is known without a graph."""
         split, shape = parameter.split, parameter.shape
         if split and split.shards != self.group.size:
             raise ValueError(
@@ -110,15 +110,15 @@ class TPModule(addons.Module):
     def tie(self, name: str, owner: "TPModule", owners_name: str = "weight") -> None:
         """Use another layer's parameter in place of one's own, as a head does an embedding's."""
         own, other = self._declared[name], owner._declared[owners_name]
-        if own.in_pytorch() != other.in_pytorch():
+        if own.describe() != other.describe():
             raise ValueError(
-                f"Tied parameters must be split alike, but {name} is {own.in_pytorch()} and the "
-                f"{owners_name} of {type(owner).__name__} is {other.in_pytorch()}."
+                f"Tied parameters must be split alike, but {name} is {own.describe()} and the "
+                f"{owners_name} of {type(owner).__name__} is {other.describe()}."
             )
         self._ties[name] = owner, owners_name
 
     def parameters(self) -> Dict[str, Parameter]:
-        """Its own and its children's, by the dotted names that their variables have."""
+        """Return this layer's and its children's parameters, by their variables' dotted names."""
         return {
             prefix + name: parameter
             for prefix, module in modules_of(self)
@@ -134,7 +134,7 @@ class TPModule(addons.Module):
                 module._initialises = False
 
     def parameter(self, name: str, dtype: popxl.dtype) -> popxl.Tensor:
-        """This replica's shard of a declared parameter, as an input of the current graph."""
+        """Return this replica's shard of a declared parameter, as an input of the current graph."""
         if name not in self._declared:
             raise ValueError(
                 f"{type(self).__name__} has no parameter {name}, only {list(self._declared)}."
@@ -144,8 +144,8 @@ class TPModule(addons.Module):
         return self._summed_over.open(shard) if self._declared[name].summed else shard
 
     @classmethod
-    def _like(cls: Type[_Layer], module: Any, replicas: Replicas, **options: Any) -> _Layer:
-        """A layer of `module`'s sizes, to which `import_module` adds whatever it lacks."""
+    def _shaped_like(cls: Type[_Layer], module: Any, replicas: Replicas, **options: Any) -> _Layer:
+        """Make a layer of `module`'s sizes. `import_module` then adds the parts that it lacks."""
         if "replica_grouping" in inspect.signature(cls.__init__).parameters:
             return cls(replica_grouping=replicas, **options)
         return cls(replicas, **options)
@@ -154,7 +154,7 @@ class TPModule(addons.Module):
         return Transfer(self)
 
     def _input(self, name: str, dtype: popxl.dtype) -> popxl.Tensor:
-        """One for each graph, however often the parameter is used there."""
+        """Return the parameter's input to the current graph, adding it on first use."""
         declared = self._declared[name]
         if name in self._ties:
             owner, owners_name = self._ties[name]
@@ -163,7 +163,7 @@ class TPModule(addons.Module):
             return shard.T if flipped else shard
         made: Optional[Tuple[popxl.Graph, popxl.Tensor]] = self._inputs.get(name)
         if made is None or made[0] is not popxl.gcg():
-            # A variable's group is the replicas that hold the same shard: those that do not talk.
+            # A variable is grouped by the replicas that hold the same shard, one from each group.
             holders = self.group.grouping.transpose() if declared.split else None
             shards = _initial_shards(declared, dtype, self._initialises)
             shard = self.add_variable_input(name, shards, dtype, replica_grouping=holders)

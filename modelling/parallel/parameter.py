@@ -1,4 +1,4 @@
-"""How a parameter is split. Loading, exporting and initialising all derive from this."""
+"""A parameter's shape and split, from which loading, exporting and initialisation derive."""
 
 from dataclasses import dataclass
 from typing import Callable, List, Optional, Sequence, Tuple, Union
@@ -9,6 +9,9 @@ import torch
 Shape = Tuple[int, ...]
 InitMethod = Callable[[Shape], np.ndarray]
 
+#: The axes of a linear layer's weight, which is (in, out).
+ROWS, COLUMNS = 0, 1
+
 
 def xavier_normal(shape: Shape) -> np.ndarray:
     return np.random.normal(0, np.sqrt(2 / sum(shape)), shape)
@@ -16,10 +19,10 @@ def xavier_normal(shape: Shape) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Split:
-    """An axis of `sections`, each of which is dealt out in whole `unit`s, such as heads.
+    """How an axis is divided among shards, in whole `unit`s, such as heads.
 
-    `sections` is how many equal ones there are, or their sizes. The last shards are padded with
-    zeros where the units do not divide evenly.
+    The axis may have `sections`, such as query, key and value, which are divided separately: a
+    number of equal ones, or their sizes. If the units do not divide, the last shards are padded.
     """
 
     axis: int
@@ -28,26 +31,26 @@ class Split:
     sections: Union[int, Tuple[int, ...]] = 1
 
     def sizes(self, size: int) -> List[int]:
-        """Of the sections, for an axis of this size."""
+        """Return the size of each section, for an axis of this size."""
         if isinstance(self.sections, int):
             return [size // self.sections] * self.sections
         return list(self.sections)
 
     def widths(self, size: int) -> List[int]:
-        """A shard's part of each section."""
+        """Return the size of each section on one shard, padding included."""
         return [-(-part // (self.unit * self.shards)) * self.unit for part in self.sizes(size)]
 
 
 @dataclass(frozen=True)
 class Parameter:
-    """A weight, described whole, and how a layer's replicas share it out."""
+    """A weight's unsplit shape, and how it is split across a layer's replicas."""
 
     shape: Shape  # whole, and without padding
     split: Optional[Split] = None  # None: every replica holds all of it
     init: InitMethod = np.zeros
-    #: It is whole, but each replica applies it to other data, so its gradient is their sum.
+    #: It is not split, but each replica applies it to other data, so its gradient is all-reduced.
     summed: bool = False
-    #: PyTorch holds it the other way round, as it does the weight of a linear layer.
+    #: PyTorch stores it transposed, as it does the weight of a linear layer.
     transposed: bool = False
 
     @property
@@ -62,7 +65,7 @@ class Parameter:
         return tuple(shape)
 
     def shard(self, whole: torch.Tensor, index: int) -> torch.Tensor:
-        """One shard, which is a view of `whole` where it can be."""
+        """Return one shard, padded with zeros. It is a view of `whole` where possible."""
         if not self.split or (self.shards == 1 and self.shard_shape == self.shape):
             return whole
         axis, size = self.split.axis, self.shape[self.split.axis]
@@ -75,7 +78,7 @@ class Parameter:
         return (torch.cat(parts) if len(parts) > 1 else parts[0]).movedim(0, axis)
 
     def join(self, shards: Sequence[torch.Tensor]) -> torch.Tensor:
-        """The inverse of `shard`."""
+        """Join the shards and drop their padding: the inverse of `shard`."""
         if not self.split or (self.shards == 1 and self.shard_shape == self.shape):
             return shards[0]
         axis, size = self.split.axis, self.shape[self.split.axis]
@@ -87,8 +90,8 @@ class Parameter:
         ]
         return torch.cat(parts).movedim(0, axis)
 
-    def in_pytorch(self) -> str:
-        """How it is dealt out, in words and in PyTorch's layout."""
+    def describe(self) -> str:
+        """Describe the shape and the split for a message, in PyTorch's layout."""
         order = -1 if self.transposed else 1
         shape, shard = self.shape[::order], self.shard_shape[::order]
         if not self.split or (self.shards == 1 and shard == shape):

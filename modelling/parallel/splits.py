@@ -1,4 +1,4 @@
-"""What a `TPModule` can say, in `splits`, about its children and parameters."""
+"""The rules in a `TPModule`'s `splits`, which say how its children and parameters are split."""
 
 from fnmatch import fnmatchcase
 from typing import Any, Collection, Iterable, Mapping, Optional
@@ -7,7 +7,7 @@ from .parameter import Split
 
 
 class Rule:
-    """`options` are the keywords of the layer that a child becomes."""
+    """A way to split. `options` are passed to the split layer that replaces the child."""
 
     #: The axis along which a matrix is split, in PopXL's layout of (in, out).
     axis = 0
@@ -16,7 +16,7 @@ class Rule:
         self.options = options
 
     def split(self, rank: int, shards: int) -> Split:
-        """For a bare parameter, which takes only the options `axis`, `unit` and `sections`."""
+        """Return the split of a bare parameter, whose options are `axis`, `unit` and `sections`."""
         options = {"axis": self.axis, **self.options}
         if not options.keys() <= {"axis", "unit", "sections"}:
             raise ValueError(f"A parameter takes axis, unit and sections, not {self.options}.")
@@ -26,7 +26,7 @@ class Rule:
 
 
 class Columns(Rule):
-    """By output features. `sources` are the dense layers that it joins, if it has a new name."""
+    """Split by output features. `sources` name sibling linears to fuse into this one."""
 
     axis = -1
 
@@ -36,19 +36,19 @@ class Columns(Rule):
 
 
 class Rows(Rule):
-    """By input features."""
+    """Split by input features."""
 
 
 class Vocabulary(Rule):
-    """As an embedding."""
+    """Split an embedding by vocabulary."""
 
 
 class Summed:
-    """Whole, but used inside a split region, so that its gradient is summed over the shards."""
+    """Do not split, but sum the gradient over the shards: for use inside a split region."""
 
 
 def matches(pattern: str, name: str) -> bool:
-    """Dotted names. A wildcard stays within its own part."""
+    """Match a dotted name. A wildcard does not match across dots."""
     parts, patterns = name.split("."), pattern.split(".")
     return len(parts) == len(patterns) and all(map(fnmatchcase, parts, patterns))
 

@@ -1,4 +1,4 @@
-"""Moves a split layer's weights from and to PyTorch's state dictionaries."""
+"""Import and export a split layer's weights as PyTorch state dictionaries."""
 
 import difflib
 from dataclasses import replace
@@ -19,7 +19,7 @@ State = Union[torch.nn.Module, Mapping[str, Any]]
 
 
 def modules_of(module: addons.Module, prefix: str = "") -> Iterator[Tuple[str, Any]]:
-    """Children before their parents, each with what goes before the names of its variables."""
+    """Yield a module and its descendants, children first, each with its variables' prefix."""
     for name, child in {**vars(module), **getattr(module, "_adopted", {})}.items():
         if isinstance(child, addons.Module):
             yield from modules_of(child, f"{prefix}{name}.")
@@ -27,7 +27,7 @@ def modules_of(module: addons.Module, prefix: str = "") -> Iterator[Tuple[str, A
 
 
 def ties_of(layer: addons.Module) -> Dict[str, str]:
-    """Each tied parameter's name, and that of its owner."""
+    """Map each tied parameter's name to its owner's."""
     modules, ties = dict(modules_of(layer)), {}
     for prefix, module in modules.items():
         for name, (owner, owners_name) in getattr(module, "_ties", {}).items():
@@ -45,12 +45,12 @@ def ties_of(layer: addons.Module) -> Dict[str, str]:
 
 
 def is_conv1d(module: Any) -> bool:
-    """Transformers' linear layer for GPT-2, whose weight is (in, out)."""
+    """Return whether it is Transformers' linear layer for GPT-2, whose weight is (in, out)."""
     return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
 
 
-class Source:
-    """A PyTorch module or a state dictionary, to read from."""
+class StateReader:
+    """Reads tensors from a PyTorch module or a state dictionary."""
 
     def __init__(self, module: State) -> None:
         if isinstance(module, torch.nn.Module):
@@ -66,9 +66,9 @@ class Source:
             )
 
     def read(self, names: List[str], parameter: Parameter) -> torch.Tensor:
-        """In PopXL's layout. Several names are the sections of the last axis."""
+        """Return a parameter in PopXL's layout. Several names are joined along the last axis."""
         pieces = []
-        for name, shape in zip(names, _shapes(names, parameter)):
+        for name, shape in zip(names, _section_shapes(names, parameter)):
             if name not in self.state:
                 nearest = difflib.get_close_matches(name, list(self.state), 1)
                 hint = f" The nearest name is {nearest[0]}." if nearest else ""
@@ -83,7 +83,7 @@ class Source:
 
 
 class Transfer:
-    """What a layer and its children declare, under the names of its variables."""
+    """Imports and exports the weights of a layer whose variables have PyTorch's names."""
 
     def __init__(self, layer: Any) -> None:
         self._layer, self._declared = layer, layer.parameters()
@@ -94,8 +94,8 @@ class Transfer:
             for pattern, rule in getattr(module, "splits", {}).items()
         }
 
-    def dense_names(self, name: str) -> List[str]:
-        """Of the tensors that make up a variable."""
+    def pytorch_names(self, name: str) -> List[str]:
+        """Return the names of the PyTorch tensors that make up a variable."""
         child, _, own = name.rpartition(".")
         rule = rule_for(child, self._rules)
         if not (isinstance(rule, Columns) and rule.sources):
@@ -104,14 +104,14 @@ class Transfer:
         return [f"{parent}{source}.{own}" for source in rule.sources]
 
     def shard(self, module: State, index: int) -> Dict[str, torch.Tensor]:
-        source = Source(module)
+        source = StateReader(module)
         return {
             name: p.shard(self.read(source, name, p), index % p.shards)
             for name, p in self._declared.items()
         }
 
-    def read(self, source: Source, name: str, parameter: Parameter) -> torch.Tensor:
-        names = self.dense_names(name)
+    def read(self, source: StateReader, name: str, parameter: Parameter) -> torch.Tensor:
+        names = self.pytorch_names(name)
         if names[0] not in source.state:  # a file keeps a tied tensor under just one of its names
             others = [other for other, owner in self._ties.items() if owner == name]
             names = [other for other in others if other in source.state][:1] or names
@@ -120,8 +120,8 @@ class Transfer:
     def host_arrays(
         self, variables: addons.NamedTensors, module: State
     ) -> Dict[popxl.Tensor, np.ndarray]:
-        source, arrays = Source(module), {}
-        for name, variable, parameter in self._described(variables):
+        source, arrays = StateReader(module), {}
+        for name, variable, parameter in self._with_parameters(variables):
             whole = self.read(source, name, parameter)
             arrays[variable] = to_host(name, whole, parameter, variable)
         return arrays
@@ -129,23 +129,25 @@ class Transfer:
     def state_dict(
         self, variables: addons.NamedTensors, data: Mapping[popxl.Tensor, np.ndarray]
     ) -> Dict[str, torch.Tensor]:
-        # What no graph uses, such as a buffer, goes back as it came.
+        # Tensors that no graph uses, such as buffers, are exported unchanged.
         original = self._layer.original
         state = dict(original.state_dict()) if isinstance(original, torch.nn.Module) else {}
-        for name, variable, parameter in self._described(variables):
+        for name, variable, parameter in self._with_parameters(variables):
             if variable not in data:
                 raise ValueError(f"There is no array for the variable {name}.")
             whole = from_host(name, data[variable], parameter, _groups(variable))
-            names = self.dense_names(name)
+            names = self.pytorch_names(name)
             pieces = [whole]
             if len(names) > 1:
-                pieces = list(whole.split([s[-1] for s in _shapes(names, parameter)], -1))
+                pieces = list(whole.split([s[-1] for s in _section_shapes(names, parameter)], -1))
             for own, piece in zip(names, pieces):
                 state[own] = (piece.T if parameter.transposed else piece).contiguous()
         state.update({name: state[owner] for name, owner in self._ties.items() if owner in state})
         return state
 
-    def _described(self, variables: addons.NamedTensors) -> Iterator[Tuple[str, Any, Parameter]]:
+    def _with_parameters(
+        self, variables: addons.NamedTensors
+    ) -> Iterator[Tuple[str, Any, Parameter]]:
         self._check_rules(variables)
         for name, variable in variables.to_dict().items():
             groups = _groups(variable)
@@ -169,7 +171,7 @@ class Transfer:
         check_patterns(self._rules, names, type(self._layer).__name__)
 
     def _undeclared(self, name: str, shape: Shape) -> Parameter:
-        """A variable that plain PopXL made, with a shard's shape if `splits` mentions it."""
+        """Describe a variable that plain PopXL made. If `splits` names it, `shape` is a shard's."""
         child, _, own = name.rpartition(".")
         transposed = own == "weight" and isinstance(self.modules.get(f"{child}."), Linear)
         rule: Optional[Any] = rule_for(name, self._rules)
@@ -187,7 +189,7 @@ class Transfer:
 
 
 def to_host(name: str, whole: torch.Tensor, parameter: Parameter, variable: Any) -> np.ndarray:
-    """The variable's host array, which stacks the shards if there are several."""
+    """Return the variable's host array, which stacks the shards if there are several."""
     if whole.is_meta:
         raise ValueError(f"{name} is on PyTorch's meta device, so it has no values.")
     shards = [parameter.shard(whole, n % parameter.shards) for n in range(_groups(variable))]
@@ -195,7 +197,7 @@ def to_host(name: str, whole: torch.Tensor, parameter: Parameter, variable: Any)
 
 
 def from_host(name: str, array: np.ndarray, parameter: Parameter, groups: int) -> torch.Tensor:
-    """The inverse of `to_host`."""
+    """Return the unsplit tensor of a host array: the inverse of `to_host`."""
     array, expected = np.asarray(array), (groups,) * (groups > 1) + parameter.shard_shape
     if array.shape != expected:
         raise ValueError(f"{name} should have shape {expected}, not {array.shape}.")
@@ -214,7 +216,7 @@ def _groups(variable: Any) -> int:
     return variable.replica_grouping.num_groups
 
 
-def _shapes(names: List[str], parameter: Parameter) -> List[Shape]:
+def _section_shapes(names: List[str], parameter: Parameter) -> List[Shape]:
     if len(names) == 1:
         return [parameter.shape]
     sizes = parameter.split.sizes(parameter.shape[-1]) if parameter.split else [parameter.shape[-1]]

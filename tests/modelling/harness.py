@@ -50,7 +50,9 @@ def run_layer(layer, device, mapping, x, upstream=None, **others):
         session.write_variables_data(mapping(variables))
         outputs = session.run(feeds)
     found = {name: outputs[s].reshape(replicas, *s.shape) for name, s in streams.items()}
-    weights = {name: session.get_tensor_data(v) for name, v in variables.to_dict().items()}
+    # The SDK cannot read 8-bit variables back.
+    readable = {name: v for name, v in variables.to_dict().items() if v.dtype != popxl.uint8}
+    weights = {name: session.get_tensor_data(v) for name, v in readable.items()}
     gradients = {}
     for name in weights.keys() & found.keys():
         if variables[name].replica_grouping.num_groups == 1:

@@ -6,7 +6,7 @@ import pytest
 import transformers
 from tiny_models import ALL_FAMILIES
 
-from modelling import GPTJConfig
+from modelling import GPTJConfig, GPTJSelfAttentionTP
 from modelling.families.finetuneanon import official_config, official_name
 
 FORK = {
@@ -134,3 +134,12 @@ def test_what_cannot_run_is_refused_by_name(options, tp, message):
 def test_a_models_name_is_no_config():
     with pytest.raises(TypeError, match=r"`model\.config`, not a str"):
         GPTJConfig.from_hf("EleutherAI/gpt-j-6b")
+
+
+@pytest.mark.parametrize("tp, held", [(1, 16), (4, 4), (5, 4), (7, 3), (16, 1)])
+def test_the_weights_and_the_cache_of_a_shard_hold_the_same_whole_heads(tp, held):
+    config = GPTJConfig.from_hf({"model_type": "gptj"}, tp)
+    parameters = GPTJSelfAttentionTP(config).parameters()
+    assert parameters["qkv.weight"].shard_shape == (4096, 3 * held * 256)
+    assert parameters["output.weight"].shard_shape == (held * 256, 4096)
+    assert GPTJSelfAttentionTP.cache_shape(config, slots=2) == (2, 2049, held, 256)

@@ -7,8 +7,8 @@ import tiny_models
 import torch
 
 from modelling import GPTJDecoderBlockTP, GPTJFeedForwardTP, kernels
-from modelling.layers.branches import Branch
 from modelling.parallel.group import Group
+from modelling.transformer import Branch
 from podtune.cli import main
 from podtune.planning.machine import Machine, Room
 from podtune.programs.remote import RemoteTensors
