@@ -1,4 +1,4 @@
-"""Text files of word vectors, as GloVe, word2vec, fastText and fairseq write them."""
+"""Read text files of word vectors, as GloVe, word2vec, fastText and fairseq write them."""
 
 import hashlib
 import re
@@ -33,8 +33,8 @@ class WordVectors(NamedTuple):
 
 
 def check_word_vectors(path: str, width: int, encoding: Optional[str] = None) -> None:
-    """Reads only as far as the first vector."""
-    next(_vectors(path, width, encoding))
+    """Check the file as far as its first vector."""
+    next(_vectors(_open_text(path, encoding, Tally()), width))
 
 
 def read_word_vectors(
@@ -44,15 +44,17 @@ def read_word_vectors(
     padding_id: Optional[int] = None,
     encoding: Optional[str] = None,
 ) -> WordVectors:
-    """Each token takes the vector of its best spelling. Only those vectors stay in memory."""
+    """Give each token the vector of its best spelling. Only those vectors stay in memory."""
     wanted = _spellings(source, padding_id)
     best: Dict[int, Tuple[int, np.ndarray]] = {}
-    words = 0
-    for word, vector in _vectors(path, width, encoding):
+    words, tally = 0, Tally()
+    for word, vector in _vectors(_open_text(path, encoding, tally), width):
         words += 1
         for token, rank in wanted.pop(word, []):  # A word's first line counts.
             if token not in best or rank < best[token][0]:
                 best[token] = (rank, vector)
+    for warning in tally.warnings():
+        warn(warning)
     if not best:
         raise InputError(
             f"No token of the tokenizer is among the {counted(words, 'word')} of {path}. "
@@ -64,7 +66,7 @@ def read_word_vectors(
 
 
 def _spellings(source: ModelSource, padding_id: Optional[int]) -> Dict[str, List[Tuple[int, int]]]:
-    """For each word, the tokens that it could stand for, and how far down their lists it is."""
+    """Map each word to the tokens that it could stand for, with its rank among their spellings."""
     tokenizer, special = source.tokenizer, set(source.tokenizer.all_special_ids)
     wanted = defaultdict(list)
     for piece, token in tokenizer.get_vocab().items():
@@ -78,9 +80,11 @@ def _spellings(source: ModelSource, padding_id: Optional[int]) -> Dict[str, List
     return wanted
 
 
-def _vectors(path: str, width: int, encoding: Optional[str]) -> Iterator[Tuple[str, np.ndarray]]:
-    promised, found = None, 0
-    for number, line in _lines(path, encoding):
+def _vectors(text: TextFile, width: int) -> Iterator[Tuple[str, np.ndarray]]:
+    path, promised, found = text.name, None, 0
+    for number, line in enumerate(text.lines(), 1):
+        if not (line := line.strip(" \t\n")):
+            continue
         place = f"{path}, line {number}"
         header = _HEADER.fullmatch(line) if promised is None and not found else None
         if header:
@@ -96,7 +100,7 @@ def _vectors(path: str, width: int, encoding: Optional[str]) -> Iterator[Tuple[s
         warn(f"The header of {path} promises {counted(promised, 'word')}, but it has {found:,}.")
 
 
-def _lines(path: str, encoding: Optional[str]) -> Iterator[Tuple[int, str]]:
+def _open_text(path: str, encoding: Optional[str], tally: Tally) -> TextFile:
     file = DataFile(path)
     with file.open() as stream:
         start = stream.read(2**12)
@@ -105,9 +109,7 @@ def _lines(path: str, encoding: Optional[str]) -> Iterator[Tuple[int, str]]:
         raise InputError(
             f"{path} is a binary file. Give vectors as text, such as fastText's .vec, or unpack it."
         )
-    for number, line in enumerate(TextFile(file, Tally(), encoding).lines(), 1):
-        if line := line.strip(" \t\n"):
-            yield number, line
+    return TextFile(file, tally, encoding)
 
 
 def _parse(place: str, line: str, width: int, is_first: bool) -> Tuple[str, np.ndarray]:

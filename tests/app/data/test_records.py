@@ -27,6 +27,7 @@ from podtune.data.records import (
 )
 from podtune.data.tally import Event, Tally
 from podtune.errors import InputError
+from podtune.settings import DataSettings
 
 QA = {"prompt_format": "{question} =>", "completion_format": " {answer}"}
 GOOD = '{"text": "fine"}\n'
@@ -168,7 +169,44 @@ def test_a_code_page_is_guessed_and_reported_however_late_it_shows(encoding, tex
     records, tally = read_all("a.csv", content.encode(encoding))
     assert records[-1] == (None, text)
     (warning,) = tally.warnings()
-    assert f"(a.csv) as {encoding}" in warning
+    guess, word = re.search(r"\(a.csv\) as (\S+), which gives (\w+)", warning).groups()
+    assert text.encode(guess) == text.encode(encoding) and word in text
+
+
+@pytest.mark.parametrize(
+    ("saved_as", "given"),
+    [
+        ("koi8-r", "KOI8-R"),
+        ("iso2022_jp", "iso-2022-jp"),
+        ("utf-16-be", "utf-16-be"),
+        ("utf-16-be", "utf-16"),
+        *((unicode, "cp1251") for unicode in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le")),
+    ],
+)
+def test_a_given_encoding_overrules_the_guess_but_not_unicode(saved_as, given, capsys):
+    content = "text\nЯ".encode(saved_as)
+    records, tally = read_all("a.csv", content, encoding=given)
+    assert (records, tally.notes) == ([(None, "Я")], {})
+    assert read_piped_prompts(content, encoding=given)[-1].text == "Я"
+    assert capsys.readouterr().err == ""
+
+
+def test_a_given_encoding_overrules_a_file_that_passes_for_damaged_utf8():
+    content = "text\n目录\n中文\n".encode("gbk")
+    assert "not valid UTF-8" in refusal("a.csv", content)
+    assert read("a.csv", content, encoding="gbk") == [(None, "目录"), (None, "中文")]
+
+
+@pytest.mark.parametrize("given", ["cp1252", "ascii", "iso2022_jp"])
+def test_a_given_encoding_that_does_not_fit_is_refused_by_line(given):
+    message = refusal("a.csv", b"text\nfine\n\x1b$B\x7f\x81\n", encoding=given)
+    assert re.match(f"a.csv, line 3: the text is not valid {given.upper()}.*--encoding", message)
+
+
+@pytest.mark.parametrize("name", ["cp9999", "base64", ""])
+def test_an_unknown_encoding_is_refused(name):
+    with pytest.raises(InputError, match="--encoding must be the name of an encoding"):
+        DataSettings(encoding=name)
 
 
 @pytest.mark.parametrize(

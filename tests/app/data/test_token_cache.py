@@ -62,6 +62,15 @@ def test_whatever_changes_the_examples_changes_the_key(run, data):
     assert len(digests | {run(data).digest}) == len(changes) + 1
     data.with_suffix(".txt").write_text("one\ntwo")
     assert [run(data.with_suffix(".txt"), text_split=s).records for s in ("file", "line")] == [1, 2]
+    data.write_bytes(b"text\ncaf\xe9")
+    assert run(data, encoding="cp1252").digest != run(data, encoding="cp1251").digest
+
+
+def test_an_entry_in_an_earlier_layout_is_never_read(run, data, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(corpus, "_VERSION", 1)
+        run(data)
+    assert not run(data).from_cache
 
 
 @pytest.mark.parametrize("name", ["tokens", "length", "manifest"])

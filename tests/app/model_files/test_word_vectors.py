@@ -30,6 +30,15 @@ def read(tiny, tmp_path):
     return read
 
 
+def test_a_guessed_encoding_is_reported_and_can_be_overruled(tiny, tmp_path, capsys):
+    path = tmp_path / "vectors.txt"
+    path.write_bytes(PLAIN.encode("cp1252"))
+    read_word_vectors(str(path), 3, tiny, encoding="cp1252")
+    assert capsys.readouterr().err == ""
+    read_word_vectors(str(path), 3, tiny)
+    assert "Guessed the encoding" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     "content",
     [
