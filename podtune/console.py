@@ -1,4 +1,4 @@
-"""Progress and warnings, which go to standard error from the first process of a job."""
+"""Print warnings and notes to standard error, from the first process of a job only."""
 
 import re
 import warnings
@@ -28,7 +28,7 @@ def warn(text: str) -> None:
 
 @contextmanager
 def plain_sdk_warnings() -> Iterator[None]:
-    """Shows each warning of the runtime's once, as one of ours, without a line of our source."""
+    """Show each of the runtime's warnings once, through `warn`, without a source line."""
     show, seen = warnings.showwarning, set()
 
     def show_plainly(message: Any, category: Type[Warning], *where: Any, **more: Any) -> None:
@@ -44,11 +44,11 @@ def plain_sdk_warnings() -> Iterator[None]:
 
 
 def report_error(text: str) -> None:
-    """Any process may have to say why it ends."""
+    """Print an error, from whichever process this is."""
     stderr.quiet = False
     stderr.print(f"Error: {printable(text)}", style="red")
 
 
 def counted(number: int, noun: str) -> str:
-    """Such as "1 row" or "1,024 rows"."""
+    """Return text such as "1 row" or "1,024 rows"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,4 +1,4 @@
-"""The ways in which podtune stops on purpose."""
+"""The exceptions that podtune raises on purpose, and their exit statuses."""
 
 
 class InputError(ValueError):

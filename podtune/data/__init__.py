@@ -1,1 +1,1 @@
-"""From a file of records to the batch of each step."""
+"""Training data: files become records, records become examples, and examples become batches."""

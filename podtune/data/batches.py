@@ -17,7 +17,7 @@ class Batch(NamedTuple):
     """Packed rows, as int32 arrays of shape (rows, sequence_length). Padding ends a row."""
 
     tokens: np.ndarray  # Padding is 0.
-    labels: np.ndarray  # The token to predict at this place, or UNSUPERVISED.
+    labels: np.ndarray  # The token to predict at this position, or UNSUPERVISED.
     positions: np.ndarray  # From 0 in each example. Padding is 0.
     segments: np.ndarray  # 1, 2, ... for the examples of a row. Padding is 0.
     # What an encoder reads. An example has the same segment on both sides.
@@ -27,7 +27,7 @@ class Batch(NamedTuple):
 
 
 class Batches:
-    """Every example once an epoch, in an order that is drawn afresh each time.
+    """Training batches: every example once an epoch, reshuffled for each epoch.
 
     A resumed run relies on that order, so it must not change.
     """
@@ -46,7 +46,7 @@ class Batches:
         self.steps_per_epoch = math.ceil(self.rows / batch_size)
 
     def at(self, step: int) -> Batch:
-        """The batch of a step, counted from 1. Empty rows pad the last batch of an epoch."""
+        """Return the batch of a step, counted from 1. Empty rows pad the last batch of an epoch."""
         epoch, number = divmod(step - 1, self.steps_per_epoch)
         if epoch != self._epoch:
             self._epoch, (self._occupants, self._row_order) = epoch, self._shuffle(epoch)
@@ -55,18 +55,19 @@ class Batches:
         return _fill(self._examples, [self._occupants[self._layout[r]] for r in rows], self._shape)
 
     def _shuffle(self, epoch: int) -> Tuple[np.ndarray, np.ndarray]:
+        """Return the example that takes each one's slot in the layout, and the order of rows."""
         # Examples of equal length trade places, so rows change but their number does not.
         # RandomState, unlike Generator, promises the same numbers in every version of NumPy.
         random = np.random.RandomState([self._seed, epoch])
-        ties = permutation(random, len(self._lengths))
+        ties = _permutation(random, len(self._lengths))
         shuffled = np.lexsort((ties, self._lengths)).astype(np.int32)
         occupants = np.empty_like(ties)
         occupants[np.argsort(self._lengths, kind="stable")] = shuffled
-        return occupants, permutation(random, len(self._layout))
+        return occupants, _permutation(random, len(self._layout))
 
 
 class EvaluationBatches:
-    """Every example once. Each batch comes with the record of each place, or -1 for padding."""
+    """Every example once. Each batch comes with its tokens' record numbers, or -1 for padding."""
 
     def __init__(self, corpus: Corpus, *, batch_size: int) -> None:
         self._corpus = corpus
@@ -91,7 +92,7 @@ class EvaluationBatches:
 def _lengths(examples: Examples) -> np.ndarray:
     if isinstance(examples, Corpus):
         return examples.lengths
-    return np.array([max(len(side) for side in each if side is not None) for each in examples])
+    return np.array([max(len(part) for part in each if part is not None) for each in examples])
 
 
 def _fill(examples: Examples, rows: Sequence[np.ndarray], shape: Tuple[int, int]) -> Batch:
@@ -108,7 +109,7 @@ def _fill(examples: Examples, rows: Sequence[np.ndarray], shape: Tuple[int, int]
 
 
 def _side(rows: Sequence[Sequence[np.ndarray]], shape: Tuple[int, int]) -> np.ndarray:
-    """Tokens, positions and segments."""
+    """Lay out the decoder's or the encoder's side as tokens, positions and segments."""
     side = np.zeros((3, *shape), np.int32)
     tokens, positions, segments = side
     for row, pieces in enumerate(rows):
@@ -122,7 +123,7 @@ def _side(rows: Sequence[Sequence[np.ndarray]], shape: Tuple[int, int]) -> np.nd
 
 
 class Rows:
-    """For each row, the indices of its examples."""
+    """For each row, the indices of its examples. There may be millions, so it holds only arrays."""
 
     def __init__(self, indices: np.ndarray, row_of_each: np.ndarray) -> None:
         self._indices = indices[np.argsort(row_of_each, kind="stable")]
@@ -141,8 +142,8 @@ def pack(lengths: np.ndarray, capacity: int) -> Rows:
     return Rows(order, np.fromiter(_best_fits(lengths[order], capacity), np.int32, len(order)))
 
 
-def permutation(random: np.random.RandomState, count: int) -> np.ndarray:
-    """`random.permutation(count)` in half the memory."""
+def _permutation(random: np.random.RandomState, count: int) -> np.ndarray:
+    """Return `random.permutation(count)`, in half the memory."""
     indices = np.arange(count, dtype=np.int32)
     random.shuffle(indices)
     return indices
@@ -175,6 +176,6 @@ def _longest_first(lengths: np.ndarray, capacity: int) -> np.ndarray:
     # Short examples pack well in any order. Sorting them too would fill each row with examples
     # of one length, and so often of one kind. The seed is fixed so that the number of rows, and
     # with it the number of steps, depends on the data alone.
-    mixed = permutation(np.random.RandomState(0), len(lengths))
+    mixed = _permutation(np.random.RandomState(0), len(lengths))
     rank = np.maximum(lengths[mixed], capacity // 8)
     return mixed[np.argsort(-rank, kind="stable")]

@@ -1,4 +1,4 @@
-"""Folders that are built once, named by a key, and dropped when they have long been unused."""
+"""A cache of folders on disk, which builds each once and evicts the least recently used."""
 
 import fcntl
 import json
@@ -16,7 +16,7 @@ T = TypeVar("T")
 Manifest = Dict[str, Any]
 
 LIMIT_BYTES = 10 * 2**30
-_LEAST_BYTES = 2**21  # What even a small entry counts as, which bounds their number too.
+_LEAST_BYTES = 2**21  # A smaller entry counts as this, which also bounds their number.
 _MANIFEST = "manifest"  # JSON, but under a name that no folder of data would give.
 _PARTIAL = ".partial"
 _ENTRIES = "[0-9a-f]" * 32
@@ -29,7 +29,7 @@ class Cache:
     def get(
         self, key: str, build: Callable[[Path], Manifest], load: Callable[[Path, Manifest], T]
     ) -> T:
-        """`key` has 32 hexadecimal digits. `build` fills an empty folder, unless it has before."""
+        """Load the entry for a key of 32 hex digits. If it is missing, `build` fills it first."""
         entry = self.folder / key
         # A complete entry needs no lock, and so no folder that can be written to.
         with suppress(OSError):
@@ -43,7 +43,7 @@ class Cache:
         return result
 
     def _build(self, entry: Path, build: Callable[[Path], Manifest]) -> Manifest:
-        """The name never points at half of an entry, even where the file system has no locks."""
+        """Build under a temporary name and then rename, which is safe even without locks."""
         partial = Path(tempfile.mkdtemp(_PARTIAL, f"{entry.name}.", self.folder))
         try:
             manifest = build(partial)
@@ -59,8 +59,8 @@ class Cache:
             shutil.rmtree(partial, ignore_errors=True)
 
     def _trim(self, keep: Path) -> None:
-        """A run that has mapped an entry's files keeps them, even once they have no name."""
-        unwanted = list(self.folder.glob(f"{_ENTRIES}.*{_PARTIAL}"))  # Those of killed processes.
+        """Evict entries beyond the limit. A run that has mapped their files can still read them."""
+        unwanted = list(self.folder.glob(f"{_ENTRIES}.*{_PARTIAL}"))  # Left by killed processes.
         uses = []
         for entry in self.folder.glob(_ENTRIES):
             with suppress(OSError):
@@ -78,7 +78,7 @@ class Cache:
 
     @contextmanager
     def _lock(self, key: str, wait: bool) -> Iterator[bool]:
-        """Keys share a few lock files, which therefore need never be removed."""
+        """Yield whether the lock is held. Keys share a few lock files, which are never removed."""
         with (self.folder / f"{key[:2]}.lock").open("ab") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -94,7 +94,7 @@ class Cache:
 
 
 def _manifest(entry: Path) -> Optional[Manifest]:
-    """That of an entry which is whole. Asking counts as using it."""
+    """Return an entry's manifest if the entry is complete, and mark it as just used."""
     try:
         manifest = json.loads((entry / _MANIFEST).read_bytes())
         if any((entry / name).stat().st_size != size for name, size in manifest["sizes"].items()):

@@ -21,7 +21,7 @@ class Row(NamedTuple):
     values: Sequence[Any]
 
     def get(self, column: str) -> Any:
-        """None if there is no such column. Dots lead into objects and lists."""
+        """Return a column's value, or None if it is missing. Dots lead into objects and lists."""
         indices, rest = locate(self.names, column)
         if len(indices) > 1:
             raise InputError(
@@ -43,7 +43,7 @@ def row_of(place: Place, pairs: Tuple[Tuple[str, Any], ...]) -> Row:
 
 @functools.lru_cache(maxsize=1024)
 def locate(names: Names, column: str) -> Tuple[List[int], str]:
-    """The columns that a name may mean, and what is left of it to look up inside them."""
+    """Return the indices of the columns that match a name, and any dotted path left over."""
     first, _, rest = column.partition(".")
     for wanted, inner in ((column, ""), (first, rest)):
         indices = [index for index, name in enumerate(names) if name == wanted]
@@ -54,7 +54,7 @@ def locate(names: Names, column: str) -> Tuple[List[int], str]:
 
 
 def folded(name: str) -> str:
-    """What is left of a column's name without its case and spacing."""
+    """Normalise a column's name, so that case and spacing do not matter."""
     name = unicodedata.normalize("NFKC", name).casefold()
     return re.sub(r"[\s_-]+", " ", re.sub("[\ufeff\u200b]", "", name).strip())
 
@@ -126,10 +126,10 @@ def _cell(row: Row, column: str) -> str:
         return value
     if isinstance(value, bool):
         return str(value).lower()
-    raise InputError(f'{row.place}: "{column}" {_fault(column, value)}')
+    raise InputError(f'{row.place}: "{column}" {_why_not_text(column, value)}')
 
 
-def _fault(column: str, value: Any) -> str:
+def _why_not_text(column: str, value: Any) -> str:
     if value is None:
         return f"has no value. Fill it in, or leave such rows out with --skip_rows '{column}='."
     if isinstance(value, str):
@@ -143,7 +143,7 @@ def _fault(column: str, value: Any) -> str:
 
 
 def _is_unicode(text: str) -> bool:
-    """JSON's escapes and a shell's arguments can both hold lone surrogates."""
+    """Return False for lone surrogates, which JSON's escapes and shell arguments can hold."""
     try:
         text.isascii() or text.encode()
     except UnicodeEncodeError:
@@ -156,7 +156,7 @@ _PROMPT, _COMPLETION, _TEXT = map(Template, ("{prompt}", "{completion}", "{text}
 
 
 class Skip(NamedTuple):
-    """Leaves out the rows in which a column has a value."""
+    """A `--skip_rows` rule: leave out the rows in which `column` equals `value`."""
 
     column: str
     value: str
@@ -175,7 +175,9 @@ class Skip(NamedTuple):
 
 
 class Layout(NamedTuple):
-    prompt: Optional[Template]  # None for a text, of which everything is learnt.
+    """One way to build a record from a row."""
+
+    prompt: Optional[Template]  # None for plain text, which is supervised throughout.
     completion: Template
     skips: Tuple[Skip, ...] = ()
 
@@ -200,20 +202,21 @@ class Layouts:
         self._fitting: List[Layout] = []
 
     def fitting(self, names: Names) -> List[Layout]:
+        """Return the layouts whose columns are all among these."""
         if names != self._names:  # Most files have the same in every row.
             self._names = names
             fitting = (layout for layout in self._choices if layout.fits(names))
-            self._fitting = [self._for_columns(layout, names) for layout in fitting]
+            self._fitting = [self._drop_idle_skips(layout, names) for layout in fitting]
         return self._fitting
 
-    def _for_columns(self, layout: Layout, names: Names) -> Layout:
-        """A skip that a model has recorded needs its column, which a flag's does not."""
+    def _drop_idle_skips(self, layout: Layout, names: Names) -> Layout:
+        """Drop the skips that a model recorded for columns that this row lacks."""
         given = self._choices[-1].skips
         skips = (skip for skip in layout.skips if skip in given or locate(names, skip.column)[0])
         return layout._replace(skips=tuple(skips))
 
     def used(self, names: Names) -> List[int]:
-        """The indices of the columns that will be read."""
+        """Return the indices of the columns that will be read."""
         columns = []
         for layout in self.fitting(names):
             columns += layout.columns
@@ -264,20 +267,20 @@ class Layouts:
 
 
 def for_examples(given: Formats, recorded: Formats) -> Layouts:
-    """A model's `recorded` formats apply where no flag is given and a row has their columns."""
+    """Return the flags' layouts, after any that a model's `recorded` formats complete."""
     merged = Formats(
         recorded.prompt if given.prompt is None else given.prompt,
         recorded.completion if given.completion is None else given.completion,
         given.skip_rows or tuple(recorded.skip_rows or ()),
     )
-    choices = _pairs(given)
+    choices = _layouts_of(given)
     if not choices[-1].columns:
         raise InputError(
             "The formats name no column, so every example would be the same. "
             "Write columns in braces, as in --completion_format ' {answer}'."
         )
     if merged != given:
-        choices = _pairs(merged) + choices
+        choices = _layouts_of(merged) + choices
     advice = (
         "Name its columns in formats, as in --prompt_format '{question}' "
         "--completion_format ' {answer}'. A table needs a header."
@@ -288,7 +291,7 @@ def for_examples(given: Formats, recorded: Formats) -> Layouts:
 
 
 def for_prompts(given: Optional[str], recorded: Optional[str]) -> Layouts:
-    """Each prompt is read as a text."""
+    """Return layouts that read each prompt as a record's completion."""
     templates = [_PROMPT, _TEXT]
     if given is not None:
         templates = [Template(given, "--prompt_format")]
@@ -303,7 +306,7 @@ def for_prompts(given: Optional[str], recorded: Optional[str]) -> Layouts:
     return Layouts([Layout(None, template) for template in templates], advice)
 
 
-def _pairs(formats: Formats) -> List[Layout]:
+def _layouts_of(formats: Formats) -> List[Layout]:
     prompt, completion, _ = formats
     skips = tuple(map(Skip.parse, formats.skip_rows))
     answer = _COMPLETION if completion is None else Template(completion, "--completion_format")

@@ -21,11 +21,11 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TEXT_SUFFIXES = (".txt", ".text", ".md")
 _SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet", *TEXT_SUFFIXES)
-_DOCUMENTS = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.|$)", re.IGNORECASE)
+_NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.|$)", re.IGNORECASE)
 _GZIP = b"\x1f\x8b"
 _EXPORT = "Save it as CSV, JSON Lines, Parquet or plain text."
 _UNPACK = "Unpack it, or compress it with gzip."
-_FOREIGN = {
+_UNSUPPORTED = {
     rb"PK\x03\x04": f"a zip archive or an Office file. Unpack an archive. {_EXPORT}",
     rb"\xd0\xcf\x11\xe0": f"an Office file. {_EXPORT}",
     rb"%PDF-": f"a PDF. {_EXPORT}",
@@ -40,7 +40,7 @@ _FOREIGN = {
 
 
 class DataFile:
-    """A file that can be read several times over. `content` stands in for a pipe's."""
+    """A file that can be read several times over. A pipe's `content` is held in memory."""
 
     def __init__(self, name: str, content: Optional[bytes] = None) -> None:
         self.name = name
@@ -58,7 +58,7 @@ class DataFile:
 
     @property
     def position(self) -> int:
-        """How far into the stored bytes the latest reader has come."""
+        """How many of the file's bytes the latest reader has consumed."""
         return self.size if self._stored is None or self._stored.closed else self._stored.tell()
 
     @contextmanager
@@ -78,10 +78,10 @@ class DataFile:
             raise InputError(f"Cannot read {self.name}: {error.strerror or error}.") from None
 
     def is_parquet(self) -> bool:
-        """Refuses the kinds of file that are neither Parquet nor text."""
+        """Raise if the file is of a known kind that is neither Parquet nor text."""
         with self.open() as stream:
             start = stream.read(512)
-        for signature, what in _FOREIGN.items():
+        for signature, what in _UNSUPPORTED.items():
             if re.match(signature, start):
                 raise InputError(f"{self.name} is {what}")
         return start.startswith(b"PAR1\x15") or (self.suffix == ".parquet" and bool(start))
@@ -95,7 +95,7 @@ class DataFile:
 
 
 def find_files(path: str, tally: Optional[Tally] = None) -> List[DataFile]:
-    """A file, or the data files of a folder or a glob, in the order of their paths."""
+    """Return the file, or the data files of a folder or a glob, sorted by path."""
     tally = tally or Tally()
     matches = [path] if os.path.lexists(path) else glob.glob(path, recursive=True)
     if not matches:
@@ -132,7 +132,7 @@ def _walk(folder: str, tally: Tally) -> Iterator[str]:
         folders[:] = sorted(name for name in folders if is_new and not _is_hidden(name))
         for name in sorted(name for name in names if is_new and not _is_hidden(name)):
             path = os.path.join(parent, name)
-            if DataFile(path).suffix in _SUFFIXES and not _DOCUMENTS.match(name):
+            if DataFile(path).suffix in _SUFFIXES and not _NOT_DATA.match(name):
                 yield path
             else:
                 tally.add(Event.OTHER_FILE, Place(path))

@@ -1,4 +1,4 @@
-"""JSON Lines, arrays of objects and indented JSON, all read a record at a time."""
+"""Read JSON Lines, arrays of objects and indented JSON, one record at a time."""
 
 import json
 import re
@@ -77,7 +77,7 @@ def _rows(
 
 
 def _unwrapped(place: Place, value: Any, layouts: Layouts) -> Optional[List[Tuple[Place, Any]]]:
-    """The records of a file that is one object: under a key, by column, or by id."""
+    """Find the records in a file that is one object: under a key, by column, or by id."""
     if not (isinstance(value, tuple) and value):
         return None
     _, names, parts = row_of(place, value)
@@ -120,7 +120,7 @@ class _Scanner:
         self._buffer, self._at, self._line = "", 0, 1
 
     def peek(self) -> str:
-        """The next character that is not white space, or nothing at the end."""
+        """Skip white space and return the next character, or nothing at the end."""
         while True:
             space = _SPACE.match(self._buffer, self._at)
             assert space
@@ -133,7 +133,7 @@ class _Scanner:
         self._at += count
 
     def items(self) -> Iterator[Tuple[Place, Any]]:
-        """Those of the array that starts here."""
+        """Yield the items of the array that starts here."""
         self.advance(1)
         while self.peek() != "]":
             if not self.peek():

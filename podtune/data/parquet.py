@@ -1,4 +1,4 @@
-"""Parquet, of which only the wanted columns are read."""
+"""Read the wanted columns of a Parquet file."""
 
 import gzip
 import shutil

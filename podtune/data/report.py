@@ -13,21 +13,17 @@ from podtune.data.tally import Event
 _LONG_CHARACTERS = 600
 _SHORT_CHARACTERS = 120
 _SHOWN_FILES = 5
-_CUTS = (
-    ((Event.CUT_PROMPT, Event.CUT_SOURCE), "prompt"),
-    ((Event.CUT_ANSWER,), "answer"),
-)
 
 
 def show_examples(corpus: Corpus, tokenizer: Any, long: bool) -> Text:
-    """The first, middle and last examples as the model will see them, or only the first."""
+    """Show the first example as the model will see it, and if `long` the middle and last too."""
     indices = sorted({0, len(corpus) // 2, len(corpus) - 1}) if long else [0]
     limit = _LONG_CHARACTERS if long else _SHORT_CHARACTERS
     return Text("\n\n").join(_show(corpus[index], tokenizer, limit) for index in indices)
 
 
 def describe(corpus: Corpus, long: bool, title: str = "Data") -> str:
-    """Counts of records and tokens, and of all that was skipped."""
+    """Summarise the records, the tokens and what was skipped."""
     records = counted(corpus.records, "record")
     if len(corpus) > corpus.records:
         records += f" in {len(corpus):,} pieces"
@@ -41,7 +37,7 @@ def describe(corpus: Corpus, long: bool, title: str = "Data") -> str:
 
 
 def concerns(corpus: Corpus, max_positions: int) -> List[str]:
-    """What is allowed, but is probably not what the user wants."""
+    """Return warnings about what is allowed, but is probably not what the user wants."""
     room = f"to fit rows of {corpus.sequence_length:,} tokens. " + (
         f"--sequence_length can be up to {max_positions}."
         if corpus.sequence_length < max_positions
@@ -57,11 +53,11 @@ def _details(corpus: Corpus) -> Iterator[str]:
     yield f"Files  {files}{' (tokens from the cache)' if corpus.from_cache else ''}"
     least, median, high, most = np.percentile(corpus.lengths, [0, 50, 95, 100], method="higher")
     yield f"Length {least:,} to {most:,} tokens; median {median:,}; 95% have at most {high:,}"
-    cuts = ", ".join(counted(sum(corpus.tally[e] for e in events), noun) for events, noun in _CUTS)
-    continued = corpus.tally[Event.CONTINUED_TEXT]
-    yield f"Cut    {cuts}" + (
-        f"; {counted(continued, 'text')} continued in further rows" if continued else ""
-    )
+    tally = corpus.tally
+    prompts = counted(tally[Event.CUT_PROMPT] + tally[Event.CUT_SOURCE], "prompt")
+    cuts = f"Cut    {prompts}, {counted(tally[Event.CUT_ANSWER], 'answer')}"
+    continued = tally[Event.CONTINUED_TEXT]
+    yield f"{cuts}; {counted(continued, 'text')} continued in further rows" if continued else cuts
 
 
 def _show(example: Example, tokenizer: Any, limit: int) -> Text:
@@ -82,7 +78,7 @@ def _show(example: Example, tokenizer: Any, limit: int) -> Text:
 
 
 def _quoted(text: str) -> str:
-    """Shows spaces at the ends, and spells out whatever is invisible or steers a terminal."""
+    """Quote a text, escaping whatever is invisible or would steer a terminal."""
     return "".join(
         character if character.isprintable() else ascii(character)[1:-1]
         for character in json.dumps(text, ensure_ascii=False)

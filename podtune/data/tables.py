@@ -1,4 +1,4 @@
-"""CSV and TSV. The header is the first line that has the wanted columns, under any separator."""
+"""Read CSV and TSV. The header is the first line with the wanted columns, under any separator."""
 
 import csv
 import io
@@ -27,13 +27,13 @@ class Header(NamedTuple):
     names: Names
     separator: str
     start: int  # The lines above it.
-    end: int  # Those above the first row.
+    end: int  # The lines above the first row.
     is_spaced: bool  # A space follows its separators.
-    cells: int  # With the empty ones after its last name.
+    cells: int  # Including the empty ones after its last name.
 
 
 def find_header(text: TextFile, layouts: Layouts, *, is_sure: bool) -> Optional[Header]:
-    """Unless the file `is_sure` to be a table, one wanted name is too little."""
+    """Return the header, if any. It takes more evidence unless the file `is_sure` to be a table."""
     widest_title = 0
     for headers in _possible_headers(text, _HEADER_LINES if is_sure else _HEADER_LINES_IN_TEXT):
         for header in (each for each in headers if layouts.fitting(each.names)):
@@ -49,7 +49,7 @@ def find_header(text: TextFile, layouts: Layouts, *, is_sure: bool) -> Optional[
 
 
 def missing_header(text: TextFile, layouts: Layouts) -> InputError:
-    """Names the line that looks most like one: the first to be as wide as most lines are."""
+    """Return an error that names the likeliest header: the first line of the usual width."""
     lines = [headers for headers in _possible_headers(text, _HEADER_LINES) if headers]
     if not lines:
         return InputError(f"{text.name} has no header in its first {_HEADER_LINES} lines.")
@@ -77,7 +77,7 @@ def read_table(text: TextFile, header: Header, layouts: Layouts, tally: Tally) -
         has_more = any(map(str.strip, cells[width:]))
         # A spreadsheet with a note beside its table gives every line as many cells.
         if len(cells) < needed or (has_more and len(cells) != header.cells):
-            raise _misshapen(place, cells, names)
+            raise _wrong_cell_count(place, cells, names)
         if has_more:
             tally.add(Event.UNNAMED_CELL, place)
         if width > 1 and cells[0].strip() == first_name and _repeats(cells, names):
@@ -93,7 +93,7 @@ def read_table(text: TextFile, header: Header, layouts: Layouts, tally: Tally) -
 
 
 def _possible_headers(text: TextFile, count: int) -> Iterator[List[Header]]:
-    """For each of the first lines, how it splits under each separator, the widest first."""
+    """Yield how each of the first lines splits under each separator, the widest first."""
     csv.field_size_limit(max(csv.field_size_limit(), RECORD_CHARACTERS))
     with text.open() as stream:
         lines = list(islice(io.StringIO(stream.read(_LONGEST_START)), count))
@@ -122,7 +122,7 @@ def _width(header: Header) -> int:
 
 
 def _quoting(text: TextFile, header: Header) -> Dict[str, Any]:
-    """Quotes are as spreadsheets write them, unless only another reading makes a table."""
+    """Return csv.reader's options: a spreadsheet's quoting, unless only another gives a table."""
     width = len(header.names)
 
     def holds(test: Callable[[List[str]], bool], quoting: Dict[str, Any]) -> bool:
@@ -151,7 +151,7 @@ def _quoting(text: TextFile, header: Header) -> Dict[str, Any]:
 def _split(
     text: TextFile, header: Header, quoting: Dict[str, Any]
 ) -> Iterator[Tuple[int, List[str]]]:
-    """The cells of each row, and the line on which it starts."""
+    """Yield the line number and the cells of each row."""
     lines = islice(text.lines(), header.end, None)
     reader = csv.reader(lines, delimiter=header.separator, strict=True, **quoting)
     number = header.end + 1
@@ -176,7 +176,7 @@ def _repeats(cells: List[str], names: Names) -> bool:
     return list(map(folded, cells[: len(names)])) == list(map(folded, names))
 
 
-def _misshapen(place: Place, cells: List[str], names: Names) -> InputError:
+def _wrong_cell_count(place: Place, cells: List[str], names: Names) -> InputError:
     cause = "a separator" if len(cells) > len(names) else "a line break"
     return InputError(
         f"{place}: the row that starts with {excerpt(cells[0])} has {len(cells)} "

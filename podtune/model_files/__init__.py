@@ -1,1 +1,1 @@
-"""Models as files: finding them, reading them and writing them."""
+"""Find, read, merge and write the files of models and adapters."""

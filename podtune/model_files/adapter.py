@@ -20,14 +20,17 @@ from podtune.model_files.adapter_options import FILE, AdapterOptions, ends_with_
 from podtune.model_files.merging import PREFIX, Merger
 from podtune.model_files.record import read_record
 from podtune.model_files.repository import Repository
-from podtune.model_files.tensor_files import PickleFile, SafetensorsFile, TensorFile
+from podtune.model_files.tensor_files import PickleFile, TensorFile, open_safetensors
 
 TENSORS = "adapter_model.safetensors"
-_FORMATS = {TENSORS: SafetensorsFile, "adapter_model.bin": PickleFile}
+_FORMATS: Dict[str, Callable[[Path], TensorFile]] = {
+    TENSORS: open_safetensors,
+    "adapter_model.bin": PickleFile,
+}
 
 
 class Adapter:
-    """Reads no tensors until they are asked for."""
+    """An adapter's folder or Hub repository. Its tensors are read only on demand."""
 
     def __init__(self, repository: Repository, base_model: Optional[str]) -> None:
         self.repository, self.name = repository, repository.name
@@ -40,14 +43,14 @@ class Adapter:
         if base is None:
             raise InputError(f"The {FILE} of {self.name} names no base model. Give --base_model.")
         self.base = base
-        # That never changes, but the last bits of its random weights vary with the processor.
+        # A built-in model never changes, but its weights' last bits vary with the processor.
         self._is_base_built_in = base == self.options.base and tiny.is_built_in(base)
 
     def merger(self, config: ModelConfig) -> Merger:
         return Merger(self.name, self.base, self.options, self._open_tensors(), config)
 
     def require_own_base(self, fingerprint: Callable[[], str]) -> None:
-        """An adapter of ours knows its base. On other weights it would give nonsense in silence."""
+        """Raise if the base's weights differ from those recorded, or warn if the user chose it."""
         expected = self.record.base_fingerprint
         if expected is None or self._is_base_built_in or fingerprint() == expected:
             return
@@ -70,7 +73,7 @@ class Adapter:
 def peft_config(
     config: ModelConfig, modules: List[str], base: Tuple[str, Optional[str]]
 ) -> Dict[str, Any]:
-    """Only options that every release of PEFT since 0.4 knows. `base` is a name and a revision."""
+    """Return an adapter config that PEFT 0.4 and later read. `base` is a name and a revision."""
     assert config.lora is not None
     return {
         "peft_type": "LORA",
@@ -97,7 +100,7 @@ def write_adapter_files(
 
 
 def target_names(config: ModelConfig, modules: Iterable[str]) -> List[str]:
-    """The shortest endings with which PEFT finds these modules of the model, and no others."""
+    """Return the shortest suffixes with which PEFT finds these modules, and no others."""
     wanted = set(modules)
     others = {name.rpartition(".")[0] for name in checkpoint_shapes(config)} - wanted
 
@@ -130,7 +133,10 @@ def with_lora(flags: LoRAFlags, config: ModelConfig) -> ModelConfig:
 
 
 def continued_lora(flags: LoRAFlags, adapter: Adapter, config: ModelConfig) -> ModelConfig:
-    """A second adapter on top of the first would have a base that nothing else could load."""
+    """Add an existing adapter's LoRA to a config, and raise if the flags disagree with it.
+
+    A second adapter on top of the first would have a base that nothing else could load.
+    """
     start_anew = (
         f"To train a new adapter on top, first merge this one: podtune convert --model "
         f"{adapter.name} --output FOLDER."
@@ -162,7 +168,7 @@ def adapted_modules(config: ModelConfig) -> List[str]:
 
 
 def _own_lora(adapter: Adapter, config: ModelConfig, dropout: float) -> Optional[ModelConfig]:
-    """The model with the adapter's own LoRA, if our layers can hold that."""
+    """Add the adapter's LoRA to a config, or return None if our layers cannot express it."""
     modules, options = sorted(adapter.merger(config).plain_modules() or []), adapter.options
     kinds = {(options.rank(module), float(options.alpha(module))) for module in modules}
     if len(kinds) == 1:

@@ -1,4 +1,4 @@
-"""PEFT's `adapter_config.json`: the options that we implement, and the refusal of all others."""
+"""Read PEFT's `adapter_config.json`, and refuse the options that we do not implement."""
 
 import json
 import math
@@ -18,7 +18,7 @@ _WITHOUT_EFFECT = {
     *("loftq_config", "corda_config", "astra_config", "lora_ga_config"),
 }
 #: PEFT's other initialisations change the base model too, each time that the adapter is loaded.
-_PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+_PLAIN_INITS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 _TASKS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM", "FEATURE_EXTRACTION")
 _ALL_LINEAR = "all-linear"
 _ADVICE = "Merge it with PEFT's merge_and_unload, save that model, and pass it as --model."
@@ -79,7 +79,7 @@ class AdapterOptions:
         for key, (kind, allows) in _KINDS.items():
             if key in given and not allows(given[key]):
                 raise InputError(
-                    f"In the {FILE} of {name}, {key} must be {kind}, not {_spelt(given[key])}."
+                    f"In the {FILE} of {name}, {key} must be {kind}, not {_shown(given[key])}."
                 )
         self._given = given
         self.base: Optional[str] = given.get("base_model_name_or_path") or None
@@ -90,12 +90,12 @@ class AdapterOptions:
         return self._for_module(module, "rank_pattern", self._given.get("r", 8))
 
     def alpha(self, module: str) -> float:
-        """The one that gives this adapter's scale as alpha / rank."""
+        """Return the alpha for which the module's scale is alpha / rank, with rsLoRA too."""
         alpha = self._for_module(module, "alpha_pattern", self._given.get("lora_alpha", 8))
         return alpha * math.sqrt(self.rank(module)) if self._given.get("use_rslora") else alpha
 
     def targets(self, module: str, is_in_block: bool) -> Optional[bool]:
-        """None where the options leave it to PEFT's defaults for the model."""
+        """Return whether the module is adapted, or None if that is left to PEFT's defaults."""
         wanted = self._given.get("target_modules")
         if _matches(self._given.get("exclude_modules", []), module) or self.replaces(module):
             return False
@@ -106,7 +106,7 @@ class AdapterOptions:
         return module in wanted or (_matches(wanted, module) and self._is_in_layers(module))
 
     def replaces(self, module: str) -> bool:
-        """Whether the adapter has its own copy of the module, or of one around it."""
+        """Return whether the adapter stores a whole copy of the module, or of its parent."""
         return any(f"{name}." in f"{module}." for name in self._given.get("modules_to_save", []))
 
     def _is_in_layers(self, module: str) -> bool:
@@ -136,18 +136,18 @@ def _refuse_unimplemented(name: str, given: Mapping[str, Any]) -> None:
         raise InputError(f"The {FILE} of {name} has no peft_type, so it is not one of PEFT's.")
     if given["peft_type"] != "LORA":
         raise InputError(
-            f"{name} has the peft_type {_spelt(given['peft_type'])}, but only LORA is implemented. "
+            f"{name} has the peft_type {_shown(given['peft_type'])}, but only LORA is implemented. "
             f"If PEFT can merge that kind, save the merged model and pass it as --model."
         )
     if given.get("task_type") not in _TASKS:
         raise InputError(
-            f"{name} has the task_type {_spelt(given['task_type'])}, but podtune runs only models "
+            f"{name} has the task_type {_shown(given['task_type'])}, but podtune runs only models "
             "that write text: CAUSAL_LM and SEQ_2_SEQ_LM."
         )
     known = {"peft_type", "task_type", *_KINDS, *_WITHOUT_EFFECT}
-    known |= {"init_lora_weights"} if given.get("init_lora_weights") in _PLAIN_STARTS else set()
+    known |= {"init_lora_weights"} if given.get("init_lora_weights") in _PLAIN_INITS else set()
     # Each release of PEFT adds options, and writes them out even where they are off.
-    refused = [f"{key} to {_spelt(given[key])}" for key in given if key not in known and given[key]]
+    refused = [f"{key} to {_shown(given[key])}" for key in given if key not in known and given[key]]
     if refused:
         raise InputError(
             f"The {FILE} of {name} sets {' and '.join(refused)}, which podtune does not implement. "
@@ -155,6 +155,6 @@ def _refuse_unimplemented(name: str, given: Mapping[str, Any]) -> None:
         )
 
 
-def _spelt(value: Any) -> str:
+def _shown(value: Any) -> str:
     text = json.dumps(value, ensure_ascii=False)
     return text if len(text) <= 60 else f"{text[:57]}..."

@@ -1,4 +1,4 @@
-"""Writing a model as a folder that Transformers 4 and 5 load."""
+"""Write a model as a folder that Transformers 4 and 5 load."""
 
 import json
 import shutil
@@ -31,7 +31,7 @@ def export_model(
     tensors: _NamedTensors,
     precision: Optional[str],
 ) -> None:
-    """Makes the folder, and writes the model there with the given tensors.
+    """Make the folder, and write the model there with the given tensors.
 
     Without a `precision`, each tensor keeps its own.
     """
@@ -60,7 +60,7 @@ def export_weights(
     weights: Weights,
     precision: Optional[str],
 ) -> None:
-    """The same, for tensors that come from files."""
+    """Call `export_model` with tensors that are read from files."""
     with weights.reading("Writing the model") as read:
         # Copies, because the tensors of a pickle may overlap, and those of safetensors may not.
         tensors = (
@@ -73,9 +73,9 @@ def export_weights(
 def _with_redundant(
     source: ModelSource, config: ModelConfig, tensors: _NamedTensors
 ) -> _NamedTensors:
-    """Transformers reports tables of sinusoids as missing, and a shared one that it never uses."""
-    is_idle = config.family.is_stale(_SHARED_TABLE)
-    is_expected = is_idle and source.hf_config.get("share_encoder_decoder_embeddings", True)
+    """Add what Transformers would report as missing: sinusoids, and an unused shared table."""
+    is_unused = config.family.is_stale(_SHARED_TABLE)
+    is_expected = is_unused and source.hf_config.get("share_encoder_decoder_embeddings", True)
     for name, tensor in tensors:
         yield name, tensor
         if is_expected and name == config.stored("encoder.embeddings.word.weight").names[0]:
@@ -88,11 +88,11 @@ def _with_redundant(
 def _group_in_shards(
     tensors: _NamedTensors, precision: Optional[str]
 ) -> Iterator[Dict[str, torch.Tensor]]:
-    """Yields one dictionary again and again, refilled, so that two shards never coexist."""
+    """Yield each shard in the same dictionary, so that only one is ever in memory."""
     shard: Dict[str, torch.Tensor] = {}
     for name, tensor in tensors:
         tensor = (_rounded(name, tensor, precision) if precision else tensor).contiguous()
-        if shard and _size(shard) + tensor.nbytes > _SHARD_BYTES:
+        if shard and sum(each.nbytes for each in shard.values()) + tensor.nbytes > _SHARD_BYTES:
             yield shard
             shard.clear()
         shard[name] = tensor
@@ -112,7 +112,7 @@ def _rounded(name: str, tensor: torch.Tensor, precision: str) -> torch.Tensor:
 
 
 def _write_weights(folder: Path, shards: Iterable[Dict[str, torch.Tensor]]) -> str:
-    """Returns the name of the precision that holds the most."""
+    """Write the shards, and return the name of the dtype that takes the most bytes."""
     written: Dict[Path, List[str]] = {}
     sizes: Counter[torch.dtype] = Counter()
     for shard in shards:
@@ -138,10 +138,6 @@ def _name_shards(folder: Path, written: Dict[Path, List[str]], total_size: int) 
         weight_map.update(dict.fromkeys(names, file))
     index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
     _write_json(folder / "model.safetensors.index.json", index)
-
-
-def _size(shard: Dict[str, torch.Tensor]) -> int:
-    return sum(tensor.nbytes for tensor in shard.values())
 
 
 def _write_json(path: Path, content: Dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""An adapter's tensors, matched against a model's and merged into them in float32."""
+"""Match an adapter's tensors against a model's, and merge them in float32."""
 
 import re
 from typing import Dict, List, NoReturn, Optional, Tuple
@@ -10,7 +10,7 @@ from modelling.families.gpt2 import GPT2
 from podtune.errors import InputError
 from podtune.model_files.adapter_options import FILE, AdapterOptions
 from podtune.model_files.tensor_files import Shape, TensorFile
-from podtune.model_files.weights import Names, list_some
+from podtune.model_files.weights import TensorNames, list_some
 
 #: What PEFT puts before the names of the model that it wraps.
 PREFIX = "base_model.model."
@@ -27,17 +27,21 @@ class Merger:
         self, name: str, base: str, options: AdapterOptions, file: TensorFile, config: ModelConfig
     ) -> None:
         self._name, self._base, self._options, self._file = name, base, options, file
-        self._config, self._names, self._shapes = config, Names(config), checkpoint_shapes(config)
+        self._config, self._names, self._shapes = (
+            config,
+            TensorNames(config),
+            checkpoint_shapes(config),
+        )
         #: For each adapted weight of the model: its module, and the stored name of each part.
         self._adapted: Dict[str, Tuple[str, Dict[str, str]]] = {}
         self._replaced: Dict[str, str] = {}
-        self._sort_tensors()
+        self._classify_tensors()
         self._require_targets()
         for weight in self._adapted:
             self._check_parts(weight)
 
     def merge(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """A tensor of the base model as the adapter leaves it."""
+        """Return a tensor of the base model with the adapter applied."""
         tensor = self._read(self._replaced[name]) if name in self._replaced else tensor.float()
         weight = name[: -len("bias")] + "weight" if name.endswith(".bias") else name
         if weight not in self._adapted:
@@ -47,22 +51,22 @@ class Merger:
         if name != weight:
             return tensor + scale * self._read(parts[_B_BIAS]) if _B_BIAS in parts else tensor
         a, b = (self._read(parts[part]) for part in _factors(parts))
-        is_flipped = self._is_flipped(weight)
-        merged = torch.addmm(tensor, *((a.T, b.T) if is_flipped else (b, a)), alpha=scale)
+        is_transposed = self._is_transposed(weight)
+        merged = torch.addmm(tensor, *((a.T, b.T) if is_transposed else (b, a)), alpha=scale)
         if _MAGNITUDE in parts:
-            norms = merged.norm(dim=0 if is_flipped else 1, keepdim=True)
+            norms = merged.norm(dim=0 if is_transposed else 1, keepdim=True)
             merged *= self._read(parts[_MAGNITUDE]).view_as(norms) / norms
         return merged
 
     def plain_modules(self) -> Optional[List[str]]:
-        """The adapted linears, if each has just two factors and nothing else is changed."""
+        """Return the adapted linears, or None unless the adapter is plain LoRA throughout."""
         is_plain = all(parts.keys() == {_A, _B} for _, parts in self._adapted.values())
         if self._replaced or not is_plain:
             return None
         return [weight[: -len(".weight")] for weight in self._adapted]
 
     def factor(self, name: str) -> torch.Tensor:
-        """A tensor by its name in `adapter_shapes`."""
+        """Read a LoRA matrix by its name in `adapter_shapes`."""
         module, _, part = name.partition(".lora_")
         return self._read(self._adapted[f"{module}.weight"][1][f"lora_{part}"])
 
@@ -75,7 +79,7 @@ class Merger:
             )
         return tensor.float()
 
-    def _sort_tensors(self) -> None:
+    def _classify_tensors(self) -> None:
         unexpected = []
         for stored_name in self._file.shapes:
             short = stored_name[len(PREFIX) :] if stored_name.startswith(PREFIX) else stored_name
@@ -104,7 +108,7 @@ class Merger:
             raise InputError(f"{self._name} holds no LoRA tensors. Save the adapter again.")
 
     def _require_targets(self) -> None:
-        """PEFT would pass over either kind of mismatch, and give another model's answers."""
+        """Raise if the tensors and the target_modules disagree, which PEFT would ignore."""
         missing = []
         for name, shape in self._shapes.items():
             module = name.rpartition(".")[0]
@@ -126,7 +130,7 @@ class Merger:
         shape, rank = self._shapes[weight], self._options.rank(module)
         if len(shape) != 2:
             self._refuse(f"{module} is not a linear or an embedding")
-        outputs, inputs = shape[::-1] if self._is_flipped(weight) else shape
+        outputs, inputs = shape[::-1] if self._is_transposed(weight) else shape
         expected: Dict[str, Shape] = dict(zip(_factors(parts), [(rank, inputs), (outputs, rank)]))
         if self._options.is_dora:
             expected[_MAGNITUDE] = (outputs,)
@@ -145,8 +149,8 @@ class Merger:
         for part, stored_name in parts.items():
             self._require_shape(stored_name, expected[part], f" and a rank of {rank}")
 
-    def _is_flipped(self, weight: str) -> bool:
-        """Whether it is stored (in, out). Like PEFT, we go by the layer, not by fan_in_fan_out."""
+    def _is_transposed(self, weight: str) -> bool:
+        """Return whether a weight is stored (in, out). As in PEFT, fan_in_fan_out is ignored."""
         family = self._config.family
         return _TABLE_A in self._adapted[weight][1] or (family is GPT2 and weight != family.head)
 

@@ -1,4 +1,4 @@
-"""`podtune.json`: what a model or adapter knows of its training, beyond what others' files say."""
+"""Read and write `podtune.json`: a tuned model's data formats, and an adapter's base."""
 
 import json
 from pathlib import Path
@@ -28,7 +28,7 @@ _KINDS = {
 
 
 def write_record(folder: Path, record: Record) -> None:
-    """Where there is nothing to record, there is no file."""
+    """Write the file, unless there is nothing to record."""
     values = (*record.formats, record.base_fingerprint, record.base_config)
     content = {key: value for key, value in zip(_KINDS, values) if value not in (None, ())}
     if content:

@@ -1,4 +1,4 @@
-"""The places that hold a model's files: a folder, the Hub, or the Hub's cache when offline."""
+"""Fetch a model's files from a folder, from the Hub, or from the Hub's cache when offline."""
 
 import json
 import os
@@ -19,18 +19,18 @@ class Repository(ABC):
 
     @abstractmethod
     def find(self, file: str) -> Optional[Path]:
-        """Where the file lies on this machine, downloaded if need be; None if there is none."""
+        """Return the file's local path, downloading it if need be, or None if it does not exist."""
 
     @abstractmethod
     def reference(self) -> Tuple[str, Optional[str]]:
-        """A name and a revision that will find these same files, from any directory."""
+        """Return a name and a revision that will find these same files, from any directory."""
 
     def has(self, file: str) -> bool:
-        """Downloads nothing."""
+        """Return whether the file exists, without downloading it."""
         return self.find(file) is not None
 
     def lacks(self, what: str, advice: str) -> InputError:
-        """The error to raise when something that is needed was not found."""
+        """Return the error for something that is needed but missing."""
         return InputError(f"{self.name} has no {what}. {advice}")
 
     def read_json(self, file: str) -> Optional[Dict[str, Any]]:
@@ -49,7 +49,7 @@ class Repository(ABC):
 
 
 def open_repository(flag: str, name: str, revision: Optional[str] = None) -> Repository:
-    """The folder called `name` if there is one, or else the Hub repository."""
+    """Open the folder called `name` if there is one, or else the Hub repository."""
     path = Path(name).expanduser()
     if name and path.is_dir():
         if revision is not None:
@@ -81,7 +81,7 @@ def _open_hub(flag: str, name: str, revision: Optional[str]) -> Repository:
                 f"{flag} {name} is neither a folder nor a model that the Hub serves{at}. "
                 "Check the spelling, or set HF_TOKEN if it is private."
             ) from error
-        return _HubCache(name, revision)
+        info = None
     return _Hub(name, revision, info)
 
 
@@ -97,53 +97,48 @@ class _Folder(Repository):
 
 
 class _Hub(Repository):
+    """Without `info`, the Hub could not be reached, and only its cache is read."""
+
     def __init__(self, name: str, revision: Optional[str], info: Any) -> None:
         super().__init__(name)
-        self._revision = revision
-        self._commit = info.sha
-        self._files = {sibling.rfilename for sibling in info.siblings}
+        self._revision, self._commit = revision, info and info.sha
+        self._files = info and {sibling.rfilename for sibling in info.siblings}
+        self._is_offline = info is None
 
     def reference(self) -> Tuple[str, Optional[str]]:
-        return self.name, self._commit
+        # The cache names its folders after their commits.
+        config = self.find("config.json") if self._is_offline else None
+        return self.name, config.parent.name if config else self._commit or self._revision
 
     def has(self, file: str) -> bool:
-        return file in self._files
+        return super().has(file) if self._is_offline else file in self._files
 
     def find(self, file: str) -> Optional[Path]:
         from huggingface_hub import errors, hf_hub_download
 
-        if not self.has(file):
+        offline = self._is_offline
+        if not offline and file not in self._files:
             return None
         try:
-            path = hf_hub_download(self.name, file, revision=self._revision)
+            path = hf_hub_download(
+                self.name, file, revision=self._revision, local_files_only=offline
+            )
         except errors.GatedRepoError as error:
             raise InputError(
                 f"{self.name} is gated. Ask for access on its Hub page, then set HF_TOKEN."
             ) from error
         except Exception as error:
+            if offline:
+                return None
             raise RunError(f"Downloading {file} of {self.name} failed: {error}") from error
         # The first download told the cache what the revision means. Naming the commit from now on
         # keeps the files consistent, and needs no request for those already cached.
-        self._revision = self._commit
+        self._revision = self._commit or self._revision
         return Path(path)
 
-
-class _HubCache(Repository):
-    def __init__(self, name: str, revision: Optional[str]) -> None:
-        super().__init__(name)
-        self._revision = revision
-
-    def reference(self) -> Tuple[str, Optional[str]]:
-        config = self.find("config.json")  # The cache names its folders after their commits.
-        return self.name, config.parent.name if config else self._revision
-
-    def find(self, file: str) -> Optional[Path]:
-        from huggingface_hub import try_to_load_from_cache
-
-        path = try_to_load_from_cache(self.name, file, revision=self._revision)
-        return Path(path) if isinstance(path, str) else None
-
     def lacks(self, what: str, advice: str) -> InputError:
+        if not self._is_offline:
+            return super().lacks(what, advice)
         return InputError(
             f"{self.name} is not a folder, the Hub cannot be reached, and its cache on this "
             f"machine has no {what} for that name. Connect to the network, or pass a folder."

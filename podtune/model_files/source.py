@@ -35,10 +35,12 @@ _GENERATION_KEYS = (
     *("encoder_no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens"),
     *("forced_bos_token_id", "forced_eos_token_id", "decoder_start_token_id", "pad_token_id"),
 )
-_UNCHOSEN_MAX_LENGTH = 20  # Old releases of Transformers wrote their default into every config.
+_OLD_DEFAULT_MAX_LENGTH = 20  # Old releases of Transformers wrote their default into every config.
 
 
 class Location(NamedTuple):
+    """Where a model's files are, and those of any adapter on top."""
+
     name: str  # Of the model, which for an adapter is its base.
     repository: Optional[Repository]  # A built-in model has none.
     adapter: Optional[Adapter] = None
@@ -52,7 +54,7 @@ class Location(NamedTuple):
             return own
         given = self.read_config()
         options = {key: given[key] for key in _GENERATION_KEYS if given.get(key) is not None}
-        if options.get("max_length") == _UNCHOSEN_MAX_LENGTH:
+        if options.get("max_length") == _OLD_DEFAULT_MAX_LENGTH:
             del options["max_length"]
         return options
 
@@ -60,7 +62,7 @@ class Location(NamedTuple):
 def locate(
     model: str, revision: Optional[str] = None, base_model: Optional[str] = None
 ) -> Location:
-    """For an adapter in a folder, a `revision` is that of its base."""
+    """Find a model or an adapter. For an adapter in a folder, `revision` applies to its base."""
     is_local_adapter = Path(model, adapter_options.FILE).expanduser().is_file()
     repository = _open("--model", model, None if is_local_adapter else revision)
     if repository is None or not repository.has(adapter_options.FILE):
@@ -77,7 +79,7 @@ def locate(
 
 
 def read_config(repository: Repository, file: str = "config.json") -> Dict[str, Any]:
-    """A config of finetuneanon's comes back as that of the GPT-J which it describes."""
+    """Read a model's config, and translate finetuneanon's to the official GPT-J form."""
     hf_config = repository.read_json(file)
     if hf_config is None:
         advice = "Pass a model in the Hugging Face layout."
@@ -181,7 +183,7 @@ class ModelSource:
         return TokenSpec(self.name, self.tokenizer, config.vocab_size, *ids)
 
     def weights(self, config: ModelConfig) -> Weights:
-        """Downloads the weights if need be, and checks them. An adapter's come merged."""
+        """Download the weights if need be, check them, and merge in any adapter."""
         adapter = self.location.adapter
         if adapter is None:
             return self.base_weights(config)
@@ -190,7 +192,7 @@ class ModelSource:
         return weights.changed(merger.merge)
 
     def base_weights(self, config: ModelConfig) -> Weights:
-        """The same, without any adapter."""
+        """Download the weights if need be and check them, ignoring any adapter."""
         self.require_embedded_vocabulary(config)
         name, repository, _ = self.location
         if repository is None:
@@ -212,7 +214,7 @@ def open_model(
     tokenizer: Optional[str] = None,
     base_model: Optional[str] = None,
 ) -> ModelSource:
-    """Reads the config and tokenizer of a model or an adapter, but no weights."""
+    """Read the config and tokenizer of a model or an adapter, but no weights."""
     location = locate(model, revision, base_model)
     _, repository, adapter = location
     hf_config = location.read_config()

@@ -32,38 +32,20 @@ class TensorFile(ABC):
 
     @abstractmethod
     def read(self, name: str) -> torch.Tensor:
-        """The tensor as stored. It may be mapped from the file, until it is dropped."""
+        """Return a tensor as stored. It may be memory-mapped, until it is dropped."""
 
     def release(self) -> None:  # noqa: B027
-        """Gives back any memory that reading has taken."""
+        """Free any memory that reading has taken."""
 
 
 class ComputedTensors(TensorFile):
-    """Tensors that no file holds."""
+    """Tensors that a function returns on demand."""
 
     def __init__(self, shapes: Dict[str, Shape], compute: Callable[[str], torch.Tensor]) -> None:
         self.shapes, self._compute = shapes, compute
 
     def read(self, name: str) -> torch.Tensor:
         return self._compute(name)
-
-
-class SafetensorsFile(TensorFile):
-    def __init__(self, path: Path) -> None:
-        _require_content(path)
-        self._path = str(path)
-        try:
-            with safe_open(self._path, "pt") as file:
-                names = file.keys()
-                self.shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
-        except SafetensorError as error:
-            raise _damaged(path) from error
-        _refuse_magma(path, self.shapes)
-
-    def read(self, name: str) -> torch.Tensor:
-        # One mapping a tensor: a shared one would keep every page read so far resident.
-        with safe_open(self._path, "pt") as file:
-            return file.get_tensor(name)
 
 
 class PickleFile(TensorFile):
@@ -89,7 +71,7 @@ class PickleFile(TensorFile):
         self._bytes_read = 0
 
     def _load(self) -> Dict[str, torch.Tensor]:
-        content = unpickle(self._path)
+        content = _unpickle(self._path)
         if isinstance(content, dict):
             _refuse_magma(self._path, content)
             if all(isinstance(k, str) and torch.is_tensor(v) for k, v in content.items()):
@@ -97,37 +79,49 @@ class PickleFile(TensorFile):
         raise InputError(f"{self._path} must hold a dictionary from names to tensors.")
 
 
-class PickledPiece(TensorFile):
-    """One bare tensor, which `m.pt` gives its name."""
+def open_safetensors(path: Path) -> TensorFile:
+    def read(name: str) -> torch.Tensor:
+        # One mapping a tensor: a shared one would keep every page read so far resident.
+        with safe_open(str(path), "pt") as file:
+            return file.get_tensor(name)
 
-    def __init__(self, path: Path, name: str) -> None:
-        self._path = path
-        self.shapes = {name: tuple(self.read(name).shape)}
+    _require_content(path)
+    try:
+        with safe_open(str(path), "pt") as file:
+            names = file.keys()
+            shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+    except SafetensorError as error:
+        raise _damaged(path) from error
+    _refuse_magma(path, shapes)
+    return ComputedTensors(shapes, read)
 
-    def read(self, name: str) -> torch.Tensor:
-        content = unpickle(self._path)
+
+def _open_pickled_piece(path: Path, name: str) -> TensorFile:
+    """Open a file that holds one unnamed tensor."""
+
+    def read(_: str) -> torch.Tensor:
+        content = _unpickle(path)
         if not torch.is_tensor(content):
-            raise InputError(f"{self._path} must hold one tensor, {name}.")
+            raise InputError(f"{path} must hold one tensor, {name}.")
         return content.detach()
 
-
-class RawPiece(TensorFile):
-    """Nothing but float16 values, which `m.pt` gives their name and shape."""
-
-    def __init__(self, path: Path, name: str, shape: Shape) -> None:
-        _require_content(path)
-        if path.stat().st_size != 2 * math.prod(shape):
-            raise _damaged(path)
-        self._path, self.shapes = str(path), {name: shape}
-
-    def read(self, name: str) -> torch.Tensor:
-        shape = self.shapes[name]
-        values = torch.from_file(self._path, False, math.prod(shape), dtype=torch.float16)
-        return values.view(shape)
+    return ComputedTensors({name: tuple(read(name).shape)}, read)
 
 
-def unpickle(path: Path) -> Any:
-    """The tensors and plain values in a file of `torch.save`, whose data is mapped if it can be."""
+def _open_raw_piece(path: Path, name: str, shape: Shape) -> TensorFile:
+    """Open a file that holds nothing but float16 values."""
+    _require_content(path)
+    count = math.prod(shape)
+    if path.stat().st_size != 2 * count:
+        raise _damaged(path)
+    return ComputedTensors(
+        {name: shape},
+        lambda _: torch.from_file(str(path), False, count, dtype=torch.float16).view(shape),
+    )
+
+
+def _unpickle(path: Path) -> Any:
+    """Load a file of `torch.save` without running code, and memory-map it if possible."""
     _require_content(path)
     can_map = zipfile.is_zipfile(path)  # Files from before PyTorch 1.6 load only whole.
     try:
@@ -166,7 +160,7 @@ def _damaged(path: Path) -> InputError:
 
 
 _FORMATS: Dict[str, Callable[[Path], TensorFile]] = {
-    "model.safetensors": SafetensorsFile,
+    "model.safetensors": open_safetensors,
     "pytorch_model.bin": PickleFile,
 }
 
@@ -177,7 +171,7 @@ def has_weights(repository: Repository) -> bool:
 
 
 def open_tensor_files(repository: Repository) -> List[TensorFile]:
-    """The weights in the first layout that the repository has. No other is downloaded."""
+    """Open the first layout found: one file, shards, or `m.pt`. No other is downloaded."""
     for file, open_file in _FORMATS.items():
         single = repository.find(file)
         paths = [single] if single else _find_shards(repository, f"{file}.index.json")
@@ -214,7 +208,7 @@ def _find_shards(repository: Repository, index_file: str) -> List[Path]:
 
 
 def _subfolder(repository: Repository) -> PurePosixPath:
-    """Where finetuneanon's config may say that the pieces are."""
+    """Return the subfolder in which a finetuneanon config says that the pieces are."""
     given = (repository.read_json("config.json") or {}).get("subfolder") or ""
     folder = PureWindowsPath(str(given))  # It takes either kind of slash.
     if folder.anchor or ".." in folder.parts:
@@ -226,7 +220,7 @@ def _subfolder(repository: Repository) -> PurePosixPath:
 
 
 def _open_pieces(repository: Repository, folder: PurePosixPath, index: Path) -> List[TensorFile]:
-    entries = unpickle(index)
+    entries = _unpickle(index)
     if not isinstance(entries, dict) or not all(map(_is_entry, entries.values())):
         raise InputError(
             f"{index} must hold a dictionary from each tensor's name to its file, "
@@ -238,9 +232,9 @@ def _open_pieces(repository: Repository, folder: PurePosixPath, index: Path) -> 
         # A directory in the name is where the piece was first written, and means nothing now.
         path = _find_listed(repository, str(folder / PureWindowsPath(file).name), PIECES_INDEX)
         if shape is None:
-            pieces.append(PickledPiece(path, str(name)))
+            pieces.append(_open_pickled_piece(path, str(name)))
         else:
-            pieces.append(RawPiece(path, str(name), tuple(shape)))
+            pieces.append(_open_raw_piece(path, str(name), tuple(shape)))
     return pieces
 
 
@@ -268,7 +262,7 @@ def deepspeed_error(model: str) -> InputError:
 
 
 def _refuse_magma(path: Path, content: Mapping[Any, Any]) -> None:
-    """`content` is by tensor name, or DeepSpeed's dictionary around one that is."""
+    """Raise if a state dict, or DeepSpeed's wrapper around one, has MAGMA's tensors."""
     inner = content.get("module")
     names = list(map(str, inner if isinstance(inner, dict) else content))
     adapter = next((name for name in names if ".adapter." in name), None)

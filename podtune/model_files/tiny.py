@@ -68,7 +68,7 @@ def tokenizer(name: str) -> "PreTrainedTokenizerBase":
 
 
 def byte_tokenizer(for_encoder: bool = False) -> "PreTrainedTokenizerBase":
-    """A tokenizer whose ids are the bytes of UTF-8, followed by the end-of-text token.
+    """Build a tokenizer whose ids are the bytes of UTF-8, followed by the end-of-text token.
 
     For an encoder it also has a padding token, and ends every text with end-of-text.
     """
@@ -95,7 +95,7 @@ def byte_tokenizer(for_encoder: bool = False) -> "PreTrainedTokenizerBase":
 
 
 def initial_tensors(shapes: Dict[str, Shape]) -> ComputedTensors:
-    """The weights of a built-in model. Each depends on its name and shape alone."""
+    """Return a built-in model's random weights. Each depends on its name and shape alone."""
 
     def draw(name: str) -> torch.Tensor:
         shape = shapes[name]

@@ -1,4 +1,4 @@
-"""Reading and writing tokenizers. Transformers is slow to import, so that waits until needed."""
+"""Read and write tokenizers. Transformers is slow to import, so it is imported late."""
 
 import json
 from pathlib import Path
@@ -44,7 +44,7 @@ def read_tokenizer(
     try:
         return AutoTokenizer.from_pretrained(
             paths[0].parent,
-            config=_tokenizer_choice(hf_config),
+            config=_minimal_config(hf_config),
             local_files_only=True,
             trust_remote_code=False,
         )
@@ -60,8 +60,8 @@ def read_tokenizer(
         ) from error
 
 
-def _tokenizer_choice(hf_config: Dict[str, Any]) -> "PretrainedConfig":
-    """Only what picks a tokenizer's class. Transformers cannot parse all of finetuneanon's."""
+def _minimal_config(hf_config: Dict[str, Any]) -> "PretrainedConfig":
+    """Keep only what picks the tokenizer's class: finetuneanon's full config does not parse."""
     from transformers import CONFIG_MAPPING, PretrainedConfig
 
     model_type = str(hf_config.get("model_type"))
@@ -70,7 +70,7 @@ def _tokenizer_choice(hf_config: Dict[str, Any]) -> "PretrainedConfig":
 
 
 def write_tokenizer(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> None:
-    """Saves a tokenizer in the spelling that Transformers 4 and 5 both read."""
+    """Save a tokenizer in a form that Transformers 4 and 5 both read."""
     try:
         tokenizer.save_pretrained(folder)
     except Exception as error:  # On a full disk, the tokenizers library raises plain Exception.

@@ -1,4 +1,4 @@
-"""A model's stored tensors, matched against the ones that its config calls for."""
+"""Match a model's stored tensors against those that its config needs, and read them."""
 
 import copy
 import hashlib
@@ -22,6 +22,9 @@ Reader = Callable[[str], torch.Tensor]
 #: Takes a tensor's name and value, and gives a new value.
 Change = Callable[[str, torch.Tensor], torch.Tensor]
 
+#: What Transformers 5 calls the head's weight in every family, whatever older files say.
+LM_HEAD = "lm_head.weight"
+_NAMES_SHOWN = 3
 # Checkpoints and adapters hold fingerprints, so this must not change.
 _SAMPLED_VALUES = 1024
 
@@ -30,7 +33,7 @@ class _Program(Protocol):
     def load(self, read: Reader) -> None: ...
 
 
-class _Place(NamedTuple):
+class _Stored(NamedTuple):
     file: TensorFile
     stored_name: str
 
@@ -41,13 +44,13 @@ class Weights:
     def __init__(self, model: str, files: List[TensorFile], config: ModelConfig) -> None:
         self._model, self._files, self._config = model, files, config
         self._shapes = checkpoint_shapes(config)
-        self._places: Dict[str, _Place] = {}
-        self._copies: Dict[str, List[_Place]] = {}  # Of shared tensors, until they are compared.
+        self._stored: Dict[str, _Stored] = {}
+        self._copies: Dict[str, List[_Stored]] = {}  # Of shared tensors, until they are compared.
         self._changes: Tuple[Change, ...] = ()
         self._match()
 
     def changed(self, change: Change) -> "Weights":
-        """These weights with a change, which is made to each tensor as it is read."""
+        """Return a copy that applies `change` to each tensor as it is read."""
         weights = copy.copy(self)
         weights._changes += (change,)
         return weights
@@ -57,7 +60,7 @@ class Weights:
             program.load(read)
 
     def fingerprint(self) -> str:
-        """A checksum of the first values of every tensor, whatever the format of their files."""
+        """Checksum the first values of every tensor. The files' format does not affect it."""
         total = hashlib.sha256()
         with self.reading("Sampling weights") as read:
             for name in sorted(self._shapes):
@@ -67,8 +70,8 @@ class Weights:
 
     @contextmanager
     def reading(self, description: str, passes: int = 1) -> Iterator[Reader]:
-        """With a progress bar, which is full when each tensor has been read `passes` times."""
-        total, counts = passes * len(self._places), itertools.count(1)
+        """Yield a reader, with a bar that fills once each tensor is read `passes` times."""
+        total, counts = passes * len(self._stored), itertools.count(1)
         with Progress(description, total, as_percent=True, longest_silence=math.inf) as progress:
 
             def read(name: str) -> torch.Tensor:
@@ -80,7 +83,7 @@ class Weights:
             file.release()
 
     def _read(self, name: str) -> torch.Tensor:
-        file, stored_name = self._places[name]
+        file, stored_name = self._stored[name]
         tensor = file.read(stored_name)
         if not tensor.is_floating_point() or tensor.element_size() < 2:
             raise InputError(
@@ -100,8 +103,8 @@ class Weights:
         return tensor
 
     def _match(self) -> None:
-        names = Names(self._config)
-        found: Dict[str, _Place] = {}
+        names = TensorNames(self._config)
+        found: Dict[str, _Stored] = {}
         unexpected = []
         for file in self._files:
             for stored_name, shape in file.shapes.items():
@@ -117,20 +120,22 @@ class Weights:
                         "Use the config that belongs to these weights."
                     )
                 else:
-                    found[spelling] = _Place(file, stored_name)
-        self._places = {name: found.pop(name) for name in self._shapes if name in found}
+                    found[spelling] = _Stored(file, stored_name)
+        self._stored = {name: found.pop(name) for name in self._shapes if name in found}
         for spelling, place in found.items():
             name = names.find(spelling) or spelling
-            if self._places.setdefault(name, place) is not place:
+            if self._stored.setdefault(name, place) is not place:
                 self._copies.setdefault(name, []).append(place)
         zeros = ComputedTensors(self._shapes, lambda name: torch.zeros(self._shapes[name]))
         for name in self._shapes.keys() & set(self._config.family.zero_if_missing):
-            self._places.setdefault(name, _Place(zeros, name))
-        self._refuse([name for name in self._shapes if name not in self._places], unexpected)
+            self._stored.setdefault(name, _Stored(zeros, name))
+        self._require_complete(
+            [name for name in self._shapes if name not in self._stored], unexpected
+        )
 
-    def _refuse(self, missing: List[str], unexpected: List[str]) -> None:
+    def _require_complete(self, missing: List[str], unexpected: List[str]) -> None:
         family = self._config.family
-        stored_names = [place.stored_name for place in self._places.values()]
+        stored_names = [place.stored_name for place in self._stored.values()]
         is_fork = family is GPTJ and any(official_name(name) != name for name in stored_names)
         if is_fork and family.head in missing:
             raise InputError(
@@ -150,12 +155,9 @@ class Weights:
             )
 
 
-#: What Transformers 5 calls the head's weight in every family, whatever older files say.
-LM_HEAD = "lm_head.weight"
-_NAMES_SHOWN = 3
+class TensorNames:
+    """Translates the names in a file to those of `checkpoint_shapes`."""
 
-
-class Names:
     def __init__(self, config: ModelConfig) -> None:
         self._family = family = config.family
         self._own = set(checkpoint_shapes(config))
@@ -169,7 +171,7 @@ class Names:
         }
 
     def spell(self, stored_name: str) -> Optional[str]:
-        """The official spelling. Each use of a shared tensor has its own."""
+        """Return the official name, which differs for each use of a shared tensor."""
         family = self._family
         name = family.head if stored_name == LM_HEAD else stored_name
         name = official_name(name) if family is GPTJ else name
@@ -177,6 +179,7 @@ class Names:
         return next(known, None)
 
     def find(self, stored_name: str) -> Optional[str]:
+        """Return the name in `checkpoint_shapes`, which all uses of a shared tensor share."""
         name = self.spell(stored_name)
         return name and self._aliases.get(name, name)
 

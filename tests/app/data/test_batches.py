@@ -1,9 +1,13 @@
 import numpy as np
 import pytest
+import tiny_models
 from hypothesis import given
 from hypothesis import strategies as st
 
 from podtune.data.batches import Batches, EvaluationBatches, Example, pack
+from podtune.data.report import show_examples
+from podtune.data.tally import Place
+from podtune.data.tokenise import Piece
 from podtune.errors import InputError
 
 
@@ -137,6 +141,26 @@ def test_holding_out_keeps_equal_prompts_together(prepared, fraction):
     assert training.supervised_tokens + validation.supervised_tokens == corpus.supervised_tokens
     assert corpus.hold_out(fraction, 1)[1].digest == validation.digest
     assert corpus.hold_out(fraction, 2)[1].digest != validation.digest
+
+
+def test_separate_supervised_spans_survive_the_cache_packing_and_batches(prepared, monkeypatch):
+    """No reader makes such examples yet, so these come in place of the tokenised records."""
+    turns = [f"{'q' * (1 + n % 4)}AB{'r' * (1 + n % 3)}CD{n}".encode() for n in range(700)]
+    pieces = (
+        Piece(list(ids), bytes(chr(i).isupper() for i in ids), len(ids), number, Place(""))
+        for number, ids in enumerate(turns)
+    )
+    monkeypatch.setattr("podtune.data.corpus.tokenise", lambda *_: pieces)
+    built, corpus = (prepared([{"text": "two spans"}], 40) for _ in range(2))
+    assert (built.from_cache, corpus.from_cache, corpus.supervised_tokens) == (False, True, 2800)
+    assert corpus[0].mask.tolist() == [True, True, False, True, True, False, False]
+    assert show_examples(corpus, tiny_models.tokenizer(), long=False).plain == (
+        'Given  "q"\nLearns "AB"\nGiven  "r"\nLearns "CD"'
+    )
+    batches = Batches(corpus, batch_size=4, sequence_length=40, seed=0)
+    expected = [(list(ids), [*(i if i in b"ABCD" else -1 for i in ids[1:]), -1]) for ids in turns]
+    assert batches.rows < len(turns) / 2
+    assert sorted(epoch(batches, 0)) == sorted(expected)
 
 
 def test_one_long_text_is_held_out_by_rows_and_one_prompt_cannot_be(prepared):
