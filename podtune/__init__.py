@@ -13,10 +13,10 @@ from podtune.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from podtune.api import convert, plan, verify
-    from podtune.evaluation.result import Evaluation
-    from podtune.evaluation.run import evaluate
-    from podtune.finetuning.result import Run
-    from podtune.finetuning.run import finetune
+    from podtune.results import Evaluation
+    from podtune.commands.evaluate import evaluate
+    from podtune.results import Run
+    from podtune.commands.finetune import finetune
     from podtune.generation.continuation import Result
     from podtune.generation.model import Model, load
 

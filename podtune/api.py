@@ -4,7 +4,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Optional
 
-from podtune.cluster import naming_lost_processes
+from podtune.distributed.cluster import naming_lost_processes
 from podtune.errors import RunError
 from podtune.place import is_first_process
 from podtune.settings import ConvertSettings, PathLike, PlanSettings, VerifySettings, resolve
@@ -12,7 +12,7 @@ from podtune.settings import ConvertSettings, PathLike, PlanSettings, VerifySett
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from podtune.keywords import ConvertKeywords, PlanKeywords, VerifyKeywords
+    from podtune.settings.keywords import ConvertKeywords, PlanKeywords, VerifyKeywords
 
 
 def convert(config: Optional[PathLike] = None, **keywords: "Unpack[ConvertKeywords]") -> Path:

@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import Any, Dict, Iterator, List, Optional, Sequence
 
 from podtune import __version__, launch, usage, worker
-from podtune.cluster import naming_lost_processes
+from podtune.distributed.cluster import naming_lost_processes
 from podtune.console import plain_sdk_warnings, report_error, stderr
 from podtune.errors import InputError, RunError
 from podtune.place import find_place

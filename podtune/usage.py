@@ -35,7 +35,7 @@ class Command(NamedTuple):
 COMMANDS = {
     "finetune": Command(
         settings.FinetuneSettings,
-        "podtune.finetuning.run",
+        "podtune.commands.finetune",
         "Fine-tune a model on examples.",
         (
             ("A trial that needs no network", "--config tiny"),
@@ -52,7 +52,7 @@ COMMANDS = {
     ),
     "generate": Command(
         settings.GenerateSettings,
-        "podtune.generation.command",
+        "podtune.commands.generate",
         "Continue one prompt or many.",
         (
             ("One prompt", "--model run/model --prompt 'Once upon a time' --temperature 0.8"),
@@ -65,7 +65,7 @@ COMMANDS = {
     ),
     "evaluate": Command(
         settings.EvaluateSettings,
-        "podtune.evaluation.run",
+        "podtune.commands.evaluate",
         "Measure a model's loss, perplexity and accuracy on examples.",
         (
             (
@@ -77,13 +77,13 @@ COMMANDS = {
     ),
     "verify": Command(
         settings.VerifySettings,
-        "podtune.verification.command",
+        "podtune.commands.verify",
         "Compare a model, as split, with Transformers.",
         (("Split four ways", "--model EleutherAI/gpt-neo-125m --tp 4"),),
     ),
     "plan": Command(
         settings.PlanSettings,
-        "podtune.planning.command",
+        "podtune.commands.plan",
         "Show a job's layout and memory, without loading weights.",
         (
             ("GPT-J 6B on a pod", "--config pod16"),

@@ -8,7 +8,7 @@ import numpy as np
 
 from modelling import ModelConfig
 from podtune.atomic import digest
-from podtune.cluster import join
+from podtune.distributed.cluster import join
 from podtune.console import counted, printable, stderr, warn
 from podtune.device import Device, device_of
 from podtune.errors import InputError, RunError
@@ -22,7 +22,7 @@ from podtune.generation.sampling import Sampler
 from podtune.generation.scheduler import Scheduler, Search, lanes_of, slots_for
 from podtune.generation.text import Speller
 from podtune.model_files.source import ModelSource, open_model
-from podtune.planning.choices import Choices, for_generation
+from podtune.planning.choose import Choices, for_generation
 from podtune.programs.generation import GenerationProgram
 from podtune.settings import DecodingSettings, GenerateSettings
 

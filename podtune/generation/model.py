@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, Iterable, List, Mapping, NoReturn, Option
 from podtune.errors import InputError
 from podtune.generation.continuation import Result
 from podtune.generation.generator import PER_CALL, Generator, open_source
-from podtune.launch import needs_launch
+from podtune.distributed.launcher import needs_launch
 from podtune.settings import GenerateSettings, PathLike, resolve, suggest
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from podtune.keywords import LoadKeywords
+    from podtune.settings.keywords import LoadKeywords
 
 
 class Model:

@@ -1,11 +1,102 @@
-"""Where a job's memory lies, and whether there is room for it there."""
+"""How much memory and disk space there is for a job."""
 
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Dict, Iterator, NamedTuple, Optional, Tuple
+import torch
 import sys
 from typing import Dict, List, NamedTuple, Optional
+from podtune.planning.workload import Workload
+from podtune.planning.memory import Holders, footprint, variable_bytes
 
-from .job import Job
-from .machine import Room
-from .memory import Holders, footprint, variable_bytes
+
+#: By version of cgroups: the folder, the limit, the usage, and the prefix of the statistics.
+_CGROUP_2 = ("", "memory.max", "memory.current", "")
+_CGROUP_1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+
+
+class Room(NamedTuple):
+    """Bytes in each place. None is unknown, and so never too little."""
+
+    host: Optional[int] = None
+    accelerator: Optional[int] = None
+    scratch: Optional[int] = None
+    output: Optional[int] = None
+    one_disk: bool = False  # whether the last two are the same space
+
+
+class Machine(NamedTuple):
+    free: Room
+    total: Room  # what does not change from one start of a job to the next
+    gpus: int = 0
+
+
+UNKNOWN_MACHINE = Machine(Room(), Room())
+
+
+def this_machine(device: str, scratch: Path, output: Optional[Path] = None) -> Machine:
+    free, total = host_memory()
+    scratch, output = nearest_existing(scratch), output and nearest_existing(output)
+    free_room = Room(
+        host=free,
+        scratch=shutil.disk_usage(scratch).free,
+        output=shutil.disk_usage(output).free if output else None,
+        one_disk=output is not None and output.stat().st_dev == scratch.stat().st_dev,
+    )
+    gpus = torch.cuda.device_count() if device == "cuda" else 0
+    free_there, total_there = torch.cuda.mem_get_info() if gpus else (None, None)
+    return Machine(free_room._replace(accelerator=free_there), Room(total, total_there), gpus)
+
+
+def host_memory(root: Path = Path("/")) -> Tuple[int, int]:
+    """Free and total. Free includes the page cache, and what this process has taken so far."""
+    system = _figures(root / "proc/meminfo")
+    total = system.get("MemTotal") or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    free = system.get("MemAvailable", total)
+    for limit, used in _cgroup_limits(root):
+        free, total = min(free, max(0, limit - used)), min(total, limit)
+    return min(total, free + _figures(root / "proc/self/status").get("RssAnon", 0)), total
+
+
+def _cgroup_limits(root: Path) -> Iterator[Tuple[int, int]]:
+    """The limit of this process's group and of each above it, with what cannot be reclaimed."""
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        mount, limit_file, usage_file, prefix = _CGROUP_1 if controllers else _CGROUP_2
+        group = Path(path.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / mount / each for each in (group, *group.parents)):
+            limit, usage = _text(folder / limit_file), _text(folder / usage_file)
+            if limit.isdigit() and usage.isdigit():
+                figures = _figures(folder / "memory.stat")
+                cache = sum(figures.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
+                yield int(limit), int(usage) - cache
+
+
+def _figures(path: Path) -> Dict[str, int]:
+    """The numbers in one of Linux's files of `name value [kB]`, with sizes in bytes."""
+    rows = (line.split() for line in _text(path).splitlines())
+    return {
+        row[0].rstrip(":"): int(row[1]) * (1024 if row[-1] == "kB" else 1)
+        for row in rows
+        if len(row) > 1 and row[1].isdigit()
+    }
+
+
+def _text(path: Path) -> str:
+    with suppress(OSError):
+        return path.read_text(errors="replace").strip()
+    return ""
+
+
+def nearest_existing(folder: Path) -> Path:
+    """The folder, or the nearest above it that has been made."""
+    folder = folder.absolute()
+    return next(each for each in (folder, *folder.parents) if os.path.exists(each))
+
 
 #: Python, PyTorch, Transformers, a tokenizer, and freed memory that the allocator keeps.
 _LIBRARIES = 350 * 2**20
@@ -31,35 +122,35 @@ class Need(NamedTuple):
         return 0.0 if self.room is None else self.size / max(1, self.room * self.usable)
 
 
-def needs(job: Job, room: Room) -> List[Need]:
+def needs(work: Workload, room: Room) -> List[Need]:
     """Of the first host, which needs the most. `job` must have no choice left open."""
-    process = footprint(job, Holders.in_a_process(job))
-    buffers = {name: size * job.instances for name, size in process.buffers.items()}
-    on_disk = job.offload == "disk"
+    process = footprint(work, Holders.in_a_process(work))
+    buffers = {name: size * work.instances for name, size in process.buffers.items()}
+    on_disk = work.offload == "disk"
     found = []
-    host = {"libraries": _LIBRARIES * job.instances}
+    host = {"libraries": _LIBRARIES * work.instances}
     working = 0
-    if job.is_ipu:  # The SDK copies each variable whole when it is made.
-        host["copies of variables"] = variable_bytes(job) * job.instances
-    if job.on_pod:
-        found += _ipu_needs(job)
-    elif job.device == "cuda":
-        held = process.buffers if job.offload == "none" else {"loaded": process.loaded}
+    if work.is_ipu:  # The SDK copies each variable whole when it is made.
+        host["copies of variables"] = variable_bytes(work) * work.instances
+    if work.on_pod:
+        found += _ipu_needs(work)
+    elif work.device == "cuda":
+        held = process.buffers if work.offload == "none" else {"loaded": process.loaded}
         gpu = {"libraries": _CUDA_ON_GPU, **held, "working": process.working}
         found += [Need("gpu", "memory on each GPU", gpu, room.accelerator, _USABLE)]
-        host["libraries"] += _CUDA_ON_HOST * job.instances
-        host.update(buffers if job.offload == "host" else {})
+        host["libraries"] += _CUDA_ON_HOST * work.instances
+        host.update(buffers if work.offload == "host" else {})
     else:
         host.update({} if on_disk else buffers)
-        working = process.working * job.instances
-    host["working"] = max(working, _file_transfers(job))
+        working = process.working * work.instances
+    host["working"] = max(working, _file_transfers(work))
     found += [Need("host", "memory on each host", host, room.host, _USABLE)]
-    return found + _disk_needs(job, room, buffers if on_disk else {})
+    return found + _disk_needs(work, room, buffers if on_disk else {})
 
 
-def excess(job: Job, room: Room) -> float:
+def excess(work: Workload, room: Room) -> float:
     """How far the job is from fitting, and 0 if it does."""
-    return sum(max(0.0, need.load - 1) for need in needs(job, room))
+    return sum(max(0.0, need.load - 1) for need in needs(work, room))
 
 
 def amount(size: float) -> str:
@@ -70,10 +161,10 @@ def amount(size: float) -> str:
     return f"{size / 2**20:,.{0 if size >= 10 * 2**20 else 1}f} MiB"
 
 
-def _ipu_needs(job: Job) -> List[Need]:
-    replica = footprint(job, Holders())
+def _ipu_needs(work: Workload) -> List[Need]:
+    replica = footprint(work, Holders())
     phase = {"loaded": replica.loaded, "working": replica.working}
-    chip, remote = _bytes(job.ipu_memory, 10**6), _bytes(job.remote_memory, 10**9)
+    chip, remote = _bytes(work.ipu_memory, 10**6), _bytes(work.remote_memory, 10**9)
     return [
         Need("ipu", "memory on each IPU", phase, chip, _USABLE),
         Need("remote", "remote memory for each IPU", replica.buffers, remote, _USABLE),
@@ -84,9 +175,9 @@ def _bytes(size: Optional[float], unit: int) -> Optional[int]:
     return None if size is None else round(min(size * unit, sys.maxsize))
 
 
-def _disk_needs(job: Job, room: Room, offloaded: Dict[str, int]) -> List[Need]:
+def _disk_needs(work: Workload, room: Room, offloaded: Dict[str, int]) -> List[Need]:
     scratch = {"offloaded files": sum(offloaded.values())} if offloaded else {}
-    output = {"checkpoints and model": _output(job)} if job.training else {}
+    output = {"checkpoints and model": _output(work)} if work.training else {}
     if room.one_disk and scratch and output:
         return [Need("disk", "disk space", {**scratch, **output}, room.scratch)]
     found = [
@@ -96,20 +187,20 @@ def _disk_needs(job: Job, room: Room, offloaded: Dict[str, int]) -> List[Need]:
     return [need for need in found if need.parts]
 
 
-def _output(job: Job) -> int:
+def _output(work: Workload) -> int:
     """At its fullest: an old checkpoint goes only once a newer one is complete."""
-    adapters = 1 if job.shape.config.lora else 0
-    trained = ((job.keep_checkpoints + 1) * 3 + adapters) * job.shape.trained
-    return 4 * (trained + job.shape.parameters)
+    adapters = 1 if work.shape.config.lora else 0
+    trained = ((work.keep_checkpoints + 1) * 3 + adapters) * work.shape.trained
+    return 4 * (trained + work.shape.parameters)
 
 
-def _file_transfers(job: Job) -> int:
+def _file_transfers(work: Workload) -> int:
     """Reading holds a tensor and a copy of it. Writing holds a file's worth besides."""
-    tensor = 4 * job.shape.largest_tensor
-    if job.weight_bits:  # A head is quantised from the whole table.
-        return 2 * tensor * job.instances
-    if not job.training:  # The embedding and a tied head load first, while there is still room.
-        later = (shard.size for stage in job.shape.stages(1)[1:] for shard in stage.owned)
-        return 2 * 4 * max(later) * job.instances
-    written = min(4 * job.shape.parameters, _EXPORT_SHARD)
-    return max(2 * tensor * job.instances, written + tensor)
+    tensor = 4 * work.shape.largest_tensor
+    if work.weight_bits:  # A head is quantised from the whole table.
+        return 2 * tensor * work.instances
+    if not work.training:  # The embedding and a tied head load first, while there is still room.
+        later = (shard.size for stage in work.shape.stages(1)[1:] for shard in stage.owned)
+        return 2 * 4 * max(later) * work.instances
+    written = min(4 * work.shape.parameters, _EXPORT_SHARD)
+    return max(2 * tensor * work.instances, written + tensor)

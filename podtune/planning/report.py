@@ -6,13 +6,13 @@ from typing import Any, Dict, Iterator, List, Mapping, Optional
 
 from podtune.console import counted
 
-from .advice import advice, changes_that_fit, shortages, spelled
-from .choices import notes
-from .defaults import settle
-from .job import Job
-from .machine import Machine
-from .memory import Holders, footprint
-from .needs import amount, needs
+from podtune.planning.choose import advice, changes_that_fit, shortages, spelled
+from podtune.planning.choose import notes
+from podtune.planning.choose import settle
+from podtune.planning.workload import Workload
+from podtune.planning.needs import Machine
+from podtune.planning.memory import Holders, footprint
+from podtune.planning.needs import amount, needs
 
 _GROUPS_SHOWN = 4
 _OWN_SETTINGS = {
@@ -30,22 +30,22 @@ _SETTINGS = (
 _POD_SETTINGS = ("ipus", "ipu_memory", "remote_memory")
 
 
-def report(given: Job, machine: Machine) -> Dict[str, Any]:
-    job = settle(given, machine)
-    replica, found = footprint(job, Holders()), needs(job, machine.free)
-    lacking = shortages(job, machine)
+def report(given: Workload, machine: Machine) -> Dict[str, Any]:
+    work = settle(given, machine)
+    replica, found = footprint(work, Holders()), needs(work, machine.free)
+    lacking = shortages(work, machine)
     changes = changes_that_fit(given, machine) if lacking else []
-    names = _SETTINGS + _OWN_SETTINGS[job.command] + _POD_SETTINGS * job.on_pod
+    names = _SETTINGS + _OWN_SETTINGS[work.command] + _POD_SETTINGS * work.on_pod
     judged = any(need.room is not None for need in found)
     return {
-        "job": job.command,
-        "family": job.shape.config.family.name,
-        "parameters": job.shape.parameters,
-        "trained_parameters": job.shape.trained if job.training else 0,
-        "lora_rank": lora.rank if (lora := job.shape.config.lora) else 0,
-        "settings": {name: getattr(job, name) for name in names},
-        "tensor_parallel_groups": job.tensor_parallel_groups,
-        "data_parallel_groups": job.data_parallel_groups,
+        "job": work.command,
+        "family": work.shape.config.family.name,
+        "parameters": work.shape.parameters,
+        "trained_parameters": work.shape.trained if work.training else 0,
+        "lora_rank": lora.rank if (lora := work.shape.config.lora) else 0,
+        "settings": {name: getattr(work, name) for name in names},
+        "tensor_parallel_groups": work.tensor_parallel_groups,
+        "data_parallel_groups": work.data_parallel_groups,
         "replica": {**replica.buffers, "working": replica.working},
         "needs": {
             need.place: {
@@ -57,7 +57,7 @@ def report(given: Job, machine: Machine) -> Dict[str, Any]:
             for need in found
         },
         "fits": not lacking if judged else None,
-        "notes": notes(given, job, machine),
+        "notes": notes(given, work, machine),
         "shortages": lacking,
         "changes": [spelled(change) for change in changes],
         "advice": advice(changes) if lacking else None,

@@ -10,8 +10,8 @@ from popxl.streams import HostToDeviceStream
 
 from modelling import ModelConfig
 
-from .control import for_each
-from .replicas import Replicas
+from podtune.programs.control import for_each
+from podtune.programs.replicas import Replicas
 
 #: Places copied in one run: a few where beams part, or many of the prompt that they start from.
 _CHUNKS = (16, 256)

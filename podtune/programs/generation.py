@@ -13,12 +13,12 @@ from modelling import GPTJSelfAttentionTP, ModelConfig
 from modelling.stages import SOURCE, TOKEN_FIELDS, Stage, stages_of, through
 from podtune.device import Device
 
-from .control import Switch
-from .forking import Forking
-from .forward import run_stage, trace
-from .program import Program
-from .remote import RemoteTensors
-from .replicas import Replicas
+from podtune.programs.control import Switch
+from podtune.programs.forking import Forking
+from podtune.programs.control import run_stage, trace
+from podtune.programs.program import Program
+from podtune.programs.remote import RemoteTensors
+from podtune.programs.replicas import Replicas
 
 _PREFILL_CHUNKS = (8, 32, 128)
 _SHORTEST_SOURCE = 16

@@ -10,7 +10,7 @@ from modelling import ModelConfig
 from modelling.stages import SOURCE, TOKEN_FIELDS
 from podtune.data.batches import Batch
 
-from .replicas import Replicas
+from podtune.programs.replicas import Replicas
 
 
 class MicroBatches:

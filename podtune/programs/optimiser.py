@@ -11,9 +11,9 @@ from modelling import ModelConfig, kernels
 from modelling.stages import Stage
 from podtune.device import Device
 
-from .control import for_each
-from .remote import RemoteTensors
-from .replicas import Replicas
+from podtune.programs.control import for_each
+from podtune.programs.remote import RemoteTensors
+from podtune.programs.replicas import Replicas
 
 MOMENTS = ("first_moments", "second_moments")
 

@@ -5,21 +5,35 @@ A stage's weights are loaded once for all the micro-batches of a pass.
 
 import functools
 from typing import List, Sequence
-
 import popxl
 from popxl import Tensor, TensorSpec, ops
 from popxl_addons import NamedTensors
 from popxl_addons.transforms.batch_serialisation import BatchSerialResult
-
 from modelling import ModelConfig
 from modelling.stages import Stage
+from podtune.programs.control import for_each, load_code
+from podtune.programs.control import trace
+from podtune.programs.micro_batches import MicroBatches
+from podtune.programs.remote import RemoteTensors
+from podtune.programs.replicas import Replicas
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
+import popxl
+import popxl_addons as addons
+from popxl import Tensor, ops
+from popxl_addons import GraphWithNamedArgs, NamedTensors
+from popxl_addons.transforms.batch_serialisation import BatchSerialResult, RemoteHandle
+from modelling import ModelConfig
+from modelling.stages import Stage, StageGraph, through
+from podtune.programs.micro_batches import MicroBatches
+from podtune.programs.replicas import Replicas
+from typing import Sequence
+import popxl
+import popxl_addons as addons
+from popxl import Tensor, ops
+from popxl_addons import GraphWithNamedArgs, NamedTensors
+from modelling import kernels
+from modelling.stages import Stage
 
-from .control import for_each, load_code
-from .forward import trace
-from .loops import Loops, Phase
-from .micro_batches import MicroBatches
-from .remote import RemoteTensors
-from .replicas import Replicas
 
 _SEED = TensorSpec((2,), popxl.uint32)
 
@@ -79,3 +93,176 @@ class Pass:
         named = self._weights.gather(stage, index)
         named.update(NamedTensors(**stage.scalars_of(index)))
         return named
+
+
+class Phase(NamedTuple):
+    stage: Stage
+    seeded: bool
+    forward: BatchSerialResult
+    backward: Optional[BatchSerialResult]  # None if neither it nor an earlier stage learns
+
+
+class _Output(NamedTuple):
+    """Where a stage leaves its last repeat's output, and finds that output's gradient."""
+
+    row: int
+    gradient: RemoteHandle
+    needs_gradient: bool
+
+
+class Loops:
+    """`receive` stores the micro-batches, `phases` take them to the head, and `head` turns back."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        stages: Sequence[Stage],
+        traced: Sequence[StageGraph],
+        batches: MicroBatches,
+        recompute: bool,
+    ) -> None:
+        self._stages, self._traced, self._batches = stages, traced, batches
+        self._recompute = recompute
+        self._io_mode = "io" if popxl.gir()._pb_ir.getSessionOptions().numIOTiles else "compute"
+
+        hidden = traced[0].graph.graph.outputs[0]
+        # Unless they share out the tokens, all shards hold the same activations. On IPUs each
+        # stores only a slice, which moves traffic from remote memory to the faster links. Fast
+        # mode holds them once anyway.
+        tp, execution = config.execution.tensor_parallel, config.execution
+        is_sliced = not (execution.fused or execution.sequence_parallel or hidden.nelms % tp)
+        self._shards = Replicas(config).shards if is_sliced and tp > 1 else None
+        rows = sum(stage.repeat for stage in stages[:-1])
+        self._activations = addons.batch_serial_buffer(hidden, batches.steps, rows, self._shards)
+        self.receive, fields = self._serialise_receiving()
+        self.phases: List[Phase] = []
+        self.head = through(stages, fields, self._serialise_stage)
+
+    def _rows_from(self, row: int) -> RemoteHandle:
+        return RemoteHandle(self._activations, row, self._shards)
+
+    def _one_row(
+        self, like: Tensor, shards: Optional[popxl.ReplicaGrouping] = None
+    ) -> RemoteHandle:
+        """A place for one tensor of each micro-batch, whichever layer asks."""
+        buffer = addons.batch_serial_buffer(like, self._batches.steps, 1, shards)
+        return RemoteHandle(buffer, None, shards)
+
+    def _serialise(
+        self,
+        graph: GraphWithNamedArgs,
+        loads: Any,
+        stores: Any,
+        seed: Optional[Tensor] = None,
+        rows: int = 1,
+    ) -> BatchSerialResult:
+        steps = self._batches.steps
+        return addons.batch_serialise(graph, steps, loads, {}, stores, seed, rows, self._io_mode)
+
+    def _serialise_receiving(self) -> Tuple[BatchSerialResult, Dict[str, RemoteHandle]]:
+        batches = self._batches
+        graph = popxl.gir().create_graph(
+            lambda streamed: list(batches.fields(streamed).values()), batches.stream.spec
+        )
+        stores = {output: self._one_row(output) for output in graph.outputs}
+        loop = self._serialise(GraphWithNamedArgs(graph), {graph.inputs[0]: batches.stream}, stores)
+        return loop, dict(zip(batches.names, stores.values()))
+
+    def _serialise_stage(self, number: int, source: Any, arguments: Dict[str, Any]) -> Any:
+        """`source` is the tokens' handle or an `_Output`. The head gives its loop instead."""
+        stage, traced, memory = self._stages[number], self._traced[number], arguments["memory"]
+        if stage is self._stages[-1]:
+            return self._serialise_head(traced, source, arguments["labels"], memory)
+        forward, row = traced.graph, sum(earlier.repeat for earlier in self._stages[:number])
+        x, y = forward.graph.inputs[0], forward.graph.outputs[0]
+        loads = {t: arguments[name] for name, (t,) in traced.inputs.items() if name in arguments}
+        loads[x] = source if stage.embeds else self._rows_from(source.row)
+        stores = {y: self._rows_from(row)}
+        gradient = self._one_row(y, self._shards) if stage.embeds else source.gradient
+        # Each input that is differentiated, and where its gradient goes.
+        inputs = {} if stage.embeds else {x: gradient}
+        incoming = [gradient]  # Where the gradient of each output comes from.
+        learns = any(map(stage.trains, stage.layer.parameters()))
+        learns = learns or (not stage.embeds and source.needs_gradient)
+        if "memory" in traced.inputs:
+            (t,) = traced.inputs["memory"]
+            loads[t] = RemoteHandle(self._activations, lambda n: n * 0 + memory.row, self._shards)
+            inputs[t] = memory.gradient
+            # Every block adds to the memory's gradient. By passing the memory on, a block takes
+            # the sum so far as the gradient of an output, which the SDK's loop knows to load.
+            with forward.graph:
+                popxl.graph_output(ops.identity(t))
+            incoming.append(memory.gradient)
+
+        backward = accumulating_gradient(stage, forward, list(inputs)) if learns else None
+        if backward and self._recompute:
+            backward = addons.recompute_graph(backward)
+        forward.args.update(NamedTensors(**{n: traced.inputs[n][0] for n in stage.scalars}))
+        seed = traced.inputs["seed"][0] if "seed" in traced.inputs else None
+        loops: Tuple[BatchSerialResult, Optional[BatchSerialResult]]
+        if backward is None:
+            loops = self._serialise(forward, loads, stores, seed, stage.repeat), None
+        else:
+            loads.update(zip(backward.graph.inputs, incoming))
+            stores.update(zip(backward.graph.outputs, inputs.values()))
+            loops = addons.batch_serialise_fwd_and_grad(
+                forward,
+                backward,
+                forward.args,
+                self._batches.steps,
+                loads,
+                {},
+                stores,
+                seed,
+                stage.repeat,
+                self._io_mode,
+            )
+        self.phases.append(Phase(stage, seed is not None, *loops))
+        return _Output(row + stage.repeat - 1, gradient, learns)
+
+    def _serialise_head(
+        self, traced: StageGraph, source: _Output, labels: RemoteHandle, memory: Optional[_Output]
+    ) -> BatchSerialResult:
+        """Forwards and backwards together, so that no micro-batch's logits are ever stored."""
+        forward = traced.graph
+        backward = accumulating_gradient(self._stages[-1], forward, forward.graph.inputs[:1])
+        with popxl.gir().create_empty_graph("head") as graph:
+            x, targets = (popxl.graph_input(**t.spec) for t in forward.graph.inputs[:2])
+            weight = popxl.graph_input((), popxl.float32, "loss_weight")
+            loss = popxl.graph_input((), popxl.float32, "loss", by_ref=True)
+            named = forward.args.map(lambda t: popxl.graph_input(**t.spec))
+            named.update(backward.args.map(lambda t: popxl.graph_input(**t.spec, by_ref=True)))
+            call = forward.bind(named).call_with_info(x, targets)
+            losses, saved = call.outputs[0], backward.grad_graph_info.inputs_dict(call)
+            ops.add_(loss, ops.sum(losses))
+            weights = ops.init(losses.shape, losses.dtype) + weight
+            popxl.graph_output(backward.bind(named).call(weights, args=saved)[0])
+            if memory:  # The backward pass starts here, and so does the memory's gradient.
+                popxl.graph_output(ops.init(x.shape, x.dtype))
+        loads = {x: self._rows_from(source.row), targets: labels}
+        stores = dict(zip(graph.outputs, [source.gradient, memory and memory.gradient]))
+        return self._serialise(GraphWithNamedArgs(graph, named), loads, stores)
+
+
+def accumulating_gradient(
+    stage: Stage, forward: GraphWithNamedArgs, inputs: Sequence[Tensor]
+) -> GraphWithNamedArgs:
+    """Gives the gradients of `inputs`, and adds the trained weights' to float32 inputs, `totals`.
+
+    The addons' own accumulators are running means in the weights' precision: they would weigh
+    micro-batches equally, however few tokens they supervise, and lose small terms.
+    """
+    weights = {name: t for name, t in forward.args.to_dict().items() if stage.trains(name)}
+    pieces = kernels.recomputed_attention_pieces(forward.graph)
+    required = [*inputs, *weights.values()]
+    backward = addons.autodiff(forward, forward.graph.outputs, required, pieces)
+    if pieces:  # or the gradients of keys and values from every piece would be live at once
+        popxl.transforms.decompose_sum(backward.graph)
+    totals = {}
+    with backward.graph:
+        for name, gradient in zip(weights, backward.graph.outputs[len(inputs) :]):
+            total = popxl.graph_input(gradient.shape, popxl.float32, "total", by_ref=True)
+            ops.var_updates.accumulate_(total, gradient)
+            totals[f"totals.{name}"] = total
+    backward.args = NamedTensors.from_dict(totals)
+    return backward

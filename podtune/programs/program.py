@@ -16,8 +16,8 @@ from modelling.tensors import assembled
 from podtune.device import Device, ShardReader
 from podtune.errors import InputError, RunError
 
-from .control import Switch
-from .replicas import Replicas
+from podtune.programs.control import Switch
+from podtune.programs.replicas import Replicas
 
 _Self = TypeVar("_Self", bound="Program")
 

@@ -14,12 +14,12 @@ from modelling.stages import stages_of, through
 from podtune.data.batches import Batch
 from podtune.device import Device
 
-from .control import Switch
-from .forward import run_stage, trace
-from .micro_batches import MicroBatches
-from .program import Program
-from .remote import RemoteTensors
-from .replicas import Replicas
+from podtune.programs.control import Switch
+from podtune.programs.control import run_stage, trace
+from podtune.programs.micro_batches import MicroBatches
+from podtune.programs.program import Program
+from podtune.programs.remote import RemoteTensors
+from podtune.programs.replicas import Replicas
 
 
 class Scores(NamedTuple):

@@ -14,14 +14,14 @@ from modelling.stages import stages_of
 from podtune.data.batches import Batch
 from podtune.device import Device
 
-from .control import Switch
-from .micro_batches import MicroBatches
-from .optimiser import AdamW, Optimiser
-from .passes import Pass
-from .program import Program
-from .remote import RemoteTensors
-from .replicas import Replicas
-from .scoring import Scorer, Scores
+from podtune.programs.control import Switch
+from podtune.programs.micro_batches import MicroBatches
+from podtune.programs.optimiser import AdamW, Optimiser
+from podtune.programs.passes import Pass
+from podtune.programs.program import Program
+from podtune.programs.remote import RemoteTensors
+from podtune.programs.replicas import Replicas
+from podtune.programs.scoring import Scorer, Scores
 
 __all__ = ["AdamW", "StepResult", "TrainingProgram"]
 

@@ -25,7 +25,7 @@ def parse(monkeypatch):
 
     def parse(*flags):
         seen = []
-        monkeypatch.setattr("podtune.generation.command.run", seen.append)
+        monkeypatch.setattr("podtune.commands.generate.run", seen.append)
         assert main(["generate", "--model", "m", *flags]) == 0
         return seen[0]
 
@@ -90,7 +90,7 @@ def test_the_advice_on_memory_fits_the_command(capsys, monkeypatch):
     def fail(_):
         raise MemoryError
 
-    monkeypatch.setattr("podtune.generation.command.run", fail)
+    monkeypatch.setattr("podtune.commands.generate.run", fail)
     assert main(["generate", "--model", "m"]) == 1
     assert "`podtune plan --job generate`" in capsys.readouterr().err
 
@@ -143,7 +143,7 @@ def test_failures_have_their_own_status(capsys, monkeypatch, error, status, said
     def fail(_):
         raise error
 
-    monkeypatch.setattr("podtune.finetuning.run.run", fail)
+    monkeypatch.setattr("podtune.commands.finetune.run", fail)
     assert main(["finetune", "--config", "tiny"]) == status
     assert capsys.readouterr() == ("", said)
 
@@ -151,7 +151,7 @@ def test_failures_have_their_own_status(capsys, monkeypatch, error, status, said
 def test_sigterm_unwinds_any_command(monkeypatch):
     earlier = signal.getsignal(signal.SIGTERM)
     monkeypatch.setattr(
-        "podtune.generation.command.run", lambda _: signal.raise_signal(signal.SIGTERM)
+        "podtune.commands.generate.run", lambda _: signal.raise_signal(signal.SIGTERM)
     )
     assert main(["generate", "--model", "m"]) == 143
     assert signal.getsignal(signal.SIGTERM) is earlier

@@ -20,8 +20,8 @@ from safetensors.torch import load_file
 
 import podtune
 from modelling import adapter_shapes
-from podtune.checkpoints.start import find_start
-from podtune.checkpoints.tensors import write_model
+from podtune.training.start import find_start
+from podtune.training.tensors import write_model
 from podtune.errors import InputError
 from podtune.model_files.source import open_model
 from podtune.settings import FinetuneSettings

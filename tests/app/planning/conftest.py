@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from modelling import ModelConfig
-from podtune.planning.job import Job
-from podtune.planning.shape import Shape
+from podtune.planning.workload import Job
+from podtune.planning.workload import Shape
 
 SHAPE = Path(__file__).resolve().parents[3] / "config" / "gpt-j-6b.json"
 

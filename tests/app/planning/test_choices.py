@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from podtune.device import Device
 from podtune.planning import choices
-from podtune.planning.advice import changes_that_fit
-from podtune.planning.choices import choose
-from podtune.planning.machine import UNKNOWN_MACHINE, Machine, Room
+from podtune.planning.choose import changes_that_fit
+from podtune.planning.choose import choose
+from podtune.planning.needs import UNKNOWN_MACHINE, Machine, Room
 from podtune.settings import FinetuneSettings, GenerateSettings
 
 GIB = 2**30

@@ -1,6 +1,6 @@
 import pytest
 
-from podtune.planning.machine import host_memory, this_machine
+from podtune.planning.needs import host_memory, this_machine
 
 GIB = 2**30
 SYSTEM = {

@@ -10,11 +10,11 @@ import tiny_models
 
 from modelling import LoRA
 from podtune.device import Device
-from podtune.planning.job import Job
-from podtune.planning.machine import Room
+from podtune.planning.workload import Job
+from podtune.planning.needs import Room
 from podtune.planning.memory import Holders, footprint
 from podtune.planning.needs import needs
-from podtune.planning.shape import Shape
+from podtune.planning.workload import Shape
 from podtune.programs.generation import GenerationProgram
 from podtune.programs.scoring import ScoringProgram
 from podtune.programs.training import AdamW, TrainingProgram

@@ -5,7 +5,7 @@ import pytest
 
 from podtune.cli import main
 from podtune.planning import command
-from podtune.planning.machine import Machine, Room
+from podtune.planning.needs import Machine, Room
 from podtune.planning.needs import amount
 from podtune.planning.report import as_text
 from podtune.settings import PlanSettings, resolve

@@ -8,8 +8,8 @@ import pytest
 
 from podtune.device import Device
 from podtune.planning import choices
-from podtune.planning.command import plan
-from podtune.planning.machine import UNKNOWN_MACHINE
+from podtune.commands.plan import plan
+from podtune.planning.needs import UNKNOWN_MACHINE
 from podtune.planning.report import as_text
 from podtune.settings import (
     EvaluateSettings,

@@ -10,7 +10,7 @@ from modelling import GPTJDecoderBlockTP, GPTJFeedForwardTP, kernels
 from modelling.parallel.group import Group
 from modelling.transformer import Branch
 from podtune.cli import main
-from podtune.planning.machine import Machine, Room
+from podtune.planning.needs import Machine, Room
 from podtune.programs.remote import RemoteTensors
 from podtune.verification import command
 

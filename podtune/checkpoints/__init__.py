@@ -1,1 +1,0 @@
-"""Checkpoints: their format, their folder, and their way into and out of a program."""

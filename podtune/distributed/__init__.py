@@ -1,0 +1,1 @@
+"""Starting the processes of a job, and keeping them in step."""

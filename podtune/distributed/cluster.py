@@ -1,0 +1,215 @@
+"""The processes of a job, and the few things that they do together. Nothing is ever pickled."""
+
+import atexit
+import json
+import os
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Callable, Iterator, List, Mapping, Optional, TypeVar
+from podtune.console import report_error
+from podtune.errors import InputError, RunError
+from podtune.distributed.lifelines import Lifelines, LostProcessError
+from podtune.place import Place, count_gpus, find_place, is_first_process, require_fit
+from podtune.settings import ModelSettings
+
+
+if TYPE_CHECKING:
+    import torch
+
+__all__ = ["Cluster", "is_first_process", "join", "naming_lost_processes"]
+
+T = TypeVar("T")
+_SHARED_ERRORS = (InputError, RunError, OSError)
+_NO_TIMEOUT = timedelta(days=14)  # A download takes what it takes. Lifelines notice a death.
+_LONGEST_VALUE_SHOWN = 40
+_OUT_OF_MEMORY = ("can't allocate memory", "CUDA out of memory")
+
+
+class Cluster:
+    """Every process must make the same calls in the same order."""
+
+    def __init__(self, place: Place, group: Any = None) -> None:
+        self.index, self.count = place.rank, place.processes
+        self.local_count = place.local_processes
+        self.is_first = place.rank == 0
+        self._group = group
+
+    def gather(self, value: Any) -> List[Any]:
+        """Each process's value, which must be one that JSON can hold."""
+        if self.count == 1:
+            return [value]
+        import torch
+
+        data = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+        sizes = [int(size) for size in self._all_gather(torch.tensor([len(data)]))]
+        padded = self._all_gather(torch.nn.functional.pad(data, (0, max(sizes) - len(data))))
+        return [json.loads(each[:size].numpy().tobytes()) for each, size in zip(padded, sizes)]
+
+    def on_first(self, function: Callable[[], T]) -> T:
+        """Runs on the first process alone. All get its result, through JSON, or its error."""
+        result = self._attempt(function if self.is_first else lambda: None, name_process=False)
+        return self.gather(result)[0]
+
+    def on_all(self, function: Callable[[], T]) -> T:
+        """Each process gets its own result, or all get the error of one."""
+        return self._attempt(function, name_process=True)
+
+    def share(self, tensor: "Optional[torch.Tensor]") -> "torch.Tensor":
+        """The first process's tensor, in host memory on the others."""
+        if self.count == 1 and tensor is not None:
+            return tensor
+        import torch
+
+        described = None if tensor is None else [tensor.shape, str(tensor.dtype).split(".")[1]]
+        shape, dtype = self.gather(described)[0]
+        if tensor is None or not self.is_first:
+            tensor = torch.empty(shape, dtype=getattr(torch, dtype))
+        data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
+        with naming_lost_processes():
+            torch.distributed.broadcast(data, 0, self._group)
+        return tensor
+
+    def require_same(self, fingerprints: Mapping[str, Any]) -> None:
+        first, *others = self.gather(dict(fingerprints))
+        differences = []
+        for key in {key: None for each in (first, *others) for key in each}:
+            odd = {i: each.get(key) for i, each in enumerate(others, 1)}
+            odd = {i: value for i, value in odd.items() if value != first.get(key)}
+            if odd:
+                values = {0: first.get(key), **odd}
+                places = ", ".join(f"{_brief(value)} on process {i}" for i, value in values.items())
+                differences.append(f"{key} ({places})")
+        if differences:
+            raise InputError(
+                f"The processes differ in {'; '.join(differences)}. "
+                "Give every host the same flags, model and data."
+            )
+
+    def _attempt(self, function: Callable[[], Any], name_process: bool) -> Any:
+        if self.count == 1:
+            return function()
+        result = own = failure = None
+        try:
+            result = function()
+        except LostProcessError:
+            raise
+        except _SHARED_ERRORS as error:
+            kind = next(i for i, kind in enumerate(_SHARED_ERRORS) if isinstance(error, kind))
+            own, failure = error, [kind, str(error)]
+        failures = self.gather(failure)
+        for index, each in enumerate(failures):
+            if each is not None:
+                kind, message = each
+                if name_process and failures.count(each) < self.count:
+                    message = f"Process {index}: {message}"
+                raise _SHARED_ERRORS[kind](message) from own
+        return result
+
+    def _all_gather(self, tensor: "torch.Tensor") -> "List[torch.Tensor]":
+        import torch
+
+        gathered = [torch.empty_like(tensor) for _ in range(self.count)]
+        with naming_lost_processes():
+            torch.distributed.all_gather(gathered, tensor, self._group)
+        return gathered
+
+
+def _brief(value: Any) -> str:
+    text = "unset" if value is None else str(value)
+    return text if len(text) <= _LONGEST_VALUE_SHOWN else f"{text[:_LONGEST_VALUE_SHOWN]}..."
+
+
+def _exit_now(error: LostProcessError) -> None:
+    """Nothing else frees a main thread that waits in a collective for a vanished host."""
+    report_error(str(error))
+    os._exit(1)
+
+
+_lifelines: Optional[Lifelines] = None
+_joined: Optional[Cluster] = None
+
+
+def join(
+    settings: ModelSettings, give_up: Callable[[LostProcessError], None] = _exit_now
+) -> Cluster:
+    """Connects the processes that torchrun or poprun started, the first time that it is called.
+
+    `give_up` must end this process. It is called if another dies, and this one does not notice.
+    """
+    global _joined
+    place = find_place()
+    if place.launcher and settings.instances not in (None, place.local_processes):
+        raise InputError(
+            f"--instances is {settings.instances}, but {place.launcher} started "
+            f"{place.local_processes} on this host. Leave --instances out."
+        )
+    if place.processes == 1:
+        return Cluster(place)
+    if _joined is None:
+        _joined = _connect(place, settings, give_up)
+    _joined.on_all(lambda: require_fit(settings, place.processes, place.local_processes))
+    return _joined
+
+
+def _connect(
+    place: Place, settings: ModelSettings, give_up: Callable[[LostProcessError], None]
+) -> Cluster:
+    global _lifelines
+    import torch
+    import torch.distributed as dist
+
+    from podtune.distributed.rendezvous import TIME_TO_ARRIVE, open_store
+
+    gpus = count_gpus(settings.device)
+    if place.local_rank < gpus:
+        torch.cuda.set_device(place.local_rank)  # Or every process would take memory on the first.
+    _lifelines = Lifelines(give_up)
+    try:
+        store, first_host = open_store(place)
+        _lifelines.connect(place, store, first_host, TIME_TO_ARRIVE.total_seconds())
+        if not dist.is_initialized():
+            dist.init_process_group(
+                "cpu:gloo,cuda:nccl" if gpus else "gloo",
+                store=store,
+                rank=place.rank,
+                world_size=place.processes,
+                timeout=_NO_TIMEOUT,
+            )
+        group = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
+    except (OSError, RuntimeError, ValueError) as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise RunError(
+            f"The {place.processes} processes could not connect: {cause}. Check that each one "
+            "started, and that GLOO_SOCKET_IFNAME names an interface that reaches the others."
+        ) from None
+    atexit.register(_leave)
+    return Cluster(place, group)
+
+
+def _leave() -> None:
+    import torch.distributed as dist
+
+    if _lifelines is not None:
+        _lifelines.say_goodbye()
+    if _joined is not None:
+        _joined._group = None  # A group that outlives the interpreter can abort the process.
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@contextmanager
+def naming_lost_processes() -> Iterator[None]:
+    """Tells PyTorch's RuntimeErrors apart: a process has gone, or memory has run out."""
+    try:
+        yield
+    except (InputError, RunError):
+        raise
+    except Exception as error:
+        loss = _lifelines and isinstance(error, RuntimeError) and _lifelines.explain(patience=3)
+        if loss:
+            raise loss from error
+        if _lifelines and not isinstance(error, OSError):
+            _lifelines.has_crashed = True
+        if any(words in str(error) for words in _OUT_OF_MEMORY):
+            raise MemoryError(str(error)) from error
+        raise

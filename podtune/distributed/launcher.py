@@ -1,0 +1,167 @@
+"""`--instances`: one command in several local processes, started by torchrun's process layer.
+
+torchrun's own command line sits on the same layer. It is not used here, because it listens on every
+interface, prints a report for any failure, and kills a save 30 seconds after a signal.
+"""
+
+import logging
+import os
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from subprocess import Popen
+from typing import Any, Dict, Iterator, List, Optional
+from podtune import worker
+from podtune.console import stderr
+from podtune.errors import Interrupted, RunError
+from podtune.distributed.lifelines import LostProcessError
+from podtune.place import count_gpus, find_place, require_fit
+from podtune.settings import ModelSettings
+
+
+_TIME_TO_FOLLOW = 15.0  # Seconds between one worker's failure and the end of the others.
+_POLL = 0.05
+
+
+def needs_launch(settings: ModelSettings) -> bool:
+    """Whether the settings ask for several processes, of which this is not already one."""
+    return find_place().launcher is None and _instances(settings) > 1
+
+
+def _instances(settings: ModelSettings) -> int:
+    if settings.instances is not None:
+        require_fit(settings, settings.instances, settings.instances)
+        return settings.instances
+    replicas = settings.tp * settings.dp
+    gpus = count_gpus(settings.device) if replicas > 1 else 0
+    return max(n for n in range(1, max(gpus, 1) + 1) if replicas % n == 0)
+
+
+def run(command_name: str, settings: ModelSettings) -> Any:
+    """Runs one of `worker.COMMANDS` in workers, and raises what it would have raised here.
+
+    Returns the first worker's result as JSON holds it. For `finetune` that is the fields of its
+    `Run` in a dictionary, with `settings` a dictionary too and paths as text.
+    """
+    signals: List[int] = []
+    with tempfile.TemporaryDirectory(prefix="podtune-") as name, _collecting(signals):
+        folder = Path(name)
+        worker.write_job(folder, command_name, asdict(settings))
+        with _started(folder, _instances(settings)) as workers:
+            _wait(workers, folder, signals)
+            statuses = [each.poll() for each in workers]
+        reports = [worker.read_report(folder, rank) for rank in range(len(workers))]
+    if not all(reports):
+        stderr.show_cursor()  # A progress bar may have hidden it.
+
+    errors = [report.error for report in reports if report and report.error]
+    for error in errors:
+        if not isinstance(error, (Interrupted, LostProcessError)):
+            raise error
+    for rank, status in enumerate(statuses):
+        if status is not None and not reports[rank] and -status not in signals:
+            raise RunError(f"Process {rank} (pid {workers[rank].pid}) {_describe_end(status)}")
+    if signals:
+        raise Interrupted(signals[0])
+    if errors:
+        raise min(errors, key=lambda error: isinstance(error, LostProcessError))
+    return reports[0] and reports[0].result
+
+
+def _wait(workers: List[Popen], folder: Path, signals: List[int]) -> None:
+    """Passes the first signal on. Returns when all have ended, or at a second signal."""
+    forwarded = False
+    failed_at: Optional[float] = None
+    while len(signals) < 2:
+        ended = [rank for rank, each in enumerate(workers) if each.poll() is not None]
+        if len(ended) == len(workers):
+            return
+        if signals and not forwarded:
+            forwarded = True
+            for each in workers:
+                each.send_signal(signals[0])
+        if failed_at is None:
+            if any(_has_failed(worker.read_report(folder, rank)) for rank in ended):
+                failed_at = time.monotonic()
+        elif time.monotonic() > failed_at + _TIME_TO_FOLLOW:
+            return
+        time.sleep(_POLL)
+
+
+def _has_failed(report: Optional[worker.Report]) -> bool:
+    return report is None or isinstance(report.error, Exception)
+
+
+def _describe_end(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}, so the job has ended."
+    name = str(-status)
+    with suppress(ValueError):
+        name = signal.Signals(-status).name
+    hint = " The system does that when memory runs out." if -status == signal.SIGKILL else ""
+    return f"was killed by {name}, so the job has ended.{hint}"
+
+
+@contextmanager
+def _collecting(signals: List[int]) -> Iterator[None]:
+    numbers = worker.SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    earlier = {n: signal.signal(n, lambda number, _: signals.append(number)) for n in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def _started(folder: Path, count: int) -> Iterator[List[Popen]]:
+    """Each worker has a session of its own, so a terminal's signals reach only the launcher."""
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
+
+    # Unlike `-m`, this finds the modules that this process found, and none in the working folder.
+    program = f"import sys; sys.path[:] = {[str(entry) for entry in sys.path]!a}; "
+    program += "from podtune.distributed.worker import main; main(sys.argv[1])"
+    arguments = dict.fromkeys(range(count), ("-c", program, str(folder)))
+    environments = {rank: _environment(folder, rank, count) for rank in range(count)}
+
+    def start() -> Any:
+        signal.pthread_sigmask(signal.SIG_BLOCK, worker.SIGNALS)  # The workers inherit this.
+        logs = DefaultLogsSpecs(str(folder))
+        return start_processes("podtune", sys.executable, arguments, environments, logs)
+
+    logger = logging.getLogger("torch.distributed.elastic.multiprocessing.api")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    with ThreadPoolExecutor(1) as thread:  # In the main thread, torch would take over the signals.
+        context = thread.submit(start).result()
+    try:
+        yield [handler.proc for handler in context.subprocess_handlers.values()]
+    finally:
+        context.close(signal.SIGKILL)
+        logger.setLevel(level)
+
+
+def _environment(folder: Path, rank: int, count: int) -> Dict[str, str]:
+    import torch
+
+    from podtune.distributed.rendezvous import FILE_VARIABLE
+
+    loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
+    threads = max(1, torch.get_num_threads() // count)
+    return {
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+        FILE_VARIABLE: str(folder / "rendezvous"),
+    }

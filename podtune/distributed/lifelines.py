@@ -1,0 +1,106 @@
+"""Telling a dead process from a slow one, which no timeout on a collective can do.
+
+Each process keeps an idle connection to the first. The kernel closes it when a process dies, and
+probes it in case a whole host vanishes. It also answers those probes, however busy Python is.
+"""
+
+import json
+import os
+import socket
+import threading
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, Callable, List, Optional
+from podtune.errors import RunError
+from podtune.place import Place
+
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+_PROBES = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}  # 30 seconds in all.
+_TIME_TO_UNWIND = 10.0
+
+
+class LostProcessError(RunError):
+    """Another process of the job has gone."""
+
+
+class Lifelines:
+    """After a loss, calls `give_up` from a thread, should this process not end by itself."""
+
+    def __init__(self, give_up: Callable[[LostProcessError], None]) -> None:
+        self._give_up = give_up
+        self.has_crashed = False
+        self._name = ""
+        self._connections: List[socket.socket] = []
+        self._departed: List[str] = []
+        self._has_departures = threading.Event()
+
+    def connect(self, place: Place, store: "Store", first_host: str, patience: float) -> None:
+        """Returns once this process is tied to the first, or the first to all the others."""
+        self._name = name = f"process {place.rank} (pid {os.getpid()} on {socket.gethostname()})"
+        is_local = place.local_processes == place.processes
+        if place.rank:
+            port, first = json.loads(store.get("lifelines"))
+            address = ("127.0.0.1" if is_local else first_host, port)
+            self._hold(socket.create_connection(address, patience), first)
+            self._tell(name)
+            return
+        with _listen(is_local) as server:
+            server.settimeout(patience)
+            store.set("lifelines", json.dumps([server.getsockname()[1], name]))
+            for _ in range(1, place.processes):
+                self._hold(server.accept()[0])
+
+    def explain(self, patience: float) -> Optional[LostProcessError]:
+        """Which process was the first to go, if one has gone."""
+        return _lost(self._departed[0]) if self._has_departures.wait(patience) else None
+
+    def say_goodbye(self) -> None:
+        """Lets the others finish whatever they can, unless they may be waiting for this one."""
+        self._tell([self._name, not self.has_crashed])
+
+    def _tell(self, news: object) -> None:
+        for connection in self._connections:
+            with suppress(OSError):
+                connection.sendall(f"{json.dumps(news)}\n".encode())
+
+    def _hold(self, connection: socket.socket, peer: Optional[str] = None) -> None:
+        connection.settimeout(None)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in _PROBES.items():
+            if hasattr(socket, option):
+                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+        self._connections.append(connection)
+        threading.Thread(target=self._watch, args=(connection, peer), daemon=True).start()
+
+    def _watch(self, connection: socket.socket, peer: Optional[str]) -> None:
+        """A peer says its name, unless that is known, and then each departure that it hears of."""
+        with suppress(OSError, ValueError), connection.makefile() as lines:
+            peer = peer or json.loads(lines.readline())
+            for process, said_goodbye in map(json.loads, lines):
+                self._note_departure(process, said_goodbye)
+        self._note_departure(peer or "a process", said_goodbye=False)
+
+    def _note_departure(self, process: str, said_goodbye: bool) -> None:
+        if process == self._name or process in self._departed:
+            return
+        self._departed.append(process)
+        self._tell([process, said_goodbye])
+        self._has_departures.set()
+        if not said_goodbye:
+            time.sleep(_TIME_TO_UNWIND)
+            self._give_up(_lost(process))
+
+
+def _lost(process: str) -> LostProcessError:
+    return LostProcessError(f"Lost contact with {process}. It has ended, or cannot be reached.")
+
+
+def _listen(is_local: bool) -> socket.socket:
+    if is_local:
+        return socket.create_server(("127.0.0.1", 0))
+    if socket.has_dualstack_ipv6():
+        return socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True)
+    return socket.create_server(("", 0))

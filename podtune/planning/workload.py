@@ -1,0 +1,136 @@
+"""The sizes of a model's parameters, in elements, as its layers declare them."""
+
+import math
+from dataclasses import replace
+from itertools import starmap
+from typing import Dict, List, NamedTuple, Tuple
+from modelling import GPTJDecoderBlockTP, ModelConfig, checkpoint_shapes, trained_shapes
+from modelling.layers.quantized import Part
+from modelling.parallel.parameter import Parameter
+from modelling.quantization import CODES, GROUP
+from modelling.stages import Stage, stages_of
+import math
+from dataclasses import dataclass
+from typing import Any, Dict, List, Optional
+from podtune.settings import ModelSettings
+
+
+class Shard(NamedTuple):
+    size: int
+    is_split: bool
+    is_trained: bool
+    item: int  # The bytes of an element, or 0 for those of the precision.
+
+
+class StageSize(NamedTuple):
+    config: ModelConfig  # An encoder's stages have their own.
+    is_block: bool
+    repeat: int
+    owned: List[Shard]
+    used: List[Shard]  # also a tied weight, which another stage owns
+
+
+class Shape:
+    """Remembers its answers, since a search for what fits asks hundreds of times."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        self.config = config
+        tensors = [math.prod(shape) for shape in checkpoint_shapes(config).values()]
+        self.parameters, self.largest_tensor = sum(tensors), max(tensors)
+        self.trained = sum(map(math.prod, trained_shapes(config).values()))
+        self.most_shards = min(config.heads, (config.encoder or config).heads)
+        self._stages: Dict[Tuple[int, int], List[StageSize]] = {}
+
+    def stages(self, tp: int, weight_bits: int = 0) -> List[StageSize]:
+        if (tp, weight_bits) not in self._stages:
+            execution = replace(self.config.execution, tensor_parallel=tp)
+            config = replace(self.config, execution=execution, weight_bits=weight_bits)
+            self._stages[tp, weight_bits] = list(map(_size, stages_of(config)))
+        return self._stages[tp, weight_bits]
+
+
+def _size(stage: Stage) -> StageSize:
+    def shard(name: str, parameter: Parameter) -> Shard:
+        size, item = math.prod(parameter.shard_shape), 0
+        if isinstance(parameter, Part):
+            is_code = name.rpartition(".")[2] == CODES
+            item = 1 if is_code and parameter.shape[-1] == GROUP else 2 if parameter.split else 4
+        return Shard(size, parameter.split is not None, stage.trains(name), item)
+
+    layer, is_block = stage.layer, isinstance(stage.layer, GPTJDecoderBlockTP)
+    owned, used = (list(starmap(shard, of.parameters().items())) for of in (stage, layer))
+    return StageSize(layer.config, is_block, stage.repeat, owned, used)
+
+
+#: New values for some of a job's fields.
+Change = Dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Fields that share a flag's name mean the same. `auto` and None leave a choice open."""
+
+    shape: Shape
+    training: bool
+    device: str
+    precision: str
+    tp: int
+    dp: int
+    batch_size: int
+    sequence_length: int  # in generation, how much of each slot gets filled
+    instances: int = 1  # on each host
+    hosts: int = 1
+    offload: str = "auto"
+    recompute: Optional[bool] = None
+    micro_batch_size: Optional[int] = None
+    micro_batches_per_pass: Optional[int] = None
+    attention_serialisation: int = 1
+    sequence_parallel: bool = False
+    keep_checkpoints: int = 2
+    scoring: bool = False  # A job that neither trains nor scores generates.
+    num_beams: int = 1
+    quantize: str = "none"
+    ipus: Optional[int] = None
+    ipu_memory: float = ModelSettings.ipu_memory
+    remote_memory: Optional[float] = None
+
+    @property
+    def weight_bits(self) -> int:
+        return 0 if self.training else {"none": 0, "int8": 8, "int4": 4}[self.quantize]
+
+    @property
+    def command(self) -> str:
+        return "finetune" if self.training else "evaluate" if self.scoring else "generate"
+
+    @property
+    def is_ipu(self) -> bool:
+        return self.device.startswith("ipu")
+
+    @property
+    def on_pod(self) -> bool:
+        return self.device == "ipu_hw"
+
+    @property
+    def item_size(self) -> int:
+        return 4 if self.precision == "float32" else 2
+
+    @property
+    def replicas(self) -> int:
+        return self.tp * self.dp
+
+    @property
+    def replicas_per_process(self) -> int:
+        return self.replicas // (self.instances * self.hosts)
+
+    @property
+    def rows(self) -> int:
+        """A replica's share of the batch."""
+        return math.ceil(self.batch_size / self.dp)
+
+    @property
+    def tensor_parallel_groups(self) -> List[List[int]]:
+        return [list(range(at, at + self.tp)) for at in range(0, self.replicas, self.tp)]
+
+    @property
+    def data_parallel_groups(self) -> List[List[int]]:
+        return [list(range(at, self.replicas, self.tp)) for at in range(self.tp)]

@@ -1,0 +1,120 @@
+"""The settings as keywords, for type checkers and editors. A test keeps them in step."""
+
+from typing import Literal, Optional, Sequence, TypedDict, Union
+from podtune.settings import PathLike
+
+
+_Precision = Literal["float32", "bfloat16", "float16"]
+_Texts = Union[str, Sequence[str]]
+
+
+class _Origin(TypedDict, total=False):
+    revision: Optional[str]
+    tokenizer: Optional[PathLike]
+    base_model: Optional[PathLike]
+
+
+class _Source(_Origin, total=False):
+    model: PathLike
+
+
+class _Device(TypedDict, total=False):
+    tp: int
+    dp: int
+    instances: Optional[int]
+    device: Literal["auto", "cpu", "cuda", "ipu_model", "ipu_hw"]
+    precision: Literal["auto", _Precision]
+    offload: Literal["auto", "none", "host", "disk"]
+    scratch_dir: Optional[PathLike]
+    seed: int
+    ipus: Optional[int]
+    ipu_memory: float
+    remote_memory: Optional[float]
+    half_partials: bool
+    remote_code_load: bool
+
+
+class _Quantizing(TypedDict, total=False):
+    quantize: Literal["none", "int8", "int4"]
+
+
+class _OnData(_Source, _Device, total=False):
+    data: PathLike
+    encoding: Optional[str]
+    prompt_format: Optional[str]
+    completion_format: Optional[str]
+    text_split: Literal["file", "paragraph", "line"]
+    skip_rows: _Texts
+    append_eos: bool
+    sequence_length: Optional[int]
+    batch_size: int
+    micro_batch_size: Optional[int]
+
+
+class EvaluateKeywords(_OnData, _Quantizing, total=False):
+    pass
+
+
+class FinetuneKeywords(_OnData, total=False):
+    from_scratch: bool
+    word_vectors: Optional[PathLike]
+    output: PathLike
+    overwrite: bool
+    resume: bool
+    save_every: Optional[int]
+    keep_checkpoints: int
+    steps: Optional[int]
+    epochs: Optional[int]
+    micro_batches_per_pass: Optional[int]
+    recompute: Optional[bool]
+    sequence_parallel: bool
+    attention_serialisation: int
+    save_precision: _Precision
+    tensorboard: bool
+    dry_run: bool
+    eval_data: Optional[PathLike]
+    eval_fraction: Optional[float]
+    eval_every: Optional[int]
+    lora_rank: int
+    lora_alpha: Optional[float]
+    lora_targets: _Texts
+    lora_dropout: float
+    learning_rate: Optional[float]
+    warmup_steps: int
+    schedule: Literal["constant", "linear", "cosine"]
+    weight_decay: float
+    max_grad_norm: float
+    dropout: Optional[float]
+    adam_beta1: float
+    adam_beta2: float
+    adam_epsilon: float
+
+
+class PlanKeywords(FinetuneKeywords, _Quantizing, total=False):
+    job: Literal["finetune", "evaluate", "generate"]
+    num_beams: Optional[int]
+    shape: Optional[PathLike]
+
+
+class VerifyKeywords(_Source, _Device, total=False):
+    sequence_length: Optional[int]
+
+
+class ConvertKeywords(_Source, _Device, total=False):
+    output: PathLike
+    save_precision: Optional[_Precision]
+
+
+class LoadKeywords(_Origin, _Device, _Quantizing, total=False):
+    max_new_tokens: Optional[int]
+    min_new_tokens: Optional[int]
+    stop: _Texts
+    temperature: float
+    top_k: int
+    top_p: float
+    repetition_penalty: Optional[float]
+    no_repeat_ngram_size: Optional[int]
+    num_beams: Optional[int]
+    length_penalty: Optional[float]
+    early_stopping: Optional[bool]
+    batch_size: int
