@@ -158,7 +158,7 @@ class ModelConfig:
         return popxl.float32 if self.offset_logits else self.dtype
 
     @property
-    def draws_masks(self) -> bool:
+    def has_dropout(self) -> bool:
         """Whether any dropout is on, so that training needs a seed."""
         return any(vars(self.dropout).values()) or bool(self.lora and self.lora.dropout)
 

@@ -16,7 +16,7 @@ from .layers.layer import (
     split_seed,
 )
 from .parallel.parameter import Parameter
-from .stages import SOURCE, stages_of, through
+from .stages import SOURCE, run_stages, stages_of
 
 
 class GPTJModelTP(Layer):
@@ -80,7 +80,7 @@ class GPTJModelTP(Layer):
                 x = traced.call(x, variables, seed=own_seed, **scalars, **arguments)
             return x
 
-        y, tokens = through(self._stages, inputs, apply), inputs["tokens"].nelms
+        y, tokens = run_stages(self._stages, inputs, apply), inputs["tokens"].nelms
         return y[:tokens] if y.shape[0] > tokens else y  # Shares of the tokens may be padded.
 
     def _add_variables(self, prefix: str, factories: Any) -> Dict[str, Tensor]:

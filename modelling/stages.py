@@ -106,7 +106,7 @@ def stages_of(config: ModelConfig, head: Type[Head] = Head) -> List[Stage]:
     return [*encoder, *decoder, Stage(head(config), ["head"], tied=tied)]
 
 
-def through(
+def run_stages(
     stages: Sequence[Stage],
     inputs: Mapping[str, Any],
     apply: Callable[[int, Any, Dict[str, Any]], Any],

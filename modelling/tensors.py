@@ -51,7 +51,7 @@ def initial_tensors(config: ModelConfig, seed: int) -> Callable[[str], torch.Ten
     return lambda stored: draw(owners[stored])[stored].contiguous()
 
 
-def assembled(
+def read_parameters(
     config: ModelConfig, parameters: Mapping[str, Parameter], read: Callable[[str], torch.Tensor]
 ) -> Iterator[Tuple[str, torch.Tensor]]:
     """Yield each parameter, unsplit, from a file's tensors, quantising it if the config says so.

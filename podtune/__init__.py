@@ -5,20 +5,20 @@
 exit, they raise `InputError` or `RunError`. The names in `__all__` are the whole public interface.
 """
 
-from importlib import import_module
+# ruff: noqa: E402  # Under poprun, these modules import popdist, which needs the activation.
+
 from typing import TYPE_CHECKING, Any, List
 
 import popxl_torch
+
+popxl_torch.activate()
+
+from podtune.api import convert, evaluate, finetune, load, plan, verify
 from podtune.errors import InputError, RunError
+from podtune.results import Evaluation, Run
 
 if TYPE_CHECKING:
-    from podtune.api import convert, plan, verify
-    from podtune.results import Evaluation
-    from podtune.commands.evaluate import evaluate
-    from podtune.results import Run
-    from podtune.commands.finetune import finetune
-    from podtune.generation.continuation import Result
-    from podtune.generation.model import Model, load
+    from podtune.generation.model import Model, Result
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,26 +37,12 @@ __all__ = [
     "verify",
 ]
 
-popxl_torch.activate()
-
-# Imported on first use, so that `podtune --help` need not wait for PyTorch.
-_LAZY = {
-    "Evaluation": "evaluation.result",
-    "Model": "generation.model",
-    "Result": "generation.continuation",
-    "Run": "finetuning.result",
-    "convert": "api",
-    "evaluate": "evaluation.run",
-    "finetune": "finetuning.run",
-    "load": "generation.model",
-    "plan": "api",
-    "verify": "api",
-}
-
 
 def __getattr__(name: str) -> Any:
-    if name in _LAZY:
-        return getattr(import_module(f"podtune.{_LAZY[name]}"), name)
+    if name in ("Model", "Result"):  # On first use, so that `--help` need not wait for PyTorch.
+        from podtune.generation import model
+
+        return getattr(model, name)
     raise AttributeError(f"module 'podtune' has no attribute {name!r}")
 
 

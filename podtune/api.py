@@ -1,18 +1,48 @@
-"""`convert`, `plan` and `verify` as functions, which return what the commands print."""
+"""The commands as Python functions. Their keywords are the commands' flags."""
 
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Optional
+from typing import TYPE_CHECKING, Any, Mapping, Optional
 
-from podtune.distributed.cluster import naming_lost_processes
-from podtune.errors import RunError
-from podtune.place import is_first_process
-from podtune.settings import ConvertSettings, PathLike, PlanSettings, VerifySettings, resolve
+from podtune.commands import COMMANDS
+from podtune.distributed.launcher import needs_launch
+from podtune.errors import InputError, RunError
+from podtune.results import Evaluation, Run
+from podtune.settings import GenerateSettings, PathLike, resolve
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from podtune.settings.keywords import ConvertKeywords, PlanKeywords, VerifyKeywords
+    from podtune.commands.generate import Model
+    from podtune.settings.keywords import (
+        ConvertKeywords,
+        EvaluateKeywords,
+        FinetuneKeywords,
+        LoadKeywords,
+        PlanKeywords,
+        VerifyKeywords,
+    )
+
+
+def finetune(config: Optional[PathLike] = None, **keywords: "Unpack[FinetuneKeywords]") -> Run:
+    """Fine-tune a model, as `podtune finetune` does. The keywords are that command's flags.
+
+    `config` is a preset or a YAML file, which the keywords override. Raises `InputError` for
+    unusable settings, data or models, and `RunError` if training fails. SIGINT or SIGTERM saves a
+    checkpoint, and then raises a kind of `KeyboardInterrupt`.
+    """
+    return Run._from_json(_execute("finetune", config, keywords))
+
+
+def evaluate(
+    config: Optional[PathLike] = None, **keywords: "Unpack[EvaluateKeywords]"
+) -> Evaluation:
+    """Measure a model on data, as `podtune evaluate` does. The keywords are that command's flags.
+
+    `config` is a preset or a YAML file, which the keywords override. Raises `InputError` for
+    unusable settings, data or models, and `RunError` if the loss is not finite.
+    """
+    return Evaluation(**_execute("evaluate", config, keywords))
 
 
 def convert(config: Optional[PathLike] = None, **keywords: "Unpack[ConvertKeywords]") -> Path:
@@ -21,22 +51,15 @@ def convert(config: Optional[PathLike] = None, **keywords: "Unpack[ConvertKeywor
     The keywords are the flags of `podtune convert`. Raises `InputError` for an unusable model or
     an output that is taken, and `RunError` if writing fails.
     """
-    from podtune.commands import convert as command
-
-    settings = resolve(ConvertSettings, config, **keywords)
-    if is_first_process():
-        command.convert(settings)
-    return Path(settings.output)
+    return Path(_execute("convert", config, keywords)["output"])
 
 
 def plan(config: Optional[PathLike] = None, **keywords: "Unpack[PlanKeywords]") -> SimpleNamespace:
-    """A job's layout and memory, with the fields of `podtune plan --json` as attributes.
+    """Return a job's layout and memory, with the fields of `podtune plan --json` as attributes.
 
     The keywords are that command's flags. Loads no weights. Raises `InputError`.
     """
-    from podtune.planning import command
-
-    return SimpleNamespace(**command.plan(resolve(PlanSettings, config, **keywords)))
+    return SimpleNamespace(**_execute("plan", config, keywords))
 
 
 def verify(
@@ -47,11 +70,44 @@ def verify(
     The keywords are the flags of `podtune verify`. Raises `InputError` for an unusable model, and
     `RunError` that says where the two first differ, if they do.
     """
-    from podtune.verification import command
-    from podtune.verification.report import describe
+    result = _execute("verify", config, keywords)
+    if result["mismatch"]:
+        raise RunError(result["mismatch"])
+    return SimpleNamespace(**result["json"])
 
-    with naming_lost_processes():
-        report = command.verify(resolve(VerifySettings, config, **keywords))
-    if report.departure:
-        raise RunError(describe(report.departure))
-    return SimpleNamespace(**report.as_json())
+
+def load(
+    model: Optional[PathLike] = None,
+    config: Optional[PathLike] = None,
+    **keywords: "Unpack[LoadKeywords]",
+) -> "Model":
+    """Put a model on its device, ready to generate.
+
+    Args:
+        model: A name on the Hub, a model, checkpoint or adapter folder, or `tiny`.
+        config: A preset or YAML file of settings.
+        **keywords: The flags of `podtune generate`, such as `tp`, `device` and `precision`. Those
+            that `Model.generate` also takes become its defaults.
+
+    Raises:
+        InputError: A setting or the model cannot be used.
+    """
+    for name in ("prompt", "prompts", "prompt_format", "json"):
+        if name in keywords:
+            raise InputError(f"load takes no {name}. Pass prompts to the model's generate method.")
+    named = {} if model is None else {"model": model}
+    settings = resolve(GenerateSettings, config, **named, **keywords)
+    if settings.instances is not None and needs_launch(settings.layout):
+        raise InputError(
+            "load cannot start processes, since the model lives in this one. Leave instances out "
+            f"and run the script with `torchrun --nproc-per-node {settings.instances}`, or use "
+            f"`podtune generate --instances {settings.instances}`."
+        )
+    from podtune.commands.generate import load_model  # Imports PyTorch.
+
+    return load_model(settings)
+
+
+def _execute(name: str, config: Optional[PathLike], keywords: Mapping[str, Any]) -> Any:
+    command = COMMANDS[name]
+    return command.execute(resolve(command.settings, config, **keywords))

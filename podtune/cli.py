@@ -7,24 +7,17 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
-from importlib import import_module
 from typing import Any, Dict, Iterator, List, Optional, Sequence
 
-from podtune import __version__, launch, usage, worker
-from podtune.distributed.cluster import naming_lost_processes
+from podtune import __version__, usage
+from podtune.commands import COMMANDS, Command
 from podtune.console import plain_sdk_warnings, report_error, stderr
+from podtune.distributed.worker import import_name, interrupt
 from podtune.errors import InputError, RunError
-from podtune.place import find_place
+from podtune.place import find_place, is_first_process
 from podtune.settings import resolve, suggest
-from podtune.usage import COMMANDS
 
 _HEAD_START = 5.0  # Seconds.
-_MEMORY_ADVICE = {
-    "finetune": "`podtune plan` with the same flags says what to change.",
-    "evaluate": "`podtune plan --job evaluate` with the same flags says what to change.",
-    "generate": "`podtune plan --job generate` with the same model and sizes says what to change.",
-    "verify": "Lower --sequence_length, or give --offload disk.",
-}
 
 
 def main(argv: Optional[Sequence[str]] = None) -> int:
@@ -32,7 +25,7 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every locale has every character.
     words = list(sys.argv[1:] if argv is None else argv)
     try:
-        with naming_lost_processes(), _unwinding_at_sigterm(), plain_sdk_warnings():
+        with _unwinding_at_sigterm(), plain_sdk_warnings():
             _dispatch(words)
         sys.stdout.flush()
     except InputError as error:
@@ -48,7 +41,7 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
     except (RunError, OSError) as error:
         return _fail(str(error), 1)
     except MemoryError:
-        return _fail(f"Out of memory. {_MEMORY_ADVICE.get(words[0], '')}".rstrip(), 1)
+        return _fail(f"Out of memory. {COMMANDS[words[0]].memory_advice}".rstrip(), 1)
     except KeyboardInterrupt as error:
         stderr.print("Interrupted.")
         return 128 + getattr(error, "signal_number", signal.SIGINT)
@@ -57,11 +50,11 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
 
 @contextmanager
 def _unwinding_at_sigterm() -> Iterator[None]:
-    """Not under a launcher, whose SIGTERM must also end a process that waits for another."""
+    """Turn SIGTERM into an exception. Not under a launcher: it could not end a collective."""
     if find_place().launcher or threading.current_thread() is not threading.main_thread():
         yield
         return
-    earlier = signal.signal(signal.SIGTERM, worker.interrupt)
+    earlier = signal.signal(signal.SIGTERM, interrupt)
     try:
         yield
     finally:
@@ -91,14 +84,11 @@ def _dispatch(argv: List[str]) -> None:
         if flags is None:
             print(usage.help_on(name), end="")
         else:
-            _run(name, flags)
+            _run(COMMANDS[name], flags)
 
 
-def _run(name: str, flags: Dict[str, Any]) -> None:
-    """Checks the settings before it imports the command's module, which may bring in PyTorch."""
-    command = COMMANDS[name]
-    settings: Any = resolve(command.settings, **flags)
-    if name == "generate" and launch.needs_launch(settings):  # The workers print as they go.
-        launch.run(name, settings)
-    else:
-        import_module(command.module).run(settings)
+def _run(command: Command, flags: Dict[str, Any]) -> None:
+    settings = resolve(command.settings, **flags)
+    result = command.execute(settings)
+    if command.show and is_first_process():
+        import_name(command.show)(result, settings)

@@ -19,7 +19,6 @@ from popxl_addons.patterns import apply_pre_alias_patterns
 
 from modelling import Dropout, ModelConfig
 from podtune.errors import InputError
-from podtune.settings import ModelSettings
 
 _TRAINING_IO_TILES = 128
 
@@ -56,13 +55,22 @@ class Device:
         return self.precision != "float32" and not self.rounds_stochastically
 
     def with_offload(self, offload: str, scratch_dir: Optional[str]) -> "Device":
+        device = replace(self, offload=offload, scratch_dir=scratch_dir)
+        device.require_possible()
         if offload == "disk":
-            if self.is_ipu:
-                raise InputError(
-                    f"--offload disk is for cpu and cuda. {self.name} keeps its buffers in memory."
-                )
             _require_writable(scratch_root(scratch_dir))
-        return replace(self, offload=offload, scratch_dir=scratch_dir)
+        return device
+
+    def require_possible(self) -> None:
+        """Raise for a precision or an offload that no device of this kind has."""
+        if self.is_ipu and self.precision == "bfloat16":
+            raise InputError(
+                f"IPUs have no bfloat16. With --device {self.name}, use float16 or float32."
+            )
+        if self.is_ipu and self.offload == "disk":
+            raise InputError(
+                f"--offload disk is for cpu and cuda. {self.name} keeps its buffers in memory."
+            )
 
     def model_config(
         self,
@@ -74,7 +82,7 @@ class Device:
         sequence_parallel: bool = False,
         quantize: str = "none",
     ) -> ModelConfig:
-        """A `dropout` replaces all of the model's own rates."""
+        """Translate a config.json for this device. `dropout` replaces the model's own rates."""
         dtype = getattr(_fast() if self.precision == "bfloat16" else popxl, self.precision)
         try:
             config = ModelConfig.from_hf(hf_config, tp, dtype, fused=not self.is_ipu)
@@ -99,7 +107,7 @@ class Device:
         return replace(config, dropout=Dropout(*[dropout] * (4 if config.encoder else 3)))
 
     def new_ir(self, replicas: int, training: bool = False) -> popxl.Ir:
-        """The replicas are shared out among the job's processes."""
+        """Make an empty Ir, whose replicas the job's processes share."""
         is_launched = popdist.isPopdistEnvSet()
         if is_launched and not _has_sdk():  # torchrun, unlike poprun, says nothing of replicas.
             os.environ["POPDIST_NUM_TOTAL_REPLICAS"] = str(replicas)
@@ -132,9 +140,9 @@ class Device:
     def write(
         self, session: popxl.Session, readers: Iterable[Tuple[Variable, ShardReader]]
     ) -> None:
-        """Fast mode moves one shard at a time, and a detached IPU session one variable.
+        """Fill variables: a shard at a time in fast mode, a variable at a time when detached.
 
-        An attached one uploads all its variables at each write, so it is given one write.
+        An attached IPU session uploads all its variables at each write, so it is given one write.
         """
         if not self.is_ipu:
             for variable, reader in readers:
@@ -149,7 +157,7 @@ class Device:
                 session.write_variable_data(variable, array)
 
     def read(self, session: popxl.Session, variable: Variable) -> List[torch.Tensor]:
-        """Each group's data, which may change with the next run."""
+        """Return each group's data, which the next run may change."""
         if not self.is_ipu:
             return _fast().read_variable(session, variable)
         return list(torch.tensor(session.get_tensor_data(variable)).reshape(-1, *variable.shape))
@@ -161,8 +169,8 @@ def _host_array(variable: Variable, reader: ShardReader) -> np.ndarray:
     return shards.reshape(variable.shape_on_host)
 
 
-def choose_device(name: str, precision: str, quantize: str = "none", replicas: int = 1) -> Device:
-    """The name and the precision may be `auto`."""
+def choose_device(name: str, precision: str, quantize: str = "none") -> Device:
+    """Resolve `auto` in either, and raise if this machine lacks the device."""
     usable = ["ipu_hw"] if _has_sdk() else ["cuda"] * torch.cuda.is_available() + ["cpu"]
     name = usable[0] if name == "auto" else name
     if name not in (*usable, "ipu_model"):
@@ -170,53 +178,36 @@ def choose_device(name: str, precision: str, quantize: str = "none", replicas: i
             f"--device {name} {_why_unusable(name)}. "
             f"These work here: {', '.join(usable)}, ipu_model."
         )
-    device = Device(name, _fastest(name, quantize) if precision == "auto" else precision)
-    if device.is_ipu and device.precision == "bfloat16":
-        raise InputError(f"IPUs have no bfloat16. With --device {name}, use float16 or float32.")
-    if _has_sdk():  # Our own runtime runs all of these, and warns.
-        _require_sdk_can_run(device, quantize, replicas)
+    device = Device(name, _fastest_precision(name, quantize) if precision == "auto" else precision)
+    device.require_possible()
     return device
 
 
-def device_of(settings: ModelSettings) -> Device:
-    quantize, replicas = getattr(settings, "quantize", "none"), settings.tp * settings.dp
-    device = choose_device(settings.device, settings.precision, quantize, replicas)
-    if not device.is_ipu:
-        return device
-    if device.name == "ipu_hw" and replicas > (settings.ipus or replicas):
-        raise InputError(
-            f"tp x dp takes {replicas} IPUs, but the pod has {settings.ipus}. "
-            "Lower --tp or --dp, or correct --ipus."
-        )
-    return replace(
-        device, half_partials=settings.half_partials, remote_code_load=settings.remote_code_load
-    )
-
-
-def _require_sdk_can_run(device: Device, quantize: str, replicas: int) -> None:
-    elsewhere = "or simulate it with `python -m popxl_torch -m podtune`"
+def sdk_refusal(device: Device, quantize: str, replicas: int) -> str:
+    """Say why an installed SDK probably cannot run a job. Our own runtime runs it, and warns."""
+    if not _has_sdk():
+        return ""
+    elsewhere = "--device ipu_hw, or simulate it with `python -m popxl_torch -m podtune`."
     if device.name == "ipu_model" and replicas > 1:
-        raise InputError(
-            f"The SDK's ipu_model runs one replica, not {replicas}. Give --tp 1 --dp 1 or "
-            f"--device ipu_hw, {elsewhere}."
+        return (
+            f"The SDK's ipu_model runs one replica, not {replicas}. "
+            f"Give --tp 1 --dp 1 or {elsewhere}"
         )
     if quantize == "int4" and device.name == "ipu_model":
-        raise InputError(
-            f"The SDK's ipu_model lacks the kernel of --quantize int4. Give --device ipu_hw, "
-            f"{elsewhere}."
-        )
+        return f"The SDK's ipu_model lacks the kernel of --quantize int4. Give {elsewhere}"
     if quantize == "int4" and device.precision != "float16":
-        raise InputError("On IPUs --quantize int4 computes in float16. Give --precision float16.")
+        return "On IPUs --quantize int4 computes in float16. Give --precision float16."
     local = replicas // popdist.getNumInstances()
     if local & (local - 1):
-        raise InputError(
+        return (
             f"The SDK takes IPUs in powers of two, so a process cannot run {local} replicas. "
             "Change --tp or --dp."
         )
+    return ""
 
 
 def scratch_root(scratch_dir: Optional[str]) -> Path:
-    """By default in the user's cache, since the system's temporary folder is often in memory."""
+    """Return `--scratch_dir`, or else the user's cache: /tmp is often held in memory."""
     cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(scratch_dir) if scratch_dir else Path(cache, "podtune")
 
@@ -233,7 +224,7 @@ def _why_unusable(name: str) -> str:
     return "needs Graphcore's Poplar SDK, which is not installed"
 
 
-def _fastest(name: str, quantize: str) -> str:
+def _fastest_precision(name: str, quantize: str) -> str:
     if name == "cuda":
         return "bfloat16" if torch.cuda.get_device_capability()[0] >= 8 else "float16"
     # Beside quantised weights half precision saves little, and the CPU's kernels take float32.

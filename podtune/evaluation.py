@@ -1,4 +1,4 @@
-"""From the scores of single tokens to those of a whole data set."""
+"""Sum the scores of single tokens into those of a data set."""
 
 import math
 import sys
@@ -8,8 +8,8 @@ import numpy as np
 
 from podtune.data.batches import Batch, EvaluationBatches
 from podtune.data.corpus import Corpus
-from podtune.results import Evaluation
 from podtune.progress import Progress
+from podtune.results import Evaluation
 
 _LARGEST_EXPONENT = math.log(sys.float_info.max)
 
@@ -29,7 +29,7 @@ class Evaluator:
         return len(self._batches)
 
     def score(self, program: _Program, after_batch: Callable[[int], Any]) -> Evaluation:
-        """`after_batch` gets the number of batches done."""
+        """Score every batch, calling `after_batch` with the number done."""
         total, tokens = 0.0, 0
         is_missed = np.zeros(int(self._corpus.record_numbers.max()) + 1, bool)
         for done, (batch, records) in enumerate(self._batches, 1):

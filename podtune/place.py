@@ -1,15 +1,20 @@
-"""This process's place in a job, as torchrun or poprun gave it, and how many a job can have."""
+"""This process's place in a job, as torchrun or poprun gave it."""
 
 import os
-import sys
-from typing import TYPE_CHECKING, NamedTuple, Optional
+from typing import NamedTuple, Optional
 
-from podtune.errors import InputError
 
-if TYPE_CHECKING:
-    from podtune.settings import ModelSettings
+class Layout(NamedTuple):
+    """The settings that decide how many processes a job has."""
 
-_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's and WSL's.
+    tp: int = 1
+    dp: int = 1
+    instances: Optional[int] = None
+    device: str = "auto"
+
+    @property
+    def replicas(self) -> int:
+        return self.tp * self.dp
 
 
 class Place(NamedTuple):
@@ -50,29 +55,3 @@ def find_place() -> Place:
 def is_first_process() -> bool:
     """Whether this is the process that prints, and that writes the results."""
     return find_place().rank == 0
-
-
-def count_gpus(device: str) -> int:
-    """The GPUs that `--device` may use. Without a driver, spares the import of PyTorch."""
-    may_have_some = "torch" in sys.modules or any(map(os.path.exists, _GPU_DRIVERS))
-    if device not in ("auto", "cuda") or not may_have_some:
-        return 0
-    import torch
-
-    return torch.cuda.device_count()
-
-
-def require_fit(settings: "ModelSettings", processes: int, local_processes: int) -> None:
-    gpus = count_gpus(settings.device) if local_processes > 1 else 0
-    if 0 < gpus < local_processes:
-        raise InputError(
-            f"Each process needs a GPU, and this host has {gpus} for {local_processes}. "
-            f"Lower --instances (with torchrun, --nproc-per-node) to {gpus}, or use --device cpu."
-        )
-    replicas = settings.tp * settings.dp
-    if replicas % processes:
-        raise InputError(
-            f"{processes} processes cannot share the replicas of --tp {settings.tp} and --dp "
-            f"{settings.dp} evenly. Make tp x dp a multiple of {processes}, or start a number of "
-            f"processes that divides {replicas}."
-        )

@@ -1,12 +1,10 @@
-"""What a run gives back to its caller."""
+"""What `podtune.finetune` and `podtune.evaluate` return."""
 
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Mapping, Optional
-from podtune.settings import FinetuneSettings
-import json
-import math
 from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Dict, Mapping, Optional
+
+from podtune.settings import FinetuneSettings
 
 
 @dataclass(frozen=True)
@@ -25,10 +23,14 @@ class Run:
     eval_loss: Optional[float] = None  # and after the last.
     eval_exact_match: Optional[float] = None
 
+    def _as_json(self) -> Dict[str, Any]:
+        paths = {"model": self.model, "adapter": self.adapter}
+        return {**asdict(self), **{name: path and str(path) for name, path in paths.items()}}
 
-def run_from_json(fields: Mapping[str, Any]) -> Run:
-    paths = {name: fields[name] and Path(fields[name]) for name in ("model", "adapter")}
-    return Run(**{**fields, **paths, "settings": FinetuneSettings(**fields["settings"])})
+    @classmethod
+    def _from_json(cls, fields: Mapping[str, Any]) -> "Run":
+        paths = {name: fields[name] and Path(fields[name]) for name in ("model", "adapter")}
+        return cls(**{**fields, **paths, "settings": FinetuneSettings(**fields["settings"])})
 
 
 @dataclass(frozen=True)
@@ -40,21 +42,3 @@ class Evaluation:
     loss: float  # The mean over those tokens, in nats.
     perplexity: float
     exact_match: float  # The share of examples whose every such token is the model's first choice.
-
-
-def as_json(evaluation: Evaluation) -> str:
-    """JSON has no infinity, so a perplexity that overflows becomes null."""
-    values = asdict(evaluation).items()
-    return json.dumps({name: value if math.isfinite(value) else None for name, value in values})
-
-
-def as_text(evaluation: Evaluation) -> str:
-    matches = round(evaluation.exact_match * evaluation.examples)
-    perplexity = format(evaluation.perplexity, ",.2f" if evaluation.perplexity < 1e9 else ".3g")
-    return (
-        f"Examples     {evaluation.examples:,}\n"
-        f"Tokens       {evaluation.tokens:,}\n"
-        f"Loss         {evaluation.loss:.4f}\n"
-        f"Perplexity   {perplexity}\n"
-        f"Exact match  {evaluation.exact_match:.2%} ({matches:,} of {evaluation.examples:,})"
-    )

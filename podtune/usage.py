@@ -1,20 +1,16 @@
-"""The commands, how their flags are spelt, and what `--help` says of them."""
+"""Parse a command's flags, and write its `--help`."""
 
 import argparse
 from dataclasses import Field, fields
-from typing import Any, Dict, List, NamedTuple, Optional, Tuple
+from typing import Any, Dict, List, Optional
 
-from podtune import settings
+from podtune.commands import COMMANDS
 from podtune.console import warn
 from podtune.errors import InputError
 from podtune.settings import suggest
+from podtune.settings.declared import GROUPS
 from podtune.settings.kinds import FORMAT, NAME, STOPS, TEXT, Kind
 
-GROUPS = [
-    *("Model", "Plan", "Data", "Prompts", "Decoding", "Run", "Validation", "LoRA"),
-    *("Optimiser (AdamW)", "Check", "Result", "Device", "Memory", "IPU pod"),
-]
-_FORMATS = "--prompt_format '{question} =>' --completion_format ' {answer}'"
 _SINGLE_INPUTS = {
     **dict.fromkeys(
         ["data", "eval_data", "prompts"], "For several files, give a folder or a glob."
@@ -24,87 +20,8 @@ _SINGLE_INPUTS = {
 }
 
 
-class Command(NamedTuple):
-    settings: type
-    module: str  # Its `run` takes the settings, and prints the result.
-    summary: str
-    examples: Tuple[Tuple[str, str], ...]  # What each does, and its flags.
-    footnote: Optional[str] = None
-
-
-COMMANDS = {
-    "finetune": Command(
-        settings.FinetuneSettings,
-        "podtune.commands.finetune",
-        "Fine-tune a model on examples.",
-        (
-            ("A trial that needs no network", "--config tiny"),
-            (
-                "See what a table would teach",
-                f"--model gpt2 --data faq.csv --output run --dry_run\n{_FORMATS}",
-            ),
-            (
-                "Train an adapter, and validate it on a tenth of the data",
-                "--model gpt2 --data train.jsonl --output run\n--lora_rank 8 --eval_fraction 0.1",
-            ),
-            ("Continue a run that was stopped", "--config run/settings.yaml --resume true"),
-        ),
-    ),
-    "generate": Command(
-        settings.GenerateSettings,
-        "podtune.commands.generate",
-        "Continue one prompt or many.",
-        (
-            ("One prompt", "--model run/model --prompt 'Once upon a time' --temperature 0.8"),
-            (
-                "A line of JSON for each row of a table",
-                "--model run/model --prompts new.csv --json",
-            ),
-            ("Type prompts, with the model loaded once", "--model run/model"),
-        ),
-    ),
-    "evaluate": Command(
-        settings.EvaluateSettings,
-        "podtune.commands.evaluate",
-        "Measure a model's loss, perplexity and accuracy on examples.",
-        (
-            (
-                "A tuned model, with the formats that it records",
-                "--model run/model --data test.csv",
-            ),
-            ("Another model, to compare", f"--model gpt2 --data test.csv --json\n{_FORMATS}"),
-        ),
-    ),
-    "verify": Command(
-        settings.VerifySettings,
-        "podtune.commands.verify",
-        "Compare a model, as split, with Transformers.",
-        (("Split four ways", "--model EleutherAI/gpt-neo-125m --tp 4"),),
-    ),
-    "plan": Command(
-        settings.PlanSettings,
-        "podtune.commands.plan",
-        "Show a job's layout and memory, without loading weights.",
-        (
-            ("GPT-J 6B on a pod", "--config pod16"),
-            ("LoRA on this machine", "--model EleutherAI/gpt-j-6b --lora_rank 8"),
-        ),
-    ),
-    "convert": Command(
-        settings.ConvertSettings,
-        "podtune.commands.convert",
-        "Write any readable model or checkpoint as a Hugging Face folder.",
-        (
-            ("An older layout", "--model old-download --output gpt-j"),
-            ("Merge an adapter into its base", "--model run/adapter --output merged"),
-        ),
-        "convert runs no model, so the flags under Device do not change what it writes.",
-    ),
-}
-
-
 def parse_flags(command: str, words: List[str]) -> Optional[Dict[str, Any]]:
-    """Values stay text, which the settings convert as they do a file's. None asks for help.
+    """Return the flags' values as text, for the settings to convert, or None for `--help`.
 
     argparse would take a value that begins with a dash for a flag, and a prompt may be any text.
     """
@@ -191,7 +108,6 @@ def help_on(name: str) -> str:
 
 
 def _grouped(settings_class: type) -> Dict[str, List["Field[Any]"]]:
-    """What a user must give comes first, and what can be left to podtune last."""
     groups: Dict[str, List[Field[Any]]] = {title: [] for title in GROUPS}
     for setting in fields(settings_class):
         groups[setting.metadata["group"]].append(setting)
@@ -199,6 +115,7 @@ def _grouped(settings_class: type) -> Dict[str, List["Field[Any]"]]:
 
 
 def explain(setting: "Field[Any]") -> str:
+    """Return a flag's help, with its default."""
     text, default = setting.metadata["help"], setting.default
     if default in (None, ()) or default is False:
         return text

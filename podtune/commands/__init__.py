@@ -1,1 +1,134 @@
-"""One module for each command."""
+"""The table of commands, from which the command line, `--help` and the Python functions work.
+
+To add a command, declare its flags in `settings/declared.py`, write its module here, and give it a
+row. A module is imported only when its command runs, since most bring in PyTorch.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Optional, Tuple, Type
+
+from podtune.distributed.cluster import translating_torch_errors
+from podtune.distributed.launcher import launch, needs_launch
+from podtune.distributed.worker import import_name
+from podtune.settings import declared
+
+_FORMATS = "--prompt_format '{question} =>' --completion_format ' {answer}'"
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    settings: Type[declared.ModelSettings]
+    #: The dotted name of `run(settings)`, which returns a result that JSON can carry.
+    run: str
+    #: The dotted name of `show(result, settings)`, or None if `run` prints as it goes.
+    show: Optional[str]
+    #: Whether `--instances` runs it in several processes.
+    launches: bool
+    summary: str
+    examples: Tuple[Tuple[str, str], ...]  # What each does, and its flags.
+    memory_advice: str = ""
+    footnote: Optional[str] = None
+
+    def execute(self, settings: declared.ModelSettings) -> Any:
+        """Run the command, here or in worker processes, and return its result."""
+        with translating_torch_errors():
+            if self.launches and needs_launch(settings.layout):
+                return launch(self.run, settings, settings.layout)
+            return import_name(self.run)(settings)
+
+
+_TABLE = [
+    Command(
+        name="finetune",
+        settings=declared.FinetuneSettings,
+        run="podtune.commands.finetune.run",
+        show="podtune.commands.finetune.show",
+        launches=True,
+        summary="Fine-tune a model on examples.",
+        examples=(
+            ("A trial that needs no network", "--config tiny"),
+            (
+                "See what a table would teach",
+                f"--model gpt2 --data faq.csv --output run --dry_run\n{_FORMATS}",
+            ),
+            (
+                "Train an adapter, and validate it on a tenth of the data",
+                "--model gpt2 --data train.jsonl --output run\n--lora_rank 8 --eval_fraction 0.1",
+            ),
+            ("Continue a run that was stopped", "--config run/settings.yaml --resume true"),
+        ),
+        memory_advice="`podtune plan` with the same flags says what to change.",
+    ),
+    Command(
+        name="generate",
+        settings=declared.GenerateSettings,
+        run="podtune.commands.generate.run",
+        show=None,
+        launches=True,
+        summary="Continue one prompt or many.",
+        examples=(
+            ("One prompt", "--model run/model --prompt 'Once upon a time' --temperature 0.8"),
+            (
+                "A line of JSON for each row of a table",
+                "--model run/model --prompts new.csv --json",
+            ),
+            ("Type prompts, with the model loaded once", "--model run/model"),
+        ),
+        memory_advice=(
+            "`podtune plan --job generate` with the same model and sizes says what to change."
+        ),
+    ),
+    Command(
+        name="evaluate",
+        settings=declared.EvaluateSettings,
+        run="podtune.commands.evaluate.run",
+        show="podtune.commands.evaluate.show",
+        launches=True,
+        summary="Measure a model's loss, perplexity and accuracy on examples.",
+        examples=(
+            (
+                "A tuned model, with the formats that it records",
+                "--model run/model --data test.csv",
+            ),
+            ("Another model, to compare", f"--model gpt2 --data test.csv --json\n{_FORMATS}"),
+        ),
+        memory_advice="`podtune plan --job evaluate` with the same flags says what to change.",
+    ),
+    Command(
+        name="verify",
+        settings=declared.VerifySettings,
+        run="podtune.commands.verify.run",
+        show="podtune.commands.verify.show",
+        launches=True,
+        summary="Compare a model, as split, with Transformers.",
+        examples=(("Split four ways", "--model EleutherAI/gpt-neo-125m --tp 4"),),
+        memory_advice="Lower --sequence_length, or give --offload disk.",
+    ),
+    Command(
+        name="plan",
+        settings=declared.PlanSettings,
+        run="podtune.commands.plan.run",
+        show="podtune.commands.plan.show",
+        launches=False,
+        summary="Show a job's layout and memory, without loading weights.",
+        examples=(
+            ("GPT-J 6B on a pod", "--config pod16"),
+            ("LoRA on this machine", "--model EleutherAI/gpt-j-6b --lora_rank 8"),
+        ),
+    ),
+    Command(
+        name="convert",
+        settings=declared.ConvertSettings,
+        run="podtune.commands.convert.run",
+        show="podtune.commands.convert.show",
+        launches=False,
+        summary="Write any readable model or checkpoint as a Hugging Face folder.",
+        examples=(
+            ("An older layout", "--model old-download --output gpt-j"),
+            ("Merge an adapter into its base", "--model run/adapter --output merged"),
+        ),
+        footnote="convert runs no model, so the flags under Device do not change what it writes.",
+    ),
+]
+COMMANDS = {command.name: command for command in _TABLE}

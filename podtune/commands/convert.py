@@ -1,13 +1,14 @@
-"""The body of `podtune convert`: any readable model in, a Hugging Face folder out."""
+"""`podtune convert`: any readable model in, a Hugging Face folder out."""
 
 import os
 from pathlib import Path
+from typing import Dict
 
 from safetensors import SafetensorError
 
 from podtune.atomic import DurableFolder
 from podtune.console import printable, warn
-from podtune.device import choose_device
+from podtune.device import Device
 from podtune.errors import InputError, RunError
 from podtune.model_files.export import export_weights
 from podtune.model_files.source import open_model
@@ -15,13 +16,16 @@ from podtune.place import is_first_process
 from podtune.settings import ConvertSettings
 
 
-def run(settings: ConvertSettings) -> None:
-    if is_first_process():
-        print(printable(convert(settings)))
+def run(settings: ConvertSettings) -> Dict[str, str]:
+    return {"output": settings.output, "summary": _convert(settings) if is_first_process() else ""}
 
 
-def convert(settings: ConvertSettings) -> str:
-    """Returns a sentence on what was saved."""
+def show(result: Dict[str, str], settings: ConvertSettings) -> None:
+    print(printable(result["summary"]))
+
+
+def _convert(settings: ConvertSettings) -> str:
+    """Write the model, and return a sentence on what was saved."""
     output = Path(settings.output)
     _require_vacant(output)
     if settings.precision != "auto" and settings.save_precision is None:
@@ -31,7 +35,7 @@ def convert(settings: ConvertSettings) -> str:
         )
     source = open_model(settings.model, settings.revision, settings.tokenizer, settings.base_model)
     # Nothing is computed, and this device exists with the SDK and without it.
-    config = choose_device("ipu_model", "float32").model_config(source.hf_config, 1)
+    config = Device("ipu_model", "float32").model_config(source.hf_config, 1)
     weights, target = source.weights(config), output.resolve()
     # The parent is the user's, and other conversions may be writing there too.
     parent = DurableFolder(target.parent, hidden=f".{target.name}.partial")

@@ -1,57 +1,57 @@
-"""Fine-tuning from start to finish, with the cheapest checks first."""
+"""`podtune finetune`: from settings to a saved model, with the cheapest checks first."""
 
-from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Optional
-from podtune import launch
-from podtune.training.manifest import State
-from podtune.distributed.cluster import Cluster, join, naming_lost_processes
-from podtune.data.records import DataOptions, check_data
-from podtune.training.events import require_tensorboard
-from podtune.training.output import RunFolder
-from podtune.results import Run, run_from_json
-from podtune.training.review import review
-from podtune.training.saved_model import ADAPTER, MODEL
-from podtune.settings import FinetuneSettings, PathLike, resolve
+import math
 import os
 import shlex
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
-from typing import Iterator, List
-from podtune.console import printable
-from podtune.results import Run
+from typing import TYPE_CHECKING, Any, Dict, Iterator, List
 
+from podtune.console import printable
+from podtune.data.records import DataOptions, check_data
+from podtune.distributed.cluster import Cluster, join
+from podtune.results import Run
+from podtune.settings import FinetuneSettings
+from podtune.training.events import require_tensorboard
+from podtune.training.manifest import State
+from podtune.training.output import RunFolder
+from podtune.training.review import review
+from podtune.training.saved_model import ADAPTER, MODEL
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
     from podtune.training.plan import Plan
-    from podtune.settings.keywords import FinetuneKeywords
 
 
-def finetune(config: Optional[PathLike] = None, **keywords: "Unpack[FinetuneKeywords]") -> Run:
-    """Fine-tune a model, as `podtune finetune` does. The keywords are that command's flags.
-
-    `config` is a preset or a YAML file, which the keywords override. Raises `InputError` for
-    unusable settings, data or models, and `RunError` if training fails. SIGINT or SIGTERM saves a
-    checkpoint, and then raises a kind of `KeyboardInterrupt`.
-    """
-    return _finetune(resolve(FinetuneSettings, config, **keywords))
+def run(settings: FinetuneSettings) -> Dict[str, Any]:
+    """Return the fields of a `Run`."""
+    cluster = join(settings.layout)
+    with RunFolder(settings) as folder:
+        return _finetune_in(folder, settings, cluster)._as_json()
 
 
-def run(settings: FinetuneSettings) -> None:
-    result = _finetune(settings)
-    if result.model is not None:
-        print(closing_summary(result))
+def show(result: Dict[str, Any], settings: FinetuneSettings) -> None:
+    if not settings.dry_run:
+        print(closing_summary(Run._from_json(result)))
 
 
-def _finetune(settings: FinetuneSettings) -> Run:
-    if launch.needs_launch(settings):
-        return run_from_json(launch.run("finetune", settings))
-    cluster = join(settings)
-    with naming_lost_processes(), RunFolder(settings) as folder:
-        return _finetune_in(folder, settings, cluster)
+def _require_space(plan: "Plan", folder: RunFolder, done: int) -> None:
+    from podtune.planning.needs import require_disk_space
+
+    settings = plan.settings
+    saves = plan.steps - done  # By the clock, any step may be saved.
+    if settings.save_every and saves:
+        saves = math.ceil(plan.steps / settings.save_every) - done // settings.save_every
+    count = min(saves, max(1, settings.keep_checkpoints + 1 - len(folder.store.folders())))
+    sizes = {
+        name: getattr(settings, name) for name in (*plan.choices._fields[:4], "sequence_length")
+    }
+    workload, room = (
+        plan.job.workload("finetune", **sizes),
+        plan.job.machine(folder.store.path).free,
+    )
+    require_disk_space(workload, room, settings.output, count)
 
 
 def _finetune_in(folder: RunFolder, settings: FinetuneSettings, cluster: Cluster) -> Run:
@@ -62,17 +62,16 @@ def _finetune_in(folder: RunFolder, settings: FinetuneSettings, cluster: Cluster
     cluster.on_all(lambda: settings.eval_data and check_data(settings.eval_data, options))
 
     # These import PyTorch and Transformers, which takes seconds that a typing slip need not cost.
+    from podtune.job import Job
     from podtune.training import identity, summary, validation
     from podtune.training.plan import make_plan
-    from podtune.finetuning.space import require_space
 
-    cluster.require_same(identity.shared_settings(settings))
+    cluster.require_same({"whether they validate": settings.validates})
     found = cluster.on_first(lambda: (state := folder.find_start()) and vars(state))
     earlier = State(**found) if found else None
     settings = replace(settings, model=folder.surviving(settings.model))
-    plan = make_plan(settings, cluster, earlier.settings if earlier else {})
+    plan = make_plan(settings, Job.open(settings), earlier.settings if earlier else {})
     state = identity.starting_state(plan, earlier)
-    cluster.require_same(identity.shared_content(plan, state))
     if earlier:
         cluster.on_first(lambda: identity.require_same_run(plan, state, folder.checkpoint))
         saved = Path(cluster.on_first(lambda: str(folder.checkpoint and folder.checkpoint.folder)))
@@ -83,8 +82,7 @@ def _finetune_in(folder: RunFolder, settings: FinetuneSettings, cluster: Cluster
         lambda: folder.has_results and not validation.is_owed(plan, folder)
     )
     if not is_done:
-        local_share = cluster.local_count / cluster.count
-        cluster.on_first(lambda: require_space(plan, folder, state.step, local_share))
+        cluster.on_first(lambda: _require_space(plan, folder, state.step))
     prompt = summary.trial_prompt(records, plan.config.max_positions)
     if settings.dry_run:
         return Run(plan.settings, plan.steps, prompt)

@@ -1,48 +1,40 @@
-"""The body of `podtune generate`: prompts in, text or JSON out."""
+"""`podtune generate`: prompts in, text or JSON out."""
 
+import itertools
+import json
 import os
 import re
 import stat
 import sys
-from contextlib import closing
-from dataclasses import replace
-from typing import Iterator, List, Optional
+from contextlib import closing, suppress
+from dataclasses import asdict, replace
+from importlib import import_module
+from typing import Iterable, Iterator, List, Optional
+
 from rich.progress import MofNCompleteColumn, Progress
-from podtune.distributed.cluster import join
-from podtune.console import printable, stderr, warn
+
+from podtune.console import printable, report_error, stderr, warn
 from podtune.data.columns import Formats
 from podtune.data.records import Prompt, read_piped_prompts, read_prompts
-from podtune.errors import InputError
-from podtune.generation.continuation import Continuation
-from podtune.generation.generator import Generator, open_source
-from podtune.model_files.source import ModelSource
-from podtune.settings import GenerateSettings
-import sys
-from contextlib import suppress
-from importlib import import_module
-from typing import List, Optional
 from podtune.distributed.cluster import Cluster
-from podtune.console import report_error, stderr
 from podtune.errors import InputError, Interrupted
 from podtune.generation.continuation import Continuation
 from podtune.generation.generator import Generator
-import itertools
-import json
-import sys
-from dataclasses import asdict
-from typing import Iterable
-from podtune.console import printable
-from podtune.generation.continuation import Continuation
+from podtune.generation.model import Model
+from podtune.job import Job
+from podtune.model_files.source import ModelSource
+from podtune.settings import GenerateSettings
 
 
 def run(settings: GenerateSettings) -> None:
-    cluster, source = join(settings), open_source(settings)
+    job = Job.open(settings)
+    cluster, source = job.cluster, job.source
     gathered = cluster.on_first(lambda: _gather_prompts(settings, source))
     prompts = None if gathered is None else [text for text, _ in gathered]
     places = [place for _, place in gathered or ()]
     _advise(settings, source.formats, prompts)
     settings = replace(settings, batch_size=min(settings.batch_size, len(prompts or [""])))
-    with closing(Generator(settings, source, prompts or (), places)) as generator:
+    with closing(Generator(settings, job, prompts or (), places)) as generator:
         if prompts is None:
             converse(generator, cluster)
             return
@@ -58,6 +50,10 @@ def run(settings: GenerateSettings) -> None:
                 print_text(continuation, opening=["\n" * bool(index), continuation.prompt])
             else:
                 print_text(continuation)
+
+
+def load_model(settings: GenerateSettings) -> Model:
+    return Model(Generator(settings, Job.open(settings)))
 
 
 def _gather_prompts(settings: GenerateSettings, source: ModelSource) -> Optional[List[Prompt]]:

@@ -1,27 +1,26 @@
-"""The processes of a job, and the few things that they do together. Nothing is ever pickled."""
+"""Connect the processes of a job, and pass values and errors between them, always as JSON."""
 
 import atexit
 import json
 import os
+import sys
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Callable, Iterator, List, Mapping, Optional, TypeVar
-from podtune.console import report_error
-from podtune.errors import InputError, RunError
-from podtune.distributed.lifelines import Lifelines, LostProcessError
-from podtune.place import Place, count_gpus, find_place, is_first_process, require_fit
-from podtune.settings import ModelSettings
 
+from podtune.console import report_error
+from podtune.distributed.lifelines import Lifelines, LostProcessError
+from podtune.errors import InputError, RunError
+from podtune.place import Layout, Place, find_place
 
 if TYPE_CHECKING:
     import torch
-
-__all__ = ["Cluster", "is_first_process", "join", "naming_lost_processes"]
 
 T = TypeVar("T")
 _SHARED_ERRORS = (InputError, RunError, OSError)
 _NO_TIMEOUT = timedelta(days=14)  # A download takes what it takes. Lifelines notice a death.
 _LONGEST_VALUE_SHOWN = 40
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's and WSL's.
 _OUT_OF_MEMORY = ("can't allocate memory", "CUDA out of memory")
 
 
@@ -35,7 +34,7 @@ class Cluster:
         self._group = group
 
     def gather(self, value: Any) -> List[Any]:
-        """Each process's value, which must be one that JSON can hold."""
+        """Return every process's value, which must be one that JSON can hold."""
         if self.count == 1:
             return [value]
         import torch
@@ -46,16 +45,16 @@ class Cluster:
         return [json.loads(each[:size].numpy().tobytes()) for each, size in zip(padded, sizes)]
 
     def on_first(self, function: Callable[[], T]) -> T:
-        """Runs on the first process alone. All get its result, through JSON, or its error."""
+        """Run on the first process alone. All get its result, through JSON, or its error."""
         result = self._attempt(function if self.is_first else lambda: None, name_process=False)
         return self.gather(result)[0]
 
     def on_all(self, function: Callable[[], T]) -> T:
-        """Each process gets its own result, or all get the error of one."""
+        """Run on every process. Each gets its own result, or all get the error of one."""
         return self._attempt(function, name_process=True)
 
     def share(self, tensor: "Optional[torch.Tensor]") -> "torch.Tensor":
-        """The first process's tensor, in host memory on the others."""
+        """Broadcast the first process's tensor into host memory on the others."""
         if self.count == 1 and tensor is not None:
             return tensor
         import torch
@@ -65,11 +64,12 @@ class Cluster:
         if tensor is None or not self.is_first:
             tensor = torch.empty(shape, dtype=getattr(torch, dtype))
         data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
-        with naming_lost_processes():
+        with translating_torch_errors():
             torch.distributed.broadcast(data, 0, self._group)
         return tensor
 
     def require_same(self, fingerprints: Mapping[str, Any]) -> None:
+        """Raise on every process if any has other values, naming the keys that differ."""
         first, *others = self.gather(dict(fingerprints))
         differences = []
         for key in {key: None for each in (first, *others) for key in each}:
@@ -109,7 +109,7 @@ class Cluster:
         import torch
 
         gathered = [torch.empty_like(tensor) for _ in range(self.count)]
-        with naming_lost_processes():
+        with translating_torch_errors():
             torch.distributed.all_gather(gathered, tensor, self._group)
         return gathered
 
@@ -120,7 +120,7 @@ def _brief(value: Any) -> str:
 
 
 def _exit_now(error: LostProcessError) -> None:
-    """Nothing else frees a main thread that waits in a collective for a vanished host."""
+    """Exit at once: nothing else frees a main thread that waits for a vanished host."""
     report_error(str(error))
     os._exit(1)
 
@@ -129,38 +129,65 @@ _lifelines: Optional[Lifelines] = None
 _joined: Optional[Cluster] = None
 
 
-def join(
-    settings: ModelSettings, give_up: Callable[[LostProcessError], None] = _exit_now
-) -> Cluster:
-    """Connects the processes that torchrun or poprun started, the first time that it is called.
+def join(layout: Layout, give_up: Callable[[LostProcessError], None] = _exit_now) -> Cluster:
+    """Connect the processes that torchrun or poprun started, the first time that it is called.
 
     `give_up` must end this process. It is called if another dies, and this one does not notice.
     """
     global _joined
     place = find_place()
-    if place.launcher and settings.instances not in (None, place.local_processes):
+    if place.launcher and layout.instances not in (None, place.local_processes):
         raise InputError(
-            f"--instances is {settings.instances}, but {place.launcher} started "
+            f"--instances is {layout.instances}, but {place.launcher} started "
             f"{place.local_processes} on this host. Leave --instances out."
         )
     if place.processes == 1:
         return Cluster(place)
     if _joined is None:
-        _joined = _connect(place, settings, give_up)
-    _joined.on_all(lambda: require_fit(settings, place.processes, place.local_processes))
+        _joined = _connect(place, layout, give_up)
+    _joined.on_all(lambda: require_fit(layout, place.processes, place.local_processes))
     return _joined
 
 
-def _connect(
-    place: Place, settings: ModelSettings, give_up: Callable[[LostProcessError], None]
-) -> Cluster:
+def count_gpus(device: str) -> int:
+    """Count the GPUs that `--device` may use. Without a driver, this does not import PyTorch."""
+    may_have_some = "torch" in sys.modules or any(map(os.path.exists, _GPU_DRIVERS))
+    if device not in ("auto", "cuda") or not may_have_some:
+        return 0
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def default_instances(layout: Layout, gpus: int) -> int:
+    """Return the most processes that have a GPU each and share the replicas evenly."""
+    return max(count for count in range(1, max(gpus, 1) + 1) if layout.replicas % count == 0)
+
+
+def require_fit(layout: Layout, processes: int, local_processes: int) -> None:
+    """Raise unless the processes have a GPU each, if they use GPUs, and equally many replicas."""
+    gpus = count_gpus(layout.device) if local_processes > 1 else 0
+    if 0 < gpus < local_processes:
+        raise InputError(
+            f"Each process needs a GPU, and this host has {gpus} for {local_processes}. "
+            f"Lower --instances (with torchrun, --nproc-per-node) to {gpus}, or use --device cpu."
+        )
+    if layout.replicas % processes:
+        raise InputError(
+            f"{processes} processes cannot share the replicas of --tp {layout.tp} and --dp "
+            f"{layout.dp} evenly. Make tp x dp a multiple of {processes}, or start a number of "
+            f"processes that divides {layout.replicas}."
+        )
+
+
+def _connect(place: Place, layout: Layout, give_up: Callable[[LostProcessError], None]) -> Cluster:
     global _lifelines
     import torch
     import torch.distributed as dist
 
     from podtune.distributed.rendezvous import TIME_TO_ARRIVE, open_store
 
-    gpus = count_gpus(settings.device)
+    gpus = count_gpus(layout.device)
     if place.local_rank < gpus:
         torch.cuda.set_device(place.local_rank)  # Or every process would take memory on the first.
     _lifelines = Lifelines(give_up)
@@ -198,14 +225,14 @@ def _leave() -> None:
 
 
 @contextmanager
-def naming_lost_processes() -> Iterator[None]:
-    """Tells PyTorch's RuntimeErrors apart: a process has gone, or memory has run out."""
+def translating_torch_errors() -> Iterator[None]:
+    """Turn PyTorch's RuntimeErrors into a LostProcessError or a MemoryError."""
     try:
         yield
     except (InputError, RunError):
         raise
     except Exception as error:
-        loss = _lifelines and isinstance(error, RuntimeError) and _lifelines.explain(patience=3)
+        loss = _lifelines and isinstance(error, RuntimeError) and _lifelines.first_loss(patience=3)
         if loss:
             raise loss from error
         if _lifelines and not isinstance(error, OSError):

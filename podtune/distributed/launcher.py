@@ -14,47 +14,43 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from pathlib import Path
 from subprocess import Popen
 from typing import Any, Dict, Iterator, List, Optional
-from podtune import worker
-from podtune.console import stderr
-from podtune.errors import Interrupted, RunError
-from podtune.distributed.lifelines import LostProcessError
-from podtune.place import count_gpus, find_place, require_fit
-from podtune.settings import ModelSettings
 
+from podtune.console import stderr
+from podtune.distributed import worker
+from podtune.distributed.cluster import count_gpus, default_instances, require_fit
+from podtune.distributed.lifelines import LostProcessError
+from podtune.errors import Interrupted, RunError
+from podtune.place import Layout, find_place
 
 _TIME_TO_FOLLOW = 15.0  # Seconds between one worker's failure and the end of the others.
 _POLL = 0.05
 
 
-def needs_launch(settings: ModelSettings) -> bool:
-    """Whether the settings ask for several processes, of which this is not already one."""
-    return find_place().launcher is None and _instances(settings) > 1
+def needs_launch(layout: Layout) -> bool:
+    """Whether the job has several processes, of which this is not already one."""
+    return find_place().launcher is None and _instances(layout) > 1
 
 
-def _instances(settings: ModelSettings) -> int:
-    if settings.instances is not None:
-        require_fit(settings, settings.instances, settings.instances)
-        return settings.instances
-    replicas = settings.tp * settings.dp
-    gpus = count_gpus(settings.device) if replicas > 1 else 0
-    return max(n for n in range(1, max(gpus, 1) + 1) if replicas % n == 0)
+def _instances(layout: Layout) -> int:
+    if layout.instances is not None:
+        require_fit(layout, layout.instances, layout.instances)
+        return layout.instances
+    return default_instances(layout, count_gpus(layout.device) if layout.replicas > 1 else 0)
 
 
-def run(command_name: str, settings: ModelSettings) -> Any:
-    """Runs one of `worker.COMMANDS` in workers, and raises what it would have raised here.
+def launch(function: str, settings: Any, layout: Layout) -> Any:
+    """Call the function of that dotted name in each worker, with the dataclass `settings`.
 
-    Returns the first worker's result as JSON holds it. For `finetune` that is the fields of its
-    `Run` in a dictionary, with `settings` a dictionary too and paths as text.
+    Returns the first worker's result, through JSON, or raises the error that ended the job.
     """
     signals: List[int] = []
     with tempfile.TemporaryDirectory(prefix="podtune-") as name, _collecting(signals):
         folder = Path(name)
-        worker.write_job(folder, command_name, asdict(settings))
-        with _started(folder, _instances(settings)) as workers:
+        worker.write_job(folder, function, settings, layout)
+        with _started(folder, _instances(layout)) as workers:
             _wait(workers, folder, signals)
             statuses = [each.poll() for each in workers]
         reports = [worker.read_report(folder, rank) for rank in range(len(workers))]
@@ -76,7 +72,7 @@ def run(command_name: str, settings: ModelSettings) -> Any:
 
 
 def _wait(workers: List[Popen], folder: Path, signals: List[int]) -> None:
-    """Passes the first signal on. Returns when all have ended, or at a second signal."""
+    """Wait until all have ended, or for a second signal. The first is passed on to them."""
     forwarded = False
     failed_at: Optional[float] = None
     while len(signals) < 2:
@@ -122,7 +118,7 @@ def _collecting(signals: List[int]) -> Iterator[None]:
 
 @contextmanager
 def _started(folder: Path, count: int) -> Iterator[List[Popen]]:
-    """Each worker has a session of its own, so a terminal's signals reach only the launcher."""
+    """Start the workers, each in its own session, so that Ctrl-C reaches only the launcher."""
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
     # Unlike `-m`, this finds the modules that this process found, and none in the working folder.

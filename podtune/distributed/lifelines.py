@@ -1,4 +1,4 @@
-"""Telling a dead process from a slow one, which no timeout on a collective can do.
+"""Detect dead processes, and tell them from slow ones, which no timeout can do.
 
 Each process keeps an idle connection to the first. The kernel closes it when a process dies, and
 probes it in case a whole host vanishes. It also answers those probes, however busy Python is.
@@ -11,9 +11,9 @@ import threading
 import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Callable, List, Optional
+
 from podtune.errors import RunError
 from podtune.place import Place
-
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -27,7 +27,7 @@ class LostProcessError(RunError):
 
 
 class Lifelines:
-    """After a loss, calls `give_up` from a thread, should this process not end by itself."""
+    """Watches the other processes. If one dies and this one hangs, a thread calls `give_up`."""
 
     def __init__(self, give_up: Callable[[LostProcessError], None]) -> None:
         self._give_up = give_up
@@ -38,7 +38,7 @@ class Lifelines:
         self._has_departures = threading.Event()
 
     def connect(self, place: Place, store: "Store", first_host: str, patience: float) -> None:
-        """Returns once this process is tied to the first, or the first to all the others."""
+        """Connect to the first process, or on the first, wait for all the others."""
         self._name = name = f"process {place.rank} (pid {os.getpid()} on {socket.gethostname()})"
         is_local = place.local_processes == place.processes
         if place.rank:
@@ -53,12 +53,12 @@ class Lifelines:
             for _ in range(1, place.processes):
                 self._hold(server.accept()[0])
 
-    def explain(self, patience: float) -> Optional[LostProcessError]:
-        """Which process was the first to go, if one has gone."""
+    def first_loss(self, patience: float) -> Optional[LostProcessError]:
+        """Return an error that names the first process to go, if one goes within `patience`."""
         return _lost(self._departed[0]) if self._has_departures.wait(patience) else None
 
     def say_goodbye(self) -> None:
-        """Lets the others finish whatever they can, unless they may be waiting for this one."""
+        """Announce an orderly exit, so that the others finish. After a crash they give up."""
         self._tell([self._name, not self.has_crashed])
 
     def _tell(self, news: object) -> None:
@@ -76,7 +76,7 @@ class Lifelines:
         threading.Thread(target=self._watch, args=(connection, peer), daemon=True).start()
 
     def _watch(self, connection: socket.socket, peer: Optional[str]) -> None:
-        """A peer says its name, unless that is known, and then each departure that it hears of."""
+        """Read a peer's name, unless it is known, and then each departure that it reports."""
         with suppress(OSError, ValueError), connection.makefile() as lines:
             peer = peer or json.loads(lines.readline())
             for process, said_goodbye in map(json.loads, lines):

@@ -7,9 +7,10 @@ import struct
 from contextlib import suppress
 from datetime import timedelta
 from typing import Optional, Tuple
-import torch.distributed as dist
-from podtune.place import Place
 
+import torch.distributed as dist
+
+from podtune.place import Place
 
 #: Names a file through which local processes meet. A TCPStore would listen on every interface.
 FILE_VARIABLE = "PODTUNE_RENDEZVOUS_FILE"
@@ -18,7 +19,7 @@ _SIOCGIFADDR = 0x8915
 
 
 def open_store(place: Place) -> Tuple[dist.Store, str]:
-    """A store that all the processes share, and the address of the first one's host."""
+    """Return a store that all the processes share, and the address of the first one's host."""
     store: dist.Store
     if FILE_VARIABLE in os.environ:
         store, first_host = dist.FileStore(os.environ[FILE_VARIABLE], -1), "127.0.0.1"
@@ -49,7 +50,7 @@ def _meet_through_mpi(place: Place) -> Tuple[dist.Store, str]:
 
 
 def _interface_towards(host: str) -> Optional[str]:
-    """Known only on Linux, and for IPv4."""
+    """Return the network interface that leads to `host`. Only on Linux, and for IPv4."""
     with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((host, 1))  # Chooses a route, and sends nothing.
         own = socket.inet_aton(probe.getsockname()[0])

@@ -12,37 +12,15 @@ from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Callable, Dict, NamedTuple, NoReturn, Optional
-from podtune import cluster
-from podtune.console import plain_sdk_warnings
-from podtune.errors import InputError, Interrupted, RunError
-from podtune.distributed.lifelines import LostProcessError
-from podtune.place import find_place
-from podtune.settings import EvaluateSettings, FinetuneSettings, GenerateSettings, VerifySettings
 
+from podtune.console import plain_sdk_warnings
+from podtune.distributed import cluster
+from podtune.distributed.lifelines import LostProcessError
+from podtune.errors import InputError, Interrupted, RunError
+from podtune.place import Layout, find_place
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _ERRORS = (InputError, LostProcessError, RunError, BrokenPipeError, OSError, MemoryError)
-
-
-def _finetune(settings: FinetuneSettings) -> Dict[str, Any]:
-    from podtune.commands.finetune import finetune
-
-    return asdict(finetune(**asdict(settings)))
-
-
-def _evaluate(settings: EvaluateSettings) -> Dict[str, Any]:
-    from podtune.commands.evaluate import evaluate
-
-    return asdict(evaluate(**asdict(settings)))
-
-
-#: Each command's settings, and the module and name of the function that takes them.
-COMMANDS = {
-    "finetune": (FinetuneSettings, __name__, "_finetune"),
-    "evaluate": (EvaluateSettings, __name__, "_evaluate"),
-    "generate": (GenerateSettings, "podtune.commands.generate", "run"),
-    "verify": (VerifySettings, "podtune.commands.verify", "verify"),
-}
 
 
 class Report(NamedTuple):
@@ -50,13 +28,19 @@ class Report(NamedTuple):
     error: Optional[BaseException]
 
 
-def write_job(folder: Path, command_name: str, settings: Dict[str, Any]) -> None:
-    job = [os.getpid(), command_name, *COMMANDS[command_name][1:], settings]
+def import_name(dotted: str) -> Any:
+    module, _, name = dotted.rpartition(".")
+    return getattr(import_module(module), name)
+
+
+def write_job(folder: Path, function: str, settings: Any, layout: Layout) -> None:
+    kind = f"{type(settings).__module__}.{type(settings).__name__}"
+    job = [os.getpid(), function, kind, asdict(settings), layout]
     (folder / "job.json").write_text(json.dumps(job))
 
 
 def read_report(folder: Path, rank: int) -> Optional[Report]:
-    """A worker that died has left none."""
+    """Return how a worker ended, or None if it died without saying."""
     try:
         kind, value = json.loads((folder / f"report-{rank}.json").read_text())
     except (OSError, ValueError):
@@ -69,11 +53,11 @@ def read_report(folder: Path, rank: int) -> Optional[Report]:
 
 def main(folder_name: str) -> None:
     folder = Path(folder_name)
-    launcher, command_name, module, function, values = json.loads((folder / "job.json").read_text())
-    settings = COMMANDS[command_name][0](**values)
+    launcher, function, kind, values, layout = json.loads((folder / "job.json").read_text())
+    settings = import_name(kind)(**values)
 
     def report(kind: Optional[type], value: Any) -> None:
-        text = json.dumps([kind and kind.__name__, value], default=os.fspath)
+        text = json.dumps([kind and kind.__name__, value])
         with suppress(FileNotFoundError):  # The folder goes with the launcher.
             (folder / f"report-{find_place().rank}.json").write_text(text)
 
@@ -86,10 +70,10 @@ def main(folder_name: str) -> None:
     threading.Thread(target=_deliver_one_signal, daemon=True).start()
     threading.Thread(target=_die_with, args=(launcher, folder), daemon=True).start()
     try:
-        with cluster.naming_lost_processes(), plain_sdk_warnings():
-            cluster.join(settings, give_up)
+        with cluster.translating_torch_errors(), plain_sdk_warnings():
+            cluster.join(Layout(*layout), give_up)
             _handle_signals(interrupt)
-            result = getattr(import_module(module), function)(settings)
+            result = import_name(function)(settings)
             _handle_signals(signal.SIG_IGN)
             sys.stdout.flush()
         report(None, result)
@@ -113,9 +97,9 @@ def interrupt(number: int, frame: object) -> NoReturn:
 
 
 def _deliver_one_signal() -> None:
-    """A batch scheduler signals the workers as well as the launcher, which must not count twice.
+    """Let only the first signal through: all threads block them from the start.
 
-    So the signals are blocked in every thread from the start, and this one lets the first through.
+    A batch scheduler signals the workers as well as the launcher, which must not count twice.
     """
     signal.pthread_kill(threading.get_ident(), signal.sigwait(SIGNALS))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)

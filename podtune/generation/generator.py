@@ -1,18 +1,14 @@
 """A model on its device, with the slots in which it continues prompts."""
 
 from contextlib import ExitStack
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import List, Optional, Sequence
 
 import numpy as np
 
-from modelling import ModelConfig
 from podtune.atomic import digest
-from podtune.distributed.cluster import join
-from podtune.console import counted, printable, stderr, warn
-from podtune.device import Device, device_of
+from podtune.console import counted, warn
 from podtune.errors import InputError, RunError
-from podtune.fingerprints import of_model
 from podtune.generation.beams import BeamSearch
 from podtune.generation.continuation import Continuation
 from podtune.generation.defaults import Decoding, GenerationConfig
@@ -21,27 +17,19 @@ from podtune.generation.rules import Limits, Rules
 from podtune.generation.sampling import Sampler
 from podtune.generation.scheduler import Scheduler, Search, lanes_of, slots_for
 from podtune.generation.text import Speller
-from podtune.model_files.source import ModelSource, open_model
-from podtune.planning.choose import Choices, for_generation
+from podtune.job import Job, typical_length
 from podtune.programs.generation import GenerationProgram
 from podtune.settings import DecodingSettings, GenerateSettings
 
 #: The settings that may differ from those that the model was loaded with.
 PER_CALL = [*(setting.name for setting in fields(DecodingSettings)), "seed", "batch_size"]
-_LAYOUT = ["tp", "dp", "precision", "offload", "quantize"]
-
-
-def open_source(settings: GenerateSettings) -> ModelSource:
-    """The config and tokenizer, which every process reads for itself."""
-    names = (settings.model, settings.revision, settings.tokenizer, settings.base_model)
-    return join(settings).on_all(lambda: open_model(*names))
 
 
 class Generator:
     def __init__(
         self,
         settings: GenerateSettings,
-        source: ModelSource,
+        job: Job,
         expected_prompts: Sequence[str] = (),
         places: Sequence[str] = (),
     ) -> None:
@@ -49,17 +37,9 @@ class Generator:
 
         `places` says where each of those was read.
         """
-        self.settings, self._source = settings, source
-        self._cluster = cluster = join(settings)
-        device = cluster.on_all(lambda: device_of(settings))
-        if cluster.count > 1:
-            flags = {f"--{name}": getattr(settings, name) for name in (*_LAYOUT, *PER_CALL)}
-            cluster.require_same({**flags, "--device": device.name, **of_model(source)})
-        # Hosts may disagree on the fastest precision.
-        device = replace(device, precision=cluster.gather(device.precision)[0])
-        self._config = config = device.model_config(
-            source.hf_config, settings.tp, dp=settings.dp, quantize=settings.quantize
-        )
+        self.settings, self._source, self._cluster = settings, job.source, job.cluster
+        self._config = config = job.config
+        source = job.source
         self.has_encoder = config.encoder is not None
         self._start_id = config.decoder_start_id if self.has_encoder else None
         unknown = np.setdiff1d(np.arange(config.vocab_size), list(source.vocabulary))
@@ -69,17 +49,17 @@ class Generator:
         source.require_embedded_vocabulary(config)
         encode(expected_prompts, source, config, decoding, places)
         self._slots = slots_for(settings.batch_size, decoding.num_beams, settings.dp)
-        device = self._with_offload(device, config, decoding)
-        weights = cluster.on_all(lambda: source.weights(config))
-        if cluster.count > 1:
-            sample = cluster.on_all(weights.fingerprint)
-            cluster.require_same({"the model's weights": sample})
-        with ExitStack() as stack:
-            program = GenerationProgram(config, device, slots=self._slots)
-            stack.enter_context(program)
-            weights.load_into(program)
-            self._resources = stack.pop_all()
-        self._program: Optional[GenerationProgram] = program
+        job = job.fit(
+            "generate",
+            batch_size=self._slots // decoding.num_beams,
+            num_beams=decoding.num_beams,
+            sequence_length=typical_length(config, decoding.max_new_tokens or decoding.max_length),
+        )
+        job.announce()
+        self._resources = ExitStack()
+        self._program: Optional[GenerationProgram] = self._resources.enter_context(
+            job.load(lambda: GenerationProgram(config, job.device, slots=self._slots))
+        )
 
     def _read_defaults(self) -> Decoding:
         stored = GenerationConfig(self._source)
@@ -88,18 +68,6 @@ class Generator:
         for warning in stored.warnings(self.settings, self._start_id):
             warn(warning)
         return defaults
-
-    def _with_offload(self, device: Device, config: ModelConfig, decoding: Decoding) -> Device:
-        cluster = self._cluster
-        length = decoding.max_new_tokens or decoding.max_length
-        settings = replace(self.settings, min_new_tokens=None, max_new_tokens=length)
-        job = (settings, config, device, self._slots, cluster.local_count, decoding.num_beams)
-        choices = Choices(*cluster.on_first(lambda: for_generation(*job)))
-        for note in choices.notes:
-            stderr.print(printable(note))
-        for warning in choices.warnings:
-            warn(warning)
-        return cluster.on_all(lambda: device.with_offload(choices.offload, settings.scratch_dir))
 
     def close(self) -> None:
         self._program = None

@@ -1,19 +1,13 @@
-"""`podtune.load`, and the model that it returns."""
+"""The model that `podtune.load` returns."""
 
 import threading
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Iterable, List, Mapping, NoReturn, Optional, Sequence, Union
+from typing import Any, Iterable, List, Mapping, NoReturn, Optional, Sequence, Union
 
 from podtune.errors import InputError
 from podtune.generation.continuation import Result
-from podtune.generation.generator import PER_CALL, Generator, open_source
-from podtune.distributed.launcher import needs_launch
-from podtune.settings import GenerateSettings, PathLike, resolve, suggest
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
-    from podtune.settings.keywords import LoadKeywords
+from podtune.generation.generator import PER_CALL, Generator
+from podtune.settings import suggest
 
 
 class Model:
@@ -94,33 +88,3 @@ class Model:
         texts: List[Any] = [prompts] if is_one else list(prompts)
         with self._turn:
             return [each.result() for each in self._generator.stream(texts, settings)]
-
-
-def load(
-    model: Optional[PathLike] = None,
-    config: Optional[PathLike] = None,
-    **keywords: "Unpack[LoadKeywords]",
-) -> Model:
-    """Puts a model on its device, ready to generate.
-
-    Args:
-        model: A name on the Hub, a model, checkpoint or adapter folder, or `tiny`.
-        config: A preset or YAML file of settings.
-        **keywords: The flags of `podtune generate`, such as `tp`, `device` and `precision`. Those
-            that `Model.generate` also takes become its defaults.
-
-    Raises:
-        InputError: A setting or the model cannot be used.
-    """
-    for name in ("prompt", "prompts", "encoding", "prompt_format", "json"):
-        if name in keywords:
-            raise InputError(f"load takes no {name}. Pass prompts to the model's generate method.")
-    named = {} if model is None else {"model": model}
-    settings = resolve(GenerateSettings, config, **named, **keywords)
-    if settings.instances is not None and needs_launch(settings):
-        raise InputError(
-            "load cannot start processes, since the model lives in this one. Leave instances out "
-            f"and run the script with `torchrun --nproc-per-node {settings.instances}`, or use "
-            f"`podtune generate --instances {settings.instances}`."
-        )
-    return Model(Generator(settings, open_source(settings)))

@@ -1,44 +1,27 @@
-"""Closes the choices that a job's settings leave open."""
+"""Choose what the user left unset, and advise on what to change when a job will not fit."""
 
 import math
 from dataclasses import replace
-from typing import List
-from podtune.planning.workload import Workload
-from podtune.planning.needs import Machine, Room
-from podtune.planning.needs import excess
-from dataclasses import replace
 from itertools import chain
-from typing import Callable, Iterator, List, Optional
-from podtune.planning.workload import Change, Workload
-from podtune.planning.needs import Machine
-from podtune.planning.needs import amount, excess, needs
-from podtune.planning.pod import larger_pods, obstacles, other_layouts
-from dataclasses import fields, replace
-from typing import Any, List, NamedTuple, Optional
-import torch.distributed
-from modelling import ModelConfig
-from podtune.device import Device, scratch_root
-from podtune.settings import (
-    DEFAULT_NEW_TOKENS,
-    EvaluateSettings,
-    FinetuneSettings,
-    GenerateSettings,
-    ModelSettings,
-)
-from podtune.planning.workload import Job
-from podtune.planning.needs import Machine, Room, this_machine
-from podtune.planning.needs import Need, amount, needs
-from podtune.planning.workload import Shape
+from typing import Callable, Iterator, List, NamedTuple, Optional, Sequence
 
+from podtune.planning.needs import Machine, Need, Room, amount, excess, needs
+from podtune.planning.pod import larger_pods, obstacles, other_layouts
+from podtune.planning.workload import Change, Workload
 
 _MICRO_BATCH_TOKENS = 1024
 _PASS_TOKENS = 2**15  # enough arithmetic to hide loading the weights, even on a GPU
 _OFFLOADS = {"cpu": ["none", "disk"], "cuda": ["none", "host", "disk"]}
+_MOST_HOSTS = 64
+_SHORTEST_SEQUENCE = 64
+_ADVISED_LORA_RANK = 8
+_LAYOUT = ("tp", "dp", "instances", "hosts", "ipus")
 
 
-def settle(work: Workload, machine: Machine) -> Workload:
-    """The fastest way that fits in the memory now free, or else the one that comes nearest.
+def resolve_auto(work: Workload, machine: Machine) -> Workload:
+    """Pick the offload, recomputation and micro-batch size that the user left unset.
 
+    The first two are the fastest that fit in the memory now free, or else that come nearest.
     Dropout masks depend on the sizes of a micro-batch and a pass. Those two never depend on free
     memory, so that a resumed run continues exactly.
     """
@@ -56,9 +39,11 @@ def _fastest(work: Workload, room: Room) -> Workload:
 
 
 def _ways(work: Workload) -> List[Workload]:
-    """From the fastest to the most frugal."""
+    """List the allowed offloads and recomputations, from the fastest to the most frugal."""
     offloads = _OFFLOADS.get(work.device, ["none"]) if work.offload == "auto" else [work.offload]
-    recomputes = [False, True] if work.training and work.recompute is None else [bool(work.recompute)]
+    recomputes = (
+        [False, True] if work.training and work.recompute is None else [bool(work.recompute)]
+    )
     return [replace(work, offload=o, recompute=r) for o in offloads for r in recomputes]
 
 
@@ -80,28 +65,25 @@ def _pass_size(work: Workload, total: Room) -> int:
     return 1
 
 
-_MOST_HOSTS = 64
-_SHORTEST_SEQUENCE = 64
-_LAYOUT = ("tp", "dp", "instances", "hosts", "ipus")
-
-
 def shortages(work: Workload, machine: Machine) -> List[str]:
-    """A sentence for each reason why the job cannot run, and each place with too little room."""
+    """Say why the job cannot run, and which places have too little room."""
     return list(obstacles(work)) + [
         f"This job needs about {amount(need.size)} of {need.description}, "
         f"which {'is more than' if need.size > need.room else 'leaves too little to spare of'} "
         f"the {amount(need.room)} available."
-        for need in needs(settle(work, machine), machine.free)
+        for need in needs(resolve_auto(work, machine), machine.free)
         if need.room is not None and need.load > 1
     ]
 
 
 def changes_that_fit(work: Workload, machine: Machine) -> List[Change]:
-    """The mildest step that suffices of each kind, else several together, else a larger pod."""
+    """Return the mildest change of each kind that fits, else a combination, else a larger pod."""
 
     def fits(change: Change) -> bool:
-        changed = replace(work, **change)
-        return not any(obstacles(changed)) and not excess(settle(changed, machine), machine.free)
+        changed = work.changed(change)
+        return not any(obstacles(changed)) and not excess(
+            resolve_auto(changed, machine), machine.free
+        )
 
     layouts, kinds = other_layouts(work), list(_kinds(work, machine))
     singles = [next(filter(fits, steps), None) for steps in (layouts, *kinds)]
@@ -119,13 +101,13 @@ def changes_that_fit(work: Workload, machine: Machine) -> List[Change]:
 def advice(changes: List[Change]) -> str:
     if not changes:
         return "No change of settings makes it fit. It needs more room, or a smaller model."
-    flags = "; ".join(map(spelled, changes))
+    flags = "; ".join(map(as_flags, changes))
     if "ipus" in changes[0]:
         return f"It needs more IPUs. As a last resort, it would fit on a larger pod with {flags}."
     return f"It would fit with {'any one of these: ' * (len(changes) > 1)}{flags}."
 
 
-def spelled(change: Change) -> str:
+def as_flags(change: Change) -> str:
     """A change as its flags."""
     flags = [f"--{name} {str(value).lower()}" for name, value in change.items() if name != "hosts"]
     hosts = [f"{change['hosts']} such hosts"] if "hosts" in change else []
@@ -133,22 +115,22 @@ def spelled(change: Change) -> str:
 
 
 def _kinds(work: Workload, machine: Machine) -> Iterator[List[Change]]:
-    """Each kind of change, in steps from mild to severe. Those that alter the result come last."""
-    settled = settle(work, machine)
+    """Yield each kind of change, from mild to severe. Those that alter the result come last."""
+    resolved = resolve_auto(work, machine)
     yield [{"recompute": True}] if work.training and work.recompute is False else []
     could_share = work.training and work.tp > 1 and not work.sequence_parallel
     yield [{"sequence_parallel": True}] if could_share else []
     yield [{"offload": "auto"}] if work.offload != "auto" and not work.is_ipu else []
     if work.training:
         # What was asked for, since a smaller dp may no longer cut it short.
-        per_pass = work.micro_batches_per_pass or settled.micro_batches_per_pass
+        per_pass = work.micro_batches_per_pass or resolved.micro_batches_per_pass
         yield _halving("micro_batches_per_pass", per_pass)
-        yield _halving("micro_batch_size", settled.micro_batch_size)
+        yield _halving("micro_batch_size", resolved.micro_batch_size)
         pieces = (work.attention_serialisation * factor for factor in (2, 4, 8))
         yield [{"attention_serialisation": n} for n in pieces if work.sequence_length % n == 0]
         yield [{"keep_checkpoints": 1}] if work.keep_checkpoints > 1 else []
     elif work.scoring:
-        yield _halving("micro_batch_size", settled.micro_batch_size)
+        yield _halving("micro_batch_size", resolved.micro_batch_size)
     else:
         yield _halving("batch_size", work.batch_size)
     yield list(_more_gpus(work, machine))
@@ -159,6 +141,8 @@ def _kinds(work: Workload, machine: Machine) -> Iterator[List[Change]]:
     else:
         coarser = (bits for bits in (8, 4) if bits < (work.weight_bits or 16))
         yield [{"quantize": f"int{bits}"} for bits in coarser]
+    could_adapt = work.training and not (work.shape.config.lora or work.from_scratch)
+    yield [{"lora_rank": _ADVISED_LORA_RANK}] if could_adapt else []
     yield _halving("num_beams", work.num_beams)
     yield list(_more_hosts(work))
 
@@ -169,7 +153,7 @@ def _halving(name: str, value: Optional[int], least: int = 1) -> List[Change]:
 
 
 def _more_gpus(work: Workload, machine: Machine) -> Iterator[Change]:
-    """Splitting saves memory only where each replica brings its own."""
+    """Yield wider splits over this host's GPUs. On one device, splitting saves nothing."""
     tp = 2 * work.tp
     while work.hosts == 1 and tp <= work.shape.most_shards and tp * work.dp <= machine.gpus:
         yield {"tp": tp, "instances": tp * work.dp}
@@ -177,7 +161,7 @@ def _more_gpus(work: Workload, machine: Machine) -> Iterator[Change]:
 
 
 def _more_hosts(work: Workload) -> Iterator[Change]:
-    """Each further host holds its own slice of the state."""
+    """Yield wider splits over further hosts, each of which holds its own shard."""
     factor = 2
     while work.device in ("cpu", "cuda") and work.hosts * factor <= _MOST_HOSTS:
         if work.tp * factor <= work.shape.most_shards:
@@ -192,90 +176,30 @@ def _without_needless(change: Change, fits: Callable[[Change], bool]) -> Change:
     return change
 
 
-_TYPICAL_PROMPT = 512
-
-
 class Choices(NamedTuple):
-    offload: str
-    recompute: bool
-    micro_batch_size: int
-    micro_batches_per_pass: int
-    notes: List[str]  # on what was chosen, and why
-    warnings: List[str]  # that the job will not fit, and what would
-    memory: List[str]  # how much is needed in each place
+    offload: str = "none"
+    recompute: bool = False
+    micro_batch_size: int = 1
+    micro_batches_per_pass: int = 1
+    notes: Sequence[str] = ()  # on what was chosen, and why
+    warnings: Sequence[str] = ()  # that the job will not fit, and what would
+    memory: Sequence[str] = ()  # how much is needed in each place
 
 
-def for_finetuning(
-    settings: FinetuneSettings,
-    config: ModelConfig,
-    device: Device,
-    sequence_length: int,
-    local_processes: int = 1,
-) -> Choices:
-    job = job_of(
-        settings, config, device, local_processes, training=True, sequence_length=sequence_length
-    )
-    return choose(job, this_machine(device.name, scratch_root(settings.scratch_dir)))
-
-
-def for_scoring(
-    settings: EvaluateSettings,
-    config: ModelConfig,
-    device: Device,
-    sequence_length: int,
-    local_processes: int = 1,
-) -> Choices:
-    given = {"training": False, "scoring": True, "sequence_length": sequence_length}
-    job = job_of(settings, config, device, local_processes, **given)
-    return choose(job, this_machine(device.name, scratch_root(settings.scratch_dir)))
-
-
-def for_generation(
-    settings: GenerateSettings,
-    config: ModelConfig,
-    device: Device,
-    slots: int,
-    local_processes: int = 1,
-    beams: int = 1,
-) -> Choices:
-    """The `slots` count each of a prompt's `beams`."""
-    length = typical_length(config, settings.max_new_tokens)
-    given = {"training": False, "sequence_length": length, "batch_size": slots // beams}
-    job = job_of(settings, config, device, local_processes, num_beams=beams, **given)
-    return choose(job, this_machine(device.name, scratch_root(settings.scratch_dir)))
-
-
-def typical_length(config: ModelConfig, new_tokens: Optional[int]) -> int:
-    """The tokens of a prompt and its continuation, before the prompts are known."""
-    lengths = (_TYPICAL_PROMPT, new_tokens or DEFAULT_NEW_TOKENS)
-    return min(config.max_positions, max(lengths) if config.encoder else sum(lengths))
-
-
-def job_of(
-    settings: ModelSettings, config: ModelConfig, device: Device, local: int, **given: Any
-) -> Job:
-    """The job of `local` processes on each host. What is `given` overrides the settings."""
-    shared = {f.name: getattr(settings, f.name) for f in fields(Job) if hasattr(settings, f.name)}
-    shared = {name: value for name, value in shared.items() if value is not None}
-    joined = torch.distributed.is_available() and torch.distributed.is_initialized()
-    hosts = max(1, torch.distributed.get_world_size() // local) if joined else 1
-    shared.update(shape=Shape(config), device=device.name, precision=device.precision)
-    return Job(**{**shared, "instances": local, "hosts": hosts, **given})
-
-
-def choose(job: Job, machine: Machine) -> Choices:
-    settled = settle(job, machine)
-    lacking = shortages(job, machine)
+def choose(work: Workload, machine: Machine) -> Choices:
+    """Resolve the open choices, with what to tell the user about them."""
+    resolved = resolve_auto(work, machine)
+    lacking = shortages(work, machine)
     if lacking:
-        lacking.append(advice(changes_that_fit(job, machine)))
+        lacking.append(advice(changes_that_fit(work, machine)))
     return Choices(
-        settled.offload,
-        bool(settled.recompute),
-        settled.micro_batch_size or 1,
-        settled.micro_batches_per_pass or 1,
-        notes(job, settled, machine),
+        resolved.offload,
+        bool(resolved.recompute),
+        resolved.micro_batch_size or 1,
+        resolved.micro_batches_per_pass or 1,
+        notes(work, resolved, machine),
         [" ".join(lacking)] if lacking else [],
-        [_describe(need) for need in needs(settled, machine.free) if need.size],
+        [_describe(need) for need in needs(resolved, machine.free) if need.size],
     )
 
 
@@ -284,20 +208,17 @@ def _describe(need: Need) -> str:
     return f"about {amount(need.size)} of {need.description}{room}"
 
 
-def notes(job: Job, settled: Job, machine: Machine) -> List[str]:
-    """Only a choice that costs speed is worth a line."""
-    chosen = [f"--offload {settled.offload}"] * (
-        job.offload == "auto" and settled.offload != "none"
-    )
-    chosen += ["--recompute true"] * (job.recompute is None and bool(settled.recompute))
+def notes(work: Workload, resolved: Workload, machine: Machine) -> List[str]:
+    """Explain any automatic choice that costs speed."""
+    offloads = work.offload == "auto" and resolved.offload != "none"
+    chosen = [f"--offload {resolved.offload}"] * offloads
+    chosen += ["--recompute true"] * (work.recompute is None and bool(resolved.recompute))
     if not chosen:
         return []
-    offload = "none" if job.offload == "auto" else job.offload
-    fastest = replace(settled, offload=offload, recompute=bool(job.recompute))
-    need = max(
-        needs(fastest, Room(machine.free.host, machine.free.accelerator)),
-        key=lambda need: need.load,
-    )
+    offload = "none" if work.offload == "auto" else work.offload
+    fastest = replace(resolved, offload=offload, recompute=bool(work.recompute))
+    room = Room(machine.free.host, machine.free.accelerator)
+    need = max(needs(fastest, room), key=lambda need: need.load)
     return [
         f"Chose {' and '.join(chosen)}. The job would otherwise need about {amount(need.size)} "
         f"of {need.description}, and {amount(need.room or 0)} is available."

@@ -1,13 +1,11 @@
-"""The model of memory: what the programs hold, in bytes. docs/planning.md explains it."""
+"""Estimate what the programs hold, in bytes. docs/planning.md explains it."""
 
 import math
 from typing import Dict, Iterable, Iterator, NamedTuple
 
 from modelling import ModelConfig
 from podtune.device import Device
-
-from podtune.planning.workload import Workload
-from podtune.planning.workload import Shard, StageSize
+from podtune.planning.workload import Shard, StageSize, Workload
 
 _KEPT_LOGITS = 2**26  # The fused head computes any more again.
 _PREFILL_TOKENS = 128
@@ -16,7 +14,7 @@ _LINK_DOMAIN = 64  # IPUs, beyond which a tensor's slices cannot spread
 
 
 class Holders(NamedTuple):
-    """How many copies some replicas hold of a tensor, by what it differs with."""
+    """The copies that some replicas hold of a tensor that differs by shard, by data, or not."""
 
     equal: int = 1
     by_shard: int = 1
@@ -42,7 +40,7 @@ class Footprint(NamedTuple):
 
 
 def footprint(work: Workload, holders: Holders) -> Footprint:
-    """`job` must have no choice left open."""
+    """Estimate what `holders` need for a workload that has no choice left open."""
     return _program(work, holders).footprint()
 
 
@@ -52,7 +50,9 @@ def variable_bytes(work: Workload) -> int:
 
 
 def _program(work: Workload, holders: Holders) -> "_Program":
-    return (_Training if work.training else _Scoring if work.scoring else _Generation)(work, holders)
+    return (_Training if work.training else _Scoring if work.scoring else _Generation)(
+        work, holders
+    )
 
 
 class _Program:
@@ -94,7 +94,7 @@ class _Program:
         return self.tokens * self.heads(config) * self.work.sequence_length * self.holders.by_both
 
     def widened(self, block: StageSize) -> int:
-        """A CPU may multiply half precision by way of a float32 copy of the weight."""
+        """The float32 copy of a weight, through which a CPU may multiply half precision."""
         widens = self.item == 2 and self.work.device == "cpu"
         return 2 * 4 * max(shard.size for shard in block.used) * widens
 
@@ -148,7 +148,7 @@ class _Training(_Program):
         return {"weights": self.item, "master weights": 4 * masters, "gradients": 4, "moments": 8}
 
     def slices(self, shard: Shard) -> int:
-        """Into how many slices the replicas that would hold equal copies cut a shard."""
+        """Count the slices of a shard: one for each of its holders, or else just one."""
         work = self.work
         holding = work.dp if shard.is_split else work.replicas
         if work.is_ipu and work.replicas > _LINK_DOMAIN:
@@ -196,7 +196,7 @@ class _Training(_Program):
         return streams + split * self.holders.by_both + attentions * scores
 
     def saved_by_adapters(self, stage: StageSize) -> int:
-        """Their matrices, and what passes between each two."""
+        """What LoRA's backward pass needs: its matrices, and their low-rank activations."""
         lora = stage.config.lora
         sizes = [shard.size for shard in stage.used if shard.is_trained]
         return (sum(sizes) + len(sizes) // 2 * self.tokens * lora.rank) * self.item if lora else 0
@@ -215,7 +215,7 @@ class _Training(_Program):
         yield self.gathered(self.stages[-1]) + self.head_working()
 
     def gathered(self, stage: StageSize) -> int:
-        """A running stage has its sliced weights whole, and each replica a whole gradient."""
+        """The gathered weights of a running stage, and each replica's unsliced gradient."""
         joined = [shard for shard in stage.used if self.work.dp > 1 or self.slices(shard) > 1]
         trained = [shard for shard in joined if shard.is_trained]
         gradient = 4 * sum(shard.size for shard in trained) * self.holders.by_both

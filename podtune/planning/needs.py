@@ -1,16 +1,18 @@
-"""How much memory and disk space there is for a job."""
+"""The memory and disk space that a machine has, and that a job needs in each place."""
 
 import os
 import shutil
+import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Dict, Iterator, NamedTuple, Optional, Tuple
-import torch
-import sys
-from typing import Dict, List, NamedTuple, Optional
-from podtune.planning.workload import Workload
-from podtune.planning.memory import Holders, footprint, variable_bytes
+from typing import Dict, Iterator, List, NamedTuple, Optional, Tuple
 
+import torch
+
+from podtune.console import counted
+from podtune.errors import InputError
+from podtune.planning.memory import Holders, footprint, variable_bytes
+from podtune.planning.workload import Workload
 
 #: By version of cgroups: the folder, the limit, the usage, and the prefix of the statistics.
 _CGROUP_2 = ("", "memory.max", "memory.current", "")
@@ -38,7 +40,7 @@ UNKNOWN_MACHINE = Machine(Room(), Room())
 
 def this_machine(device: str, scratch: Path, output: Optional[Path] = None) -> Machine:
     free, total = host_memory()
-    scratch, output = nearest_existing(scratch), output and nearest_existing(output)
+    scratch, output = _nearest_existing(scratch), output and _nearest_existing(output)
     free_room = Room(
         host=free,
         scratch=shutil.disk_usage(scratch).free,
@@ -51,7 +53,7 @@ def this_machine(device: str, scratch: Path, output: Optional[Path] = None) -> M
 
 
 def host_memory(root: Path = Path("/")) -> Tuple[int, int]:
-    """Free and total. Free includes the page cache, and what this process has taken so far."""
+    """Return the free and total bytes. Free includes the page cache, and this process's own."""
     system = _figures(root / "proc/meminfo")
     total = system.get("MemTotal") or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     free = system.get("MemAvailable", total)
@@ -61,7 +63,7 @@ def host_memory(root: Path = Path("/")) -> Tuple[int, int]:
 
 
 def _cgroup_limits(root: Path) -> Iterator[Tuple[int, int]]:
-    """The limit of this process's group and of each above it, with what cannot be reclaimed."""
+    """Yield the limit and unreclaimable use of this process's cgroup, and of each above it."""
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
@@ -77,7 +79,7 @@ def _cgroup_limits(root: Path) -> Iterator[Tuple[int, int]]:
 
 
 def _figures(path: Path) -> Dict[str, int]:
-    """The numbers in one of Linux's files of `name value [kB]`, with sizes in bytes."""
+    """Parse one of Linux's files of `name value [kB]`, with sizes in bytes."""
     rows = (line.split() for line in _text(path).splitlines())
     return {
         row[0].rstrip(":"): int(row[1]) * (1024 if row[-1] == "kB" else 1)
@@ -92,8 +94,8 @@ def _text(path: Path) -> str:
     return ""
 
 
-def nearest_existing(folder: Path) -> Path:
-    """The folder, or the nearest above it that has been made."""
+def _nearest_existing(folder: Path) -> Path:
+    """Return the folder, or its nearest ancestor that exists."""
     folder = folder.absolute()
     return next(each for each in (folder, *folder.parents) if os.path.exists(each))
 
@@ -102,6 +104,7 @@ def nearest_existing(folder: Path) -> Path:
 _LIBRARIES = 350 * 2**20
 _CUDA_ON_HOST, _CUDA_ON_GPU = 2**30, 2**30
 _EXPORT_SHARD = 2**30
+_OFFLOADED = "offloaded files"
 _USABLE = 0.9  # of memory, since a need is only an estimate
 
 
@@ -122,8 +125,11 @@ class Need(NamedTuple):
         return 0.0 if self.room is None else self.size / max(1, self.room * self.usable)
 
 
-def needs(work: Workload, room: Room) -> List[Need]:
-    """Of the first host, which needs the most. `job` must have no choice left open."""
+def needs(work: Workload, room: Room, checkpoints: Optional[int] = None) -> List[Need]:
+    """List the needs of the first host, which has the most. No choice may be left open.
+
+    By default it counts a new run's `checkpoints`: an old one goes only once a newer is complete.
+    """
     process = footprint(work, Holders.in_a_process(work))
     buffers = {name: size * work.instances for name, size in process.buffers.items()}
     on_disk = work.offload == "disk"
@@ -145,16 +151,17 @@ def needs(work: Workload, room: Room) -> List[Need]:
         working = process.working * work.instances
     host["working"] = max(working, _file_transfers(work))
     found += [Need("host", "memory on each host", host, room.host, _USABLE)]
-    return found + _disk_needs(work, room, buffers if on_disk else {})
+    checkpoints = work.keep_checkpoints + 1 if checkpoints is None else checkpoints
+    return found + _disk_needs(work, room, sum(buffers.values()) * on_disk, checkpoints)
 
 
 def excess(work: Workload, room: Room) -> float:
-    """How far the job is from fitting, and 0 if it does."""
+    """Return how far the job is from fitting, or 0 if it fits."""
     return sum(max(0.0, need.load - 1) for need in needs(work, room))
 
 
 def amount(size: float) -> str:
-    """Such as "12.3 GiB"."""
+    """Format bytes, as in "12.3 GiB"."""
     for unit, name in ((2**40, "TiB"), (2**30, "GiB")):
         if size >= unit:
             return f"{size / unit:,.1f} {name}"
@@ -175,9 +182,29 @@ def _bytes(size: Optional[float], unit: int) -> Optional[int]:
     return None if size is None else round(min(size * unit, sys.maxsize))
 
 
-def _disk_needs(work: Workload, room: Room, offloaded: Dict[str, int]) -> List[Need]:
-    scratch = {"offloaded files": sum(offloaded.values())} if offloaded else {}
-    output = {"checkpoints and model": _output(work)} if work.training else {}
+def require_disk_space(work: Workload, room: Room, output: str, checkpoints: int) -> None:
+    """Raise unless `output` has room for the model and for so many more checkpoints."""
+    *_, need = needs(work, room, checkpoints)
+    if need.load <= 1:
+        return
+    parts = [
+        f"{counted(checkpoints, 'checkpoint')} of {amount(_checkpoint_bytes(work))}",
+        f"a model of {amount(_model_bytes(work))}",
+    ]
+    if _OFFLOADED in need.parts:
+        parts += [f"{amount(need.parts[_OFFLOADED])} in --scratch_dir, which is on the same disk"]
+    fewer = ", lower --keep_checkpoints" if checkpoints > 2 else ""
+    raise InputError(
+        f"--output {output} has {amount(need.room or 0)} free, but the run needs "
+        f"{amount(need.size)}: {', and '.join(parts)}. "
+        f"Free some space{fewer}, or give another --output."
+    )
+
+
+def _disk_needs(work: Workload, room: Room, offloaded: int, checkpoints: int) -> List[Need]:
+    scratch = {_OFFLOADED: offloaded} if offloaded else {}
+    saved = checkpoints * _checkpoint_bytes(work) + _model_bytes(work)
+    output = {"checkpoints and model": saved} if work.training else {}
     if room.one_disk and scratch and output:
         return [Need("disk", "disk space", {**scratch, **output}, room.scratch)]
     found = [
@@ -187,15 +214,19 @@ def _disk_needs(work: Workload, room: Room, offloaded: Dict[str, int]) -> List[N
     return [need for need in found if need.parts]
 
 
-def _output(work: Workload) -> int:
-    """At its fullest: an old checkpoint goes only once a newer one is complete."""
-    adapters = 1 if work.shape.config.lora else 0
-    trained = ((work.keep_checkpoints + 1) * 3 + adapters) * work.shape.trained
-    return 4 * (trained + work.shape.parameters)
+def _checkpoint_bytes(work: Workload) -> int:
+    """A float32 weight and two moments for each trained parameter."""
+    return 3 * 4 * work.shape.trained
+
+
+def _model_bytes(work: Workload) -> int:
+    """`model/`, and with LoRA `adapter/` too."""
+    model = (4 if work.save_precision == "float32" else 2) * work.shape.parameters
+    return model + (4 * work.shape.trained if work.shape.config.lora else 0)
 
 
 def _file_transfers(work: Workload) -> int:
-    """Reading holds a tensor and a copy of it. Writing holds a file's worth besides."""
+    """Estimate the memory for model files: a tensor and its copy, and in writing a whole file."""
     tensor = 4 * work.shape.largest_tensor
     if work.weight_bits:  # A head is quantised from the whole table.
         return 2 * tensor * work.instances

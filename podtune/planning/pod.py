@@ -9,20 +9,20 @@ _MOST_IPUS = 256
 
 
 def obstacles(work: Workload) -> Iterator[str]:
-    """A sentence for each reason why the job cannot run on its pod."""
+    """Yield a sentence for each reason why the job cannot run on its pod."""
     if not work.on_pod:
         return
     takes = f"--tp {work.tp} x --dp {work.dp} takes {work.replicas:,} IPUs"
     if work.ipus and work.replicas > work.ipus:
         yield f"This job cannot run: {takes}, and the pod has only {work.ipus:,}."
-    elif work.replicas != _rounded_up(work.replicas):
-        yield f"This job cannot run: {takes}, and the SDK needs a power of two."
+    elif work.replicas_per_process != _rounded_up(work.replicas_per_process):
+        yield f"This job cannot run: {takes}, and the SDK needs a power of two in each process."
     if work.weight_bits == 4 and work.precision == "float32":
         yield "This job cannot run: on IPUs, --quantize int4 needs float16, not float32."
 
 
 def other_layouts(work: Workload) -> List[Change]:
-    """The changes of tp and dp that can run on the job's pod, the nearest first."""
+    """List the changes of tp and dp that can run on the job's pod, the nearest first."""
     counts = _powers_of_two(_pod_size(work)) if work.on_pod else []
     return [change for change in _layouts(work, counts) if change]
 
@@ -31,11 +31,11 @@ def larger_pods(work: Workload) -> Iterator[List[Change]]:
     """For each larger pod, from the smallest, the layouts that fill it."""
     for ipus in _powers_of_two(_MOST_IPUS) if work.on_pod else []:
         if ipus > _pod_size(work):
-            yield [{"ipus": ipus, **change} for change in _layouts(job, [ipus])]
+            yield [{"ipus": ipus, **change} for change in _layouts(work, [ipus])]
 
 
 def _layouts(work: Workload, counts: List[int]) -> Iterator[Change]:
-    """Each way to use one of these counts of IPUs, as the flags that differ from the job's."""
+    """Yield each tp and dp that takes one of these counts of IPUs, the nearest first."""
 
     def distance(layout: Tuple[int, int]) -> Tuple[float, ...]:
         tp, dp = layout
@@ -55,7 +55,7 @@ def _layouts(work: Workload, counts: List[int]) -> Iterator[Change]:
 
 
 def _pod_size(work: Workload) -> int:
-    """Without --ipus, as many as the SDK would ask for."""
+    """Return `--ipus`, or else as many as the SDK would ask for."""
     return work.ipus or _rounded_up(work.replicas)
 
 

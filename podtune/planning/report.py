@@ -1,18 +1,21 @@
-"""A plan as data, with sizes in bytes, and that data as text."""
+"""Write a plan as JSON, with sizes in bytes, and as text."""
 
 import math
 from pathlib import Path
 from typing import Any, Dict, Iterator, List, Mapping, Optional
 
 from podtune.console import counted
-
-from podtune.planning.choose import advice, changes_that_fit, shortages, spelled
-from podtune.planning.choose import notes
-from podtune.planning.choose import settle
-from podtune.planning.workload import Workload
-from podtune.planning.needs import Machine
+from podtune.planning.choose import (
+    advice,
+    as_flags,
+    changes_that_fit,
+    notes,
+    resolve_auto,
+    shortages,
+)
 from podtune.planning.memory import Holders, footprint
-from podtune.planning.needs import amount, needs
+from podtune.planning.needs import Machine, amount, needs
+from podtune.planning.workload import Workload
 
 _GROUPS_SHOWN = 4
 _OWN_SETTINGS = {
@@ -31,7 +34,7 @@ _POD_SETTINGS = ("ipus", "ipu_memory", "remote_memory")
 
 
 def report(given: Workload, machine: Machine) -> Dict[str, Any]:
-    work = settle(given, machine)
+    work = resolve_auto(given, machine)
     replica, found = footprint(work, Holders()), needs(work, machine.free)
     lacking = shortages(work, machine)
     changes = changes_that_fit(given, machine) if lacking else []
@@ -59,7 +62,7 @@ def report(given: Workload, machine: Machine) -> Dict[str, Any]:
         "fits": not lacking if judged else None,
         "notes": notes(given, work, machine),
         "shortages": lacking,
-        "changes": [spelled(change) for change in changes],
+        "changes": [as_flags(change) for change in changes],
         "advice": advice(changes) if lacking else None,
     }
 

@@ -1,18 +1,15 @@
-"""The sizes of a model's parameters, in elements, as its layers declare them."""
+"""`Workload`: everything that a job's memory depends on, with the sizes of its model."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import starmap
-from typing import Dict, List, NamedTuple, Tuple
-from modelling import GPTJDecoderBlockTP, ModelConfig, checkpoint_shapes, trained_shapes
-from modelling.layers.quantized import Part
+from typing import Any, Dict, List, NamedTuple, Optional, Tuple
+
+from modelling import GPTJDecoderBlockTP, LoRA, ModelConfig, checkpoint_shapes, trained_shapes
+from modelling.layers.projection import QuantizedPart
 from modelling.parallel.parameter import Parameter
 from modelling.quantization import CODES, GROUP
 from modelling.stages import Stage, stages_of
-import math
-from dataclasses import dataclass
-from typing import Any, Dict, List, Optional
-from podtune.settings import ModelSettings
 
 
 class Shard(NamedTuple):
@@ -31,7 +28,7 @@ class StageSize(NamedTuple):
 
 
 class Shape:
-    """Remembers its answers, since a search for what fits asks hundreds of times."""
+    """A model's sizes, in elements. They are cached: a search for what fits asks many times."""
 
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
@@ -40,6 +37,12 @@ class Shape:
         self.trained = sum(map(math.prod, trained_shapes(config).values()))
         self.most_shards = min(config.heads, (config.encoder or config).heads)
         self._stages: Dict[Tuple[int, int], List[StageSize]] = {}
+        self._adapted: Dict[int, Shape] = {}
+
+    def with_lora(self, rank: int) -> "Shape":
+        if rank not in self._adapted:
+            self._adapted[rank] = Shape(replace(self.config, lora=LoRA(rank, alpha=2 * rank)))
+        return self._adapted[rank]
 
     def stages(self, tp: int, weight_bits: int = 0) -> List[StageSize]:
         if (tp, weight_bits) not in self._stages:
@@ -52,7 +55,7 @@ class Shape:
 def _size(stage: Stage) -> StageSize:
     def shard(name: str, parameter: Parameter) -> Shard:
         size, item = math.prod(parameter.shard_shape), 0
-        if isinstance(parameter, Part):
+        if isinstance(parameter, QuantizedPart):
             is_code = name.rpartition(".")[2] == CODES
             item = 1 if is_code and parameter.shape[-1] == GROUP else 2 if parameter.split else 4
         return Shard(size, parameter.split is not None, stage.trains(name), item)
@@ -62,7 +65,7 @@ def _size(stage: Stage) -> StageSize:
     return StageSize(layer.config, is_block, stage.repeat, owned, used)
 
 
-#: New values for some of a job's fields.
+#: New values for some of a workload's fields, or for `lora_rank`.
 Change = Dict[str, Any]
 
 
@@ -71,7 +74,7 @@ class Workload:
     """Fields that share a flag's name mean the same. `auto` and None leave a choice open."""
 
     shape: Shape
-    training: bool
+    command: str  # finetune, evaluate or generate
     device: str
     precision: str
     tp: int
@@ -87,20 +90,31 @@ class Workload:
     attention_serialisation: int = 1
     sequence_parallel: bool = False
     keep_checkpoints: int = 2
-    scoring: bool = False  # A job that neither trains nor scores generates.
+    save_precision: str = "float32"
+    from_scratch: bool = False
     num_beams: int = 1
     quantize: str = "none"
     ipus: Optional[int] = None
-    ipu_memory: float = ModelSettings.ipu_memory
+    ipu_memory: Optional[float] = None
     remote_memory: Optional[float] = None
+
+    def changed(self, change: Change) -> "Workload":
+        fields = {name: value for name, value in change.items() if name != "lora_rank"}
+        if "lora_rank" in change:
+            fields["shape"] = self.shape.with_lora(change["lora_rank"])
+        return replace(self, **fields)
 
     @property
     def weight_bits(self) -> int:
         return 0 if self.training else {"none": 0, "int8": 8, "int4": 4}[self.quantize]
 
     @property
-    def command(self) -> str:
-        return "finetune" if self.training else "evaluate" if self.scoring else "generate"
+    def training(self) -> bool:
+        return self.command == "finetune"
+
+    @property
+    def scoring(self) -> bool:
+        return self.command == "evaluate"
 
     @property
     def is_ipu(self) -> bool:

@@ -1,16 +1,14 @@
-"""Control flow that the programs share."""
+"""Graph-building steps that the programs share: branches, loops and forward stages."""
 
-from typing import Callable, List, Sequence
+from typing import Any, Callable, Dict, List, Mapping, Sequence
+
 import popxl
 from popxl import Tensor, ops
+
 from modelling import ModelConfig
-from podtune.programs.replicas import Replicas
-from typing import Any, Dict, List, Mapping, Sequence
-import popxl
-from popxl import Tensor, ops
-from modelling.stages import Stage, StageGraph, through
+from modelling.stages import Stage, StageGraph, run_stages
 from podtune.programs.remote import RemoteTensors
-
+from podtune.programs.replicas import Replicas
 
 _Branches = Sequence[Callable[[], None]]
 
@@ -64,7 +62,7 @@ def for_each(
 
 
 def trace(stages: Sequence[Stage], inputs: Mapping[str, Any], **shared: Any) -> List[StageGraph]:
-    """Each stage's graph. `inputs` holds specs, and every stage is offered `shared` too."""
+    """Trace each stage's graph on the specs in `inputs` and `shared`."""
     traced = []
 
     def create_graph(number: int, x: popxl.TensorSpec, arguments: Dict[str, Any]) -> Any:
@@ -72,7 +70,7 @@ def trace(stages: Sequence[Stage], inputs: Mapping[str, Any], **shared: Any) -> 
         traced.append(stages[number].create_graph(x, **arguments, **shared))
         return traced[-1].graph.graph.outputs[0].spec
 
-    through(stages, inputs, create_graph)
+    run_stages(stages, inputs, create_graph)
     return traced
 
 
@@ -84,7 +82,7 @@ def run_stage(
     arguments: Mapping[str, Any],
     cache: Sequence[popxl.RemoteBuffer] = (),
 ) -> Tensor:
-    """All its repeats. The buffers of `cache` have an entry for each."""
+    """Run each repeat of a stage forwards, loading its weights and its entry of `cache`."""
     buffers = cache if "cache" in graph.inputs else ()
     names = [name for name in graph.inputs if name not in ("cache", *stage.scalars)]
 

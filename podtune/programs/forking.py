@@ -9,7 +9,6 @@ from popxl import Tensor, ops
 from popxl.streams import HostToDeviceStream
 
 from modelling import ModelConfig
-
 from podtune.programs.control import for_each
 from podtune.programs.replicas import Replicas
 

@@ -10,12 +10,10 @@ import torch
 from popxl import Tensor, TensorSpec, ops
 
 from modelling import GPTJSelfAttentionTP, ModelConfig
-from modelling.stages import SOURCE, TOKEN_FIELDS, Stage, stages_of, through
+from modelling.stages import SOURCE, TOKEN_FIELDS, Stage, run_stages, stages_of
 from podtune.device import Device
-
-from podtune.programs.control import Switch
+from podtune.programs.control import Switch, run_stage, trace
 from podtune.programs.forking import Forking
-from podtune.programs.control import run_stage, trace
 from podtune.programs.program import Program
 from podtune.programs.remote import RemoteTensors
 from podtune.programs.replicas import Replicas
@@ -59,7 +57,7 @@ class _Branch:
             stage: Stage = [*self._body, self._head][number]
             return run_stage(stage, self.traced[number], graphs.weights, x, arguments, graphs.cache)
 
-        x = through(self._body, inputs, run)
+        x = run_stages(self._body, inputs, run)
         if x.shape[0] > extent[0]:  # only the last token needs logits
             x = ops.gather(x, ops.argmax(inputs["positions"], dim=1))
         logits = graphs.replicas.gather_from_copies(run(-1, x, {}))
@@ -113,7 +111,6 @@ class GenerationProgram(Program):
         super().__init__(config, device, device.compile(ir), self._graphs.switch, copies_head=True)
 
     def load(self, read: Callable[[str], torch.Tensor]) -> None:
-        """Fill the weights, asking for one tensor at a time by its name in a checkpoint."""
         variables = self._graphs.weights.variables
         self._write(read, {name: [variable] for name, variable in variables.items()})
 

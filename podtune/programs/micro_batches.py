@@ -1,4 +1,4 @@
-"""How the rows of a batch travel from the host to the copies of a model."""
+"""Cut a batch into micro-batches, and stream them to the copies of a model."""
 
 from typing import Dict, Tuple
 
@@ -9,7 +9,6 @@ from popxl import Tensor, TensorSpec, ops
 from modelling import ModelConfig
 from modelling.stages import SOURCE, TOKEN_FIELDS
 from podtune.data.batches import Batch
-
 from podtune.programs.replicas import Replicas
 
 
@@ -25,11 +24,11 @@ class MicroBatches:
         self.steps, self._replicas = steps, Replicas(config)
 
     def fields(self, streamed: Tensor) -> Dict[str, Tensor]:
-        parts = ops.split(self._replicas.agreed(streamed), len(self.names))
+        parts = ops.split(self._replicas.mark_replicated(streamed), len(self.names))
         return {name: t.reshape(streamed.shape[1:]) for name, t in zip(self.names, parts)}
 
     def cut(self, batch: Batch) -> Tuple[np.ndarray, np.ndarray]:
-        """Which rows have any label, and those, padded: (runs, steps, dp, fields, rows, length)."""
+        """Return a mask of labelled rows, and those as (runs, steps, dp, fields, rows, length)."""
         (count, size, length), dp = self.stream.shape, self._replicas.dp
         labelled = np.asarray((batch.labels >= 0).any(axis=1))
         rows = np.stack([getattr(batch, name) for name in self.names], 1)[labelled]

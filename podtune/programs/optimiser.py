@@ -1,4 +1,4 @@
-"""What follows the passes of a step: measure the gradients, then apply or discard them."""
+"""The optimiser's branches: measure the gradient's norm, and apply or discard the gradient."""
 
 import functools
 from dataclasses import dataclass
@@ -10,7 +10,6 @@ from popxl import Tensor, ops
 from modelling import ModelConfig, kernels
 from modelling.stages import Stage
 from podtune.device import Device
-
 from podtune.programs.control import for_each
 from podtune.programs.remote import RemoteTensors
 from podtune.programs.replicas import Replicas

@@ -1,41 +1,43 @@
-"""A pass: some micro-batches forwards and backwards, one stage at a time, adding up gradients.
+"""Gradient accumulation. A pass takes some micro-batches through the model, forwards and back.
 
-A stage's weights are loaded once for all the micro-batches of a pass.
+It goes stage by stage, so a stage's weights are loaded once for all the micro-batches. Activations
+and their gradients wait between stages in remote buffers.
 """
 
 import functools
-from typing import List, Sequence
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
+
 import popxl
+import popxl_addons as addons
 from popxl import Tensor, TensorSpec, ops
-from popxl_addons import NamedTensors
-from popxl_addons.transforms.batch_serialisation import BatchSerialResult
-from modelling import ModelConfig
-from modelling.stages import Stage
-from podtune.programs.control import for_each, load_code
-from podtune.programs.control import trace
+from popxl_addons import GraphWithNamedArgs, NamedTensors
+from popxl_addons.transforms.batch_serialisation import BatchSerialResult, RemoteHandle
+
+from modelling import ModelConfig, kernels
+from modelling.stages import Stage, StageGraph, run_stages
+from podtune.programs.control import for_each, load_code, trace
 from podtune.programs.micro_batches import MicroBatches
 from podtune.programs.remote import RemoteTensors
 from podtune.programs.replicas import Replicas
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
-import popxl
-import popxl_addons as addons
-from popxl import Tensor, ops
-from popxl_addons import GraphWithNamedArgs, NamedTensors
-from popxl_addons.transforms.batch_serialisation import BatchSerialResult, RemoteHandle
-from modelling import ModelConfig
-from modelling.stages import Stage, StageGraph, through
-from podtune.programs.micro_batches import MicroBatches
-from podtune.programs.replicas import Replicas
-from typing import Sequence
-import popxl
-import popxl_addons as addons
-from popxl import Tensor, ops
-from popxl_addons import GraphWithNamedArgs, NamedTensors
-from modelling import kernels
-from modelling.stages import Stage
-
 
 _SEED = TensorSpec((2,), popxl.uint32)
+
+
+class _Phase(NamedTuple):
+    """One stage's loops over the micro-batches."""
+
+    stage: Stage
+    seeded: bool
+    forward: BatchSerialResult
+    backward: Optional[BatchSerialResult]  # None if neither it nor an earlier stage learns
+
+
+class _Output(NamedTuple):
+    """Where a stage leaves its last repeat's output, and finds that output's gradient."""
+
+    row: int
+    gradient: RemoteHandle
+    needs_gradient: bool
 
 
 class Pass:
@@ -53,11 +55,11 @@ class Pass:
         self.seed = popxl.h2d_stream(_SEED.shape, _SEED.dtype, "seed")
         self.loss_weight = popxl.h2d_stream((), popxl.float32, "loss_weight")
         self.loss = popxl.d2h_stream((), popxl.float32, "loss")
-        self.traced = trace(stages, batches.specs, seed=_SEED if config.draws_masks else None)
-        self._loops = Loops(config, stages, self.traced, batches, recompute)
+        self.traced = trace(stages, batches.specs, seed=_SEED if config.has_dropout else None)
+        self._loops = _Loops(config, stages, self.traced, batches, recompute)
 
     def run(self) -> None:
-        """Sends the host the sum of the tokens' losses. Each counts `loss_weight` in gradients."""
+        """Add up the gradients of the tokens' losses times `loss_weight`, and store their sum."""
         seed = self._replicas.receive(self.seed)
         self._loops.receive.graph.call(0)
         for phase in self._loops.phases:
@@ -71,7 +73,7 @@ class Pass:
                 layer = functools.partial(self._add_gradients, stage, backward)
                 for_each(stage.repeat, layer, backwards=True)
 
-    def _forward(self, phase: Phase, index: Tensor, seed: Tensor) -> List[Tensor]:
+    def _forward(self, phase: _Phase, index: Tensor, seed: Tensor) -> List[Tensor]:
         own_seed, seed = ops.split_random_seed(seed)
         seeds = [own_seed] if phase.seeded else []
         load_code(self._config, phase.forward.graph.graph)
@@ -89,29 +91,14 @@ class Pass:
         return []
 
     def _shared(self, stage: Stage, index: Tensor) -> NamedTensors:
-        """What all the micro-batches of a phase have in common."""
+        """Load the weights and scalars that all the micro-batches of a phase use."""
         named = self._weights.gather(stage, index)
         named.update(NamedTensors(**stage.scalars_of(index)))
         return named
 
 
-class Phase(NamedTuple):
-    stage: Stage
-    seeded: bool
-    forward: BatchSerialResult
-    backward: Optional[BatchSerialResult]  # None if neither it nor an earlier stage learns
-
-
-class _Output(NamedTuple):
-    """Where a stage leaves its last repeat's output, and finds that output's gradient."""
-
-    row: int
-    gradient: RemoteHandle
-    needs_gradient: bool
-
-
-class Loops:
-    """`receive` stores the micro-batches, `phases` take them to the head, and `head` turns back."""
+class _Loops:
+    """Builds a pass's loops: `receive` from the host, each stage's `phases`, and the `head`."""
 
     def __init__(
         self,
@@ -135,8 +122,8 @@ class Loops:
         rows = sum(stage.repeat for stage in stages[:-1])
         self._activations = addons.batch_serial_buffer(hidden, batches.steps, rows, self._shards)
         self.receive, fields = self._serialise_receiving()
-        self.phases: List[Phase] = []
-        self.head = through(stages, fields, self._serialise_stage)
+        self.phases: List[_Phase] = []
+        self.head = run_stages(stages, fields, self._serialise_stage)
 
     def _rows_from(self, row: int) -> RemoteHandle:
         return RemoteHandle(self._activations, row, self._shards)
@@ -144,7 +131,7 @@ class Loops:
     def _one_row(
         self, like: Tensor, shards: Optional[popxl.ReplicaGrouping] = None
     ) -> RemoteHandle:
-        """A place for one tensor of each micro-batch, whichever layer asks."""
+        """Make a buffer with one tensor for each micro-batch, shared by a stage's repeats."""
         buffer = addons.batch_serial_buffer(like, self._batches.steps, 1, shards)
         return RemoteHandle(buffer, None, shards)
 
@@ -169,7 +156,7 @@ class Loops:
         return loop, dict(zip(batches.names, stores.values()))
 
     def _serialise_stage(self, number: int, source: Any, arguments: Dict[str, Any]) -> Any:
-        """`source` is the tokens' handle or an `_Output`. The head gives its loop instead."""
+        """Build a stage's loops, from the tokens' handle or the `_Output` of the stage before."""
         stage, traced, memory = self._stages[number], self._traced[number], arguments["memory"]
         if stage is self._stages[-1]:
             return self._serialise_head(traced, source, arguments["labels"], memory)
@@ -194,7 +181,7 @@ class Loops:
                 popxl.graph_output(ops.identity(t))
             incoming.append(memory.gradient)
 
-        backward = accumulating_gradient(stage, forward, list(inputs)) if learns else None
+        backward = _accumulating_gradient(stage, forward, list(inputs)) if learns else None
         if backward and self._recompute:
             backward = addons.recompute_graph(backward)
         forward.args.update(NamedTensors(**{n: traced.inputs[n][0] for n in stage.scalars}))
@@ -217,15 +204,15 @@ class Loops:
                 stage.repeat,
                 self._io_mode,
             )
-        self.phases.append(Phase(stage, seed is not None, *loops))
+        self.phases.append(_Phase(stage, seed is not None, *loops))
         return _Output(row + stage.repeat - 1, gradient, learns)
 
     def _serialise_head(
         self, traced: StageGraph, source: _Output, labels: RemoteHandle, memory: Optional[_Output]
     ) -> BatchSerialResult:
-        """Forwards and backwards together, so that no micro-batch's logits are ever stored."""
+        """Build one loop for both directions, so that no micro-batch's logits are ever stored."""
         forward = traced.graph
-        backward = accumulating_gradient(self._stages[-1], forward, forward.graph.inputs[:1])
+        backward = _accumulating_gradient(self._stages[-1], forward, forward.graph.inputs[:1])
         with popxl.gir().create_empty_graph("head") as graph:
             x, targets = (popxl.graph_input(**t.spec) for t in forward.graph.inputs[:2])
             weight = popxl.graph_input((), popxl.float32, "loss_weight")
@@ -244,13 +231,13 @@ class Loops:
         return self._serialise(GraphWithNamedArgs(graph, named), loads, stores)
 
 
-def accumulating_gradient(
+def _accumulating_gradient(
     stage: Stage, forward: GraphWithNamedArgs, inputs: Sequence[Tensor]
 ) -> GraphWithNamedArgs:
-    """Gives the gradients of `inputs`, and adds the trained weights' to float32 inputs, `totals`.
+    """Build a graph that returns the gradients of `inputs`, and adds the weights' to `totals`.
 
-    The addons' own accumulators are running means in the weights' precision: they would weigh
-    micro-batches equally, however few tokens they supervise, and lose small terms.
+    Those are float32 sums. The addons' accumulators are means in the weights' precision, which
+    would weigh micro-batches equally, however few tokens they supervise, and lose small terms.
     """
     weights = {name: t for name, t in forward.args.to_dict().items() if stage.trains(name)}
     pieces = kernels.recomputed_attention_pieces(forward.graph)

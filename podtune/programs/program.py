@@ -1,4 +1,4 @@
-"""What the host does with either program: attach it, load its weights and run it."""
+"""The host's side of every program: load its weights, attach it and run a branch."""
 
 import functools
 from dataclasses import replace
@@ -12,10 +12,9 @@ from popxl.streams import HostToDeviceStream
 from popxl.tensor import Variable
 
 from modelling import GPTJLMHeadModelTP, ModelConfig
-from modelling.tensors import assembled
+from modelling.tensors import read_parameters
 from podtune.device import Device, ShardReader
 from podtune.errors import InputError, RunError
-
 from podtune.programs.control import Switch
 from podtune.programs.replicas import Replicas
 
@@ -37,7 +36,7 @@ class Program:
         switch: Switch,
         copies_head: bool = False,
     ) -> None:
-        """If it `copies_head`, a head that the model ties is a parameter of its own."""
+        """With `copies_head`, a tied head has its own copy of the embedding's weight."""
         as_held = replace(config, tied_head=False) if copies_head else config
         self._parameters = GPTJLMHeadModelTP(as_held).parameters()
         self.config, self._device, self._replicas = config, device, Replicas(config)
@@ -57,6 +56,10 @@ class Program:
         if self._session.is_attached:
             self._session.__exit__(*exception)
 
+    def load(self, read: Callable[[str], torch.Tensor]) -> None:
+        """Fill the weights, asking for one tensor at a time by its name in a checkpoint."""
+        raise NotImplementedError
+
     def _write(
         self, read: Callable[[str], torch.Tensor], copies: Mapping[str, Sequence[Variable]]
     ) -> None:
@@ -64,7 +67,7 @@ class Program:
         parameters = {name: self._parameters[name] for name in copies}
 
         def readers() -> Iterator[Tuple[Variable, ShardReader]]:
-            for name, whole in assembled(self.config, parameters, read):
+            for name, whole in read_parameters(self.config, parameters, read):
                 for variable in copies[name]:
                     yield variable, functools.partial(parameters[name].shard, whole)
 

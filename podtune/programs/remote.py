@@ -61,19 +61,19 @@ class RemoteTensors:
             self.variables.update({f"{prefix}.{k}": v for k, v in variables.to_dict().items()})
 
     def load(self, stage: Stage, entry: _Entry) -> NamedTensors:
-        """This replica's part of what the stage owns and trains."""
+        """Load this replica's slices of the tensors that the stage owns and trains."""
         return load_remote(self._buffers_of(stage, tied=False), entry)
 
     def store(self, stage: Stage, entry: _Entry, parts: NamedTensors) -> None:
         store_remote(self._buffers_of(stage, tied=False), parts, entry)
 
     def copies(self, stage: Stage, name: str) -> int:
-        """How many replicas hold each element of one of the stage's tensors."""
+        """Count the replicas that hold each element of one of the stage's tensors."""
         owner = _owners(stage, tied=True)[name]
         return 1 if self._buffers[owner].meta_shape else self._holders[owner].group_size
 
     def gather(self, stage: Stage, entry: _Entry) -> NamedTensors:
-        """All that the stage uses, with slices joined."""
+        """Load every tensor that the stage uses, and all-gather those that are sliced."""
         parts = load_remote(self._buffers_of(stage, tied=True, frozen=True), entry)
         return NamedTensors.from_dict(
             {
@@ -86,7 +86,7 @@ class RemoteTensors:
     def adding(
         self, stage: Stage, entry: _Entry, over: popxl.ReplicaGrouping
     ) -> Iterator[NamedTensors]:
-        """Unsliced tensors to add to. What each group of `over` adds is summed into the store."""
+        """Yield unsliced tensors to add to, then sum them across `over` into the buffers."""
         buffers, owners = self._buffers_of(stage, tied=True), _owners(stage, tied=True)
         # With nothing to sum or to slice, the terms go straight into what is stored.
         direct = {n for n in owners if over.group_size == 1 and not buffers[n].meta_shape}
@@ -138,7 +138,7 @@ class RemoteTensors:
 
 
 def _owners(stage: Stage, tied: bool, frozen: bool = False) -> Mapping[str, str]:
-    """From a stage's names for its parameters to the model's, in the stage's first repeat."""
+    """Map a stage's names for its parameters to the model's, in the stage's first repeat."""
     owners = {name: f"{stage.names[0]}.{name}" for name in stage.parameters()}
     owners.update(stage.tied if tied else {})
     return {name: owner for name, owner in owners.items() if frozen or stage.trains(name)}

@@ -1,4 +1,4 @@
-"""The replicas of a program: `dp` runs of `tp` consecutive ones, each run a whole model."""
+"""A program's replica groups: `dp` copies of the model, each on `tp` consecutive replicas."""
 
 import popxl
 from popxl import Tensor, ops
@@ -28,13 +28,12 @@ class Replicas:
         return self.shards.transpose()
 
     def receive(self, stream: HostToDeviceStream) -> Tensor:
-        return self.agreed(ops.host_load(stream))
+        return self.mark_replicated(ops.host_load(stream))
 
-    def agreed(self, t: Tensor) -> Tensor:
-        """A streamed tensor that the host gives to every shard of a model alike.
+    def mark_replicated(self, t: Tensor) -> Tensor:
+        """All-reduce an input that the host gives to all shards alike, to prove it equal.
 
-        Nothing in a stream says that its replicas are equal. After a reduction they provably are,
-        so the runtime computes and holds once whatever follows from it.
+        The runtime then computes and holds only once whatever follows from it.
         """
         return self._shards.largest(t)
 

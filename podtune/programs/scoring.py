@@ -1,4 +1,4 @@
-"""Each token's loss, without dropout or gradients: a program, or a branch of training."""
+"""Score each token, without dropout or gradients: as a program, or as a branch of training."""
 
 import functools
 from typing import Any, Callable, Dict, Mapping, NamedTuple
@@ -10,12 +10,10 @@ from popxl import ops
 
 from modelling import ModelConfig
 from modelling.layers.head import ScoringHead
-from modelling.stages import stages_of, through
+from modelling.stages import run_stages, stages_of
 from podtune.data.batches import Batch
 from podtune.device import Device
-
-from podtune.programs.control import Switch
-from podtune.programs.control import run_stage, trace
+from podtune.programs.control import Switch, run_stage, trace
 from podtune.programs.micro_batches import MicroBatches
 from podtune.programs.program import Program
 from podtune.programs.remote import RemoteTensors
@@ -41,7 +39,7 @@ class Scorer:
         self._results = popxl.d2h_stream(shape, popxl.float32, "scores")
 
     def branch(self) -> None:
-        scores = through(
+        scores = run_stages(
             self.stages,
             self._batches.fields(ops.host_load(self._batches.stream)),
             lambda n, x, others: run_stage(
@@ -52,7 +50,7 @@ class Scorer:
         ops.host_store(self._results, gathered.reshape(self._results.shape))
 
     def score(self, batch: Batch, run: Callable[[Mapping[Any, Any]], Dict[Any, Any]]) -> Scores:
-        """`run` runs the branch once."""
+        """Score a batch, calling `run` to run the branch on each micro-batch."""
         labelled, runs = self._batches.cut(batch)
         scores = np.zeros((len(Scores._fields), *batch.labels.shape), np.float32)
         if len(runs):
@@ -76,7 +74,6 @@ class ScoringProgram(Program):
         super().__init__(config, device, device.compile(ir), switch)
 
     def load(self, read: Callable[[str], torch.Tensor]) -> None:
-        """Fill the weights, asking for one tensor at a time by its name in a checkpoint."""
         self._write(read, {name: [variable] for name, variable in self._weights.variables.items()})
 
     def score(self, batch: Batch) -> Scores:

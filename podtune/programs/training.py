@@ -13,7 +13,6 @@ from modelling import ModelConfig
 from modelling.stages import stages_of
 from podtune.data.batches import Batch
 from podtune.device import Device
-
 from podtune.programs.control import Switch
 from podtune.programs.micro_batches import MicroBatches
 from podtune.programs.optimiser import AdamW, Optimiser
@@ -97,7 +96,7 @@ class TrainingProgram(Program):
 
     @property
     def counters(self) -> Dict[str, Any]:
-        """What a resumed run needs beside the weights and the moments."""
+        """The state that a checkpoint needs beside the weights and the moments."""
         return {
             "updates": self._updates,
             "loss_scale": self._loss_scale,
@@ -111,7 +110,7 @@ class TrainingProgram(Program):
             self._loss_scale = saved["loss_scale"]
 
     def step(self, batch: Batch, number: int, learning_rate: float) -> StepResult:
-        """One update from any number of rows. `number` chooses the dropout masks."""
+        """Make one update from any number of rows. `number` seeds the dropout masks."""
         loss, norm = self._gradients(batch, number)
         while math.isfinite(loss) and not math.isfinite(norm) and self._loss_scale > 1:
             # Only the scale overflowed, so the batch is tried again rather than lost.
@@ -134,7 +133,7 @@ class TrainingProgram(Program):
         return self._scorer.score(batch, functools.partial(self._run, _Mode.SCORE))
 
     def tensors(self, kind: str = "weights") -> Iterator[Tuple[str, torch.Tensor]]:
-        """The trained weights, or moments, as whole float32 tensors, by their names in a file."""
+        """Yield the trained weights, or moments, whole and in float32, by their names in a file."""
         for name in filter(self.config.trains, self._parameters):
             shards = self._device.read(self._session, self._remote(kind).variables[name])
             pieces = self.config.stored(name).take_apart(self._parameters[name].join(shards))
@@ -145,7 +144,7 @@ class TrainingProgram(Program):
         return self._optimiser.masters if kind == "weights" else self._optimiser.moments[kind]
 
     def _gradients(self, batch: Batch, number: int) -> Tuple[float, float]:
-        """Add up the gradient of the batch's mean loss. Returns that loss, and the norm."""
+        """Accumulate the gradient of the batch's mean loss. Return that loss, and the norm."""
         if not self._gradients_are_zero:
             self._run(_Mode.DISCARD, {})
         self._gradients_are_zero = False

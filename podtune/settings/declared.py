@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import dataclass, field, fields
-from typing import Any, Callable, Optional, Tuple
+from typing import Any, Callable, List, Optional, Tuple
 
 from podtune.errors import InputError
-from podtune.place import is_first_process
+from podtune.place import Layout, is_first_process
 
 from .kinds import (
     AMOUNT,
@@ -35,23 +35,37 @@ from .kinds import (
 
 _PRECISIONS = ("float32", "bfloat16", "float16")
 _DEVICES = ("cpu", "cuda", "ipu_model", "ipu_hw")
-RIVALS = [("steps", "epochs"), ("prompt", "prompts"), ("eval_data", "eval_fraction")]
+#: Pairs of which only one may be given.
+EXCLUSIVE = [("steps", "epochs"), ("prompt", "prompts"), ("eval_data", "eval_fraction")]
+#: Settings that name a model. Its content is compared, between processes and on resume.
+MODEL_NAMES = ("model", "revision", "tokenizer", "base_model")
+#: Settings that may differ between the hosts of a job, and between the starts of a run.
+LOCAL = (
+    *("data", "eval_data", "word_vectors", "encoding", "output", "scratch_dir"),
+    *("instances", "resume", "overwrite", "tensorboard"),
+)
 LORA_OPTIONS = ("lora_alpha", "lora_targets", "lora_dropout")
 
 _DEFAULT_SEQUENCE_LENGTH = 512
 DEFAULT_NEW_TOKENS = 128
 
 
+#: The sections of `--help`. What a user must give comes first, and what can be left out last.
+GROUPS: List[str] = []
+
+
 def _group(title: str) -> Callable[[Any, Kind, str], Any]:
+    """Return a function that declares a flag in a new section, from its default, kind and help."""
+    GROUPS.append(title)
     return lambda default, kind, help: field(
         default=default, metadata={"group": title, "kind": kind, "help": help}
     )
 
 
-_model, _device, _data, _run = map(_group, ["Model", "Device", "Data", "Run"])
-_optimiser, _prompts, _decoding = map(_group, ["Optimiser (AdamW)", "Prompts", "Decoding"])
-_plan, _check, _result = map(_group, ["Plan", "Check", "Result"])
-_validation, _lora, _memory, _pod = map(_group, ["Validation", "LoRA", "Memory", "IPU pod"])
+_model, _plan, _data, _prompts = map(_group, ["Model", "Plan", "Data", "Prompts"])
+_decoding, _run, _validation, _lora = map(_group, ["Decoding", "Run", "Validation", "LoRA"])
+_optimiser, _check, _result = map(_group, ["Optimiser (AdamW)", "Check", "Result"])
+_device, _memory, _pod = map(_group, ["Device", "Memory", "IPU pod"])
 
 
 @dataclass(frozen=True)
@@ -61,7 +75,7 @@ class Settings:
             value = getattr(self, setting.name)
             if value is not setting.default:
                 object.__setattr__(self, setting.name, convert(setting, value))
-        for pair in RIVALS:
+        for pair in EXCLUSIVE:
             if all(getattr(self, name, None) is not None for name in pair):
                 raise InputError("Give either --{} or --{}, not both.".format(*pair))
 
@@ -114,6 +128,10 @@ class ModelSettings(SourceSettings):
         False, BOOLEAN, "Keep each phase's code in streaming memory until it runs."
     )
 
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.tp, self.dp, self.instances, self.device)
+
 
 @dataclass(frozen=True)
 class _Quantizing(Settings):
@@ -146,7 +164,7 @@ class DataSettings(Settings):
     )
 
     def row_length(self, max_positions: int) -> int:
-        """The tokens in a row, for a model that can take so many."""
+        """Return `sequence_length` or its default, and raise if the model cannot take it."""
         length = self.sequence_length or min(_DEFAULT_SEQUENCE_LENGTH, max_positions)
         if length > max_positions:
             raise InputError(
@@ -231,7 +249,7 @@ class FinetuneSettings(ModelSettings, DataSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_paths()
-        self._refuse_idle_flags()
+        self._refuse_useless_flags()
 
     @property
     def peak_learning_rate(self) -> float:
@@ -247,7 +265,7 @@ class FinetuneSettings(ModelSettings, DataSettings):
         if is_first_process():
             _require(self.output, "--output", "a new folder for the results")
 
-    def _refuse_idle_flags(self) -> None:
+    def _refuse_useless_flags(self) -> None:
         for name in LORA_OPTIONS:
             if getattr(self, name) and not self.lora_rank:
                 raise InputError(f"--{name} does nothing without LoRA. Add --lora_rank 8, say.")
@@ -360,7 +378,7 @@ class VerifySettings(ModelSettings):
 
 @dataclass(frozen=True)
 class ConvertSettings(ModelSettings):
-    """The settings of `podtune convert`. It runs no model, so those of the device are idle."""
+    """The settings of `podtune convert`. It runs no model, so it ignores the device's."""
 
     output: str = _result(None, PATH, "A new or empty folder for the model.")
     save_precision: Optional[str] = _result(

@@ -1,8 +1,8 @@
 """The settings as keywords, for type checkers and editors. A test keeps them in step."""
 
 from typing import Literal, Optional, Sequence, TypedDict, Union
-from podtune.settings import PathLike
 
+from podtune.settings import PathLike
 
 _Precision = Literal["float32", "bfloat16", "float16"]
 _Texts = Union[str, Sequence[str]]

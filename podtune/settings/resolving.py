@@ -10,18 +10,25 @@ import yaml
 
 from podtune.errors import InputError
 
-from .declared import LORA_OPTIONS, RIVALS, GenerateSettings, PlanSettings, Settings
+from . import declared
+from .declared import EXCLUSIVE, LORA_OPTIONS, GenerateSettings, Settings
 from .kinds import convert
 
 PathLike = Union[str, "os.PathLike[str]"]
 S = TypeVar("S", bound=Settings)
-_IN_FILES = {each.name: each for each in fields(PlanSettings) + fields(GenerateSettings)}
+# A file may serve several commands, so it may hold the settings of any.
+_IN_FILES = {
+    setting.name: setting
+    for member in vars(declared).values()
+    if isinstance(member, type) and issubclass(member, Settings)
+    for setting in fields(member)
+}
 _OF_ONE_MODEL = ("shape", "revision", "base_model")
 _LISTS = {name for name, setting in _IN_FILES.items() if setting.metadata["kind"].many}
 
 
 def resolve(settings_class: Type[S], config: Optional[PathLike] = None, **keywords: Any) -> S:
-    """The settings of a preset or YAML file, overridden by keywords."""
+    """Return the settings of a preset or YAML file, overridden by keywords."""
     known = [setting.name for setting in fields(settings_class)]
     for name in keywords:
         if name not in known:
@@ -29,7 +36,7 @@ def resolve(settings_class: Type[S], config: Optional[PathLike] = None, **keywor
     saved = {} if config is None else _read_config(os.fspath(config))
     if "model" in saved and keywords.get("model") not in (None, saved["model"]):
         saved = {name: value for name, value in saved.items() if name not in _OF_ONE_MODEL}
-    for pair in RIVALS:
+    for pair in EXCLUSIVE:
         if any(keywords.get(name) is not None for name in pair):
             saved = {name: value for name, value in saved.items() if name not in pair}
     if keywords.get("lora_rank") in (0, "0"):
@@ -40,7 +47,7 @@ def resolve(settings_class: Type[S], config: Optional[PathLike] = None, **keywor
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that points from an unknown name to the nearest known one."""
+    """Return "Did you mean ...?" for an unknown name, or else a list of the known ones."""
     known = list(known)
     word = name.lstrip("-").lower()
     initials = {"".join(part[0] for part in each.lstrip("-").split("_")): each for each in known}
@@ -51,7 +58,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def _read_config(config: str) -> Dict[str, Any]:
-    """The checked values of a preset or YAML file, for every command."""
+    """Read and check a preset or YAML file."""
     package = Path(__file__).resolve().parents[1]
     presets = package / "presets" if (package / "presets").is_dir() else package.parent / "config"
     named = {path.stem: path for path in sorted(presets.glob("*.yaml"))}
@@ -82,7 +89,7 @@ def _read_config(config: str) -> Dict[str, Any]:
 
 
 def _read_yaml(path: Path) -> List[Tuple[int, str, Any]]:
-    """Line, key and text of each entry. YAML's own guesses would misread 5e-5, 0123 and no."""
+    """Return each entry's line, key and text. YAML's own types would misread 5e-5, 0123, no."""
     try:
         with path.open("rb") as file:
             root = yaml.compose(file, yaml.SafeLoader)

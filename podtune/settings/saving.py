@@ -11,7 +11,7 @@ from .declared import FinetuneSettings
 
 
 def as_yaml(settings: FinetuneSettings) -> str:
-    """Settings that mean the same from any directory, and never touch a run unasked."""
+    """Paths become absolute. `resume` and `overwrite` are left out, so the file harms no run."""
     values = {name: value for name, value in asdict(settings).items() if value not in (None, ())}
     del values["overwrite"], values["resume"], values["dry_run"]
     for name in values.keys() & {"output", "scratch_dir", "word_vectors"}:

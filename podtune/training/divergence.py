@@ -1,15 +1,16 @@
 """Keeps weights that have blown up out of checkpoints and models."""
 
 from typing import NoReturn
+
 import numpy as np
-from podtune.training.manifest import State
-from podtune.training.tensors import Stream
+
 from podtune.console import counted
 from podtune.data.batches import Batch
 from podtune.errors import DivergedError
-from podtune.training.plan import Plan
 from podtune.programs.training import TrainingProgram
-
+from podtune.training.manifest import State
+from podtune.training.plan import Plan
+from podtune.training.tensors import Stream
 
 _LONGEST_STREAK = 25  # So many skipped steps in a row blame the weights, not one odd batch.
 

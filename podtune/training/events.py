@@ -6,9 +6,9 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Iterator, List, Sequence, Tuple
+
 from podtune.errors import InputError
 from podtune.training.metrics import Line
-
 
 _FOLDER = "tensorboard"
 _NAME = "events.out.tfevents.{}.podtune"

@@ -3,46 +3,23 @@
 import os
 from dataclasses import asdict, fields, replace
 from pathlib import Path
-from typing import Any, Dict, Iterator, List, Optional
-from podtune.atomic import digest
-from podtune.training.manifest import Checkpoint, State
-from podtune.training.tensors import saved_config
-from podtune.errors import InputError
-from podtune.training.plan import Plan
-from podtune.fingerprints import of_model
-from podtune.settings import FinetuneSettings
+from typing import Any, Iterator, List, Optional
 
+from podtune.atomic import digest
+from podtune.errors import InputError
+from podtune.settings import FinetuneSettings
+from podtune.settings.declared import LOCAL, MODEL_NAMES
+from podtune.training.manifest import Checkpoint, State
+from podtune.training.plan import Plan
+from podtune.training.tensors import saved_config
 
 # Any setting that is not listed here must stay as it was, so a new one is safe by default.
-_LOCAL = (
-    *("data", "eval_data", "word_vectors", "encoding", "output", "scratch_dir"),
-    *("instances", "resume", "overwrite", "tensorboard"),
-)
-_NAMES = ("model", "revision", "tokenizer", "base_model")  # Their content counts instead.
 _FREE = (
     *("tp", "dp", "device", "precision", "offload", "recompute", "attention_serialisation"),
     *("micro_batch_size", "micro_batches_per_pass", "sequence_parallel", "steps", "epochs"),
     *("save_every", "keep_checkpoints", "save_precision", "dry_run", "eval_every"),
     *("ipus", "ipu_memory", "remote_memory", "half_partials", "remote_code_load"),
 )
-
-
-def shared_settings(settings: FinetuneSettings) -> Dict[str, Any]:
-    """Those that every process of a job must have been given, by flag."""
-    values = asdict(settings)
-    shared = {f"--{name}": values[name] for name in values if name not in _LOCAL + _NAMES}
-    return {**shared, "whether they validate": settings.validates}
-
-
-def shared_content(plan: Plan, state: State) -> Dict[str, Any]:
-    """What every process must have found behind its own names and `auto` settings."""
-    return {
-        "--device": plan.device.name,
-        "--precision": plan.device.precision,
-        **of_model(plan.start.source),
-        "--data": state.fingerprints["data"],
-        "--eval_data": state.fingerprints.get("eval_data"),
-    }
 
 
 def starting_state(plan: Plan, earlier: Optional[State]) -> State:
@@ -53,10 +30,12 @@ def starting_state(plan: Plan, earlier: Optional[State]) -> State:
     }
     if plan.validation is not None:
         fingerprints["eval_data"] = plan.validation.digest
-    settings = {name: value for name, value in asdict(plan.settings).items() if name not in _LOCAL}
+    settings = {name: value for name, value in asdict(plan.settings).items() if name not in LOCAL}
     if earlier is None:
         return State(settings, fingerprints, plan.steps)
-    settings.update({name: earlier.settings.get(name) for name in _NAMES})  # Where the run began.
+    settings.update(
+        {name: earlier.settings.get(name) for name in MODEL_NAMES}
+    )  # Where the run began.
     fingerprints = {**earlier.fingerprints, **fingerprints}
     counters = dict(earlier.counters)
     if earlier.settings["precision"] != plan.device.precision:
@@ -98,7 +77,7 @@ def require_same_run(plan: Plan, now: State, checkpoint: Optional[Checkpoint]) -
 def _changed_settings(now: State, before: State) -> Iterator[str]:
     for setting in fields(FinetuneSettings):
         name = setting.name
-        if name not in _LOCAL + _NAMES + _FREE:
+        if name not in LOCAL + MODEL_NAMES + _FREE:
             old, new = before.settings.get(name, setting.default), now.settings[name]
             if digest(old) != digest(new):  # JSON has no tuples.
                 yield f"--{name} was {_spelt(old)} and is now {_spelt(new)}"

@@ -5,8 +5,8 @@ import signal
 import threading
 from contextlib import suppress
 from typing import Any, Dict
-from podtune.errors import Interrupted
 
+from podtune.errors import Interrupted
 
 _NOTICE = b"\nStopping once this step is saved. A second signal stops at once.\n"
 

@@ -4,6 +4,7 @@ import fcntl
 import os
 from contextlib import suppress
 from pathlib import Path
+
 from podtune.console import warn
 from podtune.errors import InputError
 

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Dict, List, NamedTuple, Optional
+
 from podtune.atomic import digest
 from podtune.errors import InputError
-
 
 FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"

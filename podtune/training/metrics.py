@@ -5,7 +5,6 @@ import math
 from pathlib import Path
 from typing import Any, Dict, List, Mapping, Sequence, Tuple
 
-
 METRICS = "metrics.jsonl"
 
 Line = Dict[str, Any]

@@ -6,18 +6,18 @@ import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Iterator, Mapping, Optional
+
 from podtune.atomic import DurableFolder, flush
-from podtune.training.manifest import MANIFEST, Checkpoint, State, read_manifest
-from podtune.training.store import Store
 from podtune.data.files import RUN_MARK
 from podtune.errors import DivergedError, InputError, RunError
-from podtune.training import events, saved_model
-from podtune.training.lock import Lock
-from podtune.training.metrics import METRICS, as_line, encode, read_metrics
-from podtune.training.saved_model import ADAPTER, MODEL
 from podtune.settings import FinetuneSettings
 from podtune.settings.saving import as_yaml
-
+from podtune.training import events, saved_model
+from podtune.training.lock import Lock
+from podtune.training.manifest import MANIFEST, Checkpoint, State, read_manifest
+from podtune.training.metrics import METRICS, as_line, encode, read_metrics
+from podtune.training.saved_model import ADAPTER, MODEL
+from podtune.training.store import Store
 
 _SETTINGS = "settings.yaml"
 _REPLACEMENT = ".replacement"  # Holds a new run, checkpoints and all, until it replaces the old.

@@ -2,19 +2,17 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Mapping, Optional, Tuple
-from modelling import ModelConfig
-from podtune.training.start import Start, find_start
-from podtune.distributed.cluster import Cluster
-from podtune.data.batches import Batches
-from podtune.data.corpus import Corpus, prepare
-from podtune.data.records import DataOptions
-from podtune.device import Device, device_of, scratch_root
-from podtune.training.schedule import learning_rate
-from podtune.model_files.source import open_model
-from podtune.planning.choose import Choices, for_finetuning
-from podtune.settings import FinetuneSettings
+from typing import Any, Mapping, Optional
 
+from modelling import ModelConfig
+from podtune.data.batches import Batches
+from podtune.data.corpus import Corpus
+from podtune.device import Device
+from podtune.job import Job
+from podtune.planning.choose import Choices
+from podtune.settings import FinetuneSettings
+from podtune.training.schedule import learning_rate
+from podtune.training.start import Start, find_start
 
 _DEFAULT_EPOCHS = 3
 _MOST_DEFAULT_VALIDATIONS = 10
@@ -23,13 +21,20 @@ _MOST_DEFAULT_VALIDATIONS = 10
 @dataclass(frozen=True)
 class Plan:
     given: FinetuneSettings
-    device: Device
+    job: Job
     start: Start
     data: Corpus  # All of --data.
     training: Corpus
     validation: Optional[Corpus]
     batches: Batches
-    choices: Choices
+
+    @property
+    def device(self) -> Device:
+        return self.job.device
+
+    @property
+    def choices(self) -> Choices:
+        return self.job.choices
 
     @property
     def config(self) -> ModelConfig:
@@ -83,50 +88,28 @@ class Plan:
         )
 
 
-def make_plan(settings: FinetuneSettings, cluster: Cluster, earlier: Mapping[str, Any]) -> Plan:
+def make_plan(settings: FinetuneSettings, job: Job, earlier: Mapping[str, Any]) -> Plan:
     """`earlier` has the resolved settings of the checkpoint that is resumed, if one is."""
-    device, start = cluster.on_all(lambda: _open(settings))
-    data, training, validation = cluster.on_all(lambda: _read(settings, start))
-    config, length = start.config, data.sequence_length
+    start = job.cluster.on_all(lambda: find_start(settings, job.source, job.config))
+    job = replace(job, source=start.source, config=start.config)
+    training = data = job.read_data(settings.data)
+    validation = None
+    if settings.eval_fraction:
+        training, validation = data.hold_out(settings.eval_fraction, settings.seed)
+    elif settings.eval_data:
+        validation = job.read_data(settings.eval_data, flag="--eval_data")
+    length = data.sequence_length
     batches = Batches(
         training, batch_size=settings.batch_size, sequence_length=length, seed=settings.seed
     )
-    wanted = _with_earlier_micro_batches(settings, device, earlier)
-    choices = Choices(
-        *cluster.on_first(
-            lambda: for_finetuning(wanted, config, device, length, cluster.local_count)
-        )
+    wanted = _with_earlier_micro_batches(settings, job.device, earlier)
+    job = job.fit(
+        "finetune",
+        sequence_length=length,
+        micro_batch_size=wanted.micro_batch_size,
+        micro_batches_per_pass=wanted.micro_batches_per_pass,
     )
-    placed = cluster.on_all(lambda: device.with_offload(choices.offload, settings.scratch_dir))
-    return Plan(settings, placed, start, data, training, validation, batches, choices)
-
-
-def _open(settings: FinetuneSettings) -> Tuple[Device, Start]:
-    device = device_of(settings)
-    source = open_model(settings.model, settings.revision, settings.tokenizer, settings.base_model)
-    config = device.model_config(
-        source.hf_config,
-        settings.tp,
-        settings.dropout,
-        settings.dp,
-        settings.attention_serialisation,
-        sequence_parallel=settings.sequence_parallel,
-    )
-    return device, find_start(settings, source, config)
-
-
-def _read(settings: FinetuneSettings, start: Start) -> Tuple[Corpus, Corpus, Optional[Corpus]]:
-    """All of --data, the part to train on, and what to validate on."""
-    length = settings.row_length(start.config.max_positions)
-    options, spec = DataOptions.from_flags(vars(settings)), start.source.token_spec(start.config)
-
-    def read(path: str) -> Corpus:
-        return prepare(path, options, spec, length, scratch_root(settings.scratch_dir))
-
-    data = read(settings.data)
-    if settings.eval_fraction:
-        return (data, *data.hold_out(settings.eval_fraction, settings.seed))
-    return data, data, read(settings.eval_data) if settings.eval_data else None
+    return Plan(settings, job, start, data, training, validation, batches)
 
 
 def _with_earlier_micro_batches(

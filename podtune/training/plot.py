@@ -3,11 +3,12 @@
 import io
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Dict, Sequence
+
 import numpy as np
+
 from podtune.atomic import DurableFolder
 from podtune.console import warn
 from podtune.training.metrics import Line, points, read_metrics, validation_losses
-
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

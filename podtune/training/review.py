@@ -2,9 +2,9 @@
 
 from pathlib import Path
 from typing import Any, Dict, Iterator, Sequence
+
 from podtune.console import counted, warn
 from podtune.training.metrics import Line, read_metrics, validation_losses
-
 
 _NOTABLY_WORSE = 1.05  # A ratio of validation losses.
 _NOISE = 0.05  # In nats. A loss near zero wanders by much more than that ratio.

@@ -6,10 +6,10 @@ import shutil
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Dict, Iterator, List
-from podtune.atomic import DurableFolder
-from podtune.training.manifest import Checkpoint
-from podtune.errors import RunError
 
+from podtune.atomic import DurableFolder
+from podtune.errors import RunError
+from podtune.training.manifest import Checkpoint
 
 MODEL, ADAPTER = "model", "adapter"
 _RECEIPT = ".podtune-export"  # Which checkpoint the folder came from, and which files are ours.

@@ -5,7 +5,9 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Dict, Iterator, List, Optional, Protocol
+
 import torch
+
 from modelling import (
     GPTJLMHeadModelTP,
     ModelConfig,
@@ -18,7 +20,8 @@ from podtune.atomic import digest
 from podtune.console import counted, printable, stderr
 from podtune.data.columns import Formats
 from podtune.errors import InputError
-from podtune.model_files.adapter import LoRAFlags, continued_lora, with_lora
+from podtune.job import lora_flags
+from podtune.model_files.adapter import continued_lora, with_lora
 from podtune.model_files.source import ModelSource
 from podtune.model_files.tensor_files import ComputedTensors
 from podtune.model_files.weights import Reader, Weights
@@ -37,9 +40,7 @@ def find_start(settings: FinetuneSettings, source: ModelSource, config: ModelCon
     if settings.lora_rank:
         _require_lasting_base(settings, source)
         adapter = source.location.adapter
-        lora = LoRAFlags(
-            settings.lora_rank, settings.lora_alpha, settings.lora_targets, settings.lora_dropout
-        )
+        lora = lora_flags(settings)
         config = continued_lora(lora, adapter, config) if adapter else with_lora(lora, config)
     formats = Formats(settings.prompt_format, settings.completion_format, settings.skip_rows)
     return Start(settings, replace(source, formats=formats), config)

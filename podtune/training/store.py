@@ -7,7 +7,9 @@ import shutil
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Iterator, List, Optional
+
 from podtune.atomic import DurableFolder, flush
+from podtune.console import warn
 from podtune.training.manifest import (
     Checkpoint,
     DamagedError,
@@ -16,8 +18,6 @@ from podtune.training.manifest import (
     verify,
     write_manifest,
 )
-from podtune.console import warn
-
 
 _NAME = re.compile("step-([1-9][0-9]*)")
 

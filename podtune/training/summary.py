@@ -2,16 +2,16 @@
 
 import os
 from typing import Iterator, Sequence, Set
+
 from rich.console import Console
-from podtune.training.manifest import Checkpoint
+
 from podtune.console import counted, printable, stderr, warn
 from podtune.data import report
 from podtune.data.corpus import Corpus
 from podtune.data.records import Record
+from podtune.training.manifest import Checkpoint
 from podtune.training.output import RunFolder
 from podtune.training.plan import Plan
-from podtune.preamble import describe_model
-
 
 _FEW_UPDATES = 50
 _LONGEST_TRIAL_PROMPT = 300
@@ -60,7 +60,7 @@ def _resumption(plan: Plan, checkpoint: Checkpoint) -> Iterator[str]:
 
 def _describe(plan: Plan, long: bool) -> Iterator[str]:
     settings, batches = plan.settings, plan.batches
-    yield describe_model(settings, plan.config, plan.device)
+    yield plan.job.describe()
     yield report.describe(plan.training, long)
     if plan.validation is not None:
         yield report.describe(plan.validation, long=False, title="Eval")

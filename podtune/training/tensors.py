@@ -6,11 +6,11 @@ import math
 from itertools import chain
 from pathlib import Path
 from typing import Any, Callable, Dict, Iterable, Iterator, Mapping, Tuple
+
 import torch
 from safetensors import safe_open
-from modelling import ModelConfig, adapter_shapes, checkpoint_shapes, trained_shapes
-from podtune.training.manifest import Checkpoint
-from podtune.training.start import Start
+
+from modelling import trained_shapes
 from podtune.model_files import adapter, record
 from podtune.model_files.adapter import adapted_modules
 from podtune.model_files.adapter_options import AdapterOptions
@@ -18,7 +18,8 @@ from podtune.model_files.export import export_model, export_weights
 from podtune.model_files.merging import PREFIX, Merger
 from podtune.model_files.tensor_files import ComputedTensors
 from podtune.model_files.tokenizer import write_tokenizer
-
+from podtune.training.manifest import Checkpoint
+from podtune.training.start import Start
 
 KINDS = ("weights", "first_moments", "second_moments")
 FLOAT32_BYTES = 4
@@ -91,27 +92,6 @@ def saved_config(checkpoint: Checkpoint) -> Dict[str, Any]:
     if adapter.TENSORS in checkpoint.files:
         return json.loads((checkpoint.folder / record.FILE).read_bytes())["base_config"]
     return json.loads((checkpoint.folder / "config.json").read_bytes())
-
-
-def checkpoint_bytes(config: ModelConfig) -> int:
-    return len(KINDS) * FLOAT32_BYTES * _count(trained_shapes(config))
-
-
-def model_bytes(config: ModelConfig, precision: str) -> int:
-    """Those of `model/`, and of any `adapter/`."""
-    model = getattr(torch, precision).itemsize * _count(checkpoint_shapes(config))
-    return model + (FLOAT32_BYTES * _count(adapter_shapes(config)) if config.lora else 0)
-
-
-def offloaded_bytes(config: ModelConfig) -> int:
-    """A trained parameter has a weight, a gradient and two moments."""
-    frozen = _count(checkpoint_shapes(config)) if config.lora else 0
-    item = FLOAT32_BYTES if config.dtype.name == "float32" else 2
-    return 4 * FLOAT32_BYTES * _count(trained_shapes(config)) + item * frozen
-
-
-def _count(shapes: _Shapes) -> int:
-    return sum(map(math.prod, shapes.values()))
 
 
 def _peft_config(start: Start) -> Dict[str, Any]:

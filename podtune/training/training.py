@@ -3,22 +3,23 @@
 import functools
 import time
 from typing import Any, Dict, Iterable, Mapping, Tuple
+
 import torch
-from podtune.training.manifest import State
-from podtune.training.tensors import KINDS, Stream, write_adapter, write_model, write_tensors
-from podtune.distributed.cluster import Cluster
+
 from podtune.console import printable, stderr, warn
+from podtune.distributed.cluster import Cluster
 from podtune.errors import Interrupted
+from podtune.programs.training import AdamW, TrainingProgram
+from podtune.progress import Progress
 from podtune.training import divergence, validation
 from podtune.training.interruption import DeferredSignals
+from podtune.training.manifest import State
 from podtune.training.output import RunFolder
 from podtune.training.plan import Plan
 from podtune.training.plot import save_plot
 from podtune.training.saved_model import ADAPTER, MODEL
+from podtune.training.tensors import KINDS, Stream, write_adapter, write_model, write_tensors
 from podtune.training.transfer import shared_reader, write_on_first
-from podtune.programs.training import AdamW, TrainingProgram
-from podtune.progress import Progress
-
 
 _SECONDS_BETWEEN_SAVES = 30 * 60
 _SECONDS_BETWEEN_PLOTS = 2 * 60

@@ -1,11 +1,13 @@
 """Tensors between a program, which spans the processes, and files, which only the first has."""
 
 from typing import Callable, Dict, Mapping, Optional, Sequence
+
 import torch
-from podtune.training.manifest import Checkpoint
-from podtune.training.tensors import Stream, tensor_reader
+
 from podtune.distributed.cluster import Cluster
 from podtune.programs.training import TrainingProgram
+from podtune.training.manifest import Checkpoint
+from podtune.training.tensors import Stream, tensor_reader
 
 
 def shared_reader(

@@ -1,14 +1,15 @@
 """Validation during a run: before its first step, at intervals, and after its last."""
 
 from typing import Callable, Dict
+
 from podtune.console import stderr
-from podtune.results import Evaluation
 from podtune.evaluation import Evaluator
+from podtune.programs.training import TrainingProgram
+from podtune.progress import Progress
+from podtune.results import Evaluation
 from podtune.training.metrics import Line, read_metrics
 from podtune.training.output import RunFolder
 from podtune.training.plan import Plan
-from podtune.programs.training import TrainingProgram
-from podtune.progress import Progress
 
 
 class _Abandoned(Exception):

@@ -11,7 +11,7 @@ _HEADROOM, _LARGEST_TOLERANCE = 6, 0.7
 
 
 class Tolerances(NamedTuple):
-    """The least that is allowed."""
+    """The smallest tolerances, which `tolerance` may widen."""
 
     output: float
     gradient: float
@@ -38,12 +38,12 @@ class Check(NamedTuple):
 
 
 def worst(checks: Iterable[Check]) -> Check:
-    """The one that uses most of its tolerance."""
+    """Return the check that uses most of its tolerance."""
     return max(checks, key=lambda check: check.difference / check.tolerance)
 
 
 def tolerance(least: float, sensitivity: float) -> float:
-    """`sensitivity` is how far rounding moves the reference itself.
+    """Widen a tolerance by `sensitivity`: how far rounding moves the reference itself.
 
     No fixed figure suits all models: Pythia's last layers magnify an error a thousand times.
     """
@@ -60,7 +60,7 @@ def relu_allowance(activations: int, precision: str) -> float:
 
 
 def difference(ours: Tensor, theirs: Tensor) -> float:
-    """The size of the error, over the size of the reference."""
+    """Return the norm of the error, relative to that of the reference."""
     return _ratio(_size(ours - theirs), _size(theirs))
 
 
@@ -69,7 +69,7 @@ def scalar_difference(ours: float, theirs: float) -> float:
 
 
 def token_difference(ours: Tensor, theirs: Tensor) -> float:
-    """The same, with each token's vector scaled to count alike.
+    """Return `difference`, after scaling each token's vector to count alike.
 
     Trained models make the first token a hundred times larger, which would hide the others.
     """
@@ -78,7 +78,7 @@ def token_difference(ours: Tensor, theirs: Tensor) -> float:
 
 
 def logit_difference(ours: Tensor, theirs: Tensor) -> float:
-    """The typical error in a logit, over the typical distance between two.
+    """Return the typical error in a logit, relative to the typical distance between two.
 
     A shift of all of a token's logits is no error. The distance is a median, because ids that were
     never trained may lie a thousand below the rest.

@@ -1,17 +1,22 @@
-"""Our model beside the reference: layer by layer, and through the programs that hold it whole."""
+"""Compare our model with the reference: layer by layer, and through the whole programs."""
 
-from typing import Callable, Iterator, List, Optional
+import functools
+import math
+from typing import Callable, Dict, Iterator, List, Optional
 
 import numpy as np
 import popxl
 import torch
 from torch import Tensor
 
-from modelling import GPTJDecoderBlockTP, ModelConfig
+from modelling import GPTJDecoderBlockTP, checkpoint_shapes
 from modelling.stages import Stage, stages_of
+from podtune.console import stderr
 from podtune.data.batches import Batch
-from podtune.device import Device
-from podtune.model_files.weights import Reader, Weights
+from podtune.job import Job
+from podtune.model_files.weights import Reader
+from podtune.planning.choose import shortages
+from podtune.planning.needs import amount
 from podtune.programs.generation import GenerationProgram
 from podtune.programs.training import AdamW, TrainingProgram
 from podtune.verification.checks import (
@@ -27,26 +32,75 @@ from podtune.verification.checks import (
     worst,
 )
 from podtune.verification.reference import Reference
+from podtune.verification.report import Report
 from podtune.verification.sample import Sample
 from podtune.verification.stage import StageProgram, joined
 
 _DECODED_TOKENS = 8
+_READS_OF_EACH_WEIGHT = 6  # Five by the reference, and one by us.
 
 
-class Comparison:
-    """Each method adds to `checks`. The layers come first."""
+def compare(job: Job, sample: Sample) -> Report:
+    """Run every comparison that fits. Each process has its own reference, and the same report."""
+    cluster, config, weights = job.cluster, job.config, job.weights
+    too_large = cluster.on_first(lambda: _programs_too_large(job, sample))
+    notes = cluster.on_first(lambda: _note_on_reference(job)) + list(too_large.values())
+    for note in notes:
+        stderr.print(note)
+    with weights.reading("Comparing layers", passes=_READS_OF_EACH_WEIGHT) as read:
+        sequences = torch.from_numpy(sample.sequences)
+        sources = None if sample.sources is None else torch.from_numpy(sample.sources)
+        reference = Reference(job.source.hf_config, config.family.head, read, sequences, sources)
+        comparison = _Comparison(job, sample, reference)
+        comparison.layers(read)
+    if "generate" not in too_large:
+        comparison.generation()
+    if "finetune" not in too_large:
+        comparison.training()
+    checks = [worst(Check(*c) for c in each) for each in zip(*cluster.gather(comparison.checks))]
+    execution = config.execution
+    layout = (execution.tensor_parallel, execution.data_parallel, cluster.count)
+    device = (job.device.name, job.device.precision)
+    return Report(job.source.name, *device, *layout, sequences.shape[1], checks, notes)
 
-    def __init__(
-        self, config: ModelConfig, device: Device, sample: Sample, reference: Reference
-    ) -> None:
-        self._config, self._device, self._sample = config, device, sample
-        self._reference, self._least = reference, TOLERANCES[device.precision]
-        with reference.disturbed(device.precision):
+
+def _note_on_reference(job: Job) -> List[str]:
+    whole = 2 * 4 * sum(map(math.prod, checkpoint_shapes(job.config).values()))
+    free = job.machine().free.host
+    if free is None or whole <= free:
+        return []
+    return [
+        f"Transformers would need {amount(whole)} for all the weights and gradients in float32, "
+        f"and {amount(free)} is available. Both sides hold one layer at a time, "
+        "read afresh from the model's files, so every layer is still compared."
+    ]
+
+
+def _programs_too_large(job: Job, sample: Sample) -> Dict[str, str]:
+    """Return a note for each command whose program, which holds the whole model, would not fit."""
+    (count, length), dp = sample.sequences.shape, job.config.execution.data_parallel
+    fixed = {"offload": job.device.offload, "recompute": False}
+    notes = {}
+    for command, rows, tokens in (("generate", count, length), ("finetune", dp, count * length)):
+        workload = job.workload(command, batch_size=rows, sequence_length=tokens, **fixed)
+        lacking = shortages(workload, job.machine())
+        if lacking:
+            notes[command] = f"The program of `podtune {command}` is not checked. {lacking[0]}"
+    return notes
+
+
+class _Comparison:
+    """Each method adds to `checks`. `layers` must come first."""
+
+    def __init__(self, job: Job, sample: Sample, reference: Reference) -> None:
+        self._job, self._config, self._device, self._sample = job, job.config, job.device, sample
+        self._reference, self._least = reference, TOLERANCES[job.device.precision]
+        with reference.disturbed(job.device.precision):
             self._disturbed_logits = reference.compute_logits()
         self.checks: List[Check] = []
 
     def layers(self, read: Reader) -> None:
-        """Each runs twice.
+        """Check each layer twice.
 
         On the reference's input and gradient, a fault shows in that layer alone. On our own last
         output, errors add up to those of the whole model's logits and loss.
@@ -69,8 +123,8 @@ class Comparison:
         self._check_logits("model", outcome.logits, sample.scored)
         self._check_loss("model", float(carried.sum()) / int((sample.packed.labels >= 0).sum()))
 
-    def generation(self, weights: Weights) -> None:
-        """Each sequence's start is a prompt. Its end is decoded in a batch, and last alone.
+    def generation(self) -> None:
+        """Prefill each sequence's start, decode its end in a batch, and its last token alone.
 
         With an encoder, the prompt is the source, and it is the sequence's start that is decoded.
         """
@@ -80,8 +134,8 @@ class Comparison:
         prompts = sample.sequences[:, :start]
         if sample.sources is not None:
             prompts, start, length = sample.sources, 1, min(length, 1 + _DECODED_TOKENS)
-        with GenerationProgram(self._config, self._device, slots=count) as program:
-            weights.load_into(program)
+        build = functools.partial(GenerationProgram, self._config, self._device, slots=count)
+        with self._job.load(build) as program:
             logits = [[program.prefill(slot, ids)] for slot, ids in enumerate(prompts.tolist())]
             for place in range(start, length):
                 tokens = [(slot, ids[place]) for slot, ids in enumerate(sequences)]
@@ -91,8 +145,8 @@ class Comparison:
         places = sample.places[:, start - 1 : length]
         self._check_logits("generate", torch.tensor(np.array(logits))[None], places)
 
-    def training(self, weights: Weights) -> None:
-        """Each copy of the model gets the same row, so their mean is the reference's."""
+    def training(self) -> None:
+        """Take one step. Every copy of the model gets the same row, so their mean is exact."""
         row = self._sample.packed
         config, device, length = self._config, self._device, row.tokens.size
         copies = config.execution.data_parallel
@@ -100,7 +154,7 @@ class Comparison:
         with TrainingProgram(
             config, device, AdamW(), micro_batch_size=1, sequence_length=length, seed=0
         ) as program:
-            with weights.reading("Loading weights") as read:
+            with self._job.weights.reading("Loading weights") as read:
                 program.load(read, kind="frozen")
                 program.load(read)
             step = program.step(batch, 1, 0.0)
@@ -172,7 +226,7 @@ def _check(
     exact: Optional[Tensor],
     moved: Optional[Tensor],
 ) -> Check:
-    """`copies` has what each replica found, and the worst counts."""
+    """Compare each replica's result in `copies` with the reference, and keep the worst."""
     assert exact is not None and moved is not None
     found = max(measure(ours, exact) for ours in copies)
     return Check(part, quantity, found, tolerance(least, measure(moved, exact)))

@@ -2,7 +2,7 @@
 
 import math
 from itertools import groupby
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence
+from typing import Any, Dict, List, NamedTuple, Optional
 
 from podtune.verification.checks import Check
 
@@ -22,12 +22,6 @@ class Report(NamedTuple):
     sequence_length: int
     checks: List[Check]  # The layers come first, in order.
     notes: List[str]  # on what did not fit in memory
-
-    @classmethod
-    def from_values(cls, values: Sequence[Any]) -> "Report":
-        """One that has passed through JSON, which turns named tuples into lists."""
-        report = cls(*values)
-        return report._replace(checks=[Check(*check) for check in report.checks])
 
     @property
     def departure(self) -> Optional[Check]:
@@ -63,16 +57,19 @@ class Report(NamedTuple):
         verdict = f"{failed} of {len(self.checks)} checks failed." if failed else "All agree."
         return "\n".join([*lines, "", verdict])
 
-
-def describe(departure: Check) -> str:
-    tensor = f" ({departure.tensor})" if departure.tensor else ""
-    found = f"a relative difference of {departure.difference:.1e}"
-    return (
-        f"The first departure from Transformers is in {departure.part}, at its "
-        f"{departure.quantity}{tensor}: "
-        f"{found if math.isfinite(departure.difference) else 'values that are not finite'}, "
-        f"where {departure.tolerance:.1e} is allowed."
-    )
+    def mismatch(self) -> Optional[str]:
+        """Describe the first check that failed, if one did."""
+        check = self.departure
+        if check is None:
+            return None
+        tensor = f" ({check.tensor})" if check.tensor else ""
+        found = f"a relative difference of {check.difference:.1e}"
+        return (
+            f"The first departure from Transformers is in {check.part}, at its "
+            f"{check.quantity}{tensor}: "
+            f"{found if math.isfinite(check.difference) else 'values that are not finite'}, "
+            f"where {check.tolerance:.1e} is allowed."
+        )
 
 
 def _check_as_json(check: Check) -> Dict[str, Any]:

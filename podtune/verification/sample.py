@@ -26,7 +26,7 @@ class Sample(NamedTuple):
 
     @property
     def packed(self) -> Batch:
-        """Both in one row, as training would have them."""
+        """Both sequences packed into one row, as in training."""
         count, length = self.sequences.shape
         labels = np.roll(self.sequences, -1, axis=1)
         labels[:, -1] = UNSUPERVISED
@@ -50,7 +50,7 @@ class Sample(NamedTuple):
 def draw_sample(
     source: ModelSource, config: ModelConfig, length: Optional[int], seed: int
 ) -> Sample:
-    """By default it is long enough to cross a window of attention."""
+    """Draw the tokens to compare on. By default they are enough to cross an attention window."""
     if length is None:
         crossing = [n + _PAST_THE_WINDOW for n in config.windows if n < config.max_positions]
         length = min(config.max_positions, max([_USUAL_LENGTH, *crossing]))

@@ -49,11 +49,11 @@ class StageProgram:
         self._session = device.compile(ir)
 
     def __enter__(self) -> "StageProgram":
-        self._session.__enter__()
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        self._session.__exit__(*exception)
+        if self._session.is_attached:
+            self._session.__exit__(*exception)
 
     def load(self, repeat: int, read: Reader) -> None:
         def readers() -> Iterator[Tuple[Variable, ShardReader]]:
@@ -78,6 +78,8 @@ class StageProgram:
         for name, stream in self._inputs.items():
             data = np.asarray(given[name]).astype(stream.dtype.as_numpy()).reshape(stream.shape)
             arrays[stream] = np.stack([data] * count) if count > 1 else data
+        if not self._session.is_attached:  # Only now, so that the first weights go up once.
+            self._session.__enter__()
         outputs = self._session.run(arrays)
         found = {
             name: torch.from_numpy(outputs[stream]).reshape(count, *stream.shape)

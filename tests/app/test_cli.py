@@ -10,9 +10,10 @@ import pytest
 
 import podtune
 from podtune.cli import main
+from podtune.commands import COMMANDS
 from podtune.errors import Interrupted
 from podtune.settings import resolve
-from podtune.usage import COMMANDS, parse_flags
+from podtune.usage import parse_flags
 
 ROOT = Path(__file__).resolve().parents[2]
 

@@ -15,10 +15,9 @@ import torch
 
 import podtune
 from podtune.cli import main
-from podtune.results import as_json
 from podtune.programs.scoring import ScoringProgram
 
-ROOT = Path(__file__).resolve().parents[3]
+ROOT = Path(__file__).resolve().parents[2]
 LETTERS = list(b"abcdefgh")
 ROW = 16
 
@@ -171,12 +170,16 @@ def test_bad_input_is_refused_before_any_weights_load(flags, message, monkeypatc
     assert not out and message in err.split("Error: ")[1]
 
 
-def test_a_huge_loss_is_strict_json_and_one_that_is_not_finite_is_an_error(speller, tmp_path):
+def test_a_huge_loss_is_strict_json_and_one_that_is_not_finite_is_an_error(
+    speller, tmp_path, capsys
+):
     model, data = tiny_models.build("gptj"), speller[1] / "pairs.jsonl"
     settings = {"data": data, "precision": "float32"}
     model.lm_head.bias.data[0] = 1e4
     found = podtune.evaluate(model=tiny_models.save(model, tmp_path / "huge"), **settings)
-    assert (found.perplexity, json.loads(as_json(found))["perplexity"]) == (math.inf, None)
+    flags = ["--model", str(tmp_path / "huge"), "--data", str(data), "--precision", "float32"]
+    assert main(["evaluate", *flags, "--json"]) == 0
+    assert (found.perplexity, json.loads(capsys.readouterr().out)["perplexity"]) == (math.inf, None)
     model.lm_head.bias.data[0] = math.nan
     with pytest.raises(podtune.RunError, match=r"not finite\. Its weights are damaged"):
         podtune.evaluate(model=tiny_models.save(model, tmp_path / "nan"), **settings)

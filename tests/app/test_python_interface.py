@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 import podtune
-from podtune import keywords, settings
+from podtune import settings
 from podtune.cli import main
+from podtune.settings import keywords
 
 ROOT = Path(__file__).resolve().parents[2]
 NOT_KEYWORDS = {"json", "prompt", "prompts"}

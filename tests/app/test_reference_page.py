@@ -6,7 +6,9 @@ from dataclasses import fields
 from pathlib import Path
 
 import podtune
-from podtune.usage import COMMANDS, GROUPS, explain
+from podtune.commands import COMMANDS
+from podtune.settings.declared import GROUPS
+from podtune.usage import explain
 
 PAGE = Path(__file__).resolve().parents[2] / "docs/reference.md"
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from podtune.commands.plan import plan
+from podtune.commands.plan import run as plan
 from podtune.settings import PlanSettings, resolve
 
 pytestmark = pytest.mark.slow

@@ -178,11 +178,12 @@ def test_loading_after_a_step_loses_no_update():
 )
 def test_with_the_sdk_a_job_that_cannot_run_stops_early(job, reason, with_the_sdk):
     with pytest.raises(podtune.InputError, match=reason):
-        choose_device(*job)
+        device, precision, quantize, tp = job
+        podtune.load("tiny", device=device, precision=precision, quantize=quantize, tp=tp)
 
 
 def test_with_the_sdk_the_defaults_work(with_the_sdk):
-    assert choose_device("auto", "auto", "int4", 4) == POD
+    assert choose_device("auto", "auto", "int4") == POD
     assert choose_device("ipu_model", "auto").precision == "float32"
 
 

@@ -5,12 +5,14 @@ import os
 import signal
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import podtune
-from podtune import cli, cluster, worker
+from podtune import cli
+from podtune.commands import COMMANDS
+from podtune.distributed import cluster, worker
 from podtune.errors import Interrupted
-from podtune.settings import GenerateSettings
 
 
 def _caught(function):
@@ -34,7 +36,7 @@ def operations(settings):
     """Prints what each process saw of every operation, then refuses its input."""
     import torch
 
-    job = cluster.join(settings)
+    job = cluster.join(settings.layout)
     tensors = [
         torch.arange(6, dtype=torch.bfloat16).reshape(2, 3).T,
         torch.tensor(7),
@@ -43,7 +45,7 @@ def operations(settings):
     shared = [job.share(tensor if job.is_first else None) for tensor in tensors]
     seen = {
         "place": [job.index, job.count, job.local_count, job.is_first, torch.get_num_threads()],
-        "idempotent": cluster.join(settings) is job,
+        "idempotent": cluster.join(settings.layout) is job,
         "gathered": job.gather({"é\udcff": "x" * 3 * job.index}),
         "input": job.on_first(sys.stdin.read),
         "own": job.on_all(lambda: job.index),
@@ -66,20 +68,20 @@ def collectives(settings):
     """Reduces for ever, as the engine does."""
     import torch
 
-    _announce(cluster.join(settings))
+    _announce(cluster.join(settings.layout))
     while True:
         torch.distributed.all_reduce(torch.zeros(1))
         time.sleep(0.05)
 
 
 def sleeping(settings):
-    _announce(cluster.join(settings))
+    _announce(cluster.join(settings.layout))
     time.sleep(600)
 
 
 def saving(settings):
     """After a signal, the first process saves until the file that `--prompt` names exists."""
-    job = cluster.join(settings)
+    job = cluster.join(settings.layout)
     received = []
     for number in worker.SIGNALS:
         signal.signal(number, lambda number, _: received.append(number))
@@ -103,7 +105,7 @@ def sampling(settings):
     import numpy as np
     import torch
 
-    job = cluster.join(settings)
+    job = cluster.join(settings.layout)
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(job.index)
     with podtune.load(settings.model, tp=settings.tp, precision="float32") as model:
@@ -119,8 +121,5 @@ def sampling(settings):
 
 
 if __name__ == "__main__":
-    name = sys.argv[1]
-    worker.COMMANDS["generate"] = (GenerateSettings, "cluster_stand_ins", name)
-    sys.modules["podtune.commands.generate"] = sys.modules[__name__]
-    run = globals()[name]
+    COMMANDS["generate"] = replace(COMMANDS["generate"], run=f"cluster_stand_ins.{sys.argv[1]}")
     sys.exit(cli.main(["generate", "--model", "tiny", "--device", "cpu", *sys.argv[2:]]))

@@ -9,17 +9,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from podtune import cluster, lifelines, rendezvous
-from podtune.errors import InputError
+from podtune.distributed import cluster, lifelines, rendezvous
 from podtune.distributed.lifelines import Lifelines
-from podtune.place import Place, find_place
-from podtune.settings import ModelSettings
-
-SETTINGS = ModelSettings(model="tiny", tp=2)
+from podtune.errors import InputError
+from podtune.place import Layout, Place, find_place, is_first_process
 
 
 def test_one_process_needs_no_connection():
-    alone = cluster.join(SETTINGS)
+    alone = cluster.join(Layout())
     tensor = torch.ones(2)
     assert (alone.index, alone.count, alone.local_count, alone.is_first) == (0, 1, 1, True)
     assert (alone.gather(3), alone.on_first(lambda: 4), alone.on_all(lambda: 5)) == ([3], 4, 5)
@@ -30,13 +27,13 @@ def test_one_process_needs_no_connection():
 def test_instances_must_agree_with_torchrun(monkeypatch):
     for name, value in {"RANK": 3, "WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 2}.items():
         monkeypatch.setenv(name, str(value))
-    assert not cluster.is_first_process()
+    assert not is_first_process()
     with pytest.raises(InputError, match="--instances is 4, but torchrun started 2 on this host"):
-        cluster.join(ModelSettings(model="tiny", tp=4, instances=4))
+        cluster.join(Layout(tp=4, instances=4))
 
 
 def test_an_error_that_no_loss_explains_is_left_alone():
-    with pytest.raises(RuntimeError, match="a bug"), cluster.naming_lost_processes():
+    with pytest.raises(RuntimeError, match="a bug"), cluster.translating_torch_errors():
         raise RuntimeError("a bug")
 
 
@@ -82,9 +79,9 @@ def tied(monkeypatch):
 
 def test_every_process_learns_which_one_was_lost(tied):
     (first, second, third), losses = tied
-    assert first.explain(0) is None
+    assert first.first_loss(0) is None
     third._connections[0].shutdown(socket.SHUT_WR)  # As the kernel does for a dead process.
-    for error in (first.explain(60), second.explain(60), losses.get(), losses.get()):
+    for error in (first.first_loss(60), second.first_loss(60), losses.get(), losses.get()):
         assert str(error).startswith("Lost contact with process 2 (pid ")
 
 
@@ -92,5 +89,5 @@ def test_a_process_that_says_goodbye_ends_no_other(tied):
     (first, second, third), losses = tied
     second.say_goodbye()
     second._connections[0].shutdown(socket.SHUT_WR)
-    assert all("process 1" in str(end.explain(60)) for end in (first, third))
+    assert all("process 1" in str(end.first_loss(60)) for end in (first, third))
     assert losses.empty()

@@ -7,8 +7,8 @@ import torch
 from cluster_jobs import STAND_IN, is_running, listening, wait_until
 
 import podtune
-from podtune import launch
 from podtune.cli import main
+from podtune.distributed import launcher
 from podtune.settings import ModelSettings
 
 TWO = ["--tp", 2, "--instances", 2]
@@ -30,12 +30,12 @@ LOOPBACK = "0100007F"
 )
 def test_how_many_processes_start(monkeypatch, gpus, flags, instances):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    settings = ModelSettings(model="tiny", **flags)
-    assert launch._instances(settings) == instances
-    assert launch.needs_launch(settings) == (instances > 1)
+    layout = ModelSettings(model="tiny", **flags).layout
+    assert launcher._instances(layout) == instances
+    assert launcher.needs_launch(layout) == (instances > 1)
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "1")
-    assert not launch.needs_launch(settings)
+    assert not launcher.needs_launch(layout)
 
 
 @pytest.mark.parametrize(

@@ -20,11 +20,11 @@ from safetensors.torch import load_file
 
 import podtune
 from modelling import adapter_shapes
-from podtune.training.start import find_start
-from podtune.training.tensors import write_model
 from podtune.errors import InputError
 from podtune.model_files.source import open_model
 from podtune.settings import FinetuneSettings
+from podtune.training.start import find_start
+from podtune.training.tensors import write_model
 
 SAMPLE = Path(__file__).parent / "lora_checkpoint"
 ROWS = "question,answer\nPeru,Lima\nKenya,Nairobi\nFiji,-\n"

@@ -5,8 +5,7 @@ from pathlib import Path
 import pytest
 
 from modelling import ModelConfig
-from podtune.planning.workload import Job
-from podtune.planning.workload import Shape
+from podtune.planning.workload import Shape, Workload
 
 SHAPE = Path(__file__).resolve().parents[3] / "config" / "gpt-j-6b.json"
 
@@ -20,5 +19,6 @@ def gptj_shape():
 def gptj_job():
     """Makes a job for GPT-J 6B: by default, fine-tuning on one CPU replica in float32."""
     shape = Shape(ModelConfig.from_hf(json.loads(SHAPE.read_text())))
-    job = Job(shape, True, "cpu", "float32", tp=1, dp=1, batch_size=8, sequence_length=512)
+    sizes = {"tp": 1, "dp": 1, "batch_size": 8, "sequence_length": 512, "ipu_memory": 900}
+    job = Workload(shape, "finetune", "cpu", "float32", **sizes)
     return lambda **changes: replace(job, **changes)

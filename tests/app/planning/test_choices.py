@@ -5,9 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from podtune.device import Device
-from podtune.planning import choices
-from podtune.planning.choose import changes_that_fit
-from podtune.planning.choose import choose
+from podtune.job import workload_of
+from podtune.planning.choose import changes_that_fit, choose
 from podtune.planning.needs import UNKNOWN_MACHINE, Machine, Room
 from podtune.settings import FinetuneSettings, GenerateSettings
 
@@ -75,22 +74,22 @@ def test_dropout_masks_do_not_depend_on_free_memory(host, gpu, gptj_job):
 
 
 @given(
-    training=st.booleans(),
+    command=st.sampled_from(["finetune", "generate"]),
     device=st.sampled_from(["cpu", "cuda"]),
     offload=st.sampled_from(["auto", "none"]),
     recompute=st.sampled_from([None, False]),
     host=st.sampled_from([1, 4, 16, 100]),
     scratch=st.sampled_from([1, 20, 500]),
 )
-def test_every_change_offered_fits(training, device, offload, recompute, host, scratch, gptj_job):
-    job = gptj_job(training=training, device=device, offload=offload, recompute=recompute)
+def test_every_change_offered_fits(command, device, offload, recompute, host, scratch, gptj_job):
+    job = gptj_job(command=command, device=device, offload=offload, recompute=recompute)
     room = machine(host, 24, scratch, gpus=8) if device == "cuda" else machine(host, None, scratch)
     for change in changes_that_fit(job, room):
         assert choose(replace(job, **change), room).warnings == []
 
 
 def test_changes_are_combined_when_none_suffices_alone(gptj_job):
-    job = gptj_job(training=False, offload="none", batch_size=1024)
+    job = gptj_job(command="generate", offload="none", batch_size=1024)
     assert changes_that_fit(replace(job, tp=16), machine(16, scratch=1)) == [
         {"batch_size": 1, "precision": "bfloat16"}
     ]
@@ -101,15 +100,12 @@ def test_a_hopeless_job_is_told_so(gptj_job):
     assert "No change of settings makes it fit" in warning
 
 
-def test_the_commands_settings_reach_the_plan(gptj_job, monkeypatch):
-    monkeypatch.setattr(choices, "this_machine", lambda *place: machine(20))
-    config = gptj_job().shape.config
+def test_the_commands_settings_reach_the_plan(gptj_job):
+    config, cpu = gptj_job().shape.config, Device("cpu", "float32")
     tuning = FinetuneSettings(model="m", data="d", output="o", batch_size=12, dp=2)
-    assert choices.for_finetuning(tuning, config, Device("cpu", "float32"), 512)[:4] == (
-        ("disk", False, 2, 3)
-    )
+    workload = workload_of("finetune", tuning, config, cpu, sequence_length=512)
+    assert choose(workload, machine(20))[:4] == ("disk", False, 2, 3)
     for precision, offload in [("float32", "disk"), ("bfloat16", "none")]:
-        chosen = choices.for_generation(
-            GenerateSettings(model="m"), config, Device("cpu", precision), slots=2
-        )
-        assert chosen.offload == offload
+        settings, device = GenerateSettings(model="m", batch_size=2), Device("cpu", precision)
+        workload = workload_of("generate", settings, config, device, sequence_length=640)
+        assert choose(workload, machine(20)).offload == offload

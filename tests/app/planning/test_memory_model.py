@@ -10,11 +10,9 @@ import tiny_models
 
 from modelling import LoRA
 from podtune.device import Device
-from podtune.planning.workload import Job
-from podtune.planning.needs import Room
 from podtune.planning.memory import Holders, footprint
-from podtune.planning.needs import needs
-from podtune.planning.workload import Shape
+from podtune.planning.needs import Room, needs
+from podtune.planning.workload import Shape, Workload
 from podtune.programs.generation import GenerationProgram
 from podtune.programs.scoring import ScoringProgram
 from podtune.programs.training import AdamW, TrainingProgram
@@ -44,7 +42,8 @@ def job_for(family, device, training, tp, dp, dropout=0.0, pieces=1, lora=None, 
     hf_config, shared = tiny_models.build(family).config.to_dict(), given.get("sequence_parallel")
     config = replace(device.model_config(hf_config, tp, dropout, dp, pieces, shared), lora=lora)
     given.update(SIZES, attention_serialisation=pieces)
-    return Job(Shape(config), training, device.name, device.precision, tp, dp, **given)
+    command = "finetune" if training else "evaluate" if given.pop("scoring", 0) else "generate"
+    return Workload(Shape(config), command, device.name, device.precision, tp, dp, **given)
 
 
 CPU, HALF, IPU = Device("cpu", "float32"), Device("cpu", "bfloat16"), Device("ipu_hw", "float16")

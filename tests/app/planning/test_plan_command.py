@@ -4,9 +4,8 @@ import shutil
 import pytest
 
 from podtune.cli import main
-from podtune.planning import command
-from podtune.planning.needs import Machine, Room
-from podtune.planning.needs import amount
+from podtune.commands import plan as command
+from podtune.planning.needs import Machine, Room, amount
 from podtune.planning.report import as_text
 from podtune.settings import PlanSettings, resolve
 
@@ -64,7 +63,7 @@ def test_the_groups(plan):
 
 def test_a_phase_too_large_for_an_ipu(plan):
     job = ["--config", "pod16", "--remote_memory", 100]
-    assert plan(*job, "--tp", 2).endswith("It would fit with --tp 8.\n")
+    assert plan(*job, "--tp", 2).endswith("any one of these: --tp 8; --lora_rank 8.\n")
     fits = [plan(*job, "--tp", tp, "--json")["fits"] for tp in (4, 8)]
     assert fits == [False, True]
 
@@ -134,7 +133,7 @@ def test_a_plan_for_generation_has_its_default_batch():
 
 
 def planned(**flags):
-    return command.plan(resolve(PlanSettings, device="cpu", offload="none", **flags))
+    return command.run(resolve(PlanSettings, device="cpu", offload="none", **flags))
 
 
 def test_lora_of_gptj_needs_little_more_than_its_weights(gptj_shape):

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import pytest
 
+from podtune.commands.plan import run as plan
 from podtune.device import Device
-from podtune.planning import choices
-from podtune.commands.plan import plan
+from podtune.job import workload_of
+from podtune.planning.choose import choose
 from podtune.planning.needs import UNKNOWN_MACHINE
 from podtune.planning.report import as_text
 from podtune.settings import (
@@ -70,9 +71,11 @@ def test_the_memory_of_a_chip_is_a_setting():
 def test_the_count_of_ipus_must_be_a_power_of_two(ipus):
     found = planned("pod64", dp=3, ipus=ipus)
     assert found["shortages"] == [
-        "This job cannot run: --tp 16 x --dp 3 takes 48 IPUs, and the SDK needs a power of two."
+        "This job cannot run: --tp 16 x --dp 3 takes 48 IPUs, and the SDK needs a power of two "
+        "in each process."
     ]
     assert (found["fits"], found["changes"]) == (False, ["--dp 4"])
+    assert planned("pod64", dp=3, ipus=ipus, instances=3)["fits"]
 
 
 def test_int4_needs_float16():
@@ -83,8 +86,10 @@ def test_int4_needs_float16():
 
 
 def test_more_ipus_are_the_last_resort():
-    assert planned("pod16", ipus=8)["changes"] == ["--tp 8 --micro_batches_per_pass 64"]
-    assert planned("pod4", job="finetune")["advice"] == (
+    found = planned("pod16", ipus=8, from_scratch=True)
+    assert found["changes"] == ["--tp 8 --micro_batches_per_pass 64"]
+    assert planned("pod4", job="finetune")["advice"] == "It would fit with --lora_rank 8."
+    assert planned("pod4", job="finetune", from_scratch=True)["advice"] == (
         "It needs more IPUs. As a last resort, it would fit on a larger pod with --ipus 8 --tp 8."
     )
 
@@ -97,16 +102,20 @@ def test_other_devices_ignore_the_pod(device):
     assert found["fits"] and "IPU" not in as_text(found)
 
 
-def test_the_commands_warn_within_the_pod(gptj_job, monkeypatch):
-    monkeypatch.setattr(choices, "this_machine", lambda *place: UNKNOWN_MACHINE)
+def test_the_commands_warn_within_the_pod(gptj_job):
     config, device = gptj_job().shape.config, Device("ipu_hw", "float16")
-    for chooser, settings, size in [
-        (choices.for_finetuning, resolve(FinetuneSettings, "pod16", data="d", output="o"), 1024),
-        (choices.for_scoring, resolve(EvaluateSettings, "pod16", data="d"), 1024),
-        (choices.for_generation, resolve(GenerateSettings, "pod16"), 8),
+
+    def warnings(command, settings, **sizes):
+        workload = workload_of(command, settings, config, device, sequence_length=1024, **sizes)
+        return choose(workload, UNKNOWN_MACHINE).warnings
+
+    for command, settings, sizes in [
+        ("finetune", resolve(FinetuneSettings, "pod16", data="d", output="o"), {}),
+        ("evaluate", resolve(EvaluateSettings, "pod16", data="d"), {}),
+        ("generate", resolve(GenerateSettings, "pod16"), {"batch_size": 8}),
     ]:
-        assert chooser(settings, config, device, size).warnings == []
-        (warning,) = chooser(replace(settings, dp=8), config, device, size).warnings
+        assert warnings(command, settings, **sizes) == []
+        (warning,) = warnings(command, replace(settings, dp=8), **sizes)
         assert "the pod has only 16. It would fit with --dp 1." in warning
 
 

@@ -14,10 +14,10 @@ from pathlib import Path
 import pytest
 
 from podtune.atomic import digest
-from podtune.training.manifest import State, read_manifest, verify
 from podtune.errors import InputError, RunError
-from podtune.training.output import RunFolder
 from podtune.settings import FinetuneSettings, resolve
+from podtune.training.manifest import State, read_manifest, verify
+from podtune.training.output import RunFolder
 
 SETTINGS = FinetuneSettings(model="m", data="d.jsonl", output="runs/a", steps=3)
 RUN = Path("runs/a")

@@ -24,8 +24,8 @@ from watched_runs import checkpoints, during_steps, flags, metrics, signalled, s
 import podtune
 from podtune.cli import main
 from podtune.errors import InputError, Interrupted, RunError
-from podtune.training import training
 from podtune.programs.training import StepResult
+from podtune.training import training
 
 SAMPLE = Path(__file__).with_name("format_version_1")
 STEPS, STOP = 10, 5  # Three steps make an epoch, so the stop is in the middle of the second.

@@ -17,8 +17,8 @@ from watched_runs import flags, metrics, signalled, stop
 import podtune
 from podtune.cli import main
 from podtune.errors import Interrupted
-from podtune.training.review import review
 from podtune.programs.training import TrainingProgram
+from podtune.training.review import review
 
 TRAINING = [(f"{n} squared:", f" {n * n}" * (1 + n % 3)) for n in range(14)]
 HELD_OUT = [(f"{n} squared:", f" {n * n}") for n in range(20, 29)]

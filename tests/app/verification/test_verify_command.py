@@ -12,7 +12,6 @@ from modelling.transformer import Branch
 from podtune.cli import main
 from podtune.planning.needs import Machine, Room
 from podtune.programs.remote import RemoteTensors
-from podtune.verification import command
 
 LAYERS = ["embeddings", "blocks.0", "blocks.1", "norm", "head"]
 QUICK = {("gptj", 1, "float32"), ("gpt_neo", 3, "float16"), ("gpt_neox", 3, "bfloat16")}
@@ -179,7 +178,7 @@ def test_a_fault_in_decoding_alone(verify, model_folder, monkeypatch):
 
 @pytest.fixture
 def little_memory(monkeypatch):
-    monkeypatch.setattr(command, "this_machine", lambda *_: Machine(Room(1000), Room(1000)))
+    monkeypatch.setattr("podtune.job.this_machine", lambda *_: Machine(Room(1000), Room(1000)))
 
 
 def test_a_model_too_large_to_hold_is_still_compared(verify, little_memory):

@@ -1,0 +1,180 @@
+"""`Job`: the one way in which a command opens a model, fits it to the machine and loads it."""
+
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Callable, Optional, Tuple, TypeVar
+
+from modelling import ModelConfig
+from podtune.atomic import digest
+from podtune.console import printable, stderr, warn
+from podtune.data.columns import NO_FORMATS, Formats
+from podtune.data.corpus import Corpus, prepare
+from podtune.data.records import DataOptions
+from podtune.device import Device, choose_device, scratch_root, sdk_refusal
+from podtune.distributed.cluster import Cluster, join
+from podtune.errors import InputError
+from podtune.model_files.adapter import LoRAFlags
+from podtune.model_files.source import ModelSource, open_model
+from podtune.model_files.weights import Weights
+from podtune.planning.choose import Choices, choose
+from podtune.planning.needs import Machine, this_machine
+from podtune.planning.workload import Shape, Workload
+from podtune.programs.program import Program
+from podtune.settings import DEFAULT_NEW_TOKENS, DataSettings, FinetuneSettings, ModelSettings
+from podtune.settings.declared import LOCAL, MODEL_NAMES
+
+_Program = TypeVar("_Program", bound=Program)
+_FIRST_PROCESS_ONLY = ("prompt", "prompts", "json")
+_INCIDENTAL_CONFIG_KEYS = ("_name_or_path", "transformers_version")
+_TYPICAL_PROMPT_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Job:
+    """A model on a device. A command calls `open`, reads its data, and calls `fit` and `load`.
+
+    Every process makes the same calls. Each step checks that they all found the same thing, and
+    the cheap steps come first, so that a mistake is reported before any weights are downloaded.
+    """
+
+    cluster: Cluster
+    source: ModelSource
+    config: ModelConfig
+    device: Device
+    _settings: ModelSettings = field(repr=False)
+    choices: Choices = field(default_factory=Choices)  # Made by `fit`.
+
+    @classmethod
+    def open(cls, settings: ModelSettings) -> "Job":
+        """Choose the device, and read the model's config and tokenizer."""
+        cluster = join(settings.layout)
+        exempt = (*LOCAL, *MODEL_NAMES, *_FIRST_PROCESS_ONLY)
+        cluster.require_same({f"--{k}": v for k, v in asdict(settings).items() if k not in exempt})
+        device = cluster.on_all(lambda: _device_of(settings))
+        # Hosts may disagree on the fastest precision, and then the first decides.
+        device = replace(device, precision=cluster.gather(device.precision)[0])
+        source, config = cluster.on_all(lambda: _open_model(settings, device))
+        if cluster.count > 1:
+            kept = {k: v for k, v in source.hf_config.items() if k not in _INCIDENTAL_CONFIG_KEYS}
+            tokens = digest([source.tokenizer.get_vocab(), source.eos_token_ids])
+            found = {"the model's config": digest(kept), "the tokenizer": tokens}
+            cluster.require_same({"--device": device.name, **found})
+        return cls(cluster, source, config, device, settings)
+
+    def read_data(self, path: str, recorded: Formats = NO_FORMATS, flag: str = "--data") -> Corpus:
+        """Tokenise the data at `path`. `recorded` has the formats that a tuned model came with."""
+        settings = self._settings
+        assert isinstance(settings, DataSettings)
+        length = settings.row_length(self.config.max_positions)
+        options, scratch = (
+            DataOptions.from_flags(vars(settings)),
+            scratch_root(settings.scratch_dir),
+        )
+        spec = self.source.token_spec(self.config)
+        corpus = self.cluster.on_all(
+            lambda: prepare(path, options, spec, length, scratch, recorded)
+        )
+        self.cluster.require_same({flag: corpus.digest})
+        return corpus
+
+    def fit(self, command: str, **sizes: Any) -> "Job":
+        """Return the job with its offload, recomputation and micro-batch size chosen.
+
+        `sizes` are fields of the `Workload` that the settings do not give, or that override them.
+        """
+        decided = self.cluster.on_first(
+            lambda: choose(self.workload(command, **sizes), self.machine())
+        )
+        choices = Choices(*decided)  # It has been through JSON.
+        return replace(self.offloaded(choices.offload), choices=choices)
+
+    def load(self, build: Callable[[], _Program]) -> _Program:
+        """Find and check the weights, and only then build a program and fill it with them."""
+        weights, program = self.weights, build()
+        self.cluster.on_all(lambda: weights.load_into(program))
+        return program
+
+    @cached_property
+    def weights(self) -> Weights:
+        """The model's weights, downloaded if need be, to be read a tensor at a time."""
+        weights = self.cluster.on_all(lambda: self.source.weights(self.config))
+        if self.cluster.count > 1:
+            fingerprint = self.cluster.on_all(weights.fingerprint)
+            self.cluster.require_same({"the model's weights": fingerprint})
+        return weights
+
+    def offloaded(self, offload: str) -> "Job":
+        scratch_dir = self._settings.scratch_dir
+        device = self.cluster.on_all(lambda: self.device.with_offload(offload, scratch_dir))
+        return replace(self, device=device)
+
+    def workload(self, command: str, **sizes: Any) -> Workload:
+        local = self.cluster.local_count
+        processes = {"instances": local, "hosts": max(1, self.cluster.count // local)}
+        return workload_of(command, self._settings, self.config, self.device, **processes, **sizes)
+
+    def machine(self, output: Optional[Path] = None) -> Machine:
+        return this_machine(self.device.name, scratch_root(self._settings.scratch_dir), output)
+
+    def describe(self) -> str:
+        """Return the line that names the model, and where it runs."""
+        settings, config = self._settings, self.config
+        copies = f" and dp {settings.dp}" if settings.dp > 1 else ""
+        weights = f" with int{config.weight_bits} weights" if config.weight_bits else ""
+        return (
+            f"Model  {settings.model} ({config.family.name}) on {self.device.name} "
+            f"in {self.device.precision}{weights} at tp {settings.tp}{copies}"
+        )
+
+    def announce(self, *lines: str) -> None:
+        """Print some lines, then what `fit` chose, and a warning if the job will not fit."""
+        for line in (*lines, *self.choices.notes):
+            stderr.print(printable(line))
+        for warning in self.choices.warnings:
+            warn(warning)
+
+
+def workload_of(
+    command: str, settings: ModelSettings, config: ModelConfig, device: Device, **sizes: Any
+) -> Workload:
+    """Fill a `Workload` from the settings of the same names, and then from `sizes`."""
+    given = {each.name: getattr(settings, each.name, None) for each in fields(Workload)}
+    given.update(command=command, shape=Shape(config), device=device.name)
+    given.update(precision=device.precision, **sizes)
+    return Workload(**{name: value for name, value in given.items() if value is not None})
+
+
+def typical_length(config: ModelConfig, new_tokens: Optional[int]) -> int:
+    """Estimate the tokens of a prompt and its continuation, before the prompts are known."""
+    lengths = (_TYPICAL_PROMPT_TOKENS, new_tokens or DEFAULT_NEW_TOKENS)
+    return min(config.max_positions, max(lengths) if config.encoder else sum(lengths))
+
+
+def lora_flags(settings: FinetuneSettings) -> LoRAFlags:
+    return LoRAFlags(*(getattr(settings, f"lora_{name}") for name in LoRAFlags._fields))
+
+
+def _device_of(settings: ModelSettings) -> Device:
+    quantize, replicas = getattr(settings, "quantize", "none"), settings.layout.replicas
+    device = choose_device(settings.device, settings.precision, quantize)
+    if not device.is_ipu:
+        return device
+    if device.name == "ipu_hw" and replicas > (settings.ipus or replicas):
+        raise InputError(
+            f"tp x dp takes {replicas} IPUs, but the pod has {settings.ipus}. "
+            "Lower --tp or --dp, or correct --ipus."
+        )
+    if refusal := sdk_refusal(device, quantize, replicas):
+        raise InputError(refusal)
+    return replace(
+        device, half_partials=settings.half_partials, remote_code_load=settings.remote_code_load
+    )
+
+
+def _open_model(settings: ModelSettings, device: Device) -> Tuple[ModelSource, ModelConfig]:
+    source = open_model(settings.model, settings.revision, settings.tokenizer, settings.base_model)
+    names = ("dp", "dropout", "attention_serialisation", "sequence_parallel", "quantize")
+    given = {name: getattr(settings, name) for name in names if hasattr(settings, name)}
+    given.setdefault("dropout", 0.0)  # Only training has any.
+    return source, device.model_config(source.hf_config, settings.tp, **given)
