@@ -1,5 +1,6 @@
 """Layers that are split across a group of replicas. docs/parallel.md is the guide."""
 
+from . import importing  # noqa: F401  # Provides TPModule.import_module.
 from .embedding import VocabParallelEmbedding
 from .group import Group
 from .linear import ColumnParallelLinear, RowParallelLinear

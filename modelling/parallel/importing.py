@@ -243,3 +243,6 @@ def _take_weights(layer: TPModule, module: nn.Module) -> None:
 
 def _values(read: Callable[[], torch.Tensor], shape: Shape) -> np.ndarray:
     return numpy_of(read())
+
+
+TPModule._importer = import_module

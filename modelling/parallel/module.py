@@ -30,6 +30,8 @@ class TPModule(addons.Module):
     splits: Mapping[str, Any] = {}
     #: The PyTorch module that `import_module` made this from, whose settings `build` may read.
     original: Any = None
+    #: Set by `importing`, which builds subclasses of this class and so cannot be imported here.
+    _importer: Any
 
     def __init__(self, replica_grouping: Replicas) -> None:
         super().__init__()
@@ -50,9 +52,7 @@ class TPModule(addons.Module):
         `sequence_parallel`, `fuse_sequence_parallel` and `dtype` apply to every part that takes
         them. Other options go to `__init__`.
         """
-        from .importing import import_module  # late, since it builds subclasses of this class
-
-        return import_module(cls, module, replica_grouping, options)
+        return TPModule._importer(cls, module, replica_grouping, options)
 
     def create_graph(
         self, *args: Any, **kwargs: Any
