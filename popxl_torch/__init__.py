@@ -22,7 +22,8 @@ def activate() -> None:
 def listing(program: Any) -> str:
     """An Ir or a graph as text, with a line for each op, followed by the graphs that it calls.
 
-    A Session stands for its Ir, and the addons' wrappers for their graph.
+    A Session stands for its Ir, and the addons' wrappers for their graph. A fast-mode Session adds
+    a line for each loop, which says whether it is captured.
     """
     activate()
     from popxl._listing import listing

@@ -1,4 +1,4 @@
-"""How a program that is not edited gets this runtime, and is steered. Its subprocesses follow."""
+"""Put this runtime on the path of a program and its subprocesses, and read its variables."""
 
 import os
 import re
@@ -32,13 +32,13 @@ def activate() -> None:
 
 
 def _is_installed(package: str) -> bool:
-    """A folder of that name without `__init__.py`, such as a checkout, does not count."""
+    """Return whether a package can be imported. A folder without `__init__.py` does not count."""
     spec = find_spec(package)
     return spec is not None and spec.origin is not None
 
 
 def take_over() -> None:
-    """Put this runtime before any SDK, once the variables are known to be usable."""
+    """Check the environment variables, and put this runtime before any SDK on the path."""
     fast_device()
     for variable in (LISTING, PROFILE):
         is_on(variable)
@@ -56,7 +56,7 @@ def is_on(variable: str) -> bool:
 
 
 def fast_device() -> Optional[str]:
-    """PyTorch's name for the device that replaces those which a program names, if one does."""
+    """Return the PyTorch device that POPXL_TORCH_DEVICE names, or None for strict mode."""
     value = os.environ.get(DEVICE, "")
     if value in ("", "strict"):
         return None

@@ -11,10 +11,12 @@ from popxl import Tensor
 from popxl._devices import _FastDevice as Device
 from popxl.ops._record import apply_many
 
-from .engine.backends.cpu import head
-from .engine.backends.cpu.matmul import has_native_bfloat16
+from .engine.backends.cpu.processor import has_native_bfloat16
 from .engine.ir.dtypes import bfloat16
-from .engine.ops import fused
+from .engine.ops import head, quantized
+from .engine.ops.attention import ATTENTION
+from .engine.ops.cache import READ_CACHE, WRITE_CACHE
+from .engine.ops.updates import ADAMW
 
 __all__ = [
     "Device",
@@ -49,7 +51,7 @@ def write_variable(
 
 
 def read_variable(session: popxl.Session, variable: popxl.Variable) -> List[torch.Tensor]:
-    """Each group's data. These are not copies: read them before the next run, and only read."""
+    """Return each group's data. These are not copies: only read them, and before the next run."""
     _require_fast(session)
     grouping = variable._core.grouping
     leaders = (grouping.members(group)[0] for group in range(grouping.count))
@@ -66,7 +68,7 @@ def attention(
     key_segments: Optional[Tensor] = None,
     dropout: Optional[Tuple[Tensor, float]] = None,
 ) -> Tensor:
-    """Each token attends to the last `window` of its segment, itself included.
+    """Attend from each token to the last `window` tokens of its segment, itself included.
 
     `q`, `k` and `v` are (batch, length, heads, features), and `segments` is (batch, length).
     With `key_segments`, a token attends to every key that has its segment, wherever that stands.
@@ -76,7 +78,7 @@ def attention(
     keys = segments if key_segments is None else key_segments
     operands = [q, k, v, segments, keys, window, scale]
     seeds = [] if seed is None else [seed]
-    return apply_many(fused.ATTENTION, *operands, *seeds, causal=causal, rate=rate)[0]
+    return apply_many(ATTENTION, *operands, *seeds, causal=causal, rate=rate)[0]
 
 
 def write_cache_(
@@ -87,7 +89,7 @@ def write_cache_(
     Those are (slots, capacity, heads, features). Each sequence of the batch names its slot, and its
     consecutive positions, which end in -1 where it is padded.
     """
-    written = apply_many(fused.WRITE_CACHE, *cache, *new, slots, positions)
+    written = apply_many(WRITE_CACHE, *cache, *new, slots, positions)
     _assign(cache, written)
     return written
 
@@ -100,8 +102,8 @@ def read_cache(
     window: Tensor,
     scale: Tensor,
 ) -> Tensor:
-    """Each token attends to the last `window` places of its slot, up to its own position."""
-    return apply_many(fused.READ_CACHE, q, *cache, slots, positions, window, scale)[0]
+    """Attend from each token to the last `window` places of its slot, up to its own position."""
+    return apply_many(READ_CACHE, q, *cache, slots, positions, window, scale)[0]
 
 
 def head_statistics(
@@ -112,14 +114,14 @@ def head_statistics(
     first_class: Tensor,
     classes: int,
 ) -> Tuple[Tensor, Tensor]:
-    """The log-sum-exp of each row of `x @ weight.T + bias`, and the logit of its label, or 0.
+    """Return the log-sum-exp of each row of `x @ weight.T + bias`, and its label's logit or 0.
 
     `weight` holds the classes from `first_class` on, and those from `classes` on are padding.
     A row with a negative label is skipped, and gives zeros.
     """
     keep = min(x.shape[0] * weight.shape[0], head.KEPT_LOGITS)
     operands = [x, weight, labels, first_class] + ([] if bias is None else [bias])
-    total, picked, _ = apply_many(fused.HEAD, *operands, classes=classes, keep=keep)
+    total, picked, _ = apply_many(head.HEAD, *operands, classes=classes, keep=keep)
     return total, picked
 
 
@@ -131,23 +133,23 @@ def head_scores(
     first_class: Tensor,
     classes: int,
 ) -> Tuple[Tensor, ...]:
-    """The same without a gradient, then the largest logit, and the first class that has it."""
+    """Return the same without a gradient, then the largest logit and its first class."""
     operands = [x, weight, labels, first_class] + ([] if bias is None else [bias])
-    return tuple(apply_many(fused.HEAD_SCORES, *operands, classes=classes))
+    return tuple(apply_many(head.HEAD_SCORES, *operands, classes=classes))
 
 
 def dequantize(weight: Sequence[Tensor]) -> Tensor:
-    """The float32 (outputs, inputs) matrix of some codes, scales and offsets.
+    """Return the float32 (outputs, inputs) matrix of some codes, scales and offsets.
 
     Codes are uint8 (outputs, groups, 64), or int16 (outputs, groups, 16) with four in each, the
     first in the top bits. Scales and offsets are float16 (outputs, groups, 1).
     """
-    return apply_many(fused.DECODE, *weight)[0]
+    return apply_many(quantized.DEQUANTIZE, *weight)[0]
 
 
 def quantized_matmul(x: Tensor, weight: Sequence[Tensor], bias: Optional[Tensor] = None) -> Tensor:
-    """`x @ dequantize(weight).T + bias`, without forming the matrix."""
-    return apply_many(fused.QUANTIZED_PRODUCT, x, *weight, *([] if bias is None else [bias]))[0]
+    """Return `x @ dequantize(weight).T + bias`, without forming the matrix."""
+    return apply_many(quantized.QUANTIZED_MATMUL, x, *weight, *([] if bias is None else [bias]))[0]
 
 
 def adamw_(
@@ -164,7 +166,7 @@ def adamw_(
     `state` is the weight, its gradient and the two moments, all float32.
     """
     operands = (*state, rate, number, divisor)
-    _assign(state, apply_many(fused.ADAMW, *operands, betas=betas, eps=eps, decay=decay))
+    _assign(state, apply_many(ADAMW, *operands, betas=betas, eps=eps, decay=decay))
 
 
 def _assign(targets: Sequence[Tensor], results: Sequence[Tensor]) -> None:

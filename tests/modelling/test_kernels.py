@@ -4,26 +4,22 @@ import numpy as np
 import popxl
 import popxl_addons as addons
 import pytest
-import torch
 from popxl import ops
 
 from modelling import kernels
 from popxl_torch import fast
-from popxl_torch.engine.backends.cpu import adamw, compiled, head, matmul
+from popxl_torch.engine.backends.protocol import Backend
+from popxl_torch.engine.ops import head
+from popxl_torch.engine.runtime import executable
 
 # The harness passes variables by value, and reads what was written from the outputs.
 pytestmark = pytest.mark.filterwarnings("ignore:.*passes that by value")
 
 
-@pytest.fixture(params=["private ops", "public fallbacks"], autouse=True)
+@pytest.fixture(params=["kernels", "plain forms"], autouse=True)
 def route(request, monkeypatch):
-    private = request.param == "private ops"
-    monkeypatch.setattr(
-        matmul, "prefers_onednn", lambda: private and matmul.has_onednn(torch.float32)
-    )
-    if not private:
-        monkeypatch.setattr(compiled, "kernel", lambda *names: None)
-        monkeypatch.setattr(adamw, "has_fused_kernel", lambda: False)
+    if request.param == "plain forms":
+        monkeypatch.setattr(executable, "default_backend", Backend)
 
 
 def normal(*shape, seed=0):

@@ -1,4 +1,4 @@
-"""Warns of programs that ask more of the SDK's devices, or of its host, than they have."""
+"""Warn of programs that ask more of the SDK's devices, or of its host, than they have."""
 
 import math
 from collections import Counter

@@ -18,7 +18,7 @@ _NAMES = ("cpu", "ipu_model", "ipu_hw")
 
 
 class _FastDevice(popart.DeviceInfo):
-    """Offered as `popxl_torch.fast.Device`."""
+    """A device for fast mode, exported as `popxl_torch.fast.Device`."""
 
     def __init__(
         self,
@@ -34,14 +34,16 @@ class _FastDevice(popart.DeviceInfo):
         place = torch.empty(0, device=device).device  # with its index, as tensors report it
         if place.type == "cuda":
             torch.cuda.set_device(place)  # NCCL works on the current one
-        home = BufferLocation(HOST, None if scratch_dir is None else Path(scratch_dir))
+        location = BufferLocation(HOST, None if scratch_dir is None else Path(scratch_dir))
         self.target = Target(
-            False, place, None if offload == "none" or home == BufferLocation(place) else home
+            False,
+            place,
+            None if offload == "none" or location == BufferLocation(place) else location,
         )
 
 
 class OfflineDevice(popart.DeviceInfo):
-    """What the SDK compiles for, until a Session is entered and acquires hardware."""
+    """The device that the SDK compiles for, until a Session is entered and acquires hardware."""
 
 
 class _CompileOnlyDevice(popart.DeviceInfo):

@@ -7,7 +7,7 @@ from popxl_torch.engine.ir.graph import Graph, Node, Value
 
 
 def as_dot(graphs: Iterable[Graph]) -> str:
-    """A cluster for each graph, with boxes for its ops and ovals for its tensors."""
+    """Return a cluster for each graph, with boxes for its ops and ovals for its tensors."""
     lines = ["digraph ir {"]
     numbers: Dict[Union[Node, Value], int] = {}
 

@@ -1,4 +1,4 @@
-"""What PyTorch's tensors can do and PopXL's cannot. Each refusal says what to write instead."""
+"""Errors for PyTorch idioms that PopXL's tensors lack. Each says what to write instead."""
 
 import functools
 from typing import TYPE_CHECKING, Any, Callable, NoReturn, TypeVar, cast
@@ -52,7 +52,7 @@ class TorchHabits:
 
 
 def one_sequence(method: _Method) -> _Method:
-    """For a method that takes one tuple, where PyTorch's also takes its items."""
+    """Make a method that takes one tuple refuse separate items, which PyTorch accepts."""
 
     @functools.wraps(method)
     def checked(self: Any, *args: Any, **kwargs: Any) -> Any:

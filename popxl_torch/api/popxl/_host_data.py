@@ -28,7 +28,7 @@ def blank(shape: Shape, stream: Stream, poisoned: bool) -> np.ndarray:
 
 
 def by_replica(stream: Stream, array: np.ndarray, transfers: int, replicas: int) -> np.ndarray:
-    """A view of `array` as (transfers, replicas, *stream.shape)."""
+    """Return a view of `array` as (transfers, replicas, *stream.shape)."""
     if not isinstance(array, np.ndarray):
         raise TypeError(f"{stream!r} fills a NumPy array, not a {type(array).__name__}.")
     if array.dtype != stream.dtype.as_numpy():
@@ -67,7 +67,7 @@ def checked(variable: Any, data: Any) -> np.ndarray:
 
 
 def host_copy(variable: Variable) -> np.ndarray:
-    """The array that downloads fill, holding the initial data. A memmap is its own."""
+    """Return the array that downloads fill, with the initial data. A memmap is not copied."""
     initial, grouping = variable._initial, variable.replica_grouping
     if not _reads_all_replicas(variable):
         if is_uniform(initial) and not initial.flat[0]:

@@ -1,4 +1,4 @@
-"""The SDK keeps nearly every op in a module of its own. Here those modules are made on import."""
+"""Create on import the modules in which the SDK keeps its ops, nearly one for each."""
 
 import sys
 from importlib.machinery import ModuleSpec
@@ -26,7 +26,7 @@ def publish(namespace: Dict[str, Any], homes: Mapping[str, str]) -> None:
 
 
 def own_members(namespace: Mapping[str, Any]) -> Dict[str, Any]:
-    """The public functions and classes that a module or its submodules define."""
+    """Return the public functions and classes that a module or its submodules define."""
     return {
         name: member
         for name, member in namespace.items()

@@ -9,6 +9,7 @@ from popxl_torch.engine.ir.dtypes import dtype
 from popxl_torch.engine.ir.graph import Alias, Node, Place, Spec, Value
 from popxl_torch.engine.ir.state import Buffer, Grouping, Stream
 from popxl_torch.engine.ops.autograd import BY_PYTORCH, label
+from popxl_torch.engine.runtime.meter import describe_loop
 
 from .graph import Graph
 from .ir import Ir
@@ -27,16 +28,19 @@ def listing(program: Any) -> str:
     if not isinstance(ir, Ir):
         raise TypeError(f"Expected an Ir, a graph or a Session, not {program!r}.")
     writer = _Listing(ir)
-    return "\n\n".join([writer.heading(), *map(writer.graph, _with_callees(ir.main_graph._core))])
+    parts = [writer.heading(), *map(writer.graph, _with_callees(ir.main_graph._core))]
+    steps = program._executable.program.walk() if hasattr(program, "_executable") else ()
+    loops = [f"# Loop {loop.name}: {loop.status}" for loop in map(describe_loop, steps) if loop]
+    return "\n\n".join([*parts, "\n".join(loops)] if loops else parts)
 
 
 def own_listing(graph: Graph) -> str:
-    """Without the graphs that it calls."""
+    """List one graph, without the graphs that it calls."""
     return _Listing(graph.ir).graph(graph._core)
 
 
 def _with_callees(graph: engine.Graph) -> List[engine.Graph]:
-    """In the order in which a reader meets them."""
+    """Return a graph and all that it calls, breadth first."""
     graphs, seen = [graph], {graph}
     for caller in graphs:
         for callee in (callee for node in caller.nodes for callee in node.callees):
@@ -128,7 +132,7 @@ class _Listing:
 
 
 class _Names:
-    """Tells one graph's tensors apart. Those that autodiff makes may share a name."""
+    """Unique names for one graph's tensors, since those that autodiff makes may share one."""
 
     def __init__(self) -> None:
         self._names: Dict[Value, str] = {}
@@ -145,7 +149,7 @@ class _Names:
         return f"{number:.7g}" if isinstance(number, float) else str(number)
 
     def constants(self, values: Iterable[Value]) -> List[str]:
-        """Lines that introduce new constants. Scalars need none, as they are written out."""
+        """Return lines that declare new constants. Scalars are written inline instead."""
         new = (v for v in values if v.data is not None and v.shape and v not in self._names)
         return [f"  {self.declared(value)} = constant" for value in new]
 

@@ -28,6 +28,6 @@ def place(node: Node, here: Place) -> None:
 
 
 def _bound_operands(node: Node) -> List[Value]:
-    """Constants, and the offsets of transfers, serve anywhere."""
+    """Return the operands that must be local: all but constants and the offsets of transfers."""
     has_offset = node.op in (control.REMOTE_LOAD, control.REMOTE_STORE)
     return [value for value in node.inputs[has_offset:] if value.data is None]

@@ -1,4 +1,4 @@
-"""Runs a Python function in the current graph, turning its tensor arguments into inputs."""
+"""Trace a Python function into the current graph, turning its tensor arguments into inputs."""
 
 import inspect
 from typing import Any, Callable, Dict, Iterable, Tuple, get_args, get_origin

@@ -1,4 +1,4 @@
-"""Making variables: on the device, in remote buffers, or sliced across replicas."""
+"""Create variables: on the device, in remote buffers, or sharded across replicas."""
 
 import math
 from typing import Any, Iterable, Optional, Tuple
@@ -25,7 +25,7 @@ def variable(
     log2_scale: Optional[int] = None,
     nan_on_overflow: Optional[bool] = None,
 ) -> Variable:
-    """With several groups, `data` has one row for each."""
+    """Create an on-device variable. With several groups, `data` has one row for each."""
     handle = _handle(
         data, dtype, name, downcast, replica_grouping, retrieval_mode, log2_scale, nan_on_overflow
     )
@@ -45,7 +45,7 @@ def remote_variable(
     log2_scale: Optional[int] = None,
     nan_on_overflow: Optional[bool] = None,
 ) -> Variable:
-    """A handle through which the host reads and writes one slot of a buffer."""
+    """Create a handle through which the host reads and writes one entry of a buffer."""
     handle = _handle(
         data, dtype, name, downcast, replica_grouping, retrieval_mode, log2_scale, nan_on_overflow
     )
@@ -67,7 +67,7 @@ def remote_replica_sharded_variable(
     log2_scale: Optional[int] = None,
     nan_on_overflow: Optional[bool] = None,
 ) -> Variable:
-    """Like `remote_variable`, but each replica's slot holds only a flat slice."""
+    """Create a `remote_variable` of which each replica's entry holds only a flat shard."""
     handle = _handle(
         data, dtype, name, downcast, replica_grouping, retrieval_mode, log2_scale, nan_on_overflow
     )
@@ -85,7 +85,7 @@ def replica_sharded_variable(
     log2_scale: Optional[int] = None,
     nan_on_overflow: Optional[bool] = None,
 ) -> Tuple[Variable, Tensor]:
-    """The host's handle, and this replica's slice on the device."""
+    """Create a sharded variable. Return the host's handle, and this replica's shard."""
     handle = _handle(
         data, dtype, name, downcast, replica_grouping, retrieval_mode, log2_scale, nan_on_overflow
     )
@@ -104,7 +104,7 @@ def replica_sharded_buffer(
     shard_over: Optional[int] = None,
     entries: int = 1,
 ) -> RemoteBuffer:
-    """`shape` is the host's, with any group axis."""
+    """Create a buffer for shards. `shape` is the host's, with any group axis."""
     grouping = _or_all_replicas(replica_grouping)
     shards = shard_over or grouping.group_size
     if grouping.group_size % shards:
@@ -153,7 +153,7 @@ def _without_group_axis(shape: Shape, grouping: ReplicaGrouping) -> Shape:
 
 
 def _is_one_row_of(handle: Variable, shape: Shape) -> bool:
-    """Whether it has this shape behind a group axis, which a remote one may keep for one group."""
+    """Return whether the host's shape is `shape` behind a group axis of size 1."""
     return handle.shape_on_host == (1, *shape)
 
 

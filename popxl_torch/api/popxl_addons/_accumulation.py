@@ -1,4 +1,4 @@
-"""The counter that lies among the accumulators, and is easily taken for a gradient."""
+"""Warn when the counter among the gradient accumulators is used as a gradient."""
 
 import popxl
 

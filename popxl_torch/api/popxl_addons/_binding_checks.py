@@ -1,4 +1,4 @@
-"""Mistakes in pairing a graph's inputs with the caller's tensors."""
+"""Checks on how a graph's inputs are paired with the caller's tensors."""
 
 from typing import Any, Mapping
 
@@ -19,7 +19,7 @@ def require_gathered(args: Mapping[popxl.Tensor, Any]) -> None:
 
 
 def warn_if_permuted(given: Mapping[str, Any]) -> None:
-    """Notice variables, named `prefix.key`, that have changed places with one another."""
+    """Warn if variables, named `prefix.key`, are bound in one another's places."""
     misplaced = {}
     for key, t in given.items():
         parts = t.name.split(".") if isinstance(t, popxl.Variable) else []

@@ -35,7 +35,7 @@ class CheckpointFolder:
             raise ValueError(f"{file} does not hold an array named {key!r}: {error}") from None
 
     def copy_memmap(self, array: np.memmap) -> None:
-        """The copy keeps the file's name, by which a variable factory finds it again."""
+        """Copy a memmap's file under the same name, by which a variable factory finds it."""
         array.flush()
         shutil.copy(str(array.filename), self.model)
 

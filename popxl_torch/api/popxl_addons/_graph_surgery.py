@@ -11,7 +11,7 @@ from popxl_torch.engine.ops.control import CALL
 
 
 def twin(value: Value, target: Graph) -> Value:
-    """A new value of `target` with the same name, type, place and constant data."""
+    """Return a new value of `target` with the same name, type, place and constant data."""
     return popxl.Tensor._of(replace(value, graph=target, handle=None))._value
 
 
@@ -27,7 +27,7 @@ def copy_node(node: Node, target: Graph, inputs: List[Value], outputs: List[Valu
 
 
 def clone(graph: popxl.Graph) -> Tuple[popxl.Graph, Dict[popxl.Tensor, popxl.Tensor]]:
-    """A new graph with the same inputs, ops, ordering and outputs, and each tensor's twin there."""
+    """Copy a graph's inputs, ops, ordering and outputs. Also return each tensor's twin."""
     if graph is graph.main_graph:
         raise ValueError("The main graph cannot be copied. Make a graph with create_graph.")
     copy = graph.ir.create_empty_graph(suffix_graph_name(graph.name, "copy"))
@@ -63,7 +63,7 @@ def remove_ops(graph: popxl.Graph, nodes: Collection[Node], heir: popxl.Graph) -
 
 
 def move_ops(graph: popxl.Graph, body: popxl.Graph) -> Dict[popxl.Tensor, popxl.Tensor]:
-    """Move all ops and outputs to `body`. Returns its new input for each tensor that stays.
+    """Move all ops and outputs to `body`. Return its new input for each tensor that stays.
 
     Those are the graph's inputs and variables, and all are by reference.
     """

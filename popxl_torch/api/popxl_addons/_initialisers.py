@@ -11,12 +11,12 @@ _CUT = 2.0  # in standard deviations
 
 
 def filled(shape: Sequence[int], value: float) -> Callable[[], np.ndarray]:
-    """One value everywhere, with zero strides so that it takes no memory."""
+    """Return an array of one value, with zero strides so that it takes no memory."""
     return lambda: np.broadcast_to(np.float32(value), tuple(shape))
 
 
 def truncated_normal(shape: Sequence[int]) -> Callable[[], np.ndarray]:
-    """Small random weights from NumPy's global generator.
+    """Draw small random weights from NumPy's global generator.
 
     Each is the quantile of one uniform draw, which is how SciPy samples for the SDK.
     """

@@ -67,7 +67,7 @@ def connect(
 def _gradients(
     module: "Module", forward: GraphWithNamedArgs, required: _Tensors, result: Any
 ) -> Dict[popxl.Tensor, popxl.Tensor]:
-    """Each required input's gradient, from what `build_grad` returned and left in `var_grad`."""
+    """Return each required input's gradient, from `build_grad`'s results and `var_grad`."""
     owner = f"{type(module).__name__}.build_grad"
     keys = {t: key for key, t in forward.args.to_dict().items()}
     others = [t for t in required if t not in keys]

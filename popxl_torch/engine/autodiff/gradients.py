@@ -49,7 +49,7 @@ def differentiate(
     for value in required:
         if value not in tape.gradients:
             advice = "Leave indices, seeds and unused inputs out of grads_required."
-            causes = " ".join([*tape.surprises.values(), advice])
+            causes = " ".join([*tape.warnings.values(), advice])
             raise ProgramError(f"No gradient reaches {value.name} in {forward.name}. {causes}")
     return tape.finish(required)
 
@@ -92,7 +92,7 @@ class _Tape:
         self._needed_of: Dict[Graph, Set[Value]] = {}  # each callee's inputs that are active
         for node in forward.nodes:
             self._note_activity(node)
-        self.surprises: Dict[Node, str] = {}
+        self.warnings: Dict[Node, str] = {}
         self.gradients: Dict[Value, Value] = {}
         for value in provided:
             self._receive(value, self._graph.add_input(value.spec, f"Gradient___{value.name}"))
@@ -107,14 +107,14 @@ class _Tape:
         return outputs[0] if len(outputs) == 1 else outputs
 
     def needs(self, value: Value) -> bool:
-        """Whether a gradient of this forward value is wanted. A rule may skip the others."""
+        """Return whether this forward value's gradient is wanted. A rule may skip the others."""
         return value in self._active
 
     def zeros(self, spec: Spec) -> Value:
         return _zeros(self._graph, spec)
 
     def finish(self, required: Sequence[Value]) -> Derivative:
-        """Drop what no required gradient needs, and make the forward graph give the rest."""
+        """Drop the nodes that no required gradient needs, and output the values to save."""
         graph, forward = self._graph, self._forward
         graph.outputs = [self.gradients[value] for value in required]
         at_hand, saved = {*forward.inputs, *forward.outputs}, self._prune()
@@ -126,13 +126,13 @@ class _Tape:
             graph.inputs.append(self._saved[value])
             if value not in at_hand:
                 forward.add_output(value)
-        for node, message in self.surprises.items():
+        for node, message in self.warnings.items():
             warn(message, node.location)
         inputs = [(value, True) for value in self._provided] + [(value, False) for value in saved]
         return Derivative(graph, inputs, list(required))
 
     def _prune(self) -> List[Value]:
-        """Keep the nodes that lead to an output. Returns the forward values that those read."""
+        """Keep the nodes that lead to an output, and return the forward values that they read."""
         needed, kept = set(self._graph.outputs), []
         for node in reversed(self._graph.nodes):
             if needed.intersection(node.outputs):
@@ -181,11 +181,11 @@ class _Tape:
         if rule is Flow.REFUSED or (node.op is SLICE and node.alias is Alias.VIEW):
             raise self.refusal(node)
         if rule is Flow.STOPS or node.alias is Alias.VIEW:
-            if message := gradient_limits.surprise(node):
-                self.surprises[node] = message
+            if message := gradient_limits.stop_warning(node):
+                self.warnings[node] = message
             return ()
         if node.op is SPLIT and not all(value in self.gradients for value in node.outputs):
-            self.surprises[node] = (
+            self.warnings[node] = (
                 "A piece of this split gets no gradient. The SDK supplies no zeros for it, and "
                 "raises. To drop part of an axis, slice it."
             )
@@ -222,7 +222,7 @@ class _Tape:
     def _arguments(
         self, derivative: Derivative, callee: Graph, passed: Dict[Value, Value], given: List[Value]
     ) -> List[Value]:
-        """What a callee's gradient graph takes, at a site that `passed` inputs and was `given`."""
+        """Return the arguments of a callee's gradient graph, for a call with outputs `given`."""
         if len(derivative.inputs) != len(derivative.graph.inputs):
             raise ProgramError(
                 f"{derivative.graph.name}, the gradient graph supplied for {callee.name}, "
@@ -238,7 +238,7 @@ class _Tape:
         ]
 
     def _derivative_of(self, callee: Graph) -> Derivative:
-        """One gradient graph serves every call, so it is rebuilt if those here need more of it."""
+        """Return the callee's one gradient graph, rebuilt if these calls need more gradients."""
         needed, known = self._needed_of[callee], self._known.get(callee)
         if not known or needed & known.skipped:
             skipped = (known.skipped if known else frozenset(callee.inputs)) - needed
@@ -247,13 +247,13 @@ class _Tape:
 
 
 def _by_callee(node: Node) -> List[Tuple[Graph, Dict[Value, Value]]]:
-    """Each graph that a node calls, and the caller's value for each of its inputs."""
+    """Return each graph that a node calls, with the caller's value for each of its inputs."""
     arguments = iter(control.arguments(node))
     return [(callee, dict(zip(callee.inputs, arguments))) for callee in node.callees]
 
 
 def _as_branch(derivatives: Sequence[Derivative], taken: int) -> Graph:
-    """Gives the gradients of both branches' inputs: zeros, for the one that did not run."""
+    """Build a branch that returns both branches' input gradients: zeros for the one not taken."""
     inner = derivatives[taken].graph
     graph = Graph(f"{inner.name}_{('then', 'else')[taken]}")
     inputs = [graph.add_input(value.spec, value.name) for value in inner.inputs]

@@ -1,4 +1,4 @@
-"""Runs parts of a graph again inside its gradient graph, so that it need not give them out."""
+"""Recompute parts of a graph inside its gradient graph, so that their results need no saving."""
 
 from dataclasses import replace
 from typing import Callable, Dict, List

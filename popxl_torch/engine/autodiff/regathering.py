@@ -1,4 +1,4 @@
-"""Finds the values that a gradient graph gathers again, so that only a share of them is saved."""
+"""Find the values that a gradient graph all-gathers again, so that only a shard is saved."""
 
 from typing import Dict
 
@@ -8,7 +8,7 @@ from ..ops.shaping import RESHAPE, SLICE
 
 
 def regathered(forward: Graph) -> Dict[Value, Node]:
-    """Each such value, and the node that makes it.
+    """Return each such value, with the node that makes it.
 
     They come from an all-gather whose gradient is summed over the same group, which is how
     sequence parallelism opens a region. The group therefore runs the gradient graph together.

@@ -16,19 +16,19 @@ from ..ops.collectives import ALL_GATHER
 from .chunked import REDUCE_SCATTER, START_GATHER
 from .ring import Ring
 
-_PATIENCE = timedelta(days=14)  # a peer may be saving; one that dies closes its connections
-_ACROSS = {"min": "MIN", "and": "MIN", "max": "MAX", "or": "MAX"}  # the others are sums
+_TIMEOUT = timedelta(days=14)  # a peer may be saving; one that dies closes its connections
+_REDUCE_OPS = {"min": "MIN", "and": "MIN", "max": "MAX", "or": "MAX"}  # the others are sums
 
 
 def world() -> Tuple[int, int]:
-    """This process's index, and how many there are."""
+    """Return this process's rank, and the number of processes."""
     started = dist.is_available() and dist.is_initialized()
     return (dist.get_rank(), dist.get_world_size()) if started else (0, 1)
 
 
 @dataclass(frozen=True)
 class Processes:
-    """Each holds an equal run of the replicas."""
+    """The processes of a job. Each holds an equal, consecutive range of the replicas."""
 
     replicas: int
     index: int = 0
@@ -45,20 +45,20 @@ class Processes:
         return replica // len(self.local)
 
     def spans(self, grouping: Grouping) -> bool:
-        """Whether any of its groups lies in several processes."""
+        """Return whether any of the groups lies in several processes."""
         return any(len(self._owners(grouping.members(g))) > 1 for g in range(grouping.count))
 
     def connect(self, grouping: Grouping) -> None:
-        """All processes must do this for the same groupings, in the same order."""
+        """Create the process groups. All processes must call this alike, in the same order."""
         for group in range(grouping.count):
             owners = self._owners(grouping.members(group))
             if len(owners) > 1 and owners not in self._channels:
                 is_all = len(owners) == self.count
-                channel = dist.group.WORLD if is_all else dist.new_group(owners, _PATIENCE)
+                channel = dist.group.WORLD if is_all else dist.new_group(owners, _TIMEOUT)
                 self._channels[owners] = weakref.ref(channel) if self.index in owners else None
 
     def collective(self, op: Op, members: Sequence[int], **attrs: Any) -> Callable[..., Any]:
-        """A function from the local members' operands to the whole group's result."""
+        """Return a function from the local members' operands to the whole group's result."""
         assert op.run
         owners = self._owners(members)
         counts = [sum(self.owner(member) == owner for member in members) for owner in owners]
@@ -75,7 +75,7 @@ class Processes:
     def fetch(
         self, replica: int, read: Callable[[], Tensor], blank: Callable[[], Tensor]
     ) -> Tensor:
-        """One replica's tensor, on every process."""
+        """Broadcast one replica's tensor to every process."""
         if self.count == 1:
             return read()
         data = read().cpu().contiguous() if replica in self.local else blank()
@@ -87,7 +87,7 @@ class Processes:
 
 
 def _as_bytes(t: Tensor) -> Tensor:
-    """Moving data needs no arithmetic, and a backend may not know its type."""
+    """View a tensor as bytes, since a communication backend may not know its type."""
     return t.reshape(-1).view(torch.uint8)
 
 
@@ -106,5 +106,5 @@ def _all_reduce(
     wide = torch.promote_types(dtype, torch.float32 if dtype.is_floating_point else torch.int32)
     total = locally([t.to(wide) for t in members], group, "add" if how == "mean" else how)
     total = total.contiguous()
-    dist.all_reduce(total, getattr(dist.ReduceOp, _ACROSS.get(how, "SUM")), channel())
+    dist.all_reduce(total, getattr(dist.ReduceOp, _REDUCE_OPS.get(how, "SUM")), channel())
     return (total / group.size if how == "mean" else total).to(dtype)

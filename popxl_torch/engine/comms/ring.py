@@ -30,13 +30,13 @@ class Ring:
         return range(1, len(self.ranks))
 
     def run(self, ahead: int, chunk: int) -> Tuple[int, int]:
-        """Where the run of the process so many places ahead starts and stops."""
+        """Return the start and stop of the run of the process `ahead` places after this one."""
         place = (self.place + ahead) % len(self.ranks)
         start = sum(self.counts[:place]) * chunk
         return start, start + self.counts[place] * chunk
 
     def exchange(self, turn: int, sent: Tensor, received: Tensor) -> List[Any]:
-        """Returns at once, with what to wait for. The pair is one batch, as NCCL needs."""
+        """Start a send and a receive, in one batch as NCCL needs. Return what to wait for."""
         to, source = (self.ranks[(self.place + step) % len(self.ranks)] for step in (turn, -turn))
         sent = sent.as_strided(sent.shape, (1,))  # one element is contiguous at any stride
         return dist.batch_isend_irecv(
@@ -57,7 +57,7 @@ class Gathering:
         self._pending = {t: ring.exchange(t, self._run(0), self._run(-t)) for t in ring.turns}
 
     def arrivals(self) -> Iterator[Tuple[int, Tensor]]:
-        """Each run and where it starts, as soon as it is here. This process's own comes first."""
+        """Yield each run's start and data as soon as it arrives, this process's own first."""
         for turn in (0, *self._ring.turns):
             for work in self._pending.pop(turn, ()):
                 work.wait()
@@ -75,7 +75,7 @@ class Gathering:
 def reduce_scatter(
     ring: Ring, members: List[Term], chunk: int, dtype: torch.dtype
 ) -> Dict[int, Tensor]:
-    """The local members' chunks of the sum, by their positions in the group.
+    """Return the local members' chunks of the sum, by their positions in the group.
 
     What others need is computed and sent first, so that it travels while the rest is computed.
     """

@@ -1,4 +1,4 @@
-"""Sends small sums between processes together, since each message costs far more than its bytes.
+"""Merge small all-reduces between processes, since a message costs far more than its bytes.
 
 Sequence parallelism makes many: the gradient of every norm and bias is summed over the group.
 """
@@ -24,12 +24,16 @@ def bundle_sums(program: Block, processes: Processes) -> None:
         queue = _Queue()
         for step in block.steps:
             if queue.is_needed_by(step):
-                if step.op.run and not (step.op.collective or step.op.has_effects) and _small(step):
-                    queue.put_off(step)
+                if (
+                    step.op.run
+                    and not (step.op.collective or step.op.has_effects)
+                    and _is_small(step)
+                ):
+                    queue.defer(step)
                     continue
                 queue.send()
             is_sum = step.op in (SUM_FORWARDS, SUM_BOTH_WAYS) and step.outputs[0] not in sliced
-            if is_sum and _small(step) and processes.spans(step.attrs["group"]):
+            if is_sum and _is_small(step) and processes.spans(step.attrs["group"]):
                 queue.add_sum(step)
             else:
                 queue.steps.append(step)
@@ -38,7 +42,7 @@ def bundle_sums(program: Block, processes: Processes) -> None:
 
 
 class _Queue:
-    """Sums that wait for company, and the steps that wait for those."""
+    """The all-reduces held back for merging, and the steps that depend on them."""
 
     def __init__(self) -> None:
         self.steps: List[Step] = []
@@ -53,18 +57,18 @@ class _Queue:
         self._sums.setdefault((step.attrs["group"], step.outputs[0].spec.dtype), []).append(step)
         self._awaited.update(step.outputs)
 
-    def put_off(self, step: Step) -> None:
+    def defer(self, step: Step) -> None:
         self._followers.append(step)
         self._awaited.update(step.outputs)
 
     def send(self) -> None:
         for sums in self._sums.values():
-            self.steps += _as_one(sums) if len(sums) > 1 else sums
+            self.steps += _merged(sums) if len(sums) > 1 else sums
         self.steps += self._followers
         self._sums, self._followers, self._awaited = {}, [], set()
 
 
-def _as_one(sums: List[Step]) -> List[Step]:
+def _merged(sums: List[Step]) -> List[Step]:
     first, dtype = sums[0], sums[0].outputs[0].spec.dtype
     sizes = [math.prod(step.outputs[0].spec.shape) for step in sums]
     terms, totals = ([Register(Spec((size,), dtype)) for size in sizes] for _ in range(2))
@@ -82,5 +86,5 @@ def _reshape(source: Register, result: Register) -> Step:
     return Step(RESHAPE, [source], [result], {"shape": result.spec.shape})
 
 
-def _small(step: Step) -> bool:
+def _is_small(step: Step) -> bool:
     return all(math.prod(r.spec.shape) <= _MOST_BUNDLED for r in (*step.inputs, *step.outputs))

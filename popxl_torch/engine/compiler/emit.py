@@ -1,25 +1,25 @@
-"""Writes a program as one Python function, with a line for each step on each distinct replica."""
+"""Write a program as one Python function, with a line for each step on each distinct replica."""
 
 import functools
 import traceback
-from typing import Any, Callable, Dict, List, Mapping, Optional, Sequence, Set, Tuple
+from typing import Any, Callable, Dict, List, Mapping, Optional, Sequence, Tuple
 
 import torch
 
+from ..backends.protocol import Capture
 from ..comms.processes import Processes
 from ..ir.graph import ProgramError
 from ..ir.notices import add_location
 from ..ir.state import Grouping
 from ..ops import control
 from ..ops.collectives import ALL_GATHER, POSITION
-from ..runtime.storage import Moves
-from .ownership import COPY
+from .capture import outer_reads
 from .program import Block, Register, Step
-from .replay import Replay, replayable_loops
 from .replicas import Sharing
 
 _FILE = "<popxl_torch program>"
 _Wrap = Callable[[Step, Callable[..., Any]], Callable[..., Any]]
+_MakeCapture = Callable[[Callable[[], int]], Capture]
 
 
 def emit(
@@ -29,15 +29,14 @@ def emit(
     processes: Processes,
     strict: bool,
     wrap: _Wrap = lambda step, function: function,
-    moves: Optional[Moves] = None,
+    capture: Optional[_MakeCapture] = None,
 ) -> Callable[[], None]:
-    """`resources` holds each buffer's slots and each stream's queue, by replica.
+    """Return the function. `resources` holds buffers' storage and streams' queues, by replica.
 
-    `wrap` gives what to call in place of a step's function. With `moves`, loops may be replayed.
+    `wrap` gives what to call in place of a step's function. Without the backend's `capture`, every
+    loop runs in Python.
     """
-    writer = _Writer(sharing, resources, processes, strict, wrap)
-    if moves:
-        writer.replay_loops(program, moves)
+    writer = _Writer(sharing, resources, processes, strict, wrap, capture)
     if strict and processes.count > 1:
         writer.compare_conditions_across_processes(program)
     lines = ["def run():", *_indent(writer.block(program))]
@@ -47,7 +46,7 @@ def emit(
 
 
 def _run_located(run: Callable[[], None], lines: List[str], locations: List[str]) -> None:
-    """A line's comment gives the number of the user's line behind it."""
+    """Run, and add the user's line to an error. Each generated line's comment indexes it."""
     try:
         run()
     except (IndexError, ValueError, ProgramError) as error:  # others are the machine's
@@ -61,7 +60,7 @@ def _indent(lines: Sequence[str]) -> List[str]:
     return [f"    {line}" for line in lines or ["pass"]]
 
 
-def _agreed(*conditions: torch.Tensor) -> bool:
+def _common_condition(*conditions: torch.Tensor) -> bool:
     choices = {bool(condition) for condition in conditions}
     if len(choices) > 1:
         raise ProgramError(
@@ -72,8 +71,10 @@ def _agreed(*conditions: torch.Tensor) -> bool:
     return choices.pop()
 
 
-def _agreed_across(gather: Callable[..., torch.Tensor], *conditions: torch.Tensor) -> bool:
-    return _agreed(*gather([condition.reshape(1) for condition in conditions]))
+def _common_across_processes(
+    gather: Callable[..., torch.Tensor], *conditions: torch.Tensor
+) -> bool:
+    return _common_condition(*gather([condition.reshape(1) for condition in conditions]))
 
 
 class _Writer:
@@ -84,23 +85,18 @@ class _Writer:
         processes: Processes,
         strict: bool,
         wrap: _Wrap,
+        capture: Optional[_MakeCapture],
     ) -> None:
-        self._strict, self._wrap = strict, wrap
+        self._strict, self._wrap, self._capture = strict, wrap, capture
         self._sharing, self._resources, self._processes = sharing, resources, processes
         self._names: Dict[Register, str] = {}
         self._active: Sequence[int] = processes.local  # the replicas that run the current block
-        self._judges: Dict[Tuple[Step, int], str] = {}  # by conditional and party
-        self.namespace: Dict[str, Any] = {"agreed": _agreed}
+        self._deciders: Dict[Tuple[Step, int], str] = {}  # by conditional and party
+        self.namespace: Dict[str, Any] = {"common_condition": _common_condition}
         self.locations: List[str] = []
-        self._replayed: Dict[Step, Tuple[Set[Register], Moves]] = {}
-
-    def replay_loops(self, program: Block, moves: Moves) -> None:
-        copies = (step for step in program.walk() if step.op is COPY)
-        constants = {step.outputs[0] for step in copies if step.inputs[0].constant is not None}
-        self._replayed = dict.fromkeys(replayable_loops(program), (constants, moves))
 
     def compare_conditions_across_processes(self, program: Block) -> None:
-        """Costs a message for each conditional, and turns a deadlock into an error."""
+        """Make each conditional compare its conditions, which turns a deadlock into an error."""
         for step in program.walk():
             if step.op is control.CONDITIONAL:
                 parties = self._sharing.parties(step)
@@ -110,11 +106,11 @@ class _Writer:
                 for first in {parties[replica] for replica in self._processes.local}:
                     members = grouping.peers(first)
                     gather = self._processes.collective(ALL_GATHER, members, group=grouping, axis=0)
-                    judge = functools.partial(_agreed_across, gather)
-                    self._judges[step, first] = self._global("agreed", judge)
+                    decide = functools.partial(_common_across_processes, gather)
+                    self._deciders[step, first] = self._global("common_condition", decide)
 
     def block(self, block: Block, targets: Sequence[Register] = ()) -> List[str]:
-        """The block's lines, which end by assigning its results to `targets`."""
+        """Write the block's lines, which end by assigning its results to `targets`."""
         last = {}
         for place, step in enumerate(block.steps):
             last.update(dict.fromkeys([*step.outputs, *step.reads()], place))
@@ -158,8 +154,8 @@ class _Writer:
         return [f"{self._all_names(targets)} = {', '.join(names)}"] if targets else []
 
     def _step(self, step: Step) -> List[str]:
-        if step in self._replayed:
-            return self._replayed_loop(step)
+        if step.is_captured and self._capture:
+            return self._captured_loop(step, self._capture)
         if step.op is control.REPEAT:
             (body,) = step.bodies
             return [
@@ -185,21 +181,26 @@ class _Writer:
             lines.append(f"{outputs or '_'} = {self._expression(step, replica)}{comment}")
         return lines
 
-    def _replayed_loop(self, step: Step) -> List[str]:
-        """A function of all that the loop reads, and a call of it through a `Replay`."""
-        (body,), (constants, moves) = step.bodies, self._replayed[step]
-        own = {*body.parameters, *(output for inner in body.steps for output in inner.outputs)}
-        outer = [r for r in body.reads() - own if r.constant is None]
+    def _captured_loop(self, step: Step, make_capture: _MakeCapture) -> List[str]:
+        """Write a function of all that the loop reads, and a call of it through a `Capture`."""
+        (body,), outer = step.bodies, outer_reads(step)
+        buffers = {inner.attrs["buffer"] for inner in body.steps if "buffer" in inner.attrs}
+        storages = {self._resources[buffer, at] for buffer in buffers for at in self._active}
+        capture = make_capture(lambda: sum([storage.moves for storage in storages]))
         starts = zip([*body.parameters, *outer], [*step.inputs, *outer])
         pairs = [(inner, start, at) for inner, start in starts for at in self._leaders(inner)]
-        replay = Replay([start not in constants for _, start, _ in pairs], moves)
-        wrap, self._wrap = self._wrap, replay.watch
+
+        def watch(inner: Step, function: Callable[..., Any]) -> Callable[..., Any]:
+            is_recorded = inner.kernel is not None and inner.kernel.capturable
+            return capture.watch(inner, function) if is_recorded else function
+
+        wrap, self._wrap = self._wrap, watch
         lines = _indent(_indent(self.block(body, body.parameters)))
         self._wrap = wrap
         ends = zip(step.outputs, body.parameters)
         results = [self._name(end, at) for output, end in ends for at in self._leaders(output)]
         operands = ", ".join(self._name(start, at) for _, start, at in pairs)
-        call = f"{self._global('replay', replay)}(loop, {operands})"
+        call = f"{self._global('capture', capture)}(loop, {operands})"
         return [
             f"def loop({', '.join(self._name(inner, at) for inner, _, at in pairs)}):",
             f"    for _ in range({step.attrs['count']}):",
@@ -215,26 +216,26 @@ class _Writer:
         return f"  # {len(self.locations) - 1}"
 
     def _conditional(self, step: Step) -> List[str]:
-        """Each party takes its own branch, in an order on which all processes agree."""
+        """Write a branch for each party of replicas, in an order on which all processes agree."""
         parties, everyone, lines = self._sharing.parties(step), self._active, []
         firsts = sorted({parties[replica] for replica in everyone})
         for first in firsts:
             self._active = [replica for replica in everyone if parties[replica] == first]
-            lines += self._branches(step, self._judges.get((step, first), "agreed"))
+            lines += self._branches(step, self._deciders.get((step, first), "common_condition"))
         self._active = everyone
         if len(firsts) == 1 or self._strict or self._processes.count > 1:
             return lines
         # Parties usually agree, and in lockstep they read a shared weight while it is in the cache.
         test = f"if len(set(map(bool, [{self._all_names(step.inputs)}]))) == 1:"
-        return [test, *_indent(self._branches(step, "agreed")), "else:", *_indent(lines)]
+        return [test, *_indent(self._branches(step, "common_condition")), "else:", *_indent(lines)]
 
-    def _branches(self, step: Step, judge: str) -> List[str]:
+    def _branches(self, step: Step, decide: str) -> List[str]:
         then, otherwise = (_indent(self.block(body, step.outputs)) for body in step.bodies)
-        test = f"if {judge}({self._all_names(step.inputs)}):{self._comment(step)}"
+        test = f"if {decide}({self._all_names(step.inputs)}):{self._comment(step)}"
         return [test, *then, "else:", *otherwise]
 
     def _collective(self, step: Step) -> List[str]:
-        """One call for each distinct group, in an order on which all processes agree."""
+        """Write one call for each distinct group, in an order on which all processes agree."""
         (operand,), (output,) = step.inputs, step.outputs
         takers: Dict[Tuple[int, ...], List[str]] = {}
         for leader in self._leaders(output):
@@ -242,10 +243,15 @@ class _Writer:
             takers.setdefault(tuple(sources), []).append(self._name(output, leader))
         lines = []
         for members, names in sorted(takers.items()):
-            function = self._wrap(step, self._processes.collective(step.op, members, **step.attrs))
+            function = self._wrap(step, self._collective_function(step, members))
             local = ", ".join(self._name(operand, m) for m in members if m in self._processes.local)
             lines.append(f"{' = '.join(names)} = {self._global(step.op.name, function)}([{local}])")
         return lines
+
+    def _collective_function(self, step: Step, members: Sequence[int]) -> Callable[..., Any]:
+        if step.kernel:  # Only a captured loop gives it one, so the group is in this process.
+            return functools.partial(step.run, **step.attrs)
+        return self._processes.collective(step.op, members, **step.attrs)
 
     def _expression(self, step: Step, replica: int) -> str:
         op, attrs = step.op, step.attrs
@@ -258,5 +264,5 @@ class _Writer:
             loads = op in (control.REMOTE_LOAD, control.HOST_LOAD)
             function = resource.load if loads else resource.store
         else:
-            function = functools.partial(op.run, **attrs) if attrs else op.run
+            function = functools.partial(step.run, **attrs) if attrs else step.run
         return f"{self._global(op.name, self._wrap(step, function))}({operands})"

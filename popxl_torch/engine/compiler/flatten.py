@@ -1,4 +1,4 @@
-"""Inlines calls, and turns each in-place write into a new register.
+"""Inline calls, and turn each in-place write into a new register.
 
 PopXL's copies into and out of calls cost nothing here, because registers never change.
 """
@@ -18,7 +18,7 @@ from .tensors import Tensors
 
 
 def flatten(main: Graph, variables: Sequence[Variable]) -> Block:
-    """An on-device variable is loaded at the start, and stored at the end if it changed."""
+    """Return the program as steps. On-device variables are loaded first, and stored if changed."""
     block = Block()
     frame = _Frame(block, constants={}, graphs=(main.name,))
     first = frame.constant(Spec((), dtypes.int32), torch.tensor(0, dtype=torch.int32))
@@ -105,7 +105,7 @@ class _Frame:
     def _inline(
         self, block: Block, graph: Graph, operands: Sequence[Register]
     ) -> Tuple[List[Register], List[Register]]:
-        """The graph's outputs, and its inputs as they end up."""
+        """Add a graph's steps to `block`. Return its outputs, and its inputs' final values."""
         frame = _Frame(block, self._constants, (*self._graphs, graph.name))
         for value, operand in zip(graph.inputs, operands):
             frame.tensors.write(value, operand)

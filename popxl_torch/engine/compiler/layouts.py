@@ -1,22 +1,37 @@
-"""Finds the weights that can be pre-packed for decoding."""
+"""Find the constant weights that only decoding reads, and give them a kernel's packed layout."""
 
-from typing import Dict, List, Set
+from typing import Callable, Dict, List, NamedTuple, Set
 
-from ..backends.cpu import packing
-from ..ir.graph import Op
-from ..ir.state import Buffer, Variable
+from torch import Tensor
+
+from ..backends.protocol import Backend, PackedWeight
+from ..ir.state import Buffer
 from ..ops.control import REMOTE_LOAD, REMOTE_STORE
-from ..ops.products import MATMUL
+from ..ops.products import MATMUL, PACKED_MATMUL
 from ..ops.shaping import TRANSPOSE
+from .lower import Chooser
 from .program import Block, Register, Step
 
-PACKED_MATMUL = Op("packed_matmul", lambda x, weight, bias=None: weight.multiply(x, bias))
+_MOST_ROWS = 64  # with more rows than this, arithmetic takes longer than reading
 
 
-def pack_weights(program: Block, variables: List[Variable]) -> Dict[Buffer, bool]:
-    """Rewrite the products of constant weights that only ever meet a few rows at a time.
+class Packing(NamedTuple):
+    """How a buffer's entries are stored."""
 
-    Returns those weights' buffers, and for each whether the product takes it transposed.
+    layout: Callable[[Tensor], PackedWeight]
+    transposed: bool  # whether the products take the entries transposed
+
+    def pack(self, entry: Tensor) -> PackedWeight:
+        return self.layout(entry.T if self.transposed else entry)
+
+    def unpack(self, packed: PackedWeight) -> Tensor:
+        return packed.unpack().T if self.transposed else packed.unpack()
+
+
+def pack_weights(program: Block, held: Set[Buffer], backend: Backend) -> Dict[Buffer, Packing]:
+    """Pack each `held` buffer that is only multiplied, and by few rows at least once.
+
+    A weight has one layout, so its products share the kernel that `lower` picks for the smallest.
     """
     readers: Dict[Register, List[Step]] = {}
     for step in program.walk():
@@ -44,13 +59,17 @@ def pack_weights(program: Block, variables: List[Variable]) -> Dict[Buffer, bool
         if step.op is REMOTE_LOAD:
             follow(step.outputs[0], step, flipped=False)
 
-    packed = {}
-    for buffer in {variable.buffer for variable in variables} & set(products) - refused:
-        rows = min(product.inputs[0].spec.shape[0] for product in products[buffer])
-        if len(transposed[buffer]) == 1 and packing.pays(buffer.spec.dtype.storage, rows):
-            packed[buffer] = transposed[buffer].pop()
+    packed, chooser = {}, Chooser(program, backend)
+    for buffer in held & set(products) - refused:
+        smallest = min(products[buffer], key=lambda product: product.inputs[0].spec.shape[0])
+        if len(transposed[buffer]) > 1 or smallest.inputs[0].spec.shape[0] > _MOST_ROWS:
+            continue
+        kernel = chooser.fastest(Step(PACKED_MATMUL, smallest.inputs, smallest.outputs))
+        if kernel and kernel.weight_layout:
+            packed[buffer] = Packing(kernel.weight_layout, transposed[buffer].pop())
             for product, weight in products[buffer].items():
                 product.op, product.attrs, product.inputs[1] = PACKED_MATMUL, {}, weight
+                product.kernel = kernel
     return packed
 
 

@@ -1,4 +1,4 @@
-"""Halves the traffic of sums that are only sliced, and overlaps traffic with matrix products.
+"""Turn sliced all-reduces into reduce-scatters, and overlap collectives with matmuls.
 
 Between processes, an all-reduce of which each replica keeps only its chunk is a reduce-scatter.
 Where the chunks lie along an axis of their own, the products before it are computed a chunk at a
@@ -7,6 +7,7 @@ time, and so is the first product after an all-gather. In one process there is n
 
 import math
 from collections import Counter
+from dataclasses import replace
 from typing import Dict, List, Optional, Set, Tuple
 
 from ..comms import chunked
@@ -20,7 +21,7 @@ from .program import Block, Register, Step
 
 
 def overlap(program: Block, processes: Processes) -> None:
-    """The last rewrite, since the others take every register for a tensor."""
+    """Rewrite the collectives. Earlier rewrites assume tensors, which some new results are not."""
     if processes.count == 1:
         return
     uses = Counter(register for step in program.walk() for register in step.inputs)
@@ -58,12 +59,13 @@ class _Scatters:
         if not share.dtype.is_floating_point:
             return
         chunk = math.prod(share.shape)
-        pairs: List[Register] = []
+        products: List[Step] = []
         plain = total.inputs
         if _has_own_axis(own.outputs[0]):
-            pairs, plain = self._terms(total.inputs[0], chunk)
+            products, plain = self._terms(total.inputs[0], chunk)
         term, chunks = Register(summed.spec), Register(summed.spec)
-        made = {"products": len(pairs) // 2, "to": share.dtype}
+        pairs = [operand for product in products for operand in product.inputs]
+        made = {"matmuls": [product.run for product in products], "to": share.dtype}
         scattered = {"group": group, "chunk": chunk, "to": share.dtype}
         self._replaced[total] = [
             Step(chunked.TERM, pairs + plain, [term], made, location=total.location),
@@ -73,14 +75,14 @@ class _Scatters:
             self._replaced[padding] = []
         own.op, own.inputs[0], own.attrs = chunked.SCATTERED, chunks, {"shape": share.shape}
 
-    def _terms(self, register: Register, chunk: int) -> Tuple[List[Register], List[Register]]:
-        """The operands of the products, and the other tensors, whose flat sum this is."""
+    def _terms(self, register: Register, chunk: int) -> Tuple[List[Step], List[Register]]:
+        """Return the products, and the other tensors, whose flat sum this is."""
         step = self._source(register, MATMUL, ADD, RESHAPE, CONCAT)
         if step is None:
             return [], [register]
         if _is_product(step) and len(step.inputs) == 2 and not chunk % register.spec.shape[1]:
             self._replaced[step] = []
-            return list(step.inputs), []
+            return [step], []
         if step.op is ADD and all(r.spec == register.spec for r in step.inputs):
             parts = step.inputs
         elif step.op is RESHAPE or (
@@ -90,8 +92,8 @@ class _Scatters:
         else:
             return [], [register]
         self._replaced[step] = []
-        pairs, plain = zip(*(self._terms(part, chunk) for part in parts))
-        return [r for each in pairs for r in each], [r for each in plain for r in each]
+        products, plain = zip(*(self._terms(part, chunk) for part in parts))
+        return [s for each in products for s in each], [r for each in plain for r in each]
 
     def _source(self, register: Register, *ops: Op) -> Optional[Step]:
         step = self._sources.get(register)
@@ -99,14 +101,14 @@ class _Scatters:
 
 
 class _Gathers:
-    """Starts each early, and puts off waiting for it, and every view of it, until it is read."""
+    """Starts each all-gather early, and delays the wait, and any views, until it is read."""
 
     def __init__(self, block: Block) -> None:
         self._block = block
         self._steps: List[Step] = []
-        self._put_off: Dict[Register, Step] = {}
+        self._deferred: Dict[Register, Step] = {}
         #: For the leading elements of a gather that nothing has waited for, the step that began it.
-        self._travelling: Dict[Register, Step] = {}
+        self._in_flight: Dict[Register, Step] = {}
 
     def rewrite(self, processes: Processes) -> None:
         for step in self._block.steps:
@@ -114,12 +116,12 @@ class _Gathers:
             if _crosses(step, ALL_GATHER, processes) and _has_own_axis(step.inputs[0]):
                 self._start(step)
                 continue
-            if step.op in (RESHAPE, SLICE, SPLIT, TRANSPOSE) and first in self._put_off:
-                self._put_off.update(dict.fromkeys(step.outputs, step))
-                if first in self._travelling and _keeps_leading_elements(step):
-                    self._travelling[step.outputs[0]] = self._travelling[first]
+            if step.op in (RESHAPE, SLICE, SPLIT, TRANSPOSE) and first in self._deferred:
+                self._deferred.update(dict.fromkeys(step.outputs, step))
+                if first in self._in_flight and _keeps_leading_elements(step):
+                    self._in_flight[step.outputs[0]] = self._in_flight[first]
                 continue
-            if first in self._travelling and _is_product(step):
+            if first in self._in_flight and _is_product(step):
                 self._multiply_in_chunks(step)
             self._add(step)
         for result in self._block.results:
@@ -138,34 +140,36 @@ class _Gathers:
             if self._steps[place].op.name.startswith(MATMUL.name):
                 break
         self._steps.insert(place, start)
-        self._put_off[whole] = Step(
+        self._deferred[whole] = Step(
             chunked.GATHERED, [started], [whole], {"shape": whole.spec.shape}
         )
-        self._travelling[whole] = start
+        self._in_flight[whole] = start
 
     def _multiply_in_chunks(self, product: Step) -> None:
-        start, (rows, width) = self._travelling[product.inputs[0]], product.inputs[0].spec.shape
+        start, (rows, width) = self._in_flight[product.inputs[0]], product.inputs[0].spec.shape
         if not math.prod(start.inputs[0].spec.shape) % width:
+            product.attrs = {**product.attrs, "rows": rows, "matmul": product.run}
             product.op, product.inputs[0] = chunked.PRODUCT_AS_GATHERED, start.outputs[0]
-            product.attrs = {**product.attrs, "rows": rows}
+            if product.kernel:  # The profile still names it.
+                product.kernel = replace(
+                    product.kernel, op=product.op, run=chunked.multiply_gathered
+                )
 
     def _add(self, step: Step) -> None:
-        if self._put_off:
+        if self._deferred:
             inner = [r for body in step.bodies for block in body.blocks() for r in block.results]
             for register in [r for each in step.walk() for r in each.inputs] + inner:
                 self._provide(register)  # in an order on which all processes agree
         self._steps.append(step)
         if step.op in (chunked.GATHERED, chunked.PRODUCT_AS_GATHERED):
             arrived = step.inputs[0]
-            self._travelling = {
-                r: s for r, s in self._travelling.items() if arrived not in s.outputs
-            }
+            self._in_flight = {r: s for r, s in self._in_flight.items() if arrived not in s.outputs}
 
     def _provide(self, register: Register) -> None:
-        step = self._put_off.get(register)
+        step = self._deferred.get(register)
         if step:
             for output in step.outputs:
-                del self._put_off[output]
+                del self._deferred[output]
             self._add(step)
 
 

@@ -1,4 +1,4 @@
-"""Decides which writes may happen in place, and inserts a copy before the others.
+"""Decide which writes may happen in place, and insert a copy before the others.
 
 Some operands are *consumed*: the step may overwrite their memory, now or later. These are a
 mutating op's, a loop's starting values, a block's results, and values stored in a buffer that is
@@ -23,7 +23,7 @@ _LiveLoads = Mapping[Optional[Buffer], int]
 
 
 def insert_copies(program: Block, sharing: Sharing, in_place: bool) -> None:
-    _Memory(program, sharing, in_place).protect(program, outputs=[], around=[])
+    _Memory(program, sharing, in_place).insert_copies(program, outputs=[], around=[])
 
 
 def _overwritten(step: Step) -> int:
@@ -49,22 +49,24 @@ class _Memory:
                 self._mutable.update(buffer for buffer in sources if buffer)
         stores = [step for step in program.walk() if step.op is REMOTE_STORE]
         self._mutable &= {store.attrs["buffer"] for store in stores}
-        self._lent = {self._root(store.inputs[1]) for store in stores if not self._takes(store)}
+        self._shared_with_buffer = {
+            self._root(store.inputs[1]) for store in stores if not self._needs_own_memory(store)
+        }
 
     def _root(self, register: Register) -> Register:
-        """The register that first held this one's memory."""
+        """Return the register that first held this one's memory."""
         return self._roots.get(register, register)
 
     def _source(self, register: Register) -> Optional[Buffer]:
         load = self._loads.get(self._root(register))
         return load.attrs["buffer"] if load else None
 
-    def _takes(self, store: Step) -> bool:
-        """Whether a store needs memory of its own, or can merely refer to its operand's."""
+    def _needs_own_memory(self, store: Step) -> bool:
+        """Return whether a store needs memory of its own, and cannot share its operand's."""
         return bool({store.attrs["buffer"], self._source(store.inputs[1])} & self._mutable)
 
     def _next_uses(self, steps: List[Step]) -> Dict[Register, int]:
-        """For each loaded value, the place of the next step that touches its buffer, if any."""
+        """Return, for each loaded value, the index of the next step that uses its buffer."""
         upcoming: Dict[Buffer, int] = {}
         uses = {}
         for place, step in reversed(list(enumerate(steps))):
@@ -73,8 +75,10 @@ class _Memory:
             upcoming.update({s.attrs["buffer"]: place for s in step.walk() if "buffer" in s.attrs})
         return uses
 
-    def protect(self, block: Block, outputs: List[Register], around: List[_LiveLoads]) -> None:
-        """The block's results become `outputs`. `around` describes the blocks that enclose it."""
+    def insert_copies(
+        self, block: Block, outputs: List[Register], around: List[_LiveLoads]
+    ) -> None:
+        """Insert a block's copies. Its results become `outputs`, and `around` encloses it."""
         steps, end = block.steps, len(block.steps)
         born = dict.fromkeys(block.parameters, -1)
         last: Dict[Register, int] = {}
@@ -107,7 +111,7 @@ class _Memory:
                     self._in_place
                     and root in born
                     and last[root] == place
-                    and root not in self._lent
+                    and root not in self._shared_with_buffer
                     and register not in self._repeating
                     and self._sharing[root] == self._sharing[owner]
                     and readers[root] == 1
@@ -122,10 +126,10 @@ class _Memory:
         for place, step in enumerate(steps):
             if _overwritten(step):
                 consume(step.inputs, dict(enumerate(step.outputs[: _overwritten(step)])), place)
-            if step.op is REMOTE_STORE and self._takes(step):
+            if step.op is REMOTE_STORE and self._needs_own_memory(step):
                 consume(step.inputs, {1: step.attrs["buffer"]}, place)
             for body in step.bodies:
-                self.protect(body, step.outputs, [*around, live])
+                self.insert_copies(body, step.outputs, [*around, live])
             live.subtract(expiring.get(place, ()))
             if step.op is REMOTE_LOAD and step.outputs[0] in last:
                 live[step.attrs["buffer"]] += 1

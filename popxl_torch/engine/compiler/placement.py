@@ -1,4 +1,4 @@
-"""Keeps small values that follow from streams and constants on the host, beside an accelerator.
+"""Place values on the accelerator, but keep small ones from streams and constants on the host.
 
 Offsets, conditions, seeds and positions steer the program. Reading one from the device would wait
 for all the work before it.
@@ -20,13 +20,13 @@ _MOST_INTEGERS, _MOST_FLOATS = 1 << 16, 1 << 8
 _Placed = Union[Register, Buffer]
 
 
-def place(program: Block, held: Iterable[Buffer], device: torch.device) -> Set[_Placed]:
-    """Insert the transfers. Returns what lies on the device, as the `held` buffers do."""
+def place(program: Block, held: Iterable[Buffer], device: torch.device) -> Set[Buffer]:
+    """Insert the transfers. Return the buffers that lie on the device, as the `held` ones do."""
     pending: List[_Placed] = list(held)
     followers: Dict[_Placed, List[_Placed]] = {}
     for step in program.walk():
         made = {*step.outputs, *(value for body in step.bodies for value in body.parameters)}
-        for ends in _joined(step):
+        for ends in _placed_together(step):
             results = [end for end in ends if isinstance(end, Buffer) or end in made]
             for end in ends:
                 followers.setdefault(end, []).extend(results)
@@ -38,7 +38,7 @@ def place(program: Block, held: Iterable[Buffer], device: torch.device) -> Set[_
         remote.add(item)
         pending += followers.pop(item, ())
     _insert_transfers(program, [], remote, device)
-    return remote
+    return {item for item in remote if isinstance(item, Buffer)}
 
 
 def _is_small(register: Register) -> bool:
@@ -46,8 +46,8 @@ def _is_small(register: Register) -> bool:
     return math.prod(register.spec.shape) <= limit
 
 
-def _joined(step: Step) -> List[List[_Placed]]:
-    """Sets of values, of which the step's results follow if any one is on the device."""
+def _placed_together(step: Step) -> List[List[_Placed]]:
+    """Return sets of values. If one of a set is on the device, so are the results in that set."""
     if step.op is control.REMOTE_STORE:
         return [[step.inputs[1], step.attrs["buffer"]]]
     if step.op is control.REMOTE_LOAD:
@@ -92,4 +92,4 @@ def _needs_on_device(step: Step, index: int, remote: Set[_Placed]) -> bool:
         return index == 1 and step.attrs["buffer"] in remote
     if step.op is control.REPEAT:
         return step.outputs[index] in remote
-    return bool(step.op.run) and step.outputs[0] in remote and index not in step.op.steered_by
+    return bool(step.op.run) and step.outputs[0] in remote and index not in step.host_operands

@@ -1,4 +1,4 @@
-"""Finds which replicas provably hold equal values, so that those are computed and held once."""
+"""Find which replicas provably hold equal values, so that those are computed and held once."""
 
 import functools
 from collections import OrderedDict
@@ -18,7 +18,7 @@ _Holder = Union[Register, Buffer]
 
 @dataclass(eq=False)
 class _Flow:
-    """Replicas that differ in any source may differ in the targets."""
+    """A dependency: replicas that differ in any source may differ in the targets."""
 
     step: Step
     sources: Sequence[_Holder]
@@ -46,8 +46,8 @@ def _by_key(keys: Iterable[Hashable]) -> Leaders:
 
 
 @functools.lru_cache(maxsize=256)
-def _joined(leaders: Leaders, groupings: FrozenSet[Grouping]) -> Leaders:
-    """The finest division that keeps together both those with one leader and each group."""
+def _merged(leaders: Leaders, groupings: FrozenSet[Grouping]) -> Leaders:
+    """Return the finest partition that separates no group, and no replicas with one leader."""
     keys = list(leaders)
     for grouping in groupings:
         for group in range(grouping.count):
@@ -57,7 +57,7 @@ def _joined(leaders: Leaders, groupings: FrozenSet[Grouping]) -> Leaders:
 
 
 class Sharing:
-    """Assumes that all are equal, and separates replicas until nothing in the program disagrees."""
+    """Each value's leaders: a fixed point that starts from all replicas being equal."""
 
     def __init__(
         self, program: Block, variables: Sequence[Variable], processes: Processes, share: bool
@@ -85,14 +85,14 @@ class Sharing:
             self._pending.update(dict.fromkeys(self._readers.get(item, ())))
 
     def parties(self, conditional: Optional[Step]) -> Leaders:
-        """Divides the replicas into those that take a conditional's branches together.
+        """Divide the replicas into parties, each of which takes a conditional's branch together.
 
         They hold one condition, or must agree because a collective in a branch joins them.
         Within the branches, two parties share nothing that either computes.
         """
         if conditional is None:
             return (0,) * len(self._apart)
-        own = _joined(self[conditional.inputs[0]], self._groupings[conditional])
+        own = _merged(self[conditional.inputs[0]], self._groupings[conditional])
         return _by_key(zip(own, self.parties(self._enclosing[conditional])))
 
     def _survey(self, block: Block, conditionals: List[Step]) -> None:

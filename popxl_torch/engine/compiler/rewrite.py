@@ -1,17 +1,16 @@
-"""Rewrites that leave results as they are, rounding aside."""
+"""Optimisations that change no result, except by rounding."""
 
 import math
 from collections import Counter
 from typing import Dict, Optional, Set
 
-from ..backends.cpu.matmul import THIN
 from ..ir.dtypes import float32
-from ..ir.graph import Op
 from ..ir.state import Buffer
 from ..ops import control
 from ..ops.collectives import POSITION, SUM_BACKWARDS
 from ..ops.elementwise import ADD
-from ..ops.products import MATMUL
+from ..ops.products import MATMUL, MATMUL_INTO, THIN
+from ..ops.shaping import RESHAPE
 from ..ops.updates import ACCUMULATE
 from .program import Block, Register, Step
 
@@ -45,8 +44,21 @@ def drop_dead_steps(program: Block, read_by_host: Set[Buffer]) -> None:
     sweep(program)
 
 
+def merge_reshapes(program: Block) -> None:
+    """Replace each chain of reshapes with one, or with none if it ends where it began."""
+    origins: Dict[Register, Register] = {}
+    unchanged: Dict[Register, Register] = {}
+    for step in program.walk():
+        if step.op is RESHAPE:
+            (operand,), (result,) = step.inputs, step.outputs
+            step.inputs[0] = origins[result] = origins.get(operand, operand)
+            if origins[result].spec == result.spec:
+                unchanged[result] = origins[result]
+    program.rename(unchanged)
+
+
 def hoist_invariants(block: Block) -> None:
-    """Compute before a loop what is small and the same in each round, such as rotary tables."""
+    """Move small loop-invariant steps, such as rotary look-ups, in front of their loop."""
     steps = []
     for step in block.steps:
         for body in step.bodies:
@@ -68,7 +80,7 @@ def hoist_invariants(block: Block) -> None:
 
 
 def fuse(program: Block) -> None:
-    """Add biases and gradients inside the ops that make their other term."""
+    """Fold bias additions and gradient accumulations into the products before them."""
     sources: Dict[Register, Register] = {}
     for step in program.walk():
         if step.op.run is SUM_BACKWARDS.run:
@@ -85,7 +97,7 @@ def _fuse_block(block: Block, uses: Dict[Register, int]) -> None:
     absorbed = set()
 
     def sole_source(register: Register, other: Register) -> Optional[Step]:
-        """The step that makes only `register` for only this use, if `other` is ready by then."""
+        """Return the step that makes `register` for this use alone, if `other` precedes it."""
         place = places.get(register, -1)
         if uses[register] > 1 or place <= places.get(other, -1):
             return None
@@ -93,7 +105,7 @@ def _fuse_block(block: Block, uses: Dict[Register, int]) -> None:
         return source if source.outputs[0] is register else None
 
     def is_low_rank(term: Register) -> bool:
-        """Whether it is a product for one use, that would take longer to store than to compute."""
+        """Return whether this is a low-rank product with one use, cheaper to add than to store."""
         if uses[term] > 1 or term not in places or not _is_plain_matmul(block.steps[places[term]]):
             return False
         narrow = block.steps[places[term]].inputs[0]
@@ -108,7 +120,7 @@ def _fuse_block(block: Block, uses: Dict[Register, int]) -> None:
         if is_plain_sum and any(map(is_low_rank, step.inputs)):
             total, term = sorted(step.inputs, key=is_low_rank)
             maker = block.steps[places[term]]
-            step.op, step.attrs = _adding_into(maker.op), maker.attrs
+            step.op = MATMUL_INTO
             step.inputs = [total, *maker.inputs]
             absorbed.add(maker)
             continue
@@ -122,11 +134,12 @@ def _fuse_block(block: Block, uses: Dict[Register, int]) -> None:
         elif step.op is ACCUMULATE:
             total, term = step.inputs
             source = sole_source(term, total)
-            if source is None or source.op.adds_into is None:
+            if source is None or source.op.accumulating is None:
                 continue
             if source.op is MATMUL and not _is_plain_matmul(source):
                 continue
-            source.op = _adding_into(source.op)
+            source.attrs = {} if source.op is MATMUL else source.attrs
+            source.op = source.op.accumulating
             source.inputs.insert(0, total)
         else:
             continue
@@ -134,11 +147,6 @@ def _fuse_block(block: Block, uses: Dict[Register, int]) -> None:
         source.outputs[0] = step.outputs[0]
         absorbed.add(step)
     block.steps = [step for step in block.steps if step not in absorbed]
-
-
-def _adding_into(op: Op) -> Op:
-    steered_by = tuple(index + 1 for index in op.steered_by)
-    return Op(f"{op.name}_into", op.adds_into, mutates=1, steered_by=steered_by)
 
 
 def _is_plain_matmul(step: Step) -> bool:

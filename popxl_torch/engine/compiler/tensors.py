@@ -1,4 +1,4 @@
-"""Which register each tensor of a graph holds, as writes and views take effect."""
+"""Track which register holds each tensor of a graph, through in-place writes and views."""
 
 from typing import Callable, Dict
 
@@ -9,7 +9,7 @@ from .program import Register
 
 
 class Tensors:
-    """A tensor and the views that merely rearrange it are a family, which has one content.
+    """Maps tensors to registers. A tensor and its reshapes and transposes are one *family*.
 
     A write reaches other members only when they are read, so a long chain of views stays cheap.
     Views of parts, or of several tensors, are worked out on each use.

@@ -21,11 +21,11 @@ class Aliases:
                     self._whole.update([result] if self._is_whole(sources[0]) else [])
 
     def bases(self, values: Iterable[Value]) -> List[Value]:
-        """The tensors that own the values' storage."""
+        """Return the tensors that own the values' storage."""
         return list(dict.fromkeys(base for v in values for base in self._bases.get(v, [v])))
 
     def overlap(self, first: Value, second: Value, base: Value) -> bool:
-        """Whether both hold some element of `base`."""
+        """Return whether both values share some element of `base`."""
         if any(base not in self._bases.get(value, [value]) for value in (first, second)):
             return False
         if self._is_whole(first) or self._is_whole(second):
@@ -37,7 +37,7 @@ class Aliases:
         return value in self._whole or value not in self._nodes
 
     def _elements(self, value: Value, base: Value) -> torch.Tensor:
-        """The number in `base` of each of the value's elements, or -1."""
+        """Return the flat index in `base` of each of the value's elements, or -1."""
         if value is base:
             return torch.arange(_size(base)).view(base.shape)
         if value not in self._nodes:

@@ -110,8 +110,13 @@ complex128 = dtype("complex128", torch.complex128)
 bfloat16 = dtype("bfloat16", torch.bfloat16, host="float32")
 
 
+def float_type(tensor: torch.Tensor) -> dtype:
+    """Return the element type of a floating-point tensor, which may be bfloat16."""
+    return bfloat16 if tensor.dtype is torch.bfloat16 else dtype.as_dtype(tensor)
+
+
 def is_uniform(array: np.ndarray) -> builtins.bool:
-    """Whether `array` is one element broadcast, which stands for data not yet allocated."""
+    """Return whether `array` is one broadcast element, which stands for unallocated data."""
     return array.size > 1 and all(s == 0 or n == 1 for s, n in zip(array.strides, array.shape))
 
 
@@ -125,19 +130,19 @@ def from_host(array: np.ndarray, element: dtype) -> torch.Tensor:
 
 
 def to_host(tensor: torch.Tensor, element: dtype) -> np.ndarray:
-    """A tensor as a host array, which may share its memory."""
+    """Return a tensor as a host array, which may share its memory."""
     tensor = tensor.float() if element is bfloat16 else tensor
     return tensor.cpu().numpy().astype(element.as_numpy(), copy=False)
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor in a floating-point type, of 32 bits or more, that holds its values."""
+    """Convert to a floating-point type of 32 bits or more that holds the tensor's values."""
     least = torch.float32 if tensor.is_floating_point() else torch.float64
     return tensor.to(torch.promote_types(tensor.dtype, least))
 
 
 def poison(element: dtype) -> torch.Tensor:
-    """A scalar that makes a read of undefined memory show in the results."""
+    """Return a scalar that makes a read of undefined memory show in the results."""
     if element.is_floating_point:
         return torch.tensor(float("nan"), dtype=element.storage)
     value = np.iinfo(element.as_numpy()).max // 3 if element.is_int else 1

@@ -49,7 +49,7 @@ class Flow(enum.Enum):
 
 
 class Result(enum.Enum):
-    """Whose memory the results of an op's function are."""
+    """Whether an op's results may share memory with its first operand."""
 
     FRESH = "their own"
     VIEW = "possibly the first operand's"
@@ -58,7 +58,10 @@ class Result(enum.Enum):
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """A PyTorch function, `run(*tensors, **attrs)`, and what the engine must know about it."""
+    """A plain PyTorch function, `run(*tensors, **attrs)`, and what the engine must know about it.
+
+    Strict mode runs only these functions. Fast mode may replace one with a backend's kernel.
+    """
 
     name: str
     run: Optional[Callable[..., Any]] = None  # None: the compiler handles the op itself
@@ -72,10 +75,11 @@ class Op:
     mutates: int = 0
     #: `run` takes a list: the operand of each member of `attrs["group"]`.
     collective: bool = False
-    #: `adds_into(total, *tensors, **attrs)` adds the first result to `total` without forming it.
-    adds_into: Optional[Callable[..., Any]] = None
+    #: An op that takes a total and then these operands, and adds the first result to the total
+    #: without forming it.
+    accumulating: Optional["Op"] = None
     #: `run` only reads these operands as numbers or indices, so they may stay on the host.
-    steered_by: Tuple[int, ...] = ()
+    host_operands: Tuple[int, ...] = ()
     #: The SDK has nothing like it.
     fast_only: bool = False
     #: It does more than give results, so it runs whenever the program says.
@@ -182,7 +186,7 @@ class Graph:
         return self.nodes[-1]
 
     def reachable(self) -> Iterator["Graph"]:
-        """This graph and all that it calls, each once."""
+        """Yield this graph and all that it calls, each once."""
         pending, seen = [self], {self}
         while pending:
             graph = pending.pop()

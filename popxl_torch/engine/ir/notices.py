@@ -1,4 +1,4 @@
-"""Points errors and warnings at the line of the user's program that caused them."""
+"""Point errors and warnings at the line of the user's program that caused them."""
 
 import contextlib
 import os
@@ -24,7 +24,7 @@ class SimulatorWarning(UserWarning):
 
 
 def user_location(skip: int = 0) -> str:
-    """The file and line that called into the runtime, or one `skip` calls further out."""
+    """Return the file and line that called into the runtime, or one `skip` calls further out."""
     frame = sys._getframe()
     while frame.f_back and (_is_ours(frame) or skip > 0):
         skip -= not _is_ours(frame)
@@ -44,7 +44,7 @@ def warn(
 
 
 def add_location(error: BaseException, location: Optional[str] = None) -> None:
-    """Say where the user's program caused an error of the runtime's, unless it says so already."""
+    """Append the user's file and line to one of the runtime's errors, unless it has one."""
     if isinstance(error, (KeyError, AttributeError)) or [type(a) for a in error.args] != [str]:
         return
     if location is None:
@@ -59,7 +59,7 @@ def add_location(error: BaseException, location: Optional[str] = None) -> None:
 
 @contextlib.contextmanager
 def located() -> Iterator[None]:
-    """Adds locations to errors, but not to the machine's, such as a lack of memory."""
+    """Add locations to errors, except to system errors such as a lack of memory."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""What outlives a run or crosses to the host: buffers, variables and streams."""
+"""Buffers, variables and streams: the state that outlives a run or crosses to the host."""
 
 from dataclasses import dataclass
 from typing import List, Optional, Tuple
@@ -24,7 +24,7 @@ class Grouping:
         return [replica for replica, own in enumerate(self.assignment) if own == group]
 
     def peers(self, replica: int) -> List[int]:
-        """The members of a replica's group, itself included."""
+        """Return the members of a replica's group, itself included."""
         return self.members(self.assignment[replica])
 
     def position(self, replica: int) -> int:
@@ -33,7 +33,7 @@ class Grouping:
 
 @dataclass(eq=False)
 class Buffer:
-    """Slots of one type, private to each replica."""
+    """Entries of one type, private to each replica."""
 
     spec: Spec
     entries: int = 1
@@ -41,7 +41,7 @@ class Buffer:
 
 @dataclass(eq=False)
 class Variable:
-    """A slot that the host reads and writes. An on-device variable has a buffer to itself."""
+    """A buffer's entry that the host reads and writes. An on-device one has a buffer to itself."""
 
     shape: Shape  # of one group's data
     buffer: Buffer
@@ -52,7 +52,7 @@ class Variable:
     value: Optional[Value] = None  # its tensor in the main graph, unless it is remote
 
     def piece(self, replica: int) -> Tuple[int, int]:
-        """Which group's data a replica holds, and which slice of it."""
+        """Return which group's data a replica holds, and which shard of it."""
         return self.grouping.assignment[replica], self.grouping.position(replica) % self.shards
 
 

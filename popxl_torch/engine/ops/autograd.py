@@ -28,5 +28,5 @@ BY_PYTORCH = Op(
 
 
 def label(op: Op, attrs: Any) -> str:
-    """What listings and profiles call an op."""
+    """Return the op's name in listings and profiles."""
     return f"{attrs['of'].name}_grad" if op is BY_PYTORCH else op.name

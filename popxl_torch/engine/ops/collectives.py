@@ -51,13 +51,13 @@ def _summed_gradient(tape: Any, node: Node, grad: Value) -> List[Value]:
     return [tape(SUM_BOTH_WAYS, grad, group=node.attrs["group"])]
 
 
-def _watched_gradient(tape: Any, node: Node, grad: Value) -> List[Value]:
-    """The same sum, which warns if the members' gradients turn out to be one and the same."""
+def _checked_sum_gradient(tape: Any, node: Node, grad: Value) -> List[Value]:
+    """Sum the gradient, and warn at run time if every member's gradient is the same."""
 
     def run(members: List[Tensor], group: Grouping, how: str = "add") -> Tensor:
         first, *others = members
-        is_watched = first.is_cpu and len(members) == group.size > 1
-        if is_watched and all(map(first.equal, others)) and first.any():
+        is_checked = first.is_cpu and len(members) == group.size > 1
+        if is_checked and all(map(first.equal, others)) and first.any():
             warn(
                 f"Every replica has the same gradient here, and replicated_all_reduce sums it, so "
                 f"it comes out {group.size} times too large. {REGION_ADVICE}",
@@ -69,7 +69,7 @@ def _watched_gradient(tape: Any, node: Node, grad: Value) -> List[Value]:
 
 
 ALL_REDUCE = Op("replicated_all_reduce", _all_reduce, infer=like_first, collective=True)
-SUM_BOTH_WAYS = _sum("replicated_all_reduce_TP", _watched_gradient)
+SUM_BOTH_WAYS = _sum("replicated_all_reduce_TP", _checked_sum_gradient)
 SUM_FORWARDS = _sum(
     "replicated_all_reduce_identical_grad_inputs",
     lambda tape, node, grad: (tape(SUM_BACKWARDS, grad, group=node.attrs["group"]),),
@@ -126,7 +126,7 @@ OWN_CHUNK = Op(
     lambda tape, node, grad: (tape(ALL_GATHER, grad, **node.attrs),),
     lambda t, position, group, axis: _resized(t, axis, t.shape[axis] // group.size),
     Result.VIEW,
-    steered_by=(1,),
+    host_operands=(1,),
 )
 ALL_GATHER: Op = Op(
     "replicated_all_gather",

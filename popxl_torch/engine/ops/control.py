@@ -33,7 +33,7 @@ def add_repeat(caller: Graph, body: Graph, count: int, inputs: Sequence[Value]) 
 def add_conditional(
     caller: Graph, condition: Value, branches: Sequence[Graph], inputs: Sequence[Value]
 ) -> Node:
-    """`inputs` are those of the first branch, then those of the second."""
+    """Add a conditional. `inputs` are those of the first branch, then those of the second."""
     then, otherwise = branches
     _require_same_types("The branches' inputs", then.inputs + otherwise.inputs, inputs)
     _require_same_types("The branches' outputs", then.outputs, otherwise.outputs)
@@ -45,7 +45,7 @@ def add_conditional(
 
 
 def arguments(node: Node) -> List[Value]:
-    """The operands that fill the inputs of the node's callees, in their order."""
+    """Return the operands that fill the inputs of the node's callees, in their order."""
     return node.inputs[1:] if node.op is CONDITIONAL else node.inputs
 
 

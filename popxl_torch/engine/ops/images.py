@@ -25,7 +25,7 @@ class Window(NamedTuple):
         return (self.size - 1) * self.dilation + 1
 
     def travel(self, length: int) -> int:
-        """How far it can move along an axis of this length, once that is padded."""
+        """Return how far it can move along an axis of this length, once that is padded."""
         return self.before + length + self.after - self.span
 
 
@@ -39,7 +39,7 @@ def _output_sizes(t: Spec, windows: Sequence[Window]) -> Shape:
 
 
 def _padded(t: Tensor, windows: Sequence[Window], value: float = 0) -> Tensor:
-    """Also widened to float32. PyTorch's own padding options are only symmetric."""
+    """Pad, and widen to float32. PyTorch's own padding options are only symmetric."""
     pads = [pad for w in reversed(windows) for pad in (w.before, w.after)]
     return F.pad(dtypes.widened(t), pads, value=value)
 

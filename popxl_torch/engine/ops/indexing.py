@@ -12,7 +12,7 @@ from .specs import like_first, of_numbers
 
 
 def _inside(indices: Tensor, t: Tensor, axis: int) -> Tuple[Tensor, Tensor]:
-    """The indices, flat and clamped to the axis, and a mask of those that were in range."""
+    """Return the indices, flat and clamped to the axis, and a mask of those that were in range."""
     flat = indices.reshape(-1).long()
     clamped = flat.clamp(0, t.shape[axis] - 1)
     return clamped, (clamped == flat).view((-1,) + (1,) * (t.dim() - axis - 1))
@@ -58,7 +58,7 @@ _SCATTER_ROWS = Op(
     _scatter_rows,
     Flow.REFUSED,
     lambda rows, indices, axis, spec: [spec],
-    adds_into=_add_at,
+    accumulating=Op("scatter_rows_into", _add_at, mutates=1),
 )
 ADD_AT = Op("sparse_accumulate", _add_at, infer=like_first, mutates=1)
 
@@ -139,8 +139,8 @@ def _update_window(t: Tensor, index: Tensor, update: Tensor, **window: Sequence[
 
 
 DYNAMIC_SLICE = Op(
-    "dynamic_slice", _window, Flow.PYTORCH, _window_specs, Result.VIEW, steered_by=(1,)
+    "dynamic_slice", _window, Flow.PYTORCH, _window_specs, Result.VIEW, host_operands=(1,)
 )
 DYNAMIC_UPDATE = Op(
-    "dynamic_update", _update_window, Flow.PYTORCH, like_first, mutates=1, steered_by=(1,)
+    "dynamic_update", _update_window, Flow.PYTORCH, like_first, mutates=1, host_operands=(1,)
 )

@@ -10,7 +10,7 @@ from ..ir.graph import Flow, Op, Spec
 
 
 def _weights(labels: Tensor, ignore_index: Optional[int], reduction: str) -> Tensor:
-    """What each label's loss counts for. A mean over no labels is 0."""
+    """Return the weight of each label's loss. A mean over no labels is 0."""
     counted = torch.ones_like(labels) if ignore_index is None else labels.long() != ignore_index
     return counted / counted.sum().clamp(min=1) if reduction == "mean" else counted.float()
 

@@ -1,16 +1,18 @@
 """Matrix products, and the rotation of queries and keys."""
 
-from typing import Any, List, Optional
+from typing import Any, Callable, List, Optional
 
 import torch
 from torch import Tensor
 
-from ..backends.cpu import matmul as kernels
-from ..ir.dtypes import dtype
+from ..ir.dtypes import dtype, float32, float_type
 from ..ir.graph import Node, Op, ProgramError, Spec, Value
 from .elementwise import CAST, NEGATE
 from .shaping import TRANSPOSE
 from .specs import broadcast_shapes, floating, of_numbers
+
+#: A product with a size no larger than this takes as long as its operands take to read.
+THIN = 64
 
 
 def _matmul_specs(a: Spec, b: Spec, to: dtype) -> List[Spec]:
@@ -34,17 +36,34 @@ def _matmul_gradient(tape: Any, node: Node, grad: Value) -> List[Value]:
     return [tape(MATMUL, grad, flipped(b), to=a.dtype), tape(MATMUL, flipped(a), grad, to=a.dtype)]
 
 
-def _matmul(a: Tensor, b: Tensor, bias: Optional[Tensor] = None, *, to: dtype) -> Tensor:
-    return kernels.matmul(a, b, bias, to.storage)
+def widen_half(t: Tensor) -> Tensor:
+    """Return `t` in float32 if it is in half precision on a CPU, which may multiply that slowly."""
+    return t.float() if t.is_cpu and t.dtype in (torch.float16, torch.bfloat16) else t
 
 
-#: Both operands have two axes or more. The compiler may add a third, a bias.
-MATMUL = Op(
-    "matmul",
-    _matmul,
-    _matmul_gradient,
-    of_numbers(_matmul_specs),
-    adds_into=lambda total, a, b, to: kernels.add_product(total, a, b),
+def matmul(
+    a: Tensor, b: Tensor, bias: Optional[Tensor] = None, *, to: dtype, widen: Callable = widen_half
+) -> Tensor:
+    """Return `a @ b + bias` as the type `to`."""
+    a = a.float() if to is float32 else widen(a)
+    b, bias = b.to(a.dtype), bias if bias is None else bias.to(a.dtype)
+    return (torch.matmul(a, b) if bias is None else torch.addmm(bias, a, b)).to(to.storage)
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor, widen: Callable = widen_half) -> Tensor:
+    """Add `a @ b` to `total`, for matrices."""
+    a = widen(a)
+    b = b.to(a.dtype)
+    return total.addmm_(a, b) if a.dtype is total.dtype else total.add_(a @ b)
+
+
+MATMUL_INTO = Op("matmul_into", add_product, mutates=1)
+#: Both operands have two axes or more. The compiler may add a third operand, a bias.
+MATMUL = Op("matmul", matmul, _matmul_gradient, of_numbers(_matmul_specs), accumulating=MATMUL_INTO)
+#: The compiler's name for a matmul of matrices of one type, whose weight its kernel has packed.
+PACKED_MATMUL = Op(
+    "packed_matmul",
+    lambda x, weight, bias=None: matmul(x, weight, bias, to=float_type(x)),
 )
 
 
@@ -61,5 +80,5 @@ def _rotate_back(tape: Any, node: Node, grad: Value) -> List[Value]:
     return [tape(ROTATE, grad, tape(NEGATE, sin), cos)]
 
 
-#: Turns neighbouring pairs of features. `t` is (batch, sequence, heads, features).
+#: Rotates neighbouring pairs of features. `t` is (batch, sequence, heads, features).
 ROTATE = Op("rotary_pos_embed", _rotate, _rotate_back, floating)

@@ -35,7 +35,7 @@ def _sum_gradient(tape: Any, node: Node, grad: Value) -> List[Value]:
 
 
 def _along_one_axis(reduce: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
-    """Extends to several axes a function that reduces only the last."""
+    """Extend to several axes a function that reduces only the last."""
 
     def run(t: Tensor, axes: Shape, keepdims: bool) -> Tensor:
         result = reduce(t.movedim(axes, tuple(range(-len(axes), 0))).flatten(-len(axes)))

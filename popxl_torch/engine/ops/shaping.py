@@ -13,7 +13,7 @@ _Held = TypeVar("_Held")
 
 
 def _inverse(node: Node) -> Any:
-    """The attributes with which a node's op turns its result back into its operand."""
+    """Return the attributes with which a node's op turns its result back into its operand."""
     if node.op is RESHAPE:
         return {"shape": node.inputs[0].shape, "meta_shape": node.inputs[0].spec.meta_shape}
     if node.op is TRANSPOSE:
@@ -44,7 +44,7 @@ BROADCAST = Op(
 
 
 def _slice(t: Tensor, ranges: Tuple[range, ...]) -> Tensor:
-    """`ranges` lists the kept positions along each leading axis."""
+    """Keep the positions that `ranges` lists for each leading axis."""
     for axis, kept in enumerate(ranges):
         rising = kept if kept.step > 0 else kept[::-1]
         t = t[(slice(None),) * axis + (slice(rising.start, max(rising.stop, 0), rising.step),)]
@@ -82,7 +82,7 @@ SPLIT = Op(
 
 
 def _pieces(concat: Node) -> List[Tuple[range, ...]]:
-    """Where each operand lies in the result."""
+    """Return the ranges of the result that each operand fills."""
     axis = concat.attrs["axis"]
     whole = [range(size) for size in concat.outputs[0].shape[:axis]]
     edges = [0, *itertools.accumulate(piece.shape[axis] for piece in concat.inputs)]
@@ -107,21 +107,21 @@ CONCAT: Op = Op(
 )
 
 
-def _pad_flat(t: Tensor, shape: Shape) -> Tensor:
+def pad_flat(t: Tensor, shape: Shape) -> Tensor:
     missing = shape[0] - t.numel()
     return torch.cat([t.reshape(-1), t.new_zeros(missing)]) if missing else t.reshape(-1)
 
 
 #: Flattens, and adds zeros at the end.
 PAD_FLAT = Op(
-    "pad_flat", _pad_flat, Flow.PYTORCH, lambda t, shape: [Spec(shape, t.dtype)], Result.VIEW
+    "pad_flat", pad_flat, Flow.PYTORCH, lambda t, shape: [Spec(shape, t.dtype)], Result.VIEW
 )
 
 
 def write_back(
     view: Node, written: _Held, read: Callable[[Value], _Held], add: Callable[..., _Held]
 ) -> Iterator[Tuple[Value, _Held]]:
-    """Each base of a view, and what it holds once the view holds `written`.
+    """Yield each base of a view, with its new content once the view holds `written`.
 
     `read(value)` is what a value holds now, and `add(op, operands, spec, **attrs)` applies an op.
     """

@@ -46,7 +46,7 @@ def elementwise(*operands: Spec, **attrs: Any) -> List[Spec]:
 
 
 def of_numbers(infer: Callable[..., List[Spec]]) -> Callable[..., List[Spec]]:
-    """The rule `infer`, for an op that means nothing on bools."""
+    """Wrap the rule `infer`, so that it refuses bools."""
 
     def checked(first: Spec, *others: Spec, **attrs: Any) -> List[Spec]:
         if first.dtype is dtypes.bool:

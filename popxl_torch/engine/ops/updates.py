@@ -1,6 +1,6 @@
 """Accumulators and optimiser steps. Factors are scalar operands."""
 
-from typing import Callable, List
+from typing import Callable, List, Tuple
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ ASSIGN = _update("assign", Tensor.copy_)
 def _adam_direction(
     first: Tensor, second: Tensor, eps: Tensor, *correction: Tensor, root: bool
 ) -> Tensor:
-    """`correction` is the step and one minus each beta, which float32 holds better than a beta."""
+    """Return Adam's update. `correction` is the step and each 1 - beta, which rounds less."""
     moments = [first.to(second.dtype), second]
     for index, rate in enumerate(correction[1:]):
         step = correction[0].double().reshape(())
@@ -45,7 +45,7 @@ ADAM_DIRECTION = Op(
 )
 
 
-def _trusted_step(
+def _lamb_step(
     weight: Tensor, direction: Tensor, r1: Tensor, r2: Tensor, rate: Tensor, limit: Tensor
 ) -> Tensor:
     trust = r1.sqrt().minimum(limit) / r2.sqrt()
@@ -54,7 +54,39 @@ def _trusted_step(
 
 
 #: LAMB's step: `r1` and `r2` are the squared norms of the weight and of the direction.
-TRUSTED_STEP = _update("adam_var_update", _trusted_step)
+LAMB_STEP = _update("adam_var_update", _lamb_step)
+
+
+def adamw(
+    weight: Tensor,
+    grad: Tensor,
+    first: Tensor,
+    second: Tensor,
+    rate: Tensor,
+    number: Tensor,
+    divisor: Tensor,
+    *,
+    betas: Tuple[float, float],
+    eps: float,
+    decay: float,
+) -> Tuple[Tensor, ...]:
+    """Apply `grad / divisor` as step `number`, counted from 1, and leave `grad` zero."""
+    first.lerp_(grad.div_(divisor), 1 - betas[0])
+    second.mul_(betas[1]).addcmul_(grad, grad, value=1 - betas[1])
+    first_bias, second_bias = (1 - beta ** float(number) for beta in betas)
+    spread = torch.div(second, second_bias, out=grad).sqrt_().add_(eps)
+    weight.mul_(1 - float(rate) * decay).addcdiv_(first, spread, value=-float(rate) / first_bias)
+    return weight, grad.zero_(), first, second
+
+
+ADAMW = Op(
+    "adamw",
+    adamw,
+    infer=lambda *operands, **attrs: operands[:4],
+    mutates=4,
+    host_operands=(4,),
+    fast_only=True,
+)
 
 
 def _square_sum(t: Tensor) -> Tensor:

@@ -11,35 +11,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..backends import adamw
+from ..backends.cpu import default_backend
 from ..backends.cpu.allocator import keep_freed_memory, release_freed_memory
+from ..backends.protocol import Backend, Capture
 from ..comms.processes import Processes
-from ..compiler import (
-    bundles,
-    emit,
-    flatten,
-    layouts,
-    overlap,
-    ownership,
-    placement,
-    replicas,
-    rewrite,
-    simplify,
-)
+from ..compiler.emit import emit
+from ..compiler.layouts import Packing
+from ..compiler.passes import compile_graph
 from ..ir.graph import Graph
 from ..ir.state import Buffer, Stream, Variable
 from ..ops.control import REMOTE_STORE
-from ..ops.shaping import PAD_FLAT
+from ..ops.shaping import pad_flat
 from . import profiling
 from .memory import HOST, BufferLocation
 from .meter import Meter
-from .storage import BufferStorage, Moves, Queue
+from .storage import BufferStorage, StreamQueue
 
 _WORTH_TRIMMING = 1 << 18  # elements
 
 
 @dataclass(frozen=True)
 class Target:
-    """Strict mode runs the program as written: every replica apart, and every write on a copy.
+    """Where and how a program runs. Strict mode keeps replicas apart, and writes on copies.
 
     That makes it a reference for the sharing, fusing and overwriting of fast mode.
     """
@@ -49,9 +43,14 @@ class Target:
     offload: Optional[BufferLocation] = None  # where remote buffers lie, if not on the device
 
 
+def backend_for(device: torch.device) -> Backend:
+    """Return the device's kernels. An accelerator has only the fused AdamW."""
+    return default_backend() if device == HOST else Backend(adamw.kernels())
+
+
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Compiling makes many objects and little garbage, which Python would look for repeatedly."""
+def _gc_paused() -> Iterator[None]:
+    """Pause the garbage collector, since compiling makes many objects and little garbage."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -62,53 +61,41 @@ def _without_collections() -> Iterator[None]:
 
 
 class Executable:
-    @_without_collections()
+    @_gc_paused()
     def __init__(
         self, main: Graph, variables: List[Variable], processes: Processes, target: Target
     ) -> None:
-        self._processes, self._target, self._moves = processes, target, Moves()
-        bound = {variable.buffer for variable in variables}
-        self.program = program = flatten.flatten(main, variables)
-        rewrite.drop_dead_steps(program, bound)
-        packed: Dict[Buffer, bool] = {}
-        if not target.strict:
-            simplify.simplify(program)
-            rewrite.drop_dead_steps(program, bound)
-            rewrite.fuse(program)
-            if target.device == HOST:
-                keep_freed_memory()
-                packed = {} if target.offload else layouts.pack_weights(program, variables)
-            rewrite.drop_dead_steps(program, bound)
-            rewrite.hoist_invariants(program)
-            bundles.bundle_sums(program, processes)
-        remote = set() if target.device == HOST else placement.place(program, bound, target.device)
-        if not target.strict:
-            overlap.overlap(program, processes)
-        self._sharing = replicas.Sharing(program, variables, processes, share=not target.strict)
-        ownership.insert_copies(program, self._sharing, in_place=not target.strict)
-
-        attrs = [step.attrs for step in program.walk()]
+        self._processes, self._target = processes, target
+        backend = None if target.strict else backend_for(target.device)
+        if not target.strict and target.device == HOST:
+            keep_freed_memory()
+        offloads = target.offload is not None
+        compiled = compile_graph(main, variables, processes, backend, target.device, offloads)
+        self.program, self._sharing = compiled.program, compiled.sharing
+        steps = list(self.program.walk())
         #: The buffers that a run may change.
-        self.changing = {s.attrs["buffer"] for s in program.walk() if s.op is REMOTE_STORE}
-        resident = {variable.buffer for variable in variables if variable.value}
+        self.changing = {step.attrs["buffer"] for step in steps if step.op is REMOTE_STORE}
+
         self._resources: Dict[Tuple[Any, int], Any] = {}
-        for buffer in bound | {a["buffer"] for a in attrs if "buffer" in a}:
-            device = target.device if buffer in remote else HOST
-            home = (
-                BufferLocation(device)
-                if buffer in resident
-                else target.offload or BufferLocation(device)
-            )
-            self._add_slots(buffer, device, home, packed.get(buffer))
-        for stream in {a["stream"] for a in attrs if "stream" in a}:
-            self._resources.update({(stream, r): Queue(stream) for r in processes.local})
-        for grouping in dict.fromkeys(s.attrs["group"] for s in program.walk() if s.op.collective):
+        resident = {variable.buffer for variable in variables if variable.value}
+        used = {step.attrs["buffer"] for step in steps if "buffer" in step.attrs}
+        for buffer in used.union(variable.buffer for variable in variables):
+            device = target.device if buffer in compiled.on_accelerator else HOST
+            location = (buffer not in resident and target.offload) or BufferLocation(device)
+            self._add_storage(buffer, device, location, compiled.packed.get(buffer))
+        for stream in {step.attrs["stream"] for step in steps if "stream" in step.attrs}:
+            self._resources.update({(stream, r): StreamQueue(stream) for r in processes.local})
+        for grouping in dict.fromkeys(step.attrs["group"] for step in steps if step.op.collective):
             processes.connect(grouping)
-        is_plain = target.device == HOST and not (target.strict or target.offload)
-        moves = self._moves if is_plain and processes.count == 1 else None
-        self._run = emit.emit(
-            program, self._sharing, self._resources, processes, target.strict, moves=moves
-        )
+        self._captures: List[Capture] = []
+
+        def capture(count_moves: Callable[[], int]) -> Capture:
+            assert backend and backend.capture
+            self._captures.append(backend.capture(count_moves))
+            return self._captures[-1]
+
+        parts = self._sharing, self._resources, processes, target.strict
+        self._run = emit(self.program, *parts, capture=capture)
 
     def run(self, arrays: Mapping[Stream, np.ndarray]) -> None:
         """Run once. Each array is (transfers, local replicas, ...); outputs are filled in."""
@@ -124,6 +111,8 @@ class Executable:
 
     def write(self, variable: Variable, data_of: Callable[[int], Tensor]) -> None:
         """Fill a variable, asking for one group's data at a time, and only if it is held here."""
+        for capture in self._captures:  # or they would keep the old weights beside the new
+            capture.discard()
         leaders = set(self._sharing[variable.buffer]).intersection(self._processes.local)
         for group in sorted({variable.grouping.assignment[replica] for replica in leaders}):
             data = data_of(group)
@@ -135,7 +124,7 @@ class Executable:
                 release_freed_memory()
 
     def read(self, variable: Variable, replica: int) -> Tensor:
-        """The data as one replica and those that share it out hold it. A run may change it.
+        """Return the variable as a replica sees it, joined from its shards. A run may change it.
 
         All processes must read together.
         """
@@ -151,26 +140,30 @@ class Executable:
 
     @functools.cached_property
     def _metered(self) -> Tuple[Meter, Callable[[], None]]:
-        """A second function over the same memory, so that the first pays nothing for profiles."""
+        """Emit a second function that measures each step, so that ordinary runs pay nothing."""
         held = {
-            slots: key[0]
-            for key, slots in self._resources.items()
-            if isinstance(slots, BufferStorage)
+            storage: key[0]
+            for key, storage in self._resources.items()
+            if isinstance(storage, BufferStorage)
         }
         meter = Meter(self.program, held.values(), self._target.device)
         parts = self._sharing, self._resources, self._processes, self._target.strict
-        return meter, emit.emit(self.program, *parts, meter.measured)
+        return meter, emit(self.program, *parts, meter.measured)
 
     def _held(self, variable: Variable, replica: int) -> Tensor:
         return self._resources[variable.buffer, replica].read(variable.entry).cpu()
 
-    def _add_slots(
-        self, buffer: Buffer, device: torch.device, home: BufferLocation, transposed: Optional[bool]
+    def _add_storage(
+        self,
+        buffer: Buffer,
+        device: torch.device,
+        location: BufferLocation,
+        packing: Optional[Packing],
     ) -> None:
         for replica in self._processes.local:
             leader = self._sharing[buffer][replica]
             self._resources[buffer, replica] = (
-                BufferStorage(buffer, device, home, self._target.strict, transposed, self._moves)
+                BufferStorage(buffer, device, location, self._target.strict, packing)
                 if leader == replica
                 else self._resources[buffer, leader]
             )
@@ -182,6 +175,5 @@ def _slice_of(data: Tensor, variable: Variable, replica: int) -> Tensor:
     (size,) = variable.buffer.spec.shape
     if not any(data.stride()) and data.numel() == size * variable.shards:
         return data[(0,) * data.dim()].expand(size)
-    assert PAD_FLAT.run
-    padded = PAD_FLAT.run(data, (size * variable.shards,))
+    padded = pad_flat(data, (size * variable.shards,))
     return padded.view(variable.shards, size)[variable.piece(replica)[1]]

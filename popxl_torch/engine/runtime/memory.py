@@ -1,4 +1,4 @@
-"""Where the content of a slot waits between its uses."""
+"""Where a remote buffer is stored: on the device, in host memory or in mapped files."""
 
 import os
 import tempfile
@@ -34,7 +34,7 @@ class BufferLocation:
         return mapped.view(spec.dtype.storage).view(spec.shape)
 
     def copy(self, value: Tensor, spec: Spec) -> Tensor:
-        """For long keeping. Unlike an empty tensor, it is all in use, so huge pages waste none."""
+        """Return a copy to keep. All of it is written, so in host memory it gets huge pages."""
         in_memory = self.device == HOST and not self._file_size(spec)
         room = (
             empty_in_huge_pages(spec.shape, spec.dtype.storage) if in_memory else self.empty(spec)
@@ -42,7 +42,7 @@ class BufferLocation:
         return room.copy_(value)
 
     def keep(self, value: Tensor, spec: Spec) -> Tensor:
-        """`value` itself if it is here already. Never an older tensor, which may be in use."""
+        """Return `value` if it is stored here, or else a new copy: an old one may be in use."""
         in_file = value.is_cpu and value.untyped_storage().filename is not None
         is_here = in_file if self._file_size(spec) else value.device == self.device
         return value if is_here else self.empty(spec).copy_(value)
@@ -54,7 +54,7 @@ class BufferLocation:
         return size if size >= _SMALLEST_FILE else 0
 
     def _reserve(self, descriptor: int, size: int) -> None:
-        """A full disk is then an error now, and not a crash when a page is first written."""
+        """Allocate the file, so that a full disk raises now and not at the first write."""
         try:
             if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(descriptor, 0, size)

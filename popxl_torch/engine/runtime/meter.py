@@ -1,25 +1,24 @@
-"""Measures each step of a compiled program, for the profiles that are being recorded."""
+"""Measure each step of a compiled program, for the profiles that are being recorded."""
 
 import math
 import time
 import weakref
-from typing import Any, Callable, Dict, Iterable, Iterator, Tuple
+from typing import Any, Callable, Dict, Iterable, Iterator, Optional, Tuple
 
 import torch
 
 from ..compiler.program import Block, Step
 from ..ir.state import Buffer
-from ..ops.autograd import label
 from ..ops.control import REMOTE_LOAD
 from . import profiling
-from .profiling import Cost, Site
+from .profiling import Cost, Loop, Site
 
 
 class Meter:
     def __init__(self, program: Block, buffers: Iterable[Buffer], device: torch.device) -> None:
         """`buffers` has an item for each copy that this process holds."""
         self._device = device
-        self._sites = dict(_sites(program, ("",)))
+        self._sites = dict(_sites(program, ("",), None))
         self._stored = sum(
             buffer.entries * math.prod(buffer.spec.shape) * buffer.spec.dtype.storage.itemsize
             for buffer in buffers
@@ -51,14 +50,14 @@ class Meter:
 
 
 class _Results:
-    """Follows the memory that one run's ops return, until PyTorch frees it."""
+    """Tracks the memory that one run's ops return, until PyTorch frees it."""
 
     def __init__(self) -> None:
         self.held = 0
         self._sizes: Dict[int, int] = {}  # by the storage's identity
 
     def add(self, results: Any, operands: Any) -> int:
-        """Returns how many of the bytes are new."""
+        """Track a step's results, and return how many of their bytes are new."""
         old, allocated = _storages(operands), 0
         for key, storage in _storages(results).items():
             if key not in old and key not in self._sizes:
@@ -81,11 +80,23 @@ def _storages(item: Any) -> Dict[int, torch.UntypedStorage]:
     return {id(storage): storage}
 
 
-def _sites(block: Block, graphs: Tuple[str, ...]) -> Iterator[Tuple[Step, Site]]:
-    """A step that the compiler added, such as a copy, counts for the graph of the next one."""
+def describe_loop(loop: Step) -> Optional[Loop]:
+    """Return the loop's name and whether it is captured, or None if this is no fast-mode loop."""
+    if not (loop.is_captured or loop.obstacle):
+        return None
+    depth = len(loop.graphs)
+    names = [step.graphs[depth] for step in loop.bodies[0].steps if step.graphs[depth:]]
+    return Loop(f"{names[0] if names else 'loop'} at {loop.location}", loop.obstacle)
+
+
+def _sites(
+    block: Block, graphs: Tuple[str, ...], loop: Optional[Loop]
+) -> Iterator[Tuple[Step, Site]]:
+    """Yield each step's site. A step that the compiler added counts for the next one's graph."""
     for step in reversed(block.steps):
         graphs = step.graphs or graphs
         names = tuple(name or "main" for name in graphs)
-        yield step, Site(names, label(step.op, step.attrs), step.location)
+        kernel = step.kernel.name if step.kernel else "plain"
+        yield step, Site(names, step.label, kernel, step.location, loop)
         for body in step.bodies:
-            yield from _sites(body, graphs)
+            yield from _sites(body, graphs, describe_loop(step) or loop)

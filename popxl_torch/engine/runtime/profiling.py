@@ -1,26 +1,38 @@
-"""What runs cost, by graph, by op and by line of the user's program."""
+"""The time and memory of runs, by graph, by op, by kernel and by line of the user's program."""
 
 import atexit
 import contextlib
 import functools
 import os
+import re
 import sys
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Callable, Dict, Iterable, Iterator, List, NamedTuple, Tuple
+from typing import Callable, Dict, Iterable, Iterator, List, NamedTuple, Optional, Tuple
 
 _MOST_ROWS = 20
+
+
+class Loop(NamedTuple):
+    name: str  # its body's graph, and its line
+    obstacle: str  # why it is not captured, or nothing if it is
+
+    @property
+    def status(self) -> str:
+        return f"not captured: {self.obstacle}" if self.obstacle else "captured"
 
 
 class Site(NamedTuple):
     graphs: Tuple[str, ...]  # from the main graph to the one that holds the op
     op: str
+    kernel: str
     line: str
+    loop: Optional[Loop]  # the innermost around it, in fast mode
 
 
 @dataclass
 class Cost:
-    """Memory is that of ops' results, in bytes. Views and writes in place take none."""
+    """Time, and the bytes of ops' results. Views and writes in place take none."""
 
     calls: int = 0  # of ops
     seconds: float = 0.0
@@ -35,7 +47,7 @@ class Cost:
 
 
 class Profile:
-    """Each table is a dictionary of `Cost`s, slowest first. `str` gives all as text."""
+    """Tables of `Cost`s, as dictionaries with the slowest first. `str` gives all as text."""
 
     def __init__(self) -> None:
         self.runs = 0
@@ -57,6 +69,16 @@ class Profile:
         return self._grouped(lambda site: [site.op])
 
     @property
+    def by_kernel(self) -> Dict[str, Cost]:
+        """The keys are like "matmul: onednn". An op's own PyTorch function is called "plain"."""
+        return self._grouped(lambda site: [f"{site.op}: {site.kernel}"])
+
+    @property
+    def loops(self) -> Dict[str, str]:
+        """For each loop that ran in fast mode, "captured", or "not captured: " and the reason."""
+        return {site.loop.name: site.loop.status for site in self._costs if site.loop}
+
+    @property
     def by_line(self) -> Dict[str, Cost]:
         return self._grouped(lambda site: [site.line] if site.line else [])
 
@@ -69,8 +91,15 @@ class Profile:
             f"Variables and buffers: {_size(self.stored)}. Peak of results: {_size(total.peak)}."
         )
         lines = {_shortened(line): cost for line, cost in self.by_line.items()}
-        tables = {"Graph, with its callees": self.by_graph, "Op": self.by_op, "Line": lines}
-        return "\n\n".join([summary, *(_table(*table, total.seconds) for table in tables.items())])
+        tables = {
+            "Graph, with its callees": self.by_graph,
+            "Op": self.by_op,
+            "Kernel": self.by_kernel,
+            "Line": lines,
+        }
+        parts = [summary, *(_table(*table, total.seconds) for table in tables.items())]
+        loops = [_shortened(f"Loop {name}: {status}") for name, status in self.loops.items()]
+        return "\n\n".join([*parts, "\n".join(loops)] if loops else parts)
 
     def _grouped(self, keys_of: Callable[[Site], Iterable[str]]) -> Dict[str, Cost]:
         groups: Dict[str, Cost] = defaultdict(Cost)
@@ -130,6 +159,6 @@ def _size(count: int) -> str:
     return f"{count / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{count} B"
 
 
-def _shortened(line: str) -> str:
-    here = os.path.join(os.getcwd(), "")
-    return line[len(here) :] if line.startswith(here) else line
+def _shortened(text: str) -> str:
+    """Make the paths under the working directory relative."""
+    return re.sub(f"(^| at ){re.escape(os.path.join(os.getcwd(), ''))}", r"\1", text)

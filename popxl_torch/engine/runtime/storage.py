@@ -1,4 +1,4 @@
-"""One replica's slots of a buffer, and its queue of a stream."""
+"""One replica's entries of a buffer, and its queue of a stream."""
 
 from typing import Any, Dict, Optional
 
@@ -6,68 +6,64 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..backends.cpu import packing
+from ..compiler.layouts import Packing
 from ..ir import dtypes
 from ..ir.state import Buffer, Stream
 from .memory import BufferLocation
 
 
-class Moves:
-    """Counts how often any slot of a program has come to lie at another address."""
-
-    count = 0
-
-
 class BufferStorage:
-    """Loads and stores move references. A slot takes memory only when it is first used."""
+    """A buffer's entries. Loads and stores move references, and memory is taken on first use."""
 
     def __init__(
         self,
         buffer: Buffer,
         device: torch.device,
-        home: BufferLocation,
+        location: BufferLocation,
         poisoned: bool,
-        transposed: Optional[bool],
-        moves: Moves,
+        packing: Optional[Packing],
     ) -> None:
-        """Values are used on `device`. `transposed` is None unless they are packed weights."""
+        """Entries are used on `device`, and wait in `location`."""
+        #: How often an entry has changed its address, which a captured loop has recorded.
+        self.moves = 0
         self._spec, self._entries = buffer.spec, buffer.entries
-        self._device, self._home, self._moves = device, home, moves
-        self._poisoned, self._transposed = poisoned, transposed
-        self._is_offloaded, self._is_away = home != BufferLocation(device), home.device != device
+        self._device, self._location = device, location
+        self._poisoned, self._packing = poisoned, packing
+        self._is_offloaded = location != BufferLocation(device)
+        self._is_away = location.device != device
         self._held: Dict[int, Any] = {}
         self._uniform: Dict[int, Tensor] = {}
 
     def load(self, offset: Tensor) -> Any:
         entry = int(offset.item())
         if entry not in self._held:
-            self._held[entry] = self._laid_out(self._initial(entry))
+            initial = self._initial(entry)
+            self._held[entry] = self._packing.pack(initial) if self._packing else initial
         return self._held[entry].to(self._device) if self._is_away else self._held[entry]
 
     def store(self, offset: Tensor, value: Tensor) -> None:
         entry = self._checked(int(offset.item()))
         before = self._held.pop(entry, None)
-        self._moves.count += before is not value and _place(before) != _place(value)
+        self.moves += before is not value and _address(before) != _address(value)
         del before
-        self._held[entry] = self._home.keep(value, self._spec) if self._is_offloaded else value
+        self._held[entry] = self._location.keep(value, self._spec) if self._is_offloaded else value
 
     def write(self, entry: int, data: Tensor) -> None:
-        """Fill a slot from the host, with a copy of `data`."""
+        """Fill an entry from the host, with a copy of `data`."""
         self._held.pop(entry, None)
-        self._moves.count += 1
+        self.moves += 1
         if data.numel() > 1 and not any(data.stride()):
             self._uniform[entry] = data
-        elif self._transposed is None:
-            self._held[entry] = self._home.copy(data, self._spec)
-        else:  # packing copies
-            self._held[entry] = self._laid_out(data.to(self._spec.dtype.storage))
+        elif self._packing:  # which copies
+            self._held[entry] = self._packing.pack(data.to(self._spec.dtype.storage))
+        else:
+            self._held[entry] = self._location.copy(data, self._spec)
 
     def read(self, entry: int) -> Tensor:
-        """A slot's content, which a later run may change."""
-        held = self._held[entry] if entry in self._held else self._initial(entry)
-        if isinstance(held, Tensor):
-            return held
-        return held.unpack().T if self._transposed else held.unpack()
+        """Return an entry's content, which a later run may change."""
+        if entry not in self._held:
+            return self._initial(entry)
+        return self._packing.unpack(self._held[entry]) if self._packing else self._held[entry]
 
     def _checked(self, entry: int) -> int:
         if not 0 <= entry < self._entries:
@@ -79,21 +75,16 @@ class BufferStorage:
 
     def _initial(self, entry: int) -> Tensor:
         if self._checked(entry) in self._uniform:
-            return self._home.copy(self._uniform[entry], self._spec)
-        empty = self._home.empty(self._spec)
+            return self._location.copy(self._uniform[entry], self._spec)
+        empty = self._location.empty(self._spec)
         return empty.copy_(dtypes.poison(self._spec.dtype)) if self._poisoned else empty
 
-    def _laid_out(self, data: Tensor) -> Any:
-        if self._transposed is None:
-            return data
-        return packing.pack(data.T if self._transposed else data)
 
-
-def _place(held: Any) -> Any:
+def _address(held: Any) -> Any:
     return (held.data_ptr(), held.stride()) if isinstance(held, Tensor) else None
 
 
-class Queue:
+class StreamQueue:
     """Steps through the rows of a host array, starting again at the end."""
 
     def __init__(self, stream: Stream) -> None:

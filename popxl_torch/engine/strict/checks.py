@@ -1,4 +1,4 @@
-"""Nodes that are accepted when they are made, and refused when the program is compiled."""
+"""Refuse the nodes that the SDK accepts when they are made, but cannot compile."""
 
 from ..ir import dtypes
 from ..ir.graph import Node, ProgramError

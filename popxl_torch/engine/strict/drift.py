@@ -1,4 +1,4 @@
-"""Finds copies of a float16 variable that stochastic rounding would let drift apart."""
+"""Warn of copies of a float16 variable that stochastic rounding would let drift apart."""
 
 from typing import Dict, Iterator, Optional, Sequence, Tuple
 
@@ -18,7 +18,7 @@ def warn_of_drifting_copies(main: Graph, variables: Sequence[Variable]) -> None:
         if variable.buffer.spec.dtype is dtypes.float16 and variable.shards < variable.grouping.size
     }
     for graph in main.reachable() if copied else ():
-        for target, node in _rounded_apart(graph):
+        for target, node in _rounded_separately(graph):
             if target in copied:
                 variable = copied.pop(target)
                 warn(
@@ -30,8 +30,8 @@ def warn_of_drifting_copies(main: Graph, variables: Sequence[Variable]) -> None:
                 )
 
 
-def _rounded_apart(graph: Graph) -> Iterator[Tuple[object, Node]]:
-    """The buffers and tensors that a graph leaves with each replica's own arithmetic in them."""
+def _rounded_separately(graph: Graph) -> Iterator[Tuple[object, Node]]:
+    """Yield each buffer or tensor that ends up with a result that each replica rounds alone."""
     aliases = Aliases(graph)
     # For each tensor, the node that last computed it. Loads and collectives round nothing apart.
     computed: Dict[Value, Optional[Node]] = {}

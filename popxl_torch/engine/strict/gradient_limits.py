@@ -22,14 +22,14 @@ def refusal(node: Node) -> ProgramError:
     )
 
 
-def surprise(node: Node) -> Optional[str]:
-    """What to say of a gradient that stops at this node, unless anyone would expect it to."""
+def stop_warning(node: Node) -> Optional[str]:
+    """Return the warning for a gradient that stops at this node, or None if that is expected."""
     advice = _advice(node)
     return advice and f"The gradient stops at {_describe(node)}. {advice}"
 
 
 def refuse_writes(forward: Graph, supplied: Container[Graph]) -> None:
-    """Search a graph, and the graphs that it calls whose gradients are not `supplied`."""
+    """Raise if a graph, or a callee whose gradient is not `supplied`, writes in place."""
     pending, seen = [forward], {forward}
     while pending:
         graph = pending.pop()

@@ -1,4 +1,4 @@
-"""Warns of what the SDK compiles, but would not run as the program seems to expect."""
+"""Warn of what the SDK compiles, but would not run as the program seems to expect."""
 
 import ast
 import functools
@@ -47,7 +47,9 @@ def _check_shards(node: Node) -> None:
     shard = next((value for value in node.inputs if value.spec.meta_shape), None)
     if shard is None or node.callees:
         return
-    if node.op in _BY_POSITION or any(_is_pattern(value, shard) for value in node.inputs):
+    if node.op in _BY_POSITION or any(
+        _is_nonuniform_constant(value, shard) for value in node.inputs
+    ):
         warn(
             f"{node.op.name} depends on the order of the elements in a shard, {shard.name!r}, "
             "which an IPU chooses. First gather it with ops.collectives.replicated_all_gather.",
@@ -55,8 +57,8 @@ def _check_shards(node: Node) -> None:
         )
 
 
-def _is_pattern(value: Value, shard: Value) -> bool:
-    """Whether it is a constant that gives the shard's elements different partners."""
+def _is_nonuniform_constant(value: Value, shard: Value) -> bool:
+    """Return whether `value` is a constant of the shard's shape whose elements differ."""
     data = value.data
     return data is not None and value.shape == shard.shape and len(data.unique()) > 1
 
@@ -68,7 +70,7 @@ class _InputWrites:
         self._known: Dict[Graph, Dict[Value, Tuple[Node, bool]]] = {}
 
     def __getitem__(self, graph: Graph) -> Dict[Value, Tuple[Node, bool]]:
-        """By input: its last writer, and whether the graph makes any use of what that wrote."""
+        """Return each written input's last writer, and whether the graph uses that write."""
         if graph not in self._known:
             aliases, inputs = Aliases(graph), set(graph.inputs)
             writers: Dict[Value, Node] = {}
@@ -84,7 +86,7 @@ class _InputWrites:
         return self._known[graph]
 
     def _changed(self, node: Node) -> Iterator[Value]:
-        """A call writes all of its inputs by reference, but may leave some as they were."""
+        """Return the values that a node changes, less by-reference inputs left untouched."""
         if not node.by_ref:
             return iter(node.written)
         (callee,) = node.callees

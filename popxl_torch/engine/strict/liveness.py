@@ -1,4 +1,4 @@
-"""Finds the conditionals that the SDK would drop, with the transfers in their branches.
+"""Warn of the conditionals that the SDK would drop, with the transfers in their branches.
 
 The SDK leaves out every op that has no live output and no side effect. A call or a loop has the
 side effects of its body. A conditional has none, whatever its branches do.
@@ -35,7 +35,7 @@ class _Liveness:
         self._effects: Dict[Tuple[Graph, bool], bool] = {}
 
     def of(self, graph: Graph, wanted: FrozenSet[Value]) -> _Result:
-        """What stays of a graph, if its caller reads the `wanted` values after it."""
+        """Return a graph's live values and dropped conditionals, if its caller reads `wanted`."""
         if (graph, wanted) not in self._results:
             aliases, dropped = Aliases(graph), []
             live = {*wanted, *aliases.bases(wanted)}
@@ -53,7 +53,7 @@ class _Liveness:
         return self._results[graph, wanted]
 
     def _through_callees(self, node: Node, live: Set[Value]) -> Tuple[List[Value], List[Node]]:
-        """The operands that the callees need, and the conditionals that they lose."""
+        """Return the operands that the callees need, and the conditionals dropped inside them."""
         operands = node.inputs[:1] if node.op is control.CONDITIONAL else []
         arguments, dropped = iter(control.arguments(node)), []
         for callee in node.callees:
@@ -80,14 +80,14 @@ class _Liveness:
         return is_inside or node.op in _TRANSFERS or node.op.has_effects
 
     def _first_conditional(self, node: Node) -> Node:
-        """The one to blame, in a node whose side effects all lie in branches."""
+        """Return the first conditional with side effects, in a node that has none elsewhere."""
         while node.op is not control.CONDITIONAL:
             node = next(n for n in node.callees[0].nodes if self._has_effects(n, in_branches=True))
         return node
 
 
 def _carried(loop: Node, live: Set[Value]) -> Set[Value]:
-    """What one round of a loop leaves for the live inputs of the next."""
+    """Return the values that one round of a loop passes to the next round's live inputs."""
     (body,) = loop.callees
     following = {body.inputs[index]: body.inputs[index] for index in loop.by_ref}
     following.update(zip(body.inputs, body.outputs[: len(loop.outputs)]))

@@ -1,4 +1,4 @@
-"""Finds ops that use the same memory and that an IPU's scheduler may run in either order.
+"""Find ops that use the same memory and that an IPU's scheduler may run in either order.
 
 Sets of a graph's nodes are integers here, with one bit for each node.
 """
@@ -36,7 +36,7 @@ def check_order(main: Graph, check_writes: bool) -> None:
 
 
 def _with_ancestors(graph: Graph) -> Iterator[Tuple[Node, int]]:
-    """Each node, and the set of itself and all that must run before it."""
+    """Yield each node, with the set of itself and all that must run before it."""
     # A set is kept by what passes it on: a node's results, the node, or a list of nodes to follow.
     last_use: Dict[Any, Node] = {}
     for node in graph.nodes:
@@ -74,7 +74,7 @@ def _transfers_of(node: Node, known: Dict[Graph, Dict[_Transfer, None]]) -> Iter
 
 
 def _returns(writer: Node, target: Value) -> bool:
-    """Whether an output aliases what the node writes. The SDK sees no other write."""
+    """Return whether an output aliases what the node writes. The SDK sees no other write."""
     if not writer.callees:
         return True
     (callee,) = writer.callees

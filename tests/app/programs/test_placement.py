@@ -10,8 +10,9 @@ from torch.utils._pytree import tree_leaves
 
 from podtune.device import Device
 from podtune.programs.generation import GenerationProgram
-from popxl_torch.engine.backends.cpu import matmul
-from popxl_torch.engine.runtime import memory
+from popxl_torch.engine.backends.cpu import build, cpu_backend
+from popxl_torch.engine.backends.cpu.processor import Processor
+from popxl_torch.engine.runtime import executable, memory
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 aten = torch.ops.aten
@@ -134,9 +135,12 @@ def test_half_precision_generation_stays_near_float32(family, precision):
 
 
 @pytest.mark.parametrize("precision, tolerance", [("float32", 1e-4), ("bfloat16", 0.02)])
-def test_the_routes_of_a_processor_with_avx512_and_bfloat16(precision, tolerance, monkeypatch):
-    monkeypatch.setattr(matmul, "has_native_bfloat16", lambda: True)
-    monkeypatch.setattr(matmul, "prefers_onednn", lambda: matmul.has_onednn(torch.float32))
+@pytest.mark.parametrize(
+    "processor", [Processor(avx512=True, bfloat16=True), Processor(amd=True)], ids=["avx512", "amd"]
+)
+def test_the_kernels_that_other_processors_prefer(processor, precision, tolerance, monkeypatch):
+    backend = cpu_backend(processor, build.default_library())
+    monkeypatch.setattr(executable, "default_backend", lambda: backend)
     for family in tiny_models.FAMILIES:
         model = tiny_models.build(family)
         results, _ = train(model, precision=precision)

@@ -1,33 +1,35 @@
 """Decoding from a recording of its calls gives Transformers' logits, whatever happens meanwhile."""
 
+import re
+
 import numpy as np
 import pytest
 import tiny_models
 import torch
 from stepping import reader_of
 
+import popxl_torch
 from podtune.device import Device
 from podtune.programs.generation import GenerationProgram
-from popxl_torch.engine.backends.cpu import compiled, matmul, packing
-from popxl_torch.engine.compiler import replay
+from popxl_torch.engine.backends.cpu import build, cpu_backend
+from popxl_torch.engine.backends.cpu.library import Library
+from popxl_torch.engine.backends.cpu.processor import Processor, has_native_bfloat16
+from popxl_torch.engine.compiler import capture
+from popxl_torch.engine.runtime import executable
 
 
 @pytest.fixture
 def repeats(monkeypatch, threads):
-    """Grows by one with each repeat. Tiny weights are packed for our kernel, as large ones are."""
-    if compiled.kernel("small", "repeat") is None:
-        pytest.skip("the kernels need AVX2 and a C compiler")
-    monkeypatch.setattr(packing, "_WORTH_COMPILING", 0)
-    monkeypatch.setattr(matmul, "prefers_onednn", lambda: False)
-    found, kernel = [], compiled.kernel
+    """Grows by one with each replay."""
+    if not build.instruction_sets():
+        pytest.skip("no header suits this processor")
+    found, call = [], Library.call
 
-    def counting(*names):
-        function = kernel(*names)
-        if names != ("small", "repeat"):
-            return function
-        return lambda *arguments: found.append(1) or function(*arguments)
+    def counting(library, name, *arguments):
+        found.extend([1] * (name == "replay"))
+        return call(library, name, *arguments)
 
-    monkeypatch.setattr(compiled, "kernel", counting)
+    monkeypatch.setattr(Library, "call", counting)
     return found
 
 
@@ -70,23 +72,55 @@ def test_slots_forks_and_new_weights(family, tp, repeats):
     assert len(repeats) >= 2 * 7
 
 
-@pytest.mark.parametrize(
-    "options, config, is_repeated",
-    [
-        ({"quantize": "int4"}, {"hidden_size": 128, "num_attention_heads": 2}, True),
-        ({"quantize": "int8"}, {}, False),  # Narrow heads are padded, by PyTorch.
-        ({"precision": "bfloat16"}, {}, False),
-        ({}, {"activation_function": "relu"}, False),
-    ],
-    ids=str,
-)
-def test_a_loop_with_other_work_stays_in_python(options, config, is_repeated, repeats, monkeypatch):
-    model, results = tiny_models.build("gpt2", **config), []
-    for most_kept in (replay._MOST_KEPT, 0):
-        monkeypatch.setattr(replay, "_MOST_KEPT", most_kept)
-        with program_for(model, 1, **options) as program:
-            program.load(reader_of(model))
-            program.prefill(0, [5, 6])
-            results.append([program.decode({0: token})[0] for token in (1, 2, 3)])
-    assert len(repeats) == 2 * is_repeated
-    np.testing.assert_allclose(*results, atol=1e-3)
+def decode_three(model, tp, **options):
+    """Return the logits, and what the profile says of the loop. Profiling replays nothing."""
+    with program_for(model, tp, **options) as program:
+        program.load(reader_of(model))
+        program.prefill(0, [5, 6])
+        logits = [program.decode({0: token})[0] for token in (1, 2, 3)]
+        program.prefill(0, [5, 6])
+        with popxl_torch.profile() as profile:
+            interpreted = [program.decode({0: token})[0] for token in (1, 2, 3)]
+    np.testing.assert_array_equal(logits, interpreted)
+    (status,) = profile.loops.values()
+    return logits, status
+
+
+def assert_capture_changes_nothing(model, tp, options, tolerance, repeats, monkeypatch):
+    """Compare with the kernels that the loop gets when it is not captured."""
+    replayed, status = decode_three(model, tp, **options)
+    assert (status, len(repeats)) == ("captured", 2)
+    monkeypatch.setattr(capture, "_MOST_KEPT", 0)
+    uncaptured, status = decode_three(model, tp, **options)
+    assert (status, len(repeats)) == ("not captured: its results are too large to keep", 2)
+    np.testing.assert_allclose(replayed, uncaptured, atol=tolerance)
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.parametrize("quantize", ["int4", "int8"])
+@pytest.mark.parametrize("config", [{"hidden_size": 128, "num_attention_heads": 2}, {}], ids=str)
+def test_quantised_weights_are_captured_even_with_padded_heads(config, quantize, tp, repeats):
+    _, status = decode_three(tiny_models.build("gpt2", **config), tp, quantize=quantize)
+    assert (status, len(repeats)) == ("captured", 2)
+
+
+@pytest.mark.parametrize("activation", ["relu", "silu"])
+def test_other_activations_are_captured(activation, repeats, monkeypatch):
+    model = tiny_models.build("gpt2", activation_function=activation)
+    assert_capture_changes_nothing(model, 1, {}, 1e-4, repeats, monkeypatch)
+
+
+@pytest.mark.parametrize("precision, tolerance", [("float16", 5e-3), ("bfloat16", 4e-2)])
+def test_half_precision_is_captured_where_it_is_widened(precision, tolerance, repeats, monkeypatch):
+    """The tolerances are a few roundings of a logit, since PyTorch's small ops round otherwise."""
+    backend = cpu_backend(Processor(bfloat16=False), build.default_library())
+    monkeypatch.setattr(executable, "default_backend", lambda: backend)
+    model, options = tiny_models.build("gptj"), {"precision": precision}
+    assert_capture_changes_nothing(model, 2, options, tolerance, repeats, monkeypatch)
+
+
+def test_bfloat16_is_captured_or_says_why_not(repeats):
+    _, status = decode_three(tiny_models.build("gpt2"), 1, precision="bfloat16")
+    why_not = "not captured: packed_matmul at .+ uses the kernel onednn, which is not capturable"
+    assert re.fullmatch(why_not if has_native_bfloat16() else "captured", status)
+    assert len(repeats) == 2 * (status == "captured")

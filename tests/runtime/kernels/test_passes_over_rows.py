@@ -1,49 +1,64 @@
 """The compiled passes over activations, against PyTorch in float64."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
+from kernel_libraries import X86, function_of, native_library
 
-from popxl_torch.engine.backends.cpu import cache, compiled, rows
-from popxl_torch.engine.backends.cpu.dropout import Mask, dropout
+from popxl_torch.engine.backends.cpu import rows
+from popxl_torch.engine.ops import head
+from popxl_torch.engine.ops.cache import READ_CACHE, WRITE_CACHE
+from popxl_torch.engine.ops.elementwise import GELU, GELU_GRADIENT
+from popxl_torch.engine.ops.random import DROPOUT, Mask
 
 pytestmark = pytest.mark.usefixtures("threads")
 
 SEED = torch.tensor([3, 2**32 - 5])
 
 
-@pytest.fixture(autouse=True, params=["compiled", "without a compiler"])
-def route(request, monkeypatch):
+@pytest.fixture(params=[None, *X86[:2]])
+def route(request):
+    """An instruction set, or None for the plain forms."""
     torch.manual_seed(0)
-    if request.param != "compiled":
-        monkeypatch.setattr(compiled, "kernel", lambda *names: None)
+    return request.param
 
 
-def test_gelu_and_its_gradient():
+def test_gelu_and_its_gradient(route):
+    gelu, gradient = (
+        partial(function_of(route, op), approximate="tanh") for op in (GELU, GELU_GRADIENT)
+    )
     x = torch.cat([torch.linspace(-12, 12, 40_001), torch.tensor([-1e12, 1e12, 1e-30, torch.nan])])
     exact, grad = x.double().requires_grad_(), torch.rand(len(x)) - 0.5
     expected = F.gelu(exact, approximate="tanh")
     expected.backward(grad.double())
     close = {"atol": 2e-6, "rtol": 2e-6, "equal_nan": True}
-    torch.testing.assert_close(rows.gelu(x, "tanh"), expected.detach().float(), **close)
-    torch.testing.assert_close(rows.gelu_gradient(grad, x, "tanh"), exact.grad.float(), **close)
+    torch.testing.assert_close(gelu(x), expected.detach().float(), **close)
+    torch.testing.assert_close(gradient(grad, x), exact.grad.float(), **close)
 
 
 @pytest.mark.parametrize("width", [1, 8, 13, 5000])
-def test_the_parts_of_a_softmax(width):
+def test_the_parts_of_a_softmax(width, route):
+    log_sum_exp, scaled_exponentials = (
+        partial(getattr(rows, name), native_library(route))
+        if route
+        else getattr(head.Routines(), name)
+        for name in ("log_sum_exp", "scaled_exponentials")
+    )
     x, factors = torch.randn(9, width) * 30 - 200, torch.randn(9)
-    totals = rows.log_totals(x)
+    totals = log_sum_exp(x)
     torch.testing.assert_close(totals, x.double().logsumexp(1).float())
     expected = (x.double() - totals[:, None]).exp() * factors[:, None]
-    found = rows.scaled_exponentials(x, totals, factors)
+    found = scaled_exponentials(x, totals, factors)
     torch.testing.assert_close(found, expected.float(), atol=1e-12, rtol=1e-5)
     x[4, -1] = torch.nan
-    assert rows.log_totals(x).isnan().tolist() == [row == 4 for row in range(9)]
+    assert log_sum_exp(x).isnan().tolist() == [row == 4 for row in range(9)]
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.01, 0.5, 0.9])
-def test_dropout_is_the_same_by_every_route_and_looks_random(rate):
-    count = 400_003
+def test_dropout_is_the_same_by_every_route_and_looks_random(rate, route):
+    dropout, count = function_of(route, DROPOUT), 400_003
     out = dropout(torch.ones(count), SEED, rate)
     dropped = Mask.of(SEED, rate).dropped((count,), out.device)
     torch.testing.assert_close(out, ~dropped / (1 - rate))
@@ -59,24 +74,26 @@ def test_dropout_is_the_same_by_every_route_and_looks_random(rate):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_cache_in_half_precision(dtype):
+def test_a_cache_in_half_precision(dtype, route):
+    write, read = function_of(route, WRITE_CACHE), function_of(route, READ_CACHE)
     keys, values = torch.randn(2, 3, 100, 2, 24).to(dtype)
     q, k, v = torch.randn(2, 1, 6, 24).to(dtype).split(2, dim=2)
     places = torch.tensor([2, 0]).int(), torch.tensor([[70], [0]]).int()
-    cache.write(keys, values, k, v, *places)
+    write(keys, values, k, v, *places)
     assert torch.equal(keys[2, 70], k[0, 0]) and torch.equal(values[0, 0], v[1, 0])
-    out = cache.read(q, keys, values, *places, torch.tensor(68).int(), torch.tensor(0.3))
+    out = read(q, keys, values, *places, torch.tensor(68).int(), torch.tensor(0.3))
     heads = [t.double().transpose(0, 1) for t in (q[0], keys[2, 3:71], values[2, 3:71])]
     expected = F.scaled_dot_product_attention(*heads, scale=0.3).transpose(0, 1)
     torch.testing.assert_close(out, torch.stack([expected.to(dtype), v[1]]))
 
 
 @pytest.mark.parametrize("slot, position", [(3, 0), (-1, 0), (0, 10), (0, -2)])
-def test_a_place_outside_the_cache_is_refused(slot, position):
+def test_a_place_outside_the_cache_is_refused(slot, position, route):
+    write, read = function_of(route, WRITE_CACHE), function_of(route, READ_CACHE)
     keys, new = torch.zeros(3, 10, 1, 8), torch.ones(1, 1, 1, 8)
     places = torch.tensor([slot]).int(), torch.tensor([[position]]).int()
     with pytest.raises(IndexError, match="no places"):
-        cache.write(keys, keys, new, new, *places)
+        write(keys, keys, new, new, *places)
     with pytest.raises(IndexError, match="no places"):
-        cache.read(new, keys, keys, *places, torch.tensor(5).int(), torch.tensor(1.0))
+        read(new, keys, keys, *places, torch.tensor(5).int(), torch.tensor(1.0))
     assert not keys.any()

@@ -1,24 +1,18 @@
 """Products with quantised weights, compiled or not, against NumPy's in float64."""
 
-import shutil
-
 import numpy as np
 import pytest
 import torch
+from kernel_libraries import X86, function_of
 
-from popxl_torch.engine.backends.cpu import compiled, quantized
+from popxl_torch.engine.ops import quantized
 
 pytestmark = pytest.mark.usefixtures("threads")
 
 
-@pytest.fixture(params=["compiled", "without a compiler"])
-def route(request, monkeypatch):
-    if request.param != "compiled":
-        monkeypatch.setattr(compiled, "kernel", lambda *names: None)
-    elif torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and shutil.which("cc"):
-        assert compiled.kernel("quantized")
-    else:
-        pytest.skip("the kernel needs AVX2 and a C compiler")
+@pytest.fixture(params=[None, *X86])
+def multiply(request):
+    return function_of(request.param, quantized.QUANTIZED_MATMUL)
 
 
 def random_weight(bits, width, groups):
@@ -36,7 +30,7 @@ def random_weight(bits, width, groups):
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("rows", [1, 2, 3, 4, 9])
 @pytest.mark.parametrize("width, groups", [(1, 1), (37, 7), (100, 12)])
-def test_products(route, bits, rows, width, groups):
+def test_products(multiply, bits, rows, width, groups):
     weight, matrix = random_weight(bits, width, groups)
     np.testing.assert_allclose(quantized.decode(*weight), matrix, rtol=1e-6, atol=1e-6)
     torch.manual_seed(0)
@@ -44,25 +38,14 @@ def test_products(route, bits, rows, width, groups):
     x, bias = torch.randn(groups * 64, rows).T * sizes, torch.randn(width)
     exact = x.double().numpy() @ matrix.T
     typical = np.linalg.norm(matrix, axis=1) * sizes.numpy()
-    assert (abs(quantized.multiply(x, *weight).numpy() - exact) < 1e-4 * typical).all()
-    assert torch.equal(quantized.multiply(x * 0, *weight, bias), bias.expand(rows, -1))
-    assert quantized.multiply(x.bfloat16(), *weight, bias.bfloat16()).dtype == torch.bfloat16
+    assert (abs(multiply(x, *weight).numpy() - exact) < 1e-4 * typical).all()
+    assert torch.equal(multiply(x * 0, *weight, bias), bias.expand(rows, -1))
+    assert multiply(x.bfloat16(), *weight, bias.bfloat16()).dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("fault", [float("nan"), float("inf")])
-def test_what_is_not_finite_shows_in_its_own_row(route, fault):
+def test_what_is_not_finite_shows_in_its_own_row(multiply, fault):
     x = torch.ones(2, 128)
     x[0, 70] = fault
-    finite = quantized.multiply(x, *random_weight(8, 5, 2)[0]).isfinite()
+    finite = multiply(x, *random_weight(8, 5, 2)[0]).isfinite()
     assert finite.tolist() == [[False] * 5, [True] * 5]
-
-
-def test_a_kernel_is_built_once_and_also_without_a_cache(tmp_path, monkeypatch):
-    if compiled.kernel("panels") is None:
-        pytest.skip("the kernel needs AVX2 and a C compiler")
-    (tmp_path / "file").touch()
-    for cache in ("file", "folder"):
-        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / cache))
-        assert compiled.kernel.__wrapped__("panels")
-    monkeypatch.setenv("PATH", "")
-    assert compiled.kernel.__wrapped__("panels")

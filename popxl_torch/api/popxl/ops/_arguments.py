@@ -1,4 +1,4 @@
-"""Matches what a caller passes with the inputs of the graph that it calls."""
+"""Match a caller's arguments with the inputs of the graph that it calls."""
 
 from typing import Any, Dict, Iterable, List, Mapping, Optional
 

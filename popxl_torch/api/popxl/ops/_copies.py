@@ -27,14 +27,14 @@ def ipu_copy(t: Tensor, destination: int, source: Optional[int] = None) -> Tenso
 
 
 def io_tile_copy(t: Tensor) -> Tensor:
-    """To the other tile set of the tensor's IPU, or if it has no place yet, to the current one."""
+    """Copy to the other tile set of the tensor's IPU, or to the current one if it has none."""
     place, context = _local_value(t).place, get_current_context()
     here = Place(context.ipu_id, context.io_tile_set)
     return _moved(t, replace(place, io=not place.io) if place else here)
 
 
 def remote_code_load(graph: Graph, destination: str) -> None:
-    """Fetch a graph's code onto an IPU. Here, code is always at hand."""
+    """Load a graph's code onto an IPU. This runtime has no code to load."""
     if graph is get_current_graph():
         raise ValueError("A graph cannot load its own code. Load it from the graph that calls it.")
     if destination != "executable":

@@ -61,7 +61,7 @@ def identity(t: Tensor, output_name: Optional[str] = None) -> Tensor:
 
 
 def rename(t: Tensor, output_name: Optional[str] = None) -> Tensor:
-    """Another name for `identity`, so it gives a copy."""
+    """Return a copy, as `identity` does."""
     return identity(t, output_name)
 
 
@@ -96,7 +96,7 @@ def where(condition: Tensor, lhs: Tensor, rhs: Tensor) -> Tensor:
 
 
 def pow(t: Tensor, e: Union[float, Tensor]) -> Tensor:
-    """A number as the exponent keeps its own dtype: int32 or float32."""
+    """Raise to a power. A Python number as the exponent becomes int32 or float32."""
     exponent = _as_tensor(e)
     if exponent.dtype is not _local_value(t).dtype and not isinstance(e, Tensor):
         raise ProgramError(

@@ -53,7 +53,7 @@ def average_pool(
     auto_pad: str = "not_set",
     ceil_mode: bool = False,
 ) -> Tensor:
-    """The mean of each window, not counting padding. Unlike PyTorch's, the default stride is 1."""
+    """Average each window, not counting padding. Unlike PyTorch's, the default stride is 1."""
     _refuse_upsampling(out_pads, in_dilations)
     sliding = windows(t, kernel_size, stride, padding, dilation, auto_pad, ceil_mode)
     return apply(engine.AVERAGE_POOL, t, windows=sliding)
@@ -71,7 +71,7 @@ def max_pool(
     ceil_mode: bool = False,
     storage_order: str = "row",
 ) -> Tensor:
-    """The maximum of each window. Unlike PyTorch's, the default stride is 1.
+    """Take each window's maximum. Unlike PyTorch's, the default stride is 1.
 
     `storage_order` would number the maxima's places, which are not returned.
     """
@@ -99,7 +99,7 @@ def batch_norm_inference(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
 ) -> Tensor:
-    """Normalise axis 1 by a given mean and variance. Nothing is updated, so `momentum` is idle."""
+    """Normalise axis 1 by a given mean and variance. `momentum` is ignored."""
     by_channel = scale, bias, mean, var
     require_one_dtype(*(_local_value(operand).spec for operand in (t, *by_channel)))
     if t.rank < 2 or any(operand.shape != t.shape[1:2] for operand in by_channel):

@@ -35,7 +35,7 @@ def _sliced(t: Tensor, slices: Dict[int, builtins.slice], alias: Alias = Alias.N
 def process_args(
     start: _Bounds = None, stop: _Bounds = None, step: _Bounds = None, axis: _Bounds = None
 ) -> Tuple[List[Any], List[Any], List[Any], List[Any]]:
-    """The arguments of `slice`, as lists with an entry for each sliced axis."""
+    """Return the arguments of `slice` as lists, with an entry for each sliced axis."""
     starts, stops, steps, axes = (
         None if bounds is None else as_list(bounds) for bounds in (start, stop, step, axis)
     )
@@ -70,7 +70,7 @@ slice, slice_ = _slicer(Alias.NONE), _slicer(Alias.VIEW)
 
 
 def subsample(t: Tensor, strides: Union[int, Sequence[int]]) -> Tensor:
-    """Every nth element along each leading axis, starting with the first."""
+    """Take every nth element along each leading axis, starting with the first."""
     strides = as_list(strides)
     if len(strides) > len(_local_value(t).shape) or any(stride < 1 for stride in strides):
         raise ValueError(f"{strides} is not a positive stride for each axis of {t!r}.")
@@ -126,7 +126,7 @@ def gather(
     available_memory_proportion: Optional[float] = None,
     zero_OOR: bool = False,
 ) -> Tensor:
-    """An index out of range gives zeros with `zero_OOR`, and poison without."""
+    """Select along an axis. An index out of range gives zeros with `zero_OOR`, or else poison."""
     check_memory_proportion(available_memory_proportion)
     indices = _require_integers(indices)
     outside = 0 if zero_OOR else poison(_local_value(t).dtype).item()
@@ -140,7 +140,7 @@ def tied_gather(
     available_memory_proportion: Optional[float] = None,
     zero_OOR: bool = False,
 ) -> Tensor:
-    """`gather`, from a table that an IPU lays out for a matmul."""
+    """Gather from a table that an IPU lays out for a matmul."""
     return gather(t, indices, axis, available_memory_proportion, zero_OOR)
 
 
@@ -152,7 +152,7 @@ def groupedgather(
     available_memory_proportion: Optional[float] = None,
     zero_OOR: bool = False,
 ) -> Tensor:
-    """With several groups, `t[g]` is gathered from with `indices[g]`. `axis` is one of `t`'s."""
+    """Gather from `t[g]` with `indices[g]`, for each group. `axis` is one of `t`'s."""
     axis, options = axis_of(t, axis), (available_memory_proportion, zero_OOR)
     _require_groups(t, _require_integers(indices), axis, group_size)
     if group_size == 1:

@@ -28,7 +28,7 @@ def nll_loss(
     reduction: str = "mean",
     log_prob: bool = False,
 ) -> Tensor:
-    """Unlike PyTorch's, it takes probabilities, unless `log_prob` is set."""
+    """Return the negative log-likelihood. It takes probabilities, unless `log_prob` is set."""
     _check(probs, labels, reduction)
     if labels.shape != probs.shape[:-1]:
         raise ProgramError(f"Reshape {labels!r} to {probs.shape[:-1]}, the rows of {probs!r}.")
@@ -44,7 +44,7 @@ def nll_loss_with_softmax_grad(
     ignore_index: Optional[int] = None,
     reduction: str = "mean",
 ) -> Tuple[Tensor, Tensor]:
-    """The loss, and `loss_grad` times its gradient by the logits whose softmax `probs` is.
+    """Return the loss, and `loss_grad` times its gradient by the logits behind `probs`.
 
     The labels may have any shape, which a loss that is not reduced takes too.
     """

@@ -18,7 +18,7 @@ def _seed(seed: Tensor) -> Tensor:
 
 
 def create_random_seed(seed: Tensor, modifier: Tensor) -> Tensor:
-    """The child of `seed` that `split_random_seed` gives at position `modifier`."""
+    """Return the child of `seed` that `split_random_seed` gives at position `modifier`."""
     if _local_value(modifier).shape not in ((), (1,)) or not modifier.dtype.is_int:
         raise ValueError(f"A seed's modifier is one integer, unlike {modifier!r}.")
     return apply(engine.CHILD_SEED, _seed(seed), modifier)
@@ -39,7 +39,7 @@ def dropout(t: Tensor, seed_tensor: Tensor, p: float) -> Tensor:
 
 
 def shaped_dropout(t: Tensor, seed_tensor: Tensor, shape: Iterable[int], ratio: float) -> Tensor:
-    """Dropout whose mask has `shape`, and is broadcast over `t`."""
+    """Apply dropout with a mask of `shape`, which is broadcast over `t`."""
     mask = _as_shape(shape)
     if broadcast_shapes(mask, _local_value(t).shape) != t.shape:
         raise ProgramError(f"A mask of shape {mask} does not broadcast to {t!r}.")

@@ -1,4 +1,4 @@
-"""Adds the engine's ops to the current graph."""
+"""Add the engine's ops to the current graph."""
 
 import operator
 from typing import Any, Iterable, List, Optional, Union
@@ -45,7 +45,7 @@ def overwrite(op: Op, *operands: Tensor, **attrs: Any) -> Tensor:
 
 
 def uncompilable(result: Tensor, fault: str) -> None:
-    """The SDK builds the op that has just made `result`, but refuses it when it compiles."""
+    """Mark the op that made `result` as one that the SDK builds, but refuses to compile."""
     nodes = reversed(current_core().nodes)
     next(node for node in nodes if result._value in node.outputs).fault = fault
 
@@ -70,6 +70,6 @@ def as_list(items: Union[int, Iterable[Any], None]) -> List[Any]:
 
 
 def check_memory_proportion(proportion: Optional[float]) -> None:
-    """A hint for an IPU's planner, which changes no value."""
+    """Check a hint for an IPU's planner, which changes no value."""
     if proportion is not None and not 0 <= proportion <= 1:
         raise ValueError(f"available_memory_proportion lies from 0 to 1, unlike {proportion}.")

@@ -65,7 +65,7 @@ def lamb_square(t: Tensor) -> Tensor:
 
 
 def softmax(t: Tensor, axis: int) -> Tensor:
-    """Over all axes from `axis` onward together, unlike PyTorch's."""
+    """Normalise over all axes from `axis` onward together, unlike PyTorch's softmax."""
     axis = axis_of(t, axis)
     if math.prod(t.shape[axis + 1 :]) > 1:
         warn(
@@ -92,7 +92,7 @@ def group_norm(
 
 
 def layer_norm(t: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Tensor:
-    """Over everything but axis 0, so pass (tokens, hidden)."""
+    """Normalise over everything but axis 0, so pass (tokens, hidden)."""
     result = group_norm(t, weight, bias, 1, eps)
     if t.rank > 2:
         warn(f"layer_norm spans all axes of {t!r} but the first, and scales axis 1. {_AS_TOKENS}")

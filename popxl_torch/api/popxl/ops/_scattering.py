@@ -71,7 +71,7 @@ def grouped_scatter_reduce(
     enable_index_broadcast: bool = True,
     available_memory_proportion: Optional[float] = None,
 ) -> Tensor:
-    """With several groups, axis 0 of every operand is the group's."""
+    """Do `scatter_reduce` for each group. With several, axis 0 of every operand is the group."""
     check_memory_proportion(available_memory_proportion)
     how, axis = _IN_PYTORCH[ScatterReduction(reduction).value], axis_of(data, axis)
     _require_groups(data, _require_integers(indices), axis, group_size)
@@ -91,7 +91,7 @@ def grouped_scatter_reduce(
 
 
 def _aligned(indices: Tensor, data: Tensor, axis: int, grouped: bool) -> Tensor:
-    """A group's vector of indices runs along `axis`. Other indices match the leading axes."""
+    """Reshape indices to broadcast: a vector along `axis`, and others along the leading axes."""
     shape = indices.shape
     if indices.rank == 1 + grouped:
         shape = (*shape[:-1], *[1] * (axis - grouped), shape[-1])
@@ -109,7 +109,7 @@ def topk(
     sorted: bool,
     available_memory_proportion: Optional[float] = None,
 ) -> Tuple[Tensor, Tensor]:
-    """The values and their int32 indices. They are in order even where that is not asked for."""
+    """Return the top values and their int32 indices, sorted even if that is not asked for."""
     check_memory_proportion(available_memory_proportion)
     axis = axis_of(t, axis)
     if not 0 <= k <= t.shape[axis]:
@@ -119,7 +119,7 @@ def topk(
 
 
 def onehot(t: Tensor, num_classes: Tensor, values: Tensor, axis: int) -> Tensor:
-    """`values` is (off, on). An element that names no class is off throughout."""
+    """Encode classes with `values`, which is (off, on). An index out of range is all off."""
     count = _local_value(num_classes).data
     if not isinstance(num_classes, Constant) or count is None or count.numel() != 1 or count < 1:
         raise ProgramError(f"num_classes must be like popxl.constant(10), not {num_classes!r}.")

@@ -22,7 +22,7 @@ def init(
     init_type: str = "zero",
     meta_shape: Optional[Iterable[int]] = None,
 ) -> Tensor:
-    """Zeros on each execution. Undefined contents are poisoned."""
+    """Make a tensor on each execution: zeros, or poison if its contents are undefined."""
     if init_type not in ("zero", "undef"):
         raise ValueError(f"init_type is 'zero' or 'undef', not {init_type!r}.")
     spec = _as_spec(shape, dtype, meta_shape)
@@ -32,7 +32,7 @@ def init(
 
 
 def reshape_handle_negative_axis(t: Tensor, shape: Iterable[int]) -> Shape:
-    """`shape`, with its -1 replaced by the size that holds the rest of `t`."""
+    """Return `shape`, with its -1 replaced by the size that holds the rest of `t`."""
     sizes, count = _as_shape(shape), t.nelms
     if sizes.count(-1) > 1 or any(size == 0 or size < -1 for size in sizes):
         raise ValueError(f"A new shape has positive sizes and at most one -1, unlike {sizes}.")
@@ -89,7 +89,7 @@ def transpose_(t: Tensor, permutation: Optional[Iterable[int]] = None) -> Tensor
 
 
 def split(t: Tensor, splits: Union[int, Sequence[int]], axis: int = 0) -> List[Tensor]:
-    """`splits` is the number of equal pieces, or their sizes."""
+    """Split along an axis. `splits` is the number of equal pieces, or their sizes."""
     axis = axis_of(t, axis)
     if isinstance(splits, Iterable):
         sizes = list(map(operator.index, splits))

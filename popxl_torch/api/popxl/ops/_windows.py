@@ -1,4 +1,4 @@
-"""Turns the kernel, stride, dilation and padding of a convolution or a pool into windows."""
+"""Turn the kernel, stride, dilation and padding of a convolution or a pool into windows."""
 
 import enum
 from typing import Optional, Sequence, Tuple
@@ -29,7 +29,7 @@ def windows(
     pad_type: str,
     ceil_mode: bool = False,
 ) -> Tuple[Window, ...]:
-    """One for each spatial axis of `t`. `padding` lists the axes' starts, and then their ends."""
+    """Return a window for each spatial axis. `padding` lists all starts, and then all ends."""
     if pad_type not in list(PadType):
         raise ValueError(f"The pad type is one of {[p.value for p in PadType]}, not {pad_type!r}.")
     lengths = _local_value(t).shape[2:]
@@ -58,7 +58,7 @@ def _checked(name: str, given: Sequence[int], count: int, least: int) -> Shape:
 
 
 def _same(window: Window, length: int, pad_type: str) -> Window:
-    """Padded so that the output's length is the input's over the stride, rounded up."""
+    """Pad so that the output's length is the input's over the stride, rounded up."""
     last_start = (length - 1) // window.stride * window.stride
     total = max(last_start + window.span - length, 0)
     before = (total + (pad_type == PadType.SAME_LOWER)) // 2
@@ -66,7 +66,7 @@ def _same(window: Window, length: int, pad_type: str) -> Window:
 
 
 def _rounded_up(window: Window, length: int) -> Window:
-    """Padded for one more step where a part of one is left, unless that starts past the input."""
+    """Pad for one more step if part of one is left, unless that would start past the input."""
     extra = -window.travel(length) % window.stride
     is_inside = window.travel(length) + extra < window.before + length
     return window._replace(after=window.after + extra) if is_inside else window

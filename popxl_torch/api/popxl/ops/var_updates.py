@@ -202,7 +202,7 @@ def adam_var_update(
     """LAMB's step, in place. `r1` and `r2` are the squared norms of `t` and of its direction."""
     rate = 1 if learning_rate is None else learning_rate
     limit = math.inf if max_weight_norm is None else max_weight_norm
-    result = overwrite(engine.TRUSTED_STEP, t, _like(t, x), *map(_factor, (r1, r2, rate, limit)))
+    result = overwrite(engine.LAMB_STEP, t, _like(t, x), *map(_factor, (r1, r2, rate, limit)))
     if _is_zero(limit):
         uncompilable(result, "max_weight_norm cannot be the constant 0. Pass a tensor or a limit.")
     return result

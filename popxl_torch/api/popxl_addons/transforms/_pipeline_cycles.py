@@ -53,7 +53,7 @@ class _Cycles:
             self._copy(node)
 
     def resume(self, carried: Iterable[popxl.Tensor]) -> None:
-        """Go on from what the loop has left."""
+        """Continue from the loop's results."""
         self._newest = {value: self._newest[value] for value in self._stages.outside}
         self._newest.update(zip(self._stages.carried, (t._value for t in carried)))
 

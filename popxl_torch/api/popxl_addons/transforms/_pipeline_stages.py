@@ -27,17 +27,17 @@ class Turn(NamedTuple):
 
     @property
     def rank(self) -> Tuple[int, int]:
-        """The place in a cycle. A stage must pass a copy on before the next one replaces it."""
+        """Return the op's order in a cycle. A stage sends a copy before the next replaces it."""
         return self.phase, -self.stage if self.phase is Phase.COPY else self.stage
 
     @property
     def arrival(self) -> int:
-        """The stage that finds its own micro-batch in the op's results."""
+        """Return the stage that reads the op's results for its own micro-batch."""
         return self.stage + (self.phase is Phase.COPY)
 
 
 def phase_of(node: Node) -> Phase:
-    """For a node that is being made: later, an IPU copy looks like any identity."""
+    """Classify a node as it is made, since later an IPU copy looks like any identity."""
     context = get_current_context()
     if node.op is IDENTITY and context._destination:
         source, destination = node.inputs[0].place, context._destination
@@ -48,7 +48,7 @@ def phase_of(node: Node) -> Phase:
 
 
 class Stages:
-    """The ops of one micro-batch. Of their tensors it lists only those that own their storage."""
+    """The ops of one micro-batch, by stage, and those of their tensors that own storage."""
 
     def __init__(self, graph: Graph, turns: Dict[Node, Turn]) -> None:
         self.turns, self._graph, self._bases = turns, graph, Aliases(graph).bases
@@ -61,7 +61,7 @@ class Stages:
         self.carried = list(dict.fromkeys(value for _, value in self._crossings()))
 
     def cycle(self, active: Container[int]) -> List[Node]:
-        """The ops of a cycle in which these stages have a micro-batch."""
+        """Return the ops of a cycle in which these stages have a micro-batch."""
         nodes = [node for node, turn in self.turns.items() if turn.stage in active]
         return sorted(nodes, key=lambda node: self.turns[node].rank)
 
@@ -87,7 +87,7 @@ class Stages:
             self._check_read(node, value)
 
     def _crossings(self) -> Iterator[Tuple[Node, Value]]:
-        """Each read of a copy, or of a tensor that another stage made."""
+        """Yield each read of a copy, or of a tensor that another stage made."""
         for node, turn in self.turns.items():
             for value in self._bases(node.inputs):
                 maker = self.made.get(value)

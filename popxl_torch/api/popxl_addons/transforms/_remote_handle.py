@@ -15,7 +15,7 @@ _shard_groups: MutableMapping[popxl.RemoteBuffer, Tuple[int, ...]] = weakref.Wea
 
 @dataclasses.dataclass
 class RemoteHandle:
-    """A buffer seen as rows of one entry a step.
+    """A buffer seen as rows, each with one entry for each step.
 
     `row_offset` is added to the loop's row, or is a function of that tensor. With None, every row
     shares the first. With a `shard_group`, each of its members keeps a slice of their common value.
@@ -32,7 +32,7 @@ def batch_serial_buffer(
     rows: int = 1,
     shard_group: Optional[popxl.ReplicaGrouping] = None,
 ) -> popxl.RemoteBuffer:
-    """A buffer with an entry like `t` for every step of every row."""
+    """Create a buffer with an entry like `t` for every step of every row."""
     shard_over = 1 if shard_group is None else shard_group.group_size
     buffer = create_remote_buffer(t.spec, steps * rows, shard_group, shard_over)
     if shard_group is not None and shard_over > 1:
@@ -51,7 +51,7 @@ def as_handle(value: Any) -> RemoteHandle:
 
 
 def check_shard_group(handle: RemoteHandle, t: popxl.Tensor) -> None:
-    """Refuse a handle that would slice or gather `t` otherwise than its buffer holds it."""
+    """Raise if the handle would shard or gather `t` differently from its buffer."""
     buffer, group = handle.buffer, handle.shard_group
     if group is None or group.group_size == 1:
         fits = bool(t.meta_shape) or not buffer.meta_shape

@@ -53,7 +53,7 @@ class SerialLoop:
                 self.stored[t] = self.stores[t] = as_handle(target)
 
     def build(self, rows: int) -> Tuple[popxl.Graph, Dict[popxl.Tensor, popxl.Tensor]]:
-        """The looping graph, and its input for each shared input of the original."""
+        """Return the looping graph, and its input for each shared input of the original."""
         for t, handle in (*self.loads.items(), *self.stores.items()):
             if isinstance(handle, RemoteHandle):
                 check_shard_group(handle, t)
@@ -72,7 +72,7 @@ class SerialLoop:
         return loop, shared
 
     def _body(self) -> popxl.Graph:
-        """One iteration, which carries the step counter and the seed."""
+        """Build one iteration, which carries the step counter and the seed."""
         body = self.graph.ir.create_empty_graph(suffix_graph_name(self.graph.name, "step"))
         with body, popxl.in_sequence():
             step = popxl.graph_input((), popxl.int32, "step")
@@ -88,7 +88,7 @@ class SerialLoop:
     def _run_step(
         self, cursor: Cursor, seed: Optional[popxl.Tensor], shared: TensorMap
     ) -> Optional[popxl.Tensor]:
-        """Load, call and store. Returns the seed of the next step."""
+        """Load, call and store. Return the seed of the next step."""
         args = dict(shared)
         if self.seed_input is not None and seed is not None:
             args[self.seed_input], seed = ops.split_random_seed(seed)
@@ -110,7 +110,7 @@ class SerialLoop:
     def _own(
         self, table: Mapping[popxl.Tensor, Any], allowed: Sequence[popxl.Tensor], role: str
     ) -> Dict[popxl.Tensor, Any]:
-        """The entries that concern this graph, in its order. One table may serve several graphs."""
+        """Return the table's entries for this graph, in its order. Graphs may share a table."""
         own = {t: table[t] for t in allowed if t in table}
         for t in table:
             if t in self.graph and t not in own:

@@ -1,1 +1,30 @@
-"""Tuned PyTorch code. A private PyTorch op is probed once, and has a public fallback."""
+"""The CPU's kernels: our own in C, and PyTorch's private ops where they are faster."""
+
+import functools
+from typing import Optional
+
+from .. import adamw
+from ..protocol import Backend
+from . import attention, matmul, packing, rows, small
+from .build import default_library
+from .capture import Replay
+from .library import Library
+from .processor import Processor, this_processor
+
+
+def cpu_backend(processor: Processor, library: Optional[Library]) -> Backend:
+    """List every kernel that can run here. `processor` only decides which of them pay."""
+    kernels = [
+        *matmul.kernels(processor, library),
+        *packing.kernels(processor, library),
+        *rows.head_kernels(processor, library),
+        *adamw.kernels(),
+    ]
+    if library is None:
+        return Backend(kernels)
+    kernels += [*attention.kernels(library), *rows.kernels(library), *small.kernels(library)]
+    return Backend(kernels, functools.partial(Replay, library))
+
+
+def default_backend() -> Backend:
+    return cpu_backend(this_processor(), default_library())

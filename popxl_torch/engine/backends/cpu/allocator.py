@@ -1,4 +1,4 @@
-"""Tuning of how the host's memory is allocated."""
+"""Allocate the host's memory so as to avoid page faults."""
 
 import ctypes
 import functools
@@ -29,7 +29,7 @@ def keep_freed_memory() -> None:
 
 
 def release_freed_memory() -> None:
-    """Return the holes in glibc's heap, which loading leaves between the weights."""
+    """Give the system back the holes in glibc's heap, which loading leaves between weights."""
     _spare.clear()
     if _glibc():
         _glibc().malloc_trim(0)
@@ -41,7 +41,7 @@ def _glibc() -> Any:
 
 
 def empty_in_huge_pages(shape: Tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """Where Linux grants them, they spare a large tensor most page faults and table walks."""
+    """Allocate in huge pages where Linux grants them, which saves page faults and TLB misses."""
     size = math.prod(shape) * dtype.itemsize
     if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):  # PyTorch then reports the lack of memory, as for any tensor.
@@ -50,14 +50,14 @@ def empty_in_huge_pages(shape: Tuple[int, ...], dtype: torch.dtype) -> torch.Ten
 
 
 def activation(shape: Tuple[int, ...]) -> torch.Tensor:
-    """An empty float32 tensor. If glibc would map it afresh each time, it gets huge pages."""
+    """Allocate a float32 tensor, in huge pages if glibc would map it afresh each time."""
     if 4 * math.prod(shape) >= _LARGEST_MMAP_THRESHOLD:
         return empty_in_huge_pages(shape, torch.float32)
     return torch.empty(shape, dtype=torch.float32, device="cpu")
 
 
 def recycled(count: int, dtype: torch.dtype) -> torch.Tensor:
-    """An empty vector too large for glibc to keep. Once it is freed, its memory serves the next."""
+    """Allocate a vector. If it is too large for glibc to keep, reuse the last one freed."""
     size = count * dtype.itemsize
     if size < _LARGEST_MMAP_THRESHOLD or not hasattr(mmap, "MADV_HUGEPAGE"):
         return torch.empty(count, dtype=dtype, device="cpu")

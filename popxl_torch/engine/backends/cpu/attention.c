@@ -5,20 +5,26 @@
 
 #include "vectors.h"
 
-enum { BLOCK = 32, TILE_ROWS = 4, TILE_COLUMNS = 16 };
+enum { ROWS = 4 };     // of a tile
 enum { AHEAD = 12 };  // A head's tokens lie too far apart for the processor to fetch them unasked.
 
-// As attention.py fills it in. Tensors are (batch, length, heads, features), with contiguous heads.
+// What both entry points take first. Tensors are (batch, length, heads, features), and a token's
+// heads are contiguous.
 typedef struct {
+  const float *q, *k, *v;
+  const int32_t *segments, *key_segments;
+  const float *scale;
+  float *workspace;
   int64_t batch, queries, keys, heads, features;
   int64_t window;        // 0: a query sees its whole segment, wherever that stands
   int64_t strides[3];    // from one token of q, k and v to the next
   int64_t thread_space;  // of the workspace
-} Sizes;
+  Mask mask;             // with a factor of 0 if there is no dropout
+} Attention;
 
-// One head of one row, copied and padded to whole tiles. A `turned` copy is transposed.
+// One head of one row, copied and padded to whole tiles.
 typedef struct {
-  Sizes s;
+  Attention s;
   int64_t row, head, width, long_side, stride;
   const int32_t *segments, *key_segments;
   float *next_free;
@@ -26,19 +32,19 @@ typedef struct {
 
 INLINE int64_t rounded_up(int64_t size, int64_t unit) { return (size + unit - 1) / unit * unit; }
 
-INLINE Task task(const Sizes *s, int64_t number, const int32_t *segments,
-                 const int32_t *key_segments, float *workspace) {
-  const int64_t row = number / s->heads, long_side = rounded_up(MAX(s->queries, s->keys), BLOCK);
+INLINE Task task(const Attention *s, int64_t number) {
+  const int64_t row = number / s->heads;
+  const int64_t long_side = rounded_up(MAX(s->queries, s->keys), QUERY_BLOCK);
   // The odd stride keeps a column's elements in different sets of the cache.
   return (Task){*s, row, number % s->heads, rounded_up(s->features, TILE_COLUMNS), long_side,
-                long_side + 16, segments + row * s->queries, key_segments + row * s->keys,
-                workspace + omp_get_thread_num() * s->thread_space};
+                long_side + 16, s->segments + row * s->queries, s->key_segments + row * s->keys,
+                s->workspace + omp_get_thread_num() * s->thread_space};
 }
 
-// Room for a head's features of every token, or for a block's scores.
+// Take room for a head's features of every token, or for a block's scores.
 INLINE float *take(Task *t) {
   float *taken = t->next_free;
-  t->next_free += t->stride * MAX(t->width, BLOCK);
+  t->next_free += t->stride * MAX(t->width, QUERY_BLOCK);
   return taken;
 }
 
@@ -52,8 +58,8 @@ static float *gather(Task *t, const float *from, int64_t length, int64_t by_toke
   for (int64_t i = 0; i < t->long_side; i++)
     for (int64_t f = 0; f < t->width; f += LANES) {
       const float *some = from + i * by_token + f;
-      _mm_prefetch(some + AHEAD * by_token, _MM_HINT_T1);
-      _mm256_storeu_ps(to + i * t->width + f, load_first(some, i < length ? t->s.features - f : 0));
+      prefetch_to_l2(some + AHEAD * by_token);
+      store(to + i * t->width + f, load_first(some, i < length ? t->s.features - f : 0));
     }
   return to;
 }
@@ -63,18 +69,18 @@ static void scatter(const Task *t, const float *from, float *to, int64_t length)
   to += t->row * length * by_token + t->head * features;
   for (int64_t i = 0; i < length; i++)
     for (int64_t f = 0; f < features; f += LANES) {
-      _mm_prefetch(to + (i + AHEAD) * by_token + f, _MM_HINT_T1);
-      store_first(to + i * by_token + f, features - f, _mm256_loadu_ps(from + i * t->width + f));
+      prefetch_to_l2(to + (i + AHEAD) * by_token + f);
+      store_first(to + i * by_token + f, features - f, load(from + i * t->width + f));
     }
 }
 
-static float *turned(Task *t, const float *from) {
+static float *transposed(Task *t, const float *from) {
   float *to = take(t);
   for (int64_t i = 0; i < t->long_side; i += LANES)
     for (int64_t f = 0; f < t->width; f += LANES) {
-      __m256 lines[LANES];
-      for (int l = 0; l < LANES; l++) lines[l] = _mm256_loadu_ps(from + (i + l) * t->width + f);
-      store_turned(to + f * t->stride + i, t->stride, lines);
+      Vec lines[LANES];
+      for (int l = 0; l < LANES; l++) lines[l] = load(from + (i + l) * t->width + f);
+      store_transposed(to + f * t->stride + i, t->stride, lines);
     }
   return to;
 }
@@ -84,151 +90,157 @@ static void multiply(float *c, int64_t c_stride, const float *a, int64_t a_by_ro
                      int64_t a_by_depth, const float *b, int64_t b_stride, int64_t rows,
                      int64_t columns, int64_t depth, int adds) {
   for (int64_t j = 0; j < columns; j += TILE_COLUMNS)
-    for (int64_t i = 0; i < rows; i += TILE_ROWS) {
-      __m256 sums[2 * TILE_ROWS] = {0};
+    for (int64_t i = 0; i < rows; i += ROWS) {
+      Vec sums[2 * ROWS] = {0};
       const float *down = a + i * a_by_row, *along = b + j;
 #pragma GCC unroll 2
       for (int64_t k = 0; k < depth; k++, down += a_by_depth, along += b_stride) {
-        const __m256 left = _mm256_loadu_ps(along), right = _mm256_loadu_ps(along + LANES);
+        const Vec left = load(along), right = load(along + LANES);
 #pragma GCC unroll 4
-        for (int r = 0; r < TILE_ROWS; r++) {
-          const __m256 factor = _mm256_broadcast_ss(down + r * a_by_row);
-          sums[2 * r] = _mm256_fmadd_ps(factor, left, sums[2 * r]);
-          sums[2 * r + 1] = _mm256_fmadd_ps(factor, right, sums[2 * r + 1]);
+        for (int r = 0; r < ROWS; r++) {
+          const float factor = down[r * a_by_row];
+          sums[2 * r] += factor * left;
+          sums[2 * r + 1] += factor * right;
         }
       }
 #pragma GCC unroll 8
-      for (int v = 0; v < 2 * TILE_ROWS; v++) {
+      for (int v = 0; v < 2 * ROWS; v++) {
         float *to = c + (i + v / 2) * c_stride + j + v % 2 * LANES;
-        if (adds) sums[v] += _mm256_loadu_ps(to);
-        _mm256_storeu_ps(to, sums[v]);
+        if (adds) sums[v] += load(to);
+        store(to, sums[v]);
       }
     }
 }
 
-// Which of the keys `j` to `j + 7` the query `i` sees.
-INLINE __m256 seen(const Task *t, int64_t i, int64_t j) {
-  if (i >= t->s.queries) return ALL(0);
+// Which of the LANES keys from `j` on the query `i` sees.
+INLINE Ints seen(const Task *t, int64_t i, int64_t j) {
+  if (i >= t->s.queries) return (Ints){0};
   const int64_t window = t->s.window, end = window ? i + 1 : t->s.keys;
-  const __m256i early = first_lanes(window ? end - window - j : 0), real = first_lanes(end - j);
-  const __m256i theirs = _mm256_maskload_epi32(t->key_segments + j, real);
-  return (__m256)(_mm256_cmpeq_epi32(theirs, _mm256_set1_epi32(t->segments[i])) & real & ~early);
+  const Ints early = first_lanes(window ? end - window - j : 0), real = first_lanes(end - j);
+  const Ints theirs = (Ints)load_first((const float *)t->key_segments + j, t->s.keys - j);
+  return (theirs == t->segments[i]) & real & ~early;
 }
 
-// The whole tiles of keys that the block of queries from `top` on can see.
+INLINE int is_seen_by_block(const Task *t, int64_t top, int64_t j) {
+  Ints by_any = {0};
+  for (int64_t i = top; i < top + QUERY_BLOCK; i++) by_any |= seen(t, i, j);
+  return any(by_any);
+}
+
+// Find the whole tiles of keys that the block of queries from `top` on can see.
 static void find_span(const Task *t, int64_t top, int64_t *first, int64_t *count) {
   int64_t start = t->s.window ? MAX(0, top + 1 - t->s.window) / LANES * LANES : 0;
-  int64_t end = t->s.window ? MIN(top + BLOCK, t->s.keys) : t->s.keys;
-#define ANY_SEES(j)                                            \
-  ({                                                           \
-    __m256 any = ALL(0);                                       \
-    for (int64_t i = top; i < top + BLOCK; i++) any = _mm256_or_ps(any, seen(t, i, j)); \
-    _mm256_movemask_ps(any);                                   \
-  })
-  while (start < end && !ANY_SEES(start)) start += LANES;
-  for (end = rounded_up(end, LANES); start < end && !ANY_SEES(end - LANES);) end -= LANES;
+  int64_t end = t->s.window ? MIN(top + QUERY_BLOCK, t->s.keys) : t->s.keys;
+  while (start < end && !is_seen_by_block(t, top, start)) start += LANES;
+  end = rounded_up(end, LANES);
+  while (start < end && !is_seen_by_block(t, top, end - LANES)) end -= LANES;
   *first = start / TILE_COLUMNS * TILE_COLUMNS;
   *count = start < end ? rounded_up(end, TILE_COLUMNS) - *first : 0;
 }
 
 // Dropout's factors for the same keys. Each score has its place in (batch, heads, queries, keys).
-INLINE __m256 spared(const Task *t, const Mask *mask, int64_t i, int64_t j) {
+INLINE Vec dropout_at(const Task *t, int64_t i, int64_t j) {
   const int64_t query = (t->row * t->s.heads + t->head) * t->s.queries + i;
-  return mask ? kept(mask, query * t->s.keys + j) : ALL(1);
+  return t->s.mask.factor ? dropout_factors(&t->s.mask, query * t->s.keys + j) : splat(1);
 }
 
 // `statistics` is (2, batch, heads, queries): each query's top score, and 1 over its total weight.
-// `mask` may be null. A query that sees nothing gives zeros.
-void attend(const float *q, const float *k, const float *v, const int32_t *segments,
-            const int32_t *key_segments, const float *scale, const Mask *mask, const Sizes *s,
-            float *workspace, float *out, float *statistics, int64_t threads) {
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
+// A query that sees nothing gives zeros.
+int attend(const int64_t *args) {
+  ARGUMENTS(Attention attention; float *out, *statistics;);
+  const Attention *s = &a.attention;
+#pragma omp parallel for schedule(dynamic) num_threads(a.threads)
   for (int64_t number = 0; number < s->batch * s->heads; number++) {
-    Task t = task(s, number, segments, key_segments, workspace);
-    float *queries = gather(&t, q, s->queries, s->strides[0]), *scores = take(&t);
-    const float *keys = turned(&t, gather(&t, k, s->keys, s->strides[1]));
-    const float *values = gather(&t, v, s->keys, s->strides[2]), factor = *scale;
-    float *tops = statistics + number * s->queries;
+    Task t = task(s, number);
+    float *queries = gather(&t, s->q, s->queries, s->strides[0]), *scores = take(&t);
+    const float *keys = transposed(&t, gather(&t, s->k, s->keys, s->strides[1]));
+    const float *values = gather(&t, s->v, s->keys, s->strides[2]), factor = *s->scale;
+    float *tops = a.statistics + number * s->queries;
     float *shares = tops + s->batch * s->heads * s->queries;
-    for (int64_t top = 0, first, count; top < s->queries; top += BLOCK) {
+    for (int64_t top = 0, first, count; top < s->queries; top += QUERY_BLOCK) {
       find_span(&t, top, &first, &count);
       float *own = queries + top * t.width;
-      multiply(scores, t.stride, own, t.width, 1, keys + first, t.stride, BLOCK, count, t.width, 0);
-      for (int64_t i = top; i < MIN(top + BLOCK, s->queries); i++) {
+      multiply(scores, t.stride, own, t.width, 1, keys + first, t.stride, QUERY_BLOCK, count,
+               t.width, 0);
+      for (int64_t i = top; i < MIN(top + QUERY_BLOCK, s->queries); i++) {
         float *line = scores + (i - top) * t.stride;
-        __m256 highest = ALL(-3e38f), sums = ALL(0);
+        Vec highest = splat(-3e38f), sums = splat(0);
         for (int64_t j = 0; j < count; j += LANES) {
-          const __m256 score = _mm256_blendv_ps(ALL(-__builtin_inff()),
-                                                _mm256_loadu_ps(line + j) * factor,
-                                                seen(&t, i, first + j));
-          _mm256_storeu_ps(line + j, score);
-          highest = _mm256_max_ps(highest, score);
+          const Ints visible = seen(&t, i, first + j);
+          const Vec score = blend(visible, load(line + j) * factor, splat(-__builtin_inff()));
+          store(line + j, score);
+          highest = maximum(highest, score);
         }
         const float peak = tops[i] = largest(highest);
         for (int64_t j = 0; j < count; j += LANES) {
-          const __m256 weight = exponential(_mm256_loadu_ps(line + j) - peak);
+          const Vec weight = exponential(load(line + j) - peak);
           sums += weight;
-          _mm256_storeu_ps(line + j, weight * spared(&t, mask, i, first + j));
+          store(line + j, weight * dropout_at(&t, i, first + j));
         }
         shares[i] = total(sums) == 0 ? 0 : 1 / total(sums);
       }
       // The block's queries have been used, so its results take their place.
       const float *seen_values = values + first * t.width;
-      multiply(own, t.width, scores, t.stride, 1, seen_values, t.width, BLOCK, t.width, count, 0);
-      for (int64_t i = top; i < MIN(top + BLOCK, s->queries); i++)
+      multiply(own, t.width, scores, t.stride, 1, seen_values, t.width, QUERY_BLOCK, t.width,
+               count, 0);
+      for (int64_t i = top; i < MIN(top + QUERY_BLOCK, s->queries); i++)
         for (float *f = queries + i * t.width; f < queries + (i + 1) * t.width; f += LANES)
-          _mm256_storeu_ps(f, _mm256_loadu_ps(f) * shares[i]);
+          store(f, load(f) * shares[i]);
     }
-    scatter(&t, queries, out, s->queries);
+    scatter(&t, queries, a.out, s->queries);
   }
+  return 0;
 }
 
-void attend_backward(const float *q, const float *k, const float *v, const int32_t *segments,
-                     const int32_t *key_segments, const float *scale, const Mask *mask,
-                     const Sizes *s, float *workspace, const float *grad, const float *statistics,
-                     float *q_grad, float *k_grad, float *v_grad, int64_t threads) {
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
+int attend_backward(const int64_t *args) {
+  ARGUMENTS(Attention attention; const float *grad, *statistics; float *q_grad, *k_grad, *v_grad;);
+  const Attention *s = &a.attention;
+#pragma omp parallel for schedule(dynamic) num_threads(a.threads)
   for (int64_t number = 0; number < s->batch * s->heads; number++) {
-    Task t = task(s, number, segments, key_segments, workspace);
+    Task t = task(s, number);
     const int64_t width = t.width, stride = t.stride;
-    float *queries = gather(&t, q, s->queries, s->strides[0]);
-    const float *keys = gather(&t, k, s->keys, s->strides[1]), *turned_keys = turned(&t, keys);
-    const float *turned_values = turned(&t, gather(&t, v, s->keys, s->strides[2]));
-    const float *grads = gather(&t, grad, s->queries, s->heads * s->features), factor = *scale;
+    float *queries = gather(&t, s->q, s->queries, s->strides[0]);
+    const float *keys = gather(&t, s->k, s->keys, s->strides[1]);
+    const float *transposed_keys = transposed(&t, keys);
+    const float *transposed_values = transposed(&t, gather(&t, s->v, s->keys, s->strides[2]));
+    const float *grads = gather(&t, a.grad, s->queries, s->heads * s->features);
+    const float factor = *s->scale;
     float *key_sums = zeros(&t), *value_sums = zeros(&t);
     float *weights = take(&t), *changes = take(&t), *dropped = take(&t);
-    const float *tops = statistics + number * s->queries;
+    const float *tops = a.statistics + number * s->queries;
     const float *shares = tops + s->batch * s->heads * s->queries;
-    for (int64_t top = 0, first, count; top < s->queries; top += BLOCK) {
+    for (int64_t top = 0, first, count; top < s->queries; top += QUERY_BLOCK) {
       find_span(&t, top, &first, &count);
       float *own = queries + top * width;
       const float *own_grads = grads + top * width;
-      multiply(weights, stride, own, width, 1, turned_keys + first, stride, BLOCK, count, width, 0);
-      multiply(changes, stride, own_grads, width, 1, turned_values + first, stride, BLOCK, count,
+      multiply(weights, stride, own, width, 1, transposed_keys + first, stride, QUERY_BLOCK, count,
                width, 0);
-      const int64_t rows = MIN(BLOCK, s->queries - top);
+      multiply(changes, stride, own_grads, width, 1, transposed_values + first, stride,
+               QUERY_BLOCK, count, width, 0);
+      const int64_t rows = MIN(QUERY_BLOCK, s->queries - top);
       for (int64_t i = top, start = 0; i < top + rows; i++, start += stride) {
-        __m256 mean = ALL(0);
+        Vec mean = splat(0);
         for (int64_t j = 0, at = start; j < count; j += LANES, at += LANES) {
-          const __m256 visible = seen(&t, i, first + j), factors = spared(&t, mask, i, first + j);
-          const __m256 score = _mm256_loadu_ps(weights + at) * factor;
-          const __m256 weight = _mm256_and_ps(exponential(score - tops[i]) * shares[i], visible);
-          const __m256 change = _mm256_loadu_ps(changes + at) * factors;
+          const Ints visible = seen(&t, i, first + j);
+          const Vec factors = dropout_at(&t, i, first + j);
+          const Vec score = load(weights + at) * factor;
+          const Vec weight = where(visible, exponential(score - tops[i]) * shares[i]);
+          const Vec change = load(changes + at) * factors;
           mean += weight * change;
-          _mm256_storeu_ps(weights + at, weight), _mm256_storeu_ps(changes + at, change);
-          _mm256_storeu_ps(dropped + at, weight * factors);
+          store(weights + at, weight), store(changes + at, change);
+          store(dropped + at, weight * factors);
         }
         const float centre = total(mean);
         for (int64_t at = start; at < start + count; at += LANES)
-          _mm256_storeu_ps(changes + at, _mm256_loadu_ps(weights + at) * factor *
-                                             (_mm256_loadu_ps(changes + at) - centre));
+          store(changes + at, load(weights + at) * factor * (load(changes + at) - centre));
       }
       const int64_t at = first * width;
       multiply(value_sums + at, width, dropped, 1, stride, own_grads, width, count, width, rows, 1);
       multiply(key_sums + at, width, changes, 1, stride, own, width, count, width, rows, 1);
-      multiply(own, width, changes, stride, 1, keys + at, width, BLOCK, width, count, 0);
+      multiply(own, width, changes, stride, 1, keys + at, width, QUERY_BLOCK, width, count, 0);
     }
-    scatter(&t, queries, q_grad, s->queries);
-    scatter(&t, key_sums, k_grad, s->keys), scatter(&t, value_sums, v_grad, s->keys);
+    scatter(&t, queries, a.q_grad, s->queries);
+    scatter(&t, key_sums, a.k_grad, s->keys), scatter(&t, value_sums, a.v_grad, s->keys);
   }
+  return 0;
 }

@@ -1,88 +1,92 @@
-// One new token of each of some sequences, against a cache of (slots, capacity, heads, features).
-// Each function returns 0, or without touching anything, 1 if a slot or a position is outside it.
+// Write or read one new token of each sequence, in a cache of (slots, capacity, heads, features).
+// Each entry point returns 1, and touches nothing, if a slot or a position is outside the cache.
 
 #include "vectors.h"
 
-enum { MOST_FEATURES = 512, SPAN = 64 };
+enum { SPAN = 64 };
 
-INLINE int is_outside(const int32_t *slots, const int32_t *positions, int64_t batch,
-                      int64_t slot_count, int64_t capacity) {
-  for (int64_t row = 0; row < batch; row++)
-    if (positions[row] != -1 && (slots[row] < 0 || slots[row] >= slot_count || positions[row] < 0 ||
-                                 positions[row] >= capacity))
-      return 1;
+typedef struct {
+  char *keys, *values;
+  const int32_t *slots, *positions;
+  int64_t batch, slot_count, capacity, heads, features, type;
+} Cache;
+
+INLINE int is_outside(const Cache *c) {
+  for (int64_t row = 0; row < c->batch; row++) {
+    const int64_t slot = c->slots[row], position = c->positions[row];
+    const int fits = slot >= 0 && slot < c->slot_count && position >= 0 && position < c->capacity;
+    if (position != -1 && !fits) return 1;
+  }
   return 0;
 }
 
-// A token's keys, or values, take `bytes`. Those of the next sequence come `stride` bytes later.
-int write_token(char *keys, char *values, const char *k, const char *v, const int32_t *slots,
-                const int32_t *positions, int64_t batch, int64_t slot_count, int64_t capacity,
-                int64_t bytes, int64_t k_stride, int64_t v_stride) {
-  if (is_outside(slots, positions, batch, slot_count, capacity)) return 1;
-  for (int64_t row = 0; row < batch; row++)
-    if (positions[row] != -1) {
-      const int64_t at = (slots[row] * capacity + positions[row]) * bytes;
-      __builtin_memcpy(keys + at, k + row * k_stride, bytes);
-      __builtin_memcpy(values + at, v + row * v_stride, bytes);
+// The strides lead from one sequence's new token to the next one's.
+int write_token(const int64_t *args) {
+  ARGUMENTS(Cache cache; const char *k, *v; int64_t k_stride, v_stride;);
+  const Cache c = a.cache;
+  if (is_outside(&c)) return 1;
+  const int64_t size = size_of(c.type), bytes = c.heads * c.features * size;
+  for (int64_t row = 0; row < c.batch; row++)
+    if (c.positions[row] != -1) {
+      const int64_t at = (c.slots[row] * c.capacity + c.positions[row]) * bytes;
+      __builtin_memcpy(c.keys + at, a.k + row * a.k_stride * size, bytes);
+      __builtin_memcpy(c.values + at, a.v + row * a.v_stride * size, bytes);
     }
   return 0;
 }
 
-// One head, a span of places at a time. The sums so far shrink whenever a higher score turns up.
-INLINE void one_head(const void *q, const void *keys, const void *values, float *out, int64_t count,
-                     int64_t by_place, int64_t features, float scale, int type) {
-  const int64_t vectors = features / LANES;
-  __m256 query[MOST_FEATURES / LANES], sums[MOST_FEATURES / LANES];
-  for (int64_t f = 0; f < vectors; f++) query[f] = widen(q, f * LANES, type), sums[f] = ALL(0);
+// Online softmax, a span of keys at a time: the sums so far shrink when a higher score turns up.
+INLINE void attend_head(const void *q, const void *keys, const void *values, void *out,
+                        int64_t count, int64_t stride, int64_t features, float scale, int type) {
+  Vec query[MOST_FEATURES / LANES], sums[MOST_FEATURES / LANES];
+#define EACH_VECTOR for (int64_t f = 0, v = 0; f < features; f += LANES, v++)
+  EACH_VECTOR query[v] = widen_first(q, f, features - f, type), sums[v] = splat(0);
   float peak = -3e38f, weight_sum = 0, scores[SPAN];
   for (int64_t start = 0; start < count; start += SPAN) {
     const int64_t size = MIN(SPAN, count - start);
     float top = peak;
-    for (int64_t j = 0; j < size; j++) {
-      __m256 dot = ALL(0);
-      for (int64_t f = 0, at = (start + j) * by_place; f < vectors; f++, at += LANES) {
-        _mm_prefetch(values + at * size_of(type), _MM_HINT_T1);
-        _mm_prefetch(keys + (at + 4 * by_place) * size_of(type), _MM_HINT_T0);
-        dot += query[f] * widen(keys, at, type);
+    for (int64_t j = 0, at = start * stride; j < size; j++, at += stride) {
+      Vec dot = splat(0);
+      EACH_VECTOR {
+        prefetch_to_l2(values + (at + f) * size_of(type));
+        prefetch(keys + (at + f + 4 * stride) * size_of(type));
+        dot += query[v] * widen_first(keys, at + f, features - f, type);
       }
       scores[j] = total(dot) * scale, top = MAX(top, scores[j]);
     }
-    const __m256 shrink = exponential(ALL(peak - top));
+    const Vec shrink = exponential(splat(peak - top));
     peak = top, weight_sum *= shrink[0];
     for (int64_t j = 0; j < size; j += LANES) {
-      const __m256i real = first_lanes(size - j);
-      const __m256 weights = exponential(_mm256_maskload_ps(scores + j, real) - top);
-      _mm256_storeu_ps(scores + j, weights);
-      weight_sum += total(_mm256_and_ps(weights, (__m256)real));
+      const Vec weights = exponential(load_first(scores + j, size - j) - top);
+      store(scores + j, weights);
+      weight_sum += total(where(first_lanes(size - j), weights));
     }
-    for (int64_t f = 0; f < vectors; f++) sums[f] *= shrink;
-    for (int64_t j = 0; j < size; j++)
-      for (int64_t f = 0, at = (start + j) * by_place; f < vectors; f++, at += LANES)
-        sums[f] += scores[j] * widen(values, at, type);
+    EACH_VECTOR sums[v] *= shrink;
+    for (int64_t j = 0, at = start * stride; j < size; j++, at += stride)
+      EACH_VECTOR sums[v] += scores[j] * widen_first(values, at + f, features - f, type);
   }
-  for (int64_t f = 0; f < vectors; f++)
-    _mm256_storeu_ps(out + f * LANES, sums[f] * (count ? 1 / weight_sum : 0));
+  EACH_VECTOR narrow_first(out, f, features - f, type, sums[v] * (count ? 1 / weight_sum : 0));
 }
 
-// `features` is a multiple of LANES, and `out` is float32 (batch, heads, features).
-int read_token(const void *q, const void *keys, const void *values, const int32_t *slots,
-               const int32_t *positions, const int32_t *window, const float *scale, float *out,
-               int64_t batch, int64_t slot_count, int64_t capacity, int64_t heads, int64_t features,
-               int64_t q_stride, int64_t type, int64_t threads) {
-  if (is_outside(slots, positions, batch, slot_count, capacity)) return 1;
-  const int64_t by_place = heads * features, size = size_of(type);
-#pragma omp parallel for schedule(static, 1) num_threads(threads)
-  for (int64_t task = 0; task < batch * heads; task++) {
-    const int64_t row = task / heads, head = task % heads * features;
-    const int64_t end = positions[row] + 1, first = MAX(0, end - *window);
-    const int64_t at = ((slots[row] * capacity + first) * by_place + head) * size;
-    const void *own = q + (row * q_stride + head) * size;
-    float *result = out + task * features;
-#define ONE_HEAD(type) \
-  one_head(own, keys + at, values + at, result, end - first, by_place, features, *scale, type)
-    if (type == FLOAT32) ONE_HEAD(FLOAT32);
-    else if (type == BFLOAT16) ONE_HEAD(BFLOAT16);
-    else ONE_HEAD(FLOAT16);
+// `out` is (batch, heads, features).
+int read_token(const int64_t *args) {
+  ARGUMENTS(Cache cache; const char *q; int64_t q_stride; const int32_t *window;
+            const float *scale; char *out;);
+  const Cache c = a.cache;
+  if (is_outside(&c)) return 1;
+  const int64_t stride = c.heads * c.features, size = size_of(c.type);
+#pragma omp parallel for schedule(static, 1) num_threads(a.threads)
+  for (int64_t task = 0; task < c.batch * c.heads; task++) {
+    const int64_t row = task / c.heads, head = task % c.heads * c.features;
+    const int64_t end = c.positions[row] + 1, first = MAX(0, end - *a.window);
+    const int64_t at = ((c.slots[row] * c.capacity + first) * stride + head) * size;
+    const char *query = a.q + (row * a.q_stride + head) * size;
+#define ATTEND(type)                                                                          \
+  attend_head(query, c.keys + at, c.values + at, a.out + task * c.features * size, end - first, \
+              stride, c.features, *a.scale, type)
+    if (c.type == FLOAT32) ATTEND(FLOAT32);
+    else if (c.type == BFLOAT16) ATTEND(BFLOAT16);
+    else ATTEND(FLOAT16);
   }
   return 0;
 }

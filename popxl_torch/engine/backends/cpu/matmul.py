@@ -1,149 +1,203 @@
-"""Matrix products, by the fastest route that this processor has."""
+"""Kernels for matrix products whose weights are not packed, as in training."""
 
 import functools
 import math
-from pathlib import Path
-from typing import Callable, Optional, Tuple
+from functools import partial
+from typing import Any, Callable, Iterator, List, NamedTuple, Optional, Tuple
 
 import torch
 from torch import Tensor
 
-from . import allocator, compiled
+from ...ir.dtypes import dtype, float32
+from ...ops.products import MATMUL, MATMUL_INTO, THIN, add_product, matmul, widen_half
+from ..protocol import Kernel, Operand, always
+from . import allocator
+from .library import TYPES, Library
+from .processor import Processor, has_onednn, onednn_linear
 
-#: A product with a size no larger than this takes as long as its operands take to read.
-THIN = 64
-# As in product.c.
-_TILE_ROWS, _TILE_COLUMNS, _DEPTH, _BLOCK_COLUMNS = 6, 16, 768, 64
 _MOST_ROWS = 1026  # of a thread's copy of `a`, which then takes 3 MiB
-_WORTH_COMPILING = 1 << 24  # multiplications
+# From so many multiplications and columns, product.c beats PyTorch's BLAS.
+_WORTH_BLOCKING, _LEAST_COLUMNS = 1 << 24, 64
 # Up to this size, thin.c beats the blocked products, given a matrix of so many elements.
 _VERY_THIN, _WORTH_STREAMING = 32, 1 << 17
 
 
-@functools.lru_cache(maxsize=None)
-def has_onednn(dtype: torch.dtype) -> bool:
-    """Whether PyTorch's private oneDNN ops exist here, and take this type."""
-    try:
-        ones = torch.ones(2, 2, dtype=dtype)
-        onednn_linear(ones, torch.ops.mkldnn._reorder_linear_weight(ones, 1), None)
-    except (AttributeError, RuntimeError):
-        return False
-    return True
+class Route(NamedTuple):
+    """One way to multiply, which serves matmuls, accumulating matmuls and the head."""
+
+    name: str
+    matmul: Callable[..., Tensor]
+    add_product: Callable[..., Tensor]
+    accepts: Callable[[Operand, Operand], bool]
+    pays: Callable[[Operand, Operand], bool]
+    #: Converts the left operand to the type in which the route multiplies.
+    widen: Callable[[Tensor], Tensor] = widen_half
 
 
-@functools.lru_cache(maxsize=None)
-def has_native_bfloat16() -> bool:
-    """Whether the processor has bfloat16 instructions. Emulating them is slower than float32."""
-    probes = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
-    return any(getattr(torch.cpu, p, bool)() for p in probes) and has_onednn(torch.bfloat16)
+def _are_matrices(a: Operand, b: Operand) -> bool:
+    return a.dtype in TYPES and len(a.shape) == len(b.shape) == 2 and all(a.shape + b.shape)
 
 
-@functools.lru_cache(maxsize=None)
-def prefers_onednn() -> bool:
-    """PyTorch's default BLAS leaves AVX-512 unused on AMD processors; oneDNN does not."""
-    return torch.backends.cpu.get_cpu_capability() == "AVX512" and has_onednn(torch.float32)
+PLAIN_ROUTE = Route("torch", matmul, add_product, _are_matrices, always)
 
 
-@functools.lru_cache(maxsize=None)
-def prefers_own_product() -> bool:
-    """On AMD processors with only AVX2, ours are faster than either library's."""
-    description = Path("/proc/cpuinfo")
-    is_amd = description.exists() and "AuthenticAMD" in description.read_text()
-    return is_amd and not prefers_onednn() and all(map(compiled.kernel, ("product", "thin")))
+def routes(processor: Processor, library: Optional[Library]) -> List[Route]:
+    """Best first. PyTorch's default BLAS leaves AVX-512 unused on AMD, and is slow with AVX2."""
+    found = [
+        Route(
+            "bfloat16",
+            partial(matmul, widen=_unchanged),
+            partial(add_product, widen=_unchanged),
+            lambda a, b: a.dtype is torch.bfloat16,
+            lambda a, b: processor.bfloat16,
+            _unchanged,
+        )
+    ]
+    if has_onednn(torch.float32):
+        add = partial(_add_result, _onednn)
+        found.append(Route("onednn", _onednn, add, _are_matrices, lambda a, b: processor.avx512))
+    if library:
+        lanes, amd = library.sizes.lanes, processor.amd
+        found += [
+            _c_route(
+                "thin",
+                partial(thin_product, library),
+                lambda a, b: _are_matrices(a, b) and b.shape[1] % lanes == 0,
+                lambda a, b: amd and _is_worth_streaming(a, b),
+            ),
+            _c_route(
+                "blocked",
+                partial(blocked_product, library),
+                _are_matrices,
+                lambda a, b: amd and _is_worth_blocking(a, b),
+            ),
+        ]
+    return found
 
 
-def onednn_linear(x: Tensor, weight: Tensor, bias: Optional[Tensor]) -> Tensor:
-    bias = bias if bias is None else bias.contiguous()  # with packed weights, strides are ignored
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+def kernels(processor: Processor, library: Optional[Library]) -> Iterator[Kernel]:
+    found = routes(processor, library)
+    yield from map(_matmul_kernel, found)
+    in_c = [route for route in found if route.name in ("thin", "blocked")]
+    yield from (_accumulating_kernel(route) for route in found if route not in in_c)
+    yield from map(_transposing_kernel, [*in_c, PLAIN_ROUTE])
+    yield from map(_accumulating_kernel, in_c)
 
 
-def computable(t: Tensor) -> Tensor:
-    """`t`, widened to float32 if its own type would multiply slowly on its device."""
-    slow = t.dtype == torch.float16 or (t.dtype == torch.bfloat16 and not has_native_bfloat16())
-    return t.float() if slow and t.is_cpu else t
+def _matmul_kernel(route: Route) -> Kernel:
+    def accepts(a: Operand, b: Operand, *bias: Operand, to: dtype) -> bool:
+        is_widened = to is float32 and a.dtype in TYPES  # as the plain form would, beforehand
+        return route.accepts(a._replace(dtype=torch.float32) if is_widened else a, b)
+
+    return Kernel(
+        route.name, MATMUL, route.matmul, accepts, lambda a, b, *bias, to: route.pays(a, b)
+    )
 
 
-def matmul(a: Tensor, b: Tensor, bias: Optional[Tensor], dtype: torch.dtype) -> Tensor:
-    """`a @ b + bias`, as `dtype`."""
-    a = a.float() if dtype == torch.float32 else computable(a)
-    own = _own_route(a, b)
-    if own:
+def _accumulating_kernel(route: Route) -> Kernel:
+    return Kernel(
+        route.name,
+        MATMUL_INTO,
+        route.add_product,
+        lambda total, a, b: route.accepts(a, b),
+        lambda total, a, b: route.pays(a, b),
+    )
+
+
+def _transposing_kernel(route: Route) -> Kernel:
+    """Add `(b.T @ a.T).T`, which reads a transposed `a` in order, as for an adapter's gradient."""
+
+    def run(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return _add_result(route.matmul, total.T, b.T, a.T).T
+
+    def pays(total: Operand, a: Operand, b: Operand) -> bool:
+        return a.transposed and b.shape[1] <= THIN < a.shape[0] and route.pays(*_swapped(a, b))
+
+    def accepts(total: Operand, a: Operand, b: Operand) -> bool:
+        return route.accepts(*_swapped(a, b))
+
+    return Kernel(f"{route.name}_transposed", MATMUL_INTO, run, accepts, pays)
+
+
+def _swapped(a: Operand, b: Operand) -> List[Operand]:
+    return [Operand(t.shape[::-1], t.dtype, not t.transposed) for t in (b, a)]
+
+
+def _unchanged(t: Tensor) -> Tensor:
+    return t
+
+
+def _is_worth_streaming(a: Operand, b: Operand) -> bool:
+    (m, k), n = a.shape, b.shape[1]
+    least, large = min(m, k, n), b if m < n else a
+    reads_in_order = least == k or not (large.transposed or (m < n and b.dtype.itemsize < 4))
+    return least <= _VERY_THIN and m * k * n >= least * _WORTH_STREAMING and reads_in_order
+
+
+def _is_worth_blocking(a: Operand, b: Operand) -> bool:
+    return math.prod(a.shape) * b.shape[1] >= _WORTH_BLOCKING and b.shape[1] >= _LEAST_COLUMNS
+
+
+def _onednn(a: Tensor, b: Tensor, bias: Optional[Tensor] = None, *, to: dtype) -> Tensor:
+    bias = bias if bias is None else bias.float()
+    return onednn_linear(a.float(), b.float().T, bias).to(to.storage)
+
+
+def _add_result(multiply: Callable[..., Tensor], total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return total.add_(multiply(a, b, to=float32))
+
+
+def _c_route(name: str, product: Callable[..., Tensor], *conditions: Any) -> Route:
+    def multiply(a: Tensor, b: Tensor, bias: Optional[Tensor] = None, *, to: dtype) -> Tensor:
         out = allocator.activation((len(a), b.shape[1]))
-        return own(out, a, b, bias if bias is None else bias.float().contiguous()).to(dtype)
-    b, bias = b.to(a.dtype), bias if bias is None else bias.to(a.dtype)
-    if _suits_onednn(a, b):
-        return onednn_linear(a, b.T, bias).to(dtype)
-    return (torch.matmul(a, b) if bias is None else torch.addmm(bias, a, b)).to(dtype)
+        start = bias if bias is None else bias.float().contiguous()
+        return product(out, a.float(), b, start).to(to.storage)
+
+    def add(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        if total.dtype is torch.float32 and total.is_contiguous():
+            return product(total, a.float(), b, total)
+        return _add_result(multiply, total, a, b)
+
+    return Route(name, multiply, add, *conditions)
 
 
-def add_product(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """`total += a @ b`, for matrices."""
-    a = computable(a)
-    if a.dtype != total.dtype or _suits_onednn(a, b):
-        return total.add_(matmul(a, b, None, a.dtype))
-    if a.is_cpu and a.stride(0) == 1 and b.shape[1] <= THIN < len(a):
-        return total.add_(matmul(b.T, a.T, None, a.dtype).T)  # This way, `a` is read in order.
-    own = total.is_contiguous() and _own_route(a, b)
-    return own(total, a, b, total) if own else total.addmm_(a, computable(b))
-
-
-def blocked_product(out: Tensor, a: Tensor, b: Tensor, start: Optional[Tensor]) -> Tensor:
-    """`out = start + a @ b`, where `start` is None, a row, or `out` itself."""
-    kernel = compiled.kernel("product")
-    assert kernel and out.shape == (len(a), b.shape[1]) and a.shape[1] == len(b) > 0
+def blocked_product(
+    library: Library, out: Tensor, a: Tensor, b: Tensor, start: Optional[Tensor]
+) -> Tensor:
+    """Set `out` to `start + a @ b`, where `start` is None, a row, or `out` itself."""
+    assert out.shape == (len(a), b.shape[1]) and a.shape[1] == len(b) > 0
     assert out.dtype == a.dtype == torch.float32  # `b` is widened as it is read.
     assert start is None or start is out or start.shape == out.shape[1:]
-    threads = torch.get_num_threads()
-    height, width = _rectangle(len(a), b.shape[1], threads)
-    sizes = (*a.shape, b.shape[1], height, width, *a.stride(), *b.stride())
-    workspace = allocator.activation((threads, height, _DEPTH))
-    kernel(a, b, start, out, workspace, *sizes, compiled.TYPES[b.dtype])
+    threads, sizes = torch.get_num_threads(), library.sizes
+    height, width = _rectangle(len(a), b.shape[1], threads, sizes.tile_rows, sizes.tile_columns)
+    extents = (*a.shape, b.shape[1], height, width, *a.stride(), *b.stride())
+    workspace = allocator.activation((threads, height, sizes.block_depth))
+    library.call("product", a, b, start, out, workspace, *extents, TYPES[b.dtype])
     return out
 
 
 @functools.lru_cache(maxsize=1024)
-def _rectangle(rows: int, columns: int, threads: int) -> Tuple[int, int]:
-    """The size that gives each thread equally many, and the least of the operands to copy."""
+def _rectangle(
+    rows: int, columns: int, threads: int, tile_rows: int, tile_columns: int
+) -> Tuple[int, int]:
+    """Return the size that gives each thread equally many, and the least to copy."""
     divisors = (count for count in range(threads, 0, -1) if threads % count == 0)
     bands = min(divisors, key=lambda count: rows / count + columns / (threads // count))
     each = math.ceil(rows / bands / _MOST_ROWS)
     return (
-        math.ceil(rows / (bands * each) / _TILE_ROWS) * _TILE_ROWS,
-        math.ceil(columns / (threads // bands) / _TILE_COLUMNS) * _TILE_COLUMNS,
+        math.ceil(rows / (bands * each) / tile_rows) * tile_rows,
+        math.ceil(columns / (threads // bands) / tile_columns) * tile_columns,
     )
 
 
-def thin_product(out: Tensor, a: Tensor, b: Tensor, start: Optional[Tensor]) -> Tensor:
-    """The same, for a multiple of 8 columns."""
-    kernel = compiled.kernel("thin")
-    assert kernel and out.shape == (len(a), b.shape[1]) and a.shape[1] == len(b) > 0
-    assert out.dtype == a.dtype == torch.float32 and b.shape[1] % 8 == 0
+def thin_product(
+    library: Library, out: Tensor, a: Tensor, b: Tensor, start: Optional[Tensor]
+) -> Tensor:
+    """The same, if the columns fill whole vectors."""
+    assert out.shape == (len(a), b.shape[1]) and a.shape[1] == len(b) > 0
+    assert out.dtype == a.dtype == torch.float32 and b.shape[1] % library.sizes.lanes == 0
     b = b.float().contiguous()
     if start is not None:
         out.copy_(start)
-    kernel(a, b, out, *a.shape, b.shape[1], *a.stride(), start is not None)
+    library.call("thin", a, b, out, *a.shape, b.shape[1], *a.stride(), int(start is not None))
     return out
-
-
-def _are_float32_matrices(a: Tensor, b: Tensor) -> bool:
-    matrices = a.dim() == b.dim() == 2 and a.numel() > 0 and b.numel() > 0
-    return matrices and a.is_cpu and a.dtype == torch.float32
-
-
-def _suits_onednn(a: Tensor, b: Tensor) -> bool:
-    return _are_float32_matrices(a, b) and prefers_onednn()
-
-
-def _own_route(a: Tensor, b: Tensor) -> Optional[Callable[..., Tensor]]:
-    if not _are_float32_matrices(a, b):
-        return None
-    (m, k), n = a.shape, b.shape[1]
-    least = min(m, k, n)
-    is_thin = least <= _VERY_THIN and m * k * n >= least * _WORTH_STREAMING and n % 8 == 0
-    large = b if m < n else a
-    reads_in_order = least == k or (large.is_contiguous() and large.dtype == torch.float32)
-    if is_thin and reads_in_order and prefers_own_product():
-        return thin_product
-    if m * k * n >= _WORTH_COMPILING and n >= _BLOCK_COLUMNS and prefers_own_product():
-        return blocked_product
-    return None

@@ -1,107 +1,141 @@
-"""Weight layouts for decoding, where a product costs as long as its weights take to read."""
+"""Kernels for decoding's products, which take as long as their weights take to read."""
 
 import functools
-from typing import Optional, Tuple, Union
+from functools import partial
+from typing import Iterator, Optional, Tuple
 
 import torch
 from torch import Tensor
 
-from . import compiled, matmul
+from ...ops.products import PACKED_MATMUL
+from ...ops.quantized import GROUP, QUANTIZED_MATMUL
+from ..protocol import Kernel, Operand
 from .allocator import empty_in_huge_pages
+from .library import TYPES, Library
+from .processor import Processor, has_onednn, onednn_linear
 
-_MOST_ROWS = 64  # with more rows than this, arithmetic takes longer than reading
-_PANEL_WIDTH = 32
-_WORTH_COMPILING = 1 << 16  # elements
-
-
-def pays(dtype: torch.dtype, rows: int) -> bool:
-    return rows <= _MOST_ROWS and dtype in compiled.TYPES
+_BAG_WIDTH = 32  # of the panels that PyTorch reads
 
 
-def pack(weight: Tensor) -> Union["OneDnnWeight", "PanelWeight"]:
-    """`weight` is (in, out). oneDNN reaches the speed of memory only with AVX-512."""
-    is_native = matmul.computable(weight[:0]).dtype == weight.dtype
-    suits_onednn = is_native and matmul.has_onednn(weight.dtype)
-    if suits_onednn and matmul.prefers_onednn():
-        return OneDnnWeight(weight)
-    if weight.numel() >= _WORTH_COMPILING and compiled.kernel("panels"):
-        return CompiledPanelWeight(weight)
-    return OneDnnWeight(weight) if suits_onednn else PanelWeight(weight)
+def kernels(processor: Processor, library: Optional[Library]) -> Iterator[Kernel]:
+    """A weight has one layout, so its kernel must suit prompts as well as single tokens."""
 
+    def is_native(x: Operand, *others: Operand) -> bool:
+        return x.dtype is torch.float32 or (x.dtype is torch.bfloat16 and processor.bfloat16)
 
-class OneDnnWeight:
-    """oneDNN's own blocked layout."""
+    def suits_onednn(x: Operand, *others: Operand) -> bool:
+        return x.dtype in (torch.float32, torch.bfloat16) and has_onednn(x.dtype)
 
-    def __init__(self, weight: Tensor) -> None:
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.T.contiguous(), 1)
+    def is_float(x: Operand, *others: Operand) -> bool:
+        return x.dtype in TYPES and all(x.shape)
 
-    def multiply(self, x: Tensor, bias: Optional[Tensor]) -> Tensor:
-        return matmul.onednn_linear(x, self._packed, bias)
+    def beats_onednn(x: Operand, *others: Operand) -> bool:
+        """On a prompt's many rows, oneDNN's bfloat16 instructions are twice as fast."""
+        return not (x.dtype is torch.bfloat16 and is_native(x) and suits_onednn(x))
 
-    def unpack(self) -> Tensor:
-        return self._packed.to_dense().T
-
-
-class PanelWeight:
-    """Narrow panels of columns, each contiguous. Needs only public ops.
-
-    One row times a panel is a weighted sum of the panel's rows, which is what an embedding bag
-    computes. Its kernel widens half precision as it reads.
-    """
-
-    def __init__(self, weight: Tensor) -> None:
-        self._depth, self._width = weight.shape
-        whole, rest = divmod(self._width, _PANEL_WIDTH)
-        self._count = whole + bool(rest)
-        self._panels = empty_in_huge_pages((self._count, self._depth, _PANEL_WIDTH), weight.dtype)
-        columns = self._panels.transpose(0, 1)
-        columns[:, -1] = 0
-        columns[:, :whole] = weight[:, : self._width - rest].unflatten(1, (whole, _PANEL_WIDTH))
-        columns[:, -1, :rest] = weight[:, self._width - rest :]
-
-    def multiply(self, x: Tensor, bias: Optional[Tensor]) -> Tensor:
-        product = self._times(x)
-        if self._width % _PANEL_WIDTH:
-            product = product[:, : self._width]
-        if bias is not None:
-            product += bias
-        return product if product.dtype is x.dtype else product.to(x.dtype)
-
-    def unpack(self) -> Tensor:
-        return self._panels.transpose(0, 1).flatten(1)[:, : self._width]
-
-    def _times(self, x: Tensor) -> Tensor:
-        if len(x) == 1:
-            bags, factors = _bags(self._count, self._depth), x.repeat(1, self._count).view(-1)
-            rows = self._panels.flatten(0, 1)
-            return torch.embedding_bag(rows, *bags, False, 0, False, factors, True)[0].view(1, -1)
-        # A few panels at a time, so that their float32 copy stays in the cache.
-        x, step = x.float(), max(2, (1 << 19) // (self._depth * _PANEL_WIDTH))
-        blocks = [torch.bmm(x.expand(len(p), -1, -1), p.float()) for p in self._panels.split(step)]
-        return torch.cat(blocks).transpose(0, 1).flatten(1)
-
-
-class CompiledPanelWeight(PanelWeight):
-    """The same panels, read by our own kernel."""
-
-    def multiply(self, x: Tensor, bias: Optional[Tensor]) -> Tensor:
-        if bias is None or self._width % _PANEL_WIDTH:
-            return super().multiply(x, bias)
-        return self._times(x, bias.float().contiguous()).to(x.dtype)
-
-    def _times(self, x: Tensor, bias: Optional[Tensor] = None) -> Tensor:
-        kernel, (rows, depth) = compiled.kernel("panels"), x.shape
-        assert kernel and depth == self._depth
-        if x.dtype is not torch.float32 or not x.is_contiguous():
-            x = x.float().contiguous()
-        out = x.new_empty((rows, self._count * _PANEL_WIDTH))
-        kernel(
-            x, self._panels, bias, out, rows, depth, self._count, compiled.TYPES[self._panels.dtype]
+    if library:
+        yield Kernel(
+            "panels",
+            PACKED_MATMUL,
+            partial(_multiply_panels, library),
+            is_float,
+            beats_onednn,
+            weight_layout=partial(Panels, width=library.sizes.panel_width),
+            capturable=True,
         )
-        return out
+        multiply = partial(_multiply_quantized, library)
+        yield Kernel("integer", QUANTIZED_MATMUL, multiply, is_float, capturable=True)
+    if has_onednn(torch.float32):
+        yield Kernel(
+            "onednn",
+            PACKED_MATMUL,
+            _multiply_blocks,
+            suits_onednn,
+            is_native,
+            weight_layout=OneDnnBlocks,
+        )
+    layout = partial(Panels, width=_BAG_WIDTH)
+    yield Kernel("embedding_bag", PACKED_MATMUL, _multiply_bags, is_float, weight_layout=layout)
+
+
+class OneDnnBlocks:
+    """A weight in oneDNN's own blocked layout."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.blocks = torch.ops.mkldnn._reorder_linear_weight(weight.T.contiguous(), 1)
+
+    def unpack(self) -> Tensor:
+        return self.blocks.to_dense().T
+
+
+class Panels:
+    """A weight as narrow panels of columns, each contiguous. Zeros fill the last."""
+
+    def __init__(self, weight: Tensor, width: int) -> None:
+        self.depth, self.columns = weight.shape
+        whole, rest = divmod(self.columns, width)
+        self.panels = empty_in_huge_pages((whole + bool(rest), self.depth, width), weight.dtype)
+        columns = self.panels.transpose(0, 1)
+        columns[:, -1] = 0
+        columns[:, :whole] = weight[:, : self.columns - rest].unflatten(1, (whole, width))
+        columns[:, -1, :rest] = weight[:, self.columns - rest :]
+
+    def unpack(self) -> Tensor:
+        return self.panels.transpose(0, 1).flatten(1)[:, : self.columns]
+
+
+def _multiply_blocks(x: Tensor, weight: OneDnnBlocks, bias: Optional[Tensor] = None) -> Tensor:
+    return onednn_linear(x, weight.blocks, bias)
+
+
+def _multiply_panels(
+    library: Library, x: Tensor, weight: Panels, bias: Optional[Tensor] = None
+) -> Tensor:
+    rows, depth = x.shape
+    assert depth == weight.depth and x.dtype is weight.panels.dtype
+    out = x.new_empty((rows, weight.columns))
+    workspace = None if x.dtype is torch.float32 else x.new_empty(x.shape, dtype=torch.float32)
+    bias = bias if bias is None else library.contiguous(bias)
+    tensors = library.contiguous(x), weight.panels, bias, out
+    library.call("panels", *tensors, rows, depth, weight.columns, TYPES[x.dtype], workspace)
+    return out
+
+
+def _multiply_bags(x: Tensor, weight: Panels, bias: Optional[Tensor] = None) -> Tensor:
+    """One row times a panel is a weighted sum of the panel's rows, which an embedding bag computes.
+
+    That is a public op, and it widens half precision as it reads.
+    """
+    panels = weight.panels
+    if len(x) == 1:
+        bags, factors = _bags(len(panels), weight.depth), x.repeat(1, len(panels)).view(-1)
+        sums = torch.embedding_bag(panels.flatten(0, 1), *bags, False, 0, False, factors, True)
+        product = sums[0].view(1, -1)
+    else:  # A few panels at a time, so that their float32 copy stays in the cache.
+        wide, step = x.float(), max(2, (1 << 19) // panels[0].numel())
+        blocks = [torch.bmm(wide.expand(len(p), -1, -1), p.float()) for p in panels.split(step)]
+        product = torch.cat(blocks).transpose(0, 1).flatten(1)
+    product = product[:, : weight.columns]
+    return (product if bias is None else product.add_(bias)).to(x.dtype)
 
 
 @functools.lru_cache(maxsize=64)
 def _bags(count: int, depth: int) -> Tuple[Tensor, Tensor]:
     indices = torch.arange(count * depth + 1, dtype=torch.int32)
     return indices[:-1], indices[::depth].contiguous()
+
+
+def _multiply_quantized(
+    library: Library,
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    offsets: Tensor,
+    bias: Optional[Tensor] = None,
+) -> Tensor:
+    rows, (width, groups, words) = x.shape[0], codes.shape
+    out, workspace = x.new_empty((rows, width)), x.new_empty(x.shape, dtype=torch.float32)
+    parts = [t if t is None else library.contiguous(t) for t in (codes, scales, offsets, bias)]
+    matrix, bits = (*parts, groups, width, TYPES[x.dtype]), 8 if words == GROUP else 4
+    library.call("quantized", *matrix, library.contiguous(x), out, workspace, rows, bits)
+    return out

@@ -1,70 +1,93 @@
-// A few rows times a matrix that is stored as panels of 32 columns, at the speed of memory.
+// Multiply a few rows by a matrix that is stored as panels of columns, at the speed of memory.
 
 #include "vectors.h"
 
-enum { VECTORS = 4, WIDTH = LANES * VECTORS, MOST = 3, PREFETCH_BYTES = 1024 };
+enum { VECTORS = PANEL_WIDTH / LANES, STREAMS = 3, PREFETCH_BYTES = 1024 };
 
+// x is (rows, depth), the panels are (count, depth, PANEL_WIDTH), and out is (rows, width). The
+// bias may be null. All but x are of `type`.
 typedef struct {
+  const float *x;
   const char *panels;
-  const float *bias;
-  int64_t depth, count;
-} Matrix;
+  const void *bias;
+  void *out;
+  int64_t rows, depth, width, type;
+} Product;
 
-// A few rows times the panel `p`, or one row times a few panels that lie far `apart`, since a core
-// reads several streams faster than one. `rows`, `streams` and `type` are constants at each call,
-// so the sums stay in registers.
-INLINE void tile(const float *x, Matrix w, float *out, int64_t p, int64_t apart, int read_once,
-                 int rows, int streams, int type) {
-  const int64_t bytes = WIDTH * size_of(type);
-  __m256 sums[MOST][VECTORS] = {0};
-  for (int64_t k = 0; k < w.depth; k++)
-#pragma GCC unroll 3
-    for (int s = 0; s < streams; s++) {
-      const char *line = w.panels + ((p + s * apart) * w.depth + k) * bytes;
-      for (int at = 0; at < bytes; at += 64) {
-        // Weights that are read once should not push the rest out of the caches.
-        if (read_once) _mm_prefetch(line + PREFETCH_BYTES + at, _MM_HINT_NTA);
-        else _mm_prefetch(line + PREFETCH_BYTES + at, _MM_HINT_T0);
-      }
-#pragma GCC unroll 4
-      for (int v = 0; v < VECTORS; v++) {
-        const __m256 weights = widen(line, v * LANES, type);
-#pragma GCC unroll 3
-        for (int r = 0; r < rows; r++) sums[s * rows + r][v] += x[r * w.depth + k] * weights;
-      }
-    }
-#pragma GCC unroll 12
-  for (int i = 0; i < rows * streams * VECTORS; i++) {
-    const int sum = i / VECTORS, v = i % VECTORS;
-    const int64_t column = (p + sum / rows * apart) * WIDTH + v * LANES;
-    if (w.bias) sums[sum][v] += _mm256_loadu_ps(w.bias + column);
-    _mm256_storeu_ps(out + sum % rows * w.count * WIDTH + column, sums[sum][v]);
+static __attribute__((noinline)) void finish(const Product *o, int64_t row, int64_t panel,
+                                             const Vec *sums) {
+  const int64_t first = panel * PANEL_WIDTH, end = MIN(first + PANEL_WIDTH, o->width);
+  for (int64_t j = first; j < end; j += LANES, sums++) {
+    Vec sum = *sums;
+    if (o->bias) sum += widen_first(o->bias, j, end - j, o->type);
+    narrow_first(o->out, row * o->width + j, end - j, o->type, sum);
   }
 }
 
-INLINE void multiply(const float *x, Matrix w, float *out, int64_t rows, int type) {
-  const int64_t apart = rows == 1 ? w.count / MOST : 0;
+// A few rows from `top` on times one panel, or one row times a few panels that lie far `apart`,
+// since a core reads several streams faster than one. The last three arguments are constants at
+// each call, so the sums stay in registers.
+INLINE void tile(const Product *o, int64_t top, int64_t panel, int64_t apart, int rows, int streams,
+                 int type) {
+  const int64_t bytes = PANEL_WIDTH * size_of(type), depth = o->depth;
+  const int is_read_once = streams > 1 || o->rows == rows;
+  const float *x = o->x + top * depth;
+  Vec sums[PANEL_ROWS * VECTORS] = {0}, results[PANEL_ROWS * VECTORS];
+  for (int64_t k = 0; k < depth; k++)
+#pragma GCC unroll 3
+    for (int s = 0; s < streams; s++) {
+      const char *line = o->panels + ((panel + s * apart) * depth + k) * bytes;
+      for (int at = 0; at < bytes; at += 64) {
+        // Weights that are read once should not push the rest out of the caches.
+        if (is_read_once) prefetch_once(line + PREFETCH_BYTES + at);
+        else prefetch(line + PREFETCH_BYTES + at);
+      }
+#pragma GCC unroll 8
+      for (int v = 0; v < VECTORS; v++) {
+        const Vec weights = widen(line, v * LANES, type);
+#pragma GCC unroll 16
+        for (int r = 0; r < rows; r++)
+          sums[(s * rows + r) * VECTORS + v] += x[r * depth + k] * weights;
+      }
+    }
+#pragma GCC unroll 32
+  for (int i = 0; i < rows * streams * VECTORS; i++) results[i] = sums[i];
+  for (int i = 0; i < rows * streams; i++)
+    finish(o, top + i % rows, panel + i / rows * apart, results + i * VECTORS);
+}
+
+INLINE void multiply(const Product *o, int type) {
+  const int64_t count = (o->width + PANEL_WIDTH - 1) / PANEL_WIDTH;
+  const int64_t apart = o->rows == 1 ? count / STREAMS : 0;
 #pragma omp for schedule(static) nowait
-  for (int64_t p = 0; p < apart; p++) tile(x, w, out, p, apart, 1, 1, MOST, type);
+  for (int64_t p = 0; p < apart; p++) tile(o, 0, p, apart, 1, STREAMS, type);
 #pragma omp for schedule(static) nowait
-  for (int64_t p = apart * MOST; p < w.count; p++)
-    for (int64_t r = 0; r < rows; r += MOST) {
-      const float *some = x + r * w.depth;
-      float *theirs = out + r * w.count * WIDTH;
-      if (rows - r == 1) tile(some, w, theirs, p, 0, rows <= MOST, 1, 1, type);
-      else if (rows - r == 2) tile(some, w, theirs, p, 0, rows <= MOST, 2, 1, type);
-      else tile(some, w, theirs, p, 0, rows <= MOST, MOST, 1, type);
+  for (int64_t p = apart * STREAMS; p < count; p++)
+    for (int64_t top = 0, left; (left = o->rows - top);) {
+#define TILE(rows) tile(o, top, p, 0, rows, 1, type), top += rows
+      if (left >= PANEL_ROWS) TILE(PANEL_ROWS);
+      else if (PANEL_ROWS > 4 && left >= 4) TILE(4);
+      else if (left >= 2) TILE(2);
+      else TILE(1);
     }
 }
 
-// x is (rows, depth), weights is (count, depth, WIDTH), and out is (rows, count * WIDTH). The bias
-// may be null, and is as long as a row of out.
-int panels(const float *x, const char *weights, const float *bias, float *out, int64_t rows,
-           int64_t depth, int64_t count, int64_t type, int64_t threads) {
-  const Matrix w = {weights, bias, depth, count};
-#pragma omp parallel num_threads(threads)
-  if (type == FLOAT32) multiply(x, w, out, rows, FLOAT32);
-  else if (type == BFLOAT16) multiply(x, w, out, rows, BFLOAT16);
-  else multiply(x, w, out, rows, FLOAT16);
+// Here x is of `type` too. Unless that is float32, it is widened into the workspace.
+int panels(const int64_t *args) {
+  ARGUMENTS(Product product; float *workspace;);
+  Product o = a.product;
+  const int64_t count = o.rows * o.depth;
+  if (o.type != FLOAT32) o.x = a.workspace;
+#pragma omp parallel num_threads(a.threads)
+  {
+    if (o.type != FLOAT32) {
+#pragma omp for
+      for (int64_t at = 0; at < count; at += LANES)
+        store_first(a.workspace + at, count - at, widen_first(a.product.x, at, count - at, o.type));
+    }
+    if (o.type == FLOAT32) multiply(&o, FLOAT32);
+    else if (o.type == BFLOAT16) multiply(&o, BFLOAT16);
+    else multiply(&o, FLOAT16);
+  }
   return 0;
 }

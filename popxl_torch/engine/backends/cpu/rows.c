@@ -1,79 +1,105 @@
-// Passes over contiguous float32 arrays, each of which takes PyTorch several, or a slow one.
+// Activations, dropout and the parts of a softmax, each in one pass over contiguous arrays.
 
 #include "vectors.h"
 
-enum { WORTH_THREADS = 1 << 15 };  // elements
+#define THREADS_FOR(elements) ((elements) > 1 << 15 ? a.threads : 1)
 
-// Sets each vector of `out` to `expression`, in which LOAD reads the same lanes of another array.
-#define FOR_EACH_VECTOR(out, count, expression)                               \
-  _Pragma("omp parallel for num_threads(threads) if (count > WORTH_THREADS)") \
-  for (int64_t at = 0; at < count; at += LANES) STORE(out, expression);
-#define LOAD(array) load_first(array + at, count - at)
-#define STORE(array, value) store_first(array + at, count - at, value)
+enum { TANH_GELU, EXACT_GELU, SILU, RELU };  // as small.py numbers them
 
-// GELU's tanh form is x times this: the sigmoid of a cubic.
+float erff(float);  // from the C library that Python has loaded
+
+// Set each vector of `a.out` to `expression`, in which LOAD reads the same lanes of another array.
+#define FOR_EACH_VECTOR(expression)                                              \
+  _Pragma("omp parallel for firstprivate(a) num_threads(THREADS_FOR(a.count))") \
+  for (int64_t at = 0; at < a.count; at += LANES) store_first(a.out + at, a.count - at, expression)
+#define LOAD(array) load_first(array + at, a.count - at)
+
+// GELU's tanh form is x times the sigmoid of a cubic.
 static const float LINEAR = 1.5957691216f, CUBIC = 1.5957691216f * 0.044715f;
 
-INLINE __m256 gate(__m256 x) {
-  return 1 / (1 + exponential(_mm256_min_ps(ALL(60), -x * (LINEAR + CUBIC * x * x))));
+INLINE Vec gate(Vec x) {
+  return 1 / (1 + exponential(minimum(splat(60), -x * (LINEAR + CUBIC * x * x))));
 }
 
-INLINE __m256 slope(__m256 x) {
-  x = _mm256_min_ps(ALL(8), x);  // Beyond that it is 1, and x's cube could overflow.
-  const __m256 open = gate(x);
-  return open + open * (1 - open) * x * (LINEAR + 3 * CUBIC * x * x);
+// Far below zero GELU and its slope are exactly 0, and not the gate's floor times a huge x.
+INLINE Vec tanh_gelu(Vec x) { return where(~(x < -8), x * gate(x)); }
+
+INLINE Vec tanh_gelu_slope(Vec x) {
+  x = minimum(splat(8), x);  // Beyond that it is 1, and x's cube could overflow.
+  const Vec open = gate(x);
+  return where(~(x < -8), open + open * (1 - open) * x * (LINEAR + 3 * CUBIC * x * x));
 }
 
-// Far below zero both are exactly 0, and not the gate's floor times a huge x.
-INLINE __m256 unless_shut(__m256 x, __m256 value) {
-  return _mm256_andnot_ps(_mm256_cmp_ps(x, ALL(-8), _CMP_LT_OQ), value);
-}
-
-int gelu(const float *x, float *out, int64_t count, int64_t threads) {
-  FOR_EACH_VECTOR(out, count, unless_shut(LOAD(x), LOAD(x) * gate(LOAD(x))))
+int gelu(const int64_t *args) {
+  ARGUMENTS(const float *x; float *out; int64_t count;);
+  FOR_EACH_VECTOR(tanh_gelu(LOAD(a.x)));
   return 0;
 }
 
-void gelu_gradient(const float *grad, const float *x, float *out, int64_t count, int64_t threads) {
-  FOR_EACH_VECTOR(out, count, LOAD(grad) * unless_shut(LOAD(x), slope(LOAD(x))))
+int gelu_gradient(const int64_t *args) {
+  ARGUMENTS(const float *grad, *x; float *out; int64_t count;);
+  FOR_EACH_VECTOR(LOAD(a.grad) * tanh_gelu_slope(LOAD(a.x)));
+  return 0;
 }
 
-INLINE __m256 after_dropout(__m256 x, __m256 factors) {
-  return _mm256_and_ps(x * factors, _mm256_cmp_ps(factors, ALL(0), _CMP_NEQ_OQ));
-}
-
-void dropout(const float *x, float *out, const Mask *mask, int64_t count, int64_t threads) {
-  FOR_EACH_VECTOR(out, count, after_dropout(LOAD(x), kept(mask, at)))
-}
-
-// The log of the sum of the exponentials of each row, which has `count` elements.
-void log_totals(const float *x, float *out, int64_t rows, int64_t count, int64_t threads) {
-#pragma omp parallel for num_threads(threads) if (rows * count > WORTH_THREADS)
-  for (int64_t row = 0; row < rows; row++) {
-    const float *own = x + row * count;
-    __m256 tops = ALL(own[0]), sums = ALL(0);
-    for (int64_t at = 0; at < count; at += LANES) {
-      const __m256i real = first_lanes(count - at);
-      tops = _mm256_blendv_ps(tops, _mm256_max_ps(tops, LOAD(own)), (__m256)real);
+// Any activation in any type, on one thread, for the few rows of a captured loop.
+int activation(const int64_t *args) {
+  ARGUMENTS(const void *x; void *out; int64_t count, type, kind;);
+  for (int64_t at = 0; at < a.count; at += LANES) {
+    Vec x = widen_first(a.x, at, a.count - at, a.type);
+    if (a.kind == TANH_GELU) x = tanh_gelu(x);
+    else if (a.kind == SILU) x = where(~(x < -87), x / (1 + exponential(-x)));
+    else if (a.kind == RELU) x = maximum(splat(0), x);
+    else {
+      float errors[LANES];
+      store(errors, x * 0.70710678f);
+      for (int i = 0; i < LANES; i++) errors[i] = erff(errors[i]);
+      x = 0.5f * x * (1 + load(errors));
     }
-    const float top = largest(tops);
-    for (int64_t at = 0; at < count; at += LANES) {
-      const __m256i real = first_lanes(count - at);
-      sums += _mm256_and_ps(exponential(LOAD(own) - top), (__m256)real);
-    }
-    out[row] = top, out[rows + row] = total(sums);  // The caller takes the log of the second half.
+    narrow_first(a.out, at, a.count - at, a.type, x);
   }
+  return 0;
 }
 
-// factors * exp(x - shifts), with a factor and a shift for each row.
-void scaled_exponentials(const float *x, const float *shifts, const float *factors, float *out,
-                         int64_t rows, int64_t count, int64_t threads) {
-#pragma omp parallel for num_threads(threads) if (rows * count > WORTH_THREADS)
-  for (int64_t row = 0; row < rows; row++)
-    for (int64_t at = 0; at < count; at += LANES) {
-      const __m256 shifted = LOAD(x + row * count) - shifts[row];
+// A dropped element becomes 0 even if it was not finite.
+INLINE Vec after_dropout(Vec x, Vec factors) { return where(factors != 0, x * factors); }
+
+int dropout(const int64_t *args) {
+  ARGUMENTS(const float *x; float *out; int64_t count; Mask mask;);
+  FOR_EACH_VECTOR(after_dropout(LOAD(a.x), dropout_factors(&a.mask, at)));
+  return 0;
+}
+
+// Each row has `count` elements. `out` gets the rows' maxima, and then the sums of their
+// exponentials, once shifted by those.
+int softmax_sums(const int64_t *args) {
+  ARGUMENTS(const float *x; float *out; int64_t rows, count;);
+#pragma omp parallel for firstprivate(a) num_threads(THREADS_FOR(a.rows * a.count))
+  for (int64_t row = 0; row < a.rows; row++) {
+    const float *own = a.x + row * a.count;
+    const int64_t whole = a.count / LANES * LANES;
+    const Ints is_rest = first_lanes(a.count - whole);
+    const Vec rest = load_first(own + whole, a.count - whole);
+    Vec tops = blend(is_rest, rest, splat(own[0])), sums = splat(0);
+    for (int64_t at = 0; at < whole; at += LANES) tops = maximum(tops, load(own + at));
+    const float top = largest(tops);
+    for (int64_t at = 0; at < whole; at += LANES) sums += exponential(load(own + at) - top);
+    a.out[row] = top, a.out[a.rows + row] = total(sums + where(is_rest, exponential(rest - top)));
+  }
+  return 0;
+}
+
+// factors * exp(x - shifts), with a factor and a shift for each row. x is of `type`.
+int scaled_exponentials(const int64_t *args) {
+  ARGUMENTS(const void *x; const float *shifts, *factors; float *out; int64_t rows, count, type;);
+#pragma omp parallel for firstprivate(a) num_threads(THREADS_FOR(a.rows * a.count))
+  for (int64_t row = 0; row < a.rows; row++)
+    for (int64_t at = 0; at < a.count; at += LANES) {
+      const Vec x = widen_first(a.x, row * a.count + at, a.count - at, a.type);
+      const Vec shifted = x - a.shifts[row];
       // Shares below 1e-18 count for nothing, and their products would be subnormal, and slow.
-      const __m256 negligible = _mm256_cmp_ps(shifted, ALL(-41), _CMP_LT_OQ);
-      STORE(out + row * count, _mm256_andnot_ps(negligible, exponential(shifted) * factors[row]));
+      const Vec scaled = where(~(shifted < -41), exponential(shifted) * a.factors[row]);
+      store_first(a.out + row * a.count + at, a.count - at, scaled);
     }
+  return 0;
 }

@@ -1,52 +1,91 @@
-"""Passes over activations that rows.c makes at once, and PyTorch in several or slowly."""
+"""Kernels for GELU, dropout and the head, which take PyTorch several passes or a slow one."""
 
-from typing import Any
+from functools import partial
+from typing import Any, Iterator, List, Optional
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from . import allocator, compiled
+from ...ops import head
+from ...ops.elementwise import GELU, GELU_GRADIENT
+from ...ops.random import DROPOUT, Mask
+from ..protocol import Kernel, Operand
+from . import allocator
+from .library import TYPES, Library, double
+from .matmul import PLAIN_ROUTE, Route, routes
+from .processor import Processor
 
 
-def _kernel(name: str, t: Tensor) -> Any:
-    suits = t.dtype is torch.float32 and t.is_cpu and t.is_contiguous() and t.numel()
-    return compiled.kernel("rows", name) if suits else None
+def kernels(library: Library) -> List[Kernel]:
+    def is_tanh_form(x: Operand, *others: Operand, approximate: str = "none") -> bool:
+        return approximate == "tanh" and x.dtype is torch.float32
+
+    def has_whole_mask(x: Operand, seed: Operand, p: float, mask_shape: Any = None) -> bool:
+        return x.dtype in TYPES and (mask_shape is None or tuple(mask_shape) == x.shape)
+
+    gelu, gradient = (partial(_gelu, library, name) for name in ("gelu", "gelu_gradient"))
+    return [
+        Kernel("one_pass", GELU, gelu, is_tanh_form, capturable=True),
+        Kernel("one_pass", GELU_GRADIENT, gradient, is_tanh_form),
+        Kernel("one_pass", DROPOUT, partial(_dropout, library), has_whole_mask),
+    ]
 
 
-def gelu(x: Tensor, approximate: str = "none") -> Tensor:
-    kernel = approximate == "tanh" and _kernel("gelu", x)
-    if not kernel:
-        return F.gelu(x, approximate=approximate)
-    out = allocator.activation(x.shape)
-    kernel(x, out, x.numel())
+def _gelu(library: Library, name: str, *operands: Tensor, approximate: str) -> Tensor:
+    out = allocator.activation(operands[0].shape)
+    library.call(name, *map(library.contiguous, operands), out, out.numel())
     return out
 
 
-def gelu_gradient(grad: Tensor, x: Tensor, approximate: str = "none") -> Tensor:
-    kernel = approximate == "tanh" and _kernel("gelu_gradient", x)
-    if not kernel:
-        return torch.ops.aten.gelu_backward.default(grad, x, approximate=approximate)
-    out = allocator.activation(x.shape)
-    kernel(grad.contiguous(), x, out, x.numel())
-    return out
+def mask_words(seed: Tensor, rate: float) -> List[int]:
+    """Return the fields of vectors.h's `Mask`."""
+    *keys, factor = Mask.of(seed, rate)
+    return [*map(int, keys), double(factor)]
 
 
-def log_totals(x: Tensor) -> Tensor:
-    """Each row's log-sum-exp, for a float32 matrix."""
-    kernel = _kernel("log_totals", x)
-    if not kernel:
-        return x.logsumexp(1)
+def _dropout(library: Library, t: Tensor, seed: Tensor, p: float, mask_shape: Any = None) -> Tensor:
+    wide = t.float().contiguous()
+    out = torch.empty_like(wide)
+    library.call("dropout", wide, out, wide.numel(), *mask_words(seed, p))
+    return out.to(t.dtype)
+
+
+def head_kernels(processor: Processor, library: Optional[Library]) -> Iterator[Kernel]:
+    """List the head's ops for each way to multiply. Not "thin": a chunk may have any width."""
+    softmax = head.Routines(allocate=lambda x, count: allocator.recycled(count, x.dtype))
+    if library:
+        softmax = softmax._replace(
+            log_sum_exp=partial(log_sum_exp, library),
+            scaled_exponentials=partial(scaled_exponentials, library),
+        )
+    for route in [*routes(processor, library), PLAIN_ROUTE._replace(name="chunked")]:
+        if route.name != "thin":
+            yield from _head_kernels(route, softmax)
+
+
+def _head_kernels(route: Route, softmax: head.Routines) -> Iterator[Kernel]:
+    routines = softmax._replace(
+        widen=route.widen, matmul=route.matmul, add_product=route.add_product
+    )
+    for op, place in head.PLACE_OF_X.items():
+        assert op.run
+
+        def holds(test: Any, *operands: Operand, at: int = place, **attrs: Any) -> bool:
+            x, weight = operands[at : at + 2]
+            return test(x, Operand(weight.shape[::-1], weight.dtype, transposed=True))
+
+        conditions = partial(holds, route.accepts), partial(holds, route.pays)
+        yield Kernel(route.name, op, partial(op.run, routines=routines), *conditions)
+
+
+def log_sum_exp(library: Library, x: Tensor) -> Tensor:
     out = x.new_empty((2, len(x)))
-    kernel(x, out, *x.shape)
+    library.call("softmax_sums", x.contiguous(), out, *x.shape)
     return out[0] + out[1].log()
 
 
-def scaled_exponentials(x: Tensor, shifts: Tensor, factors: Tensor) -> Tensor:
-    """`factors * exp(x - shifts)` in float32, with a factor and a shift for each row."""
-    kernel = _kernel("scaled_exponentials", x)
-    if not kernel:
-        return (x - shifts[:, None]).exp_().mul_(factors[:, None])
-    out = torch.empty_like(x)
-    kernel(x, shifts.contiguous(), factors.contiguous(), out, *x.shape)
+def scaled_exponentials(library: Library, x: Tensor, shifts: Tensor, factors: Tensor) -> Tensor:
+    out = x.new_empty(x.shape, dtype=torch.float32)
+    tensors = (t.contiguous() for t in (x, shifts, factors))
+    library.call("scaled_exponentials", *tensors, out, *x.shape, TYPES[x.dtype])
     return out

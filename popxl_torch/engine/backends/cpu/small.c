@@ -1,94 +1,107 @@
-// What a block does between its products, on a few rows of float32, and a way to repeat calls.
-// Like every kernel that can be repeated, each returns 0 if it has done its work.
+// What a block does between its products, on a few rows and one thread, and the entry points that
+// serve the library itself.
 
 #include "vectors.h"
 
-enum { MOST_ARGUMENTS = 17 };
+#define EACH_VECTOR(width) for (int64_t i = 0, left = width; left > 0; i += LANES, left -= LANES)
 
-float erff(float);  // from the C library that Python has loaded
-
-// `b` has `width` elements, and is used again for each row of `a`.
-#define BY_ROWS(name, sign)                                                                     \
-  int name(const float *a, const float *b, float *out, int64_t count, int64_t width) {          \
-    for (; count; count -= width, a += width, out += width) {                                   \
-      int64_t i = 0;                                                                            \
-      for (; i + LANES <= width; i += LANES)                                                    \
-        _mm256_storeu_ps(out + i, _mm256_loadu_ps(a + i) sign _mm256_loadu_ps(b + i));          \
-      for (; i < width; i++) out[i] = a[i] sign b[i];                                           \
-    }                                                                                           \
-    return 0;                                                                                   \
-  }
-BY_ROWS(add, +)
-BY_ROWS(multiply, *)
-
-int exact_gelu(const float *x, float *out, int64_t count) {
-  for (int64_t i = 0; i < count; i++) out[i] = 0.5f * x[i] * (1 + erff(x[i] * 0.70710678f));
-  return 0;
-}
-
-// The mean of the deviations from `centre`, or of their squares.
-INLINE float mean_about(float centre, const float *x, int64_t width, int squared) {
-  __m256 sums = ALL(0);
-  for (int64_t i = 0; i < width; i += LANES) {
-    const __m256i real = first_lanes(width - i);
-    const __m256 off = _mm256_and_ps(_mm256_maskload_ps(x + i, real) - centre, (__m256)real);
-    if (squared) sums += off * off;
-    else sums += off;
-  }
-  return total(sums) / width;
-}
-
-int layer_norm(const float *x, const float *weight, const float *bias, const float *eps, float *out,
-               int64_t rows, int64_t width) {
-  for (; rows; rows--, x += width, out += width) {
-    const float mean = mean_about(0, x, width, 0);
-    const float scale = 1 / _mm_sqrt_ss(_mm_set_ss(mean_about(mean, x, width, 1) + *eps))[0];
-    int64_t i = 0;
-    for (; i + LANES <= width; i += LANES) {
-      const __m256 normed = (_mm256_loadu_ps(x + i) - mean) * scale;
-      _mm256_storeu_ps(out + i, normed * _mm256_loadu_ps(weight + i) + _mm256_loadu_ps(bias + i));
+// `y` has `width` elements, and is used again for each row of `x`.
+int add_or_multiply(const int64_t *args) {
+  ARGUMENTS(const void *x, *y; void *out; int64_t count, width, x_type, y_type, type, multiplies;);
+  for (int64_t row = 0; row < a.count; row += a.width) EACH_VECTOR(a.width) {
+      const Vec x = widen_first(a.x, row + i, left, a.x_type);
+      const Vec y = widen_first(a.y, i, left, a.y_type);
+      narrow_first(a.out, row + i, left, a.type, a.multiplies ? x * y : x + y);
     }
-    for (; i < width; i++) out[i] = (x[i] - mean) * scale * weight[i] + bias[i];
+  return 0;
+}
+
+int layer_norm(const int64_t *args) {
+  ARGUMENTS(const void *x, *weight, *bias; void *out; int64_t rows, width, type; double eps;);
+  for (int64_t row = 0; row < a.rows * a.width; row += a.width) {
+    Vec sums = splat(0), squares = splat(0);
+    EACH_VECTOR(a.width) sums += widen_first(a.x, row + i, left, a.type);
+    const float mean = total(sums) / a.width;
+    EACH_VECTOR(a.width) {
+      const Vec off = where(first_lanes(left), widen_first(a.x, row + i, left, a.type) - mean);
+      squares += off * off;
+    }
+    const float scale = 1 / __builtin_sqrtf(total(squares) / a.width + (float)a.eps);
+    EACH_VECTOR(a.width) {
+      const Vec normed = (widen_first(a.x, row + i, left, a.type) - mean) * scale;
+      const Vec scaled = normed * widen_first(a.weight, i, left, a.type);
+      narrow_first(a.out, row + i, left, a.type, scaled + widen_first(a.bias, i, left, a.type));
+    }
   }
   return 0;
 }
 
-// Turns the first `pairs` pairs of each head. A token's heads are contiguous, and the next token's
+// Rotate the first `pairs` pairs of each head. A token's heads are contiguous, and the next token's
 // start `stride` elements later.
-int rotate(const float *x, const float *sines, const float *cosines, float *out, int64_t tokens,
-           int64_t heads, int64_t features, int64_t pairs, int64_t stride) {
-  for (; tokens; tokens--, x += stride, sines += pairs, cosines += pairs)
-    for (const float *head = x; head < x + heads * features; head += features, out += features) {
-      __builtin_memcpy(out, head, features * sizeof(float));
-      for (int64_t p = 0; p < pairs; p++) {
-        out[2 * p] = head[2 * p] * cosines[p] - head[2 * p + 1] * sines[p];
-        out[2 * p + 1] = head[2 * p] * sines[p] + head[2 * p + 1] * cosines[p];
+int rotate(const int64_t *args) {
+  ARGUMENTS(const void *x, *sines, *cosines; void *out;
+            int64_t tokens, heads, features, pairs, stride, type;);
+  float head[a.features + LANES];
+  for (int64_t token = 0; token < a.tokens; token++)
+    for (int64_t h = 0; h < a.heads; h++) {
+      const int64_t from = token * a.stride + h * a.features;
+      const int64_t to = (token * a.heads + h) * a.features;
+      EACH_VECTOR(a.features) store(head + i, widen_first(a.x, from + i, left, a.type));
+      for (int64_t p = 0; p < a.pairs; p++) {
+        const float sine = widen_one(a.sines, token * a.pairs + p, a.type);
+        const float cosine = widen_one(a.cosines, token * a.pairs + p, a.type);
+        const float first = head[2 * p], second = head[2 * p + 1];
+        head[2 * p] = first * cosine - second * sine;
+        head[2 * p + 1] = first * sine + second * cosine;
       }
+      EACH_VECTOR(a.features) narrow_first(a.out, to + i, left, a.type, load(head + i));
     }
   return 0;
 }
 
-// All arguments are integers or pointers. On x86-64, a function is not harmed by being given more
-// of those than it takes.
+// Each axis has three numbers: its size, and its strides in `from` and `to`, in bytes.
+static void copy_axes(const char *from, char *to, int64_t bytes, int rank, const int64_t *axis) {
+  if (!rank) __builtin_memcpy(to, from, bytes);
+  else if (rank == 1 && axis[1] == bytes && axis[2] == bytes)
+    __builtin_memcpy(to, from, axis[0] * bytes);
+  else
+    for (int64_t i = 0; i < axis[0]; i++)
+      copy_axes(from + i * axis[1], to + i * axis[2], bytes, rank - 1, axis + 3);
+}
+
+// Copy elements of `bytes` each between any strides. The axes follow the named arguments.
+int copy(const int64_t *args) {
+  ARGUMENTS(const char *from; char *to; int64_t bytes, rank;);
+  copy_axes(a.from, a.to, a.bytes, a.rank, args + sizeof a / sizeof *args);
+  return 0;
+}
+
 typedef struct {
   int64_t together;  // So many calls, from this one on, may be made at once.
-  int (*function)(int64_t, ...);
-  int64_t arguments[MOST_ARGUMENTS];
+  int (*function)(const int64_t *);
+  int64_t args[];
 } Call;
 
-static int make(const Call *call) {
-  const int64_t *a = call->arguments;
-  return call->function(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11],
-                        a[12], a[13], a[14], a[15], a[16]);
-}
-
-int repeat(const Call *calls, int64_t count, int64_t threads) {
+// Make recorded calls again, until one fails. They lie `bytes` apart.
+int replay(const int64_t *args) {
+  ARGUMENTS(const char *calls; int64_t count, bytes;);
+#define CALL(number) ((const Call *)(a.calls + (number) * a.bytes))
   int failed = 0;
-  for (const Call *call = calls; call < calls + count && !failed; call += call->together)
-    if (call->together == 1) failed = make(call);
+  for (int64_t first = 0; first < a.count && !failed; first += CALL(first)->together)
+    if (CALL(first)->together == 1) failed = CALL(first)->function(CALL(first)->args);
     else {
-#pragma omp parallel for reduction(| : failed) num_threads(threads)
-      for (int64_t i = 0; i < call->together; i++) failed |= make(call + i);
+      const int64_t end = first + CALL(first)->together;
+#pragma omp parallel for reduction(| : failed) num_threads(a.threads)
+      for (int64_t i = first; i < end; i++) failed |= CALL(i)->function(CALL(i)->args);
     }
   return failed;
+}
+
+// In the order of `Sizes` in library.py.
+int sizes(const int64_t *args) {
+  ARGUMENTS(int64_t *out;);
+  const int64_t all[] = {LANES,       TILE_ROWS,     TILE_COLUMNS, BLOCK_DEPTH,
+                         PANEL_WIDTH, MOST_FEATURES, QUERY_BLOCK};
+  __builtin_memcpy(a.out, all, sizeof all);
+  return 0;
 }

@@ -1,57 +1,119 @@
-"""Ops on a few rows as single calls into small.c, which can be recorded and repeated.
+"""Kernels for what a block does between its products. Only captured loops use them.
 
-Each gives None if its operands do not suit it.
+Each is one call into C. PyTorch is as fast, but its calls cannot be recorded.
 """
 
 import functools
-from typing import Any, List, Optional
+from functools import partial
+from typing import Any, Callable, Iterator, List
 
 import torch
 from torch import Tensor
 
-from . import compiled, rows
+from ...ir.graph import Op, Shape
+from ...ops import collectives, elementwise, shaping
+from ...ops.products import ROTATE
+from ...ops.reductions import LAYER_NORM
+from ..protocol import Kernel, Operand, always, never
+from .library import TYPES, Library, double
+
+_TANH_GELU, _EXACT_GELU, _SILU, _RELU = range(4)  # as rows.c numbers them
 
 
-def _run(name: str, like: Tensor, operands: List[Tensor], *sizes: int) -> Optional[Tensor]:
-    kernel = compiled.kernel("small", name)
-    if not kernel or not all(t.dtype is torch.float32 and t.numel() for t in operands):
-        return None
-    out = like.new_empty(like.shape)
-    kernel(*operands, out, *sizes)
+def kernels(library: Library) -> Iterator[Kernel]:
+    def kernel(op: Op, run: Callable[..., Any], accepts: Callable[..., bool], **fixed: Any) -> Any:
+        return Kernel("small", op, partial(run, library, **fixed), accepts, never, capturable=True)
+
+    yield kernel(elementwise.ADD, _by_rows, _repeats_by_rows, multiplies=0)
+    yield kernel(elementwise.MUL, _by_rows, _repeats_by_rows, multiplies=1)
+    yield kernel(elementwise.GELU, _gelu, _are_floats)
+    yield kernel(elementwise.SWISH, _activation, _are_floats, kind=_SILU)
+    yield kernel(elementwise.RELU, _activation, _are_floats, kind=_RELU)
+    yield kernel(LAYER_NORM, _layer_norm, _is_matrix_and_rows)
+    yield kernel(ROTATE, _rotate, _is_one_token)
+    for op in (collectives.ALL_REDUCE, collectives.SUM_FORWARDS, collectives.SUM_BOTH_WAYS):
+        yield kernel(op, _sum, lambda t, group, how="add": how == "add" and _are_floats(t))
+    yield kernel(shaping.CONCAT, _concat, always)
+    yield kernel(shaping.RESHAPE, _reshape, always)
+    for op, accepts in (
+        (shaping.TRANSPOSE, always),
+        (shaping.SPLIT, always),
+        (shaping.SLICE, lambda t, ranges: all(kept.step > 0 for kept in ranges)),
+    ):
+        assert op.run
+        yield Kernel("view", op, op.run, accepts, never, capturable=True)
+
+
+def _are_floats(first: Operand, *others: Operand, **attrs: Any) -> bool:
+    """Whether all have one type that C takes, and none is empty."""
+    return first.dtype in TYPES and all(
+        t.dtype is first.dtype and all(t.shape) for t in (first, *others)
+    )
+
+
+def _repeats_by_rows(a: Operand, b: Operand) -> bool:
+    return _are_floats(a, b) and a.shape[len(a.shape) - len(b.shape) :] == b.shape
+
+
+def _is_matrix_and_rows(x: Operand, weight: Operand, bias: Operand, eps: float) -> bool:
+    fits = len(x.shape) == 2 and weight.shape == bias.shape == x.shape[1:]
+    return _are_floats(x, weight, bias) and fits
+
+
+def _is_one_token(x: Operand, sin: Operand, cos: Operand) -> bool:
+    has_tables = sin.shape == cos.shape == (x.shape[0], 1, sin.shape[-1])
+    fits = len(x.shape) == 4 and x.shape[1] == 1 and 2 * sin.shape[-1] <= x.shape[3]
+    return _are_floats(x, sin, cos) and fits and has_tables
+
+
+def _by_rows(library: Library, a: Tensor, b: Tensor, multiplies: int, dtype: Any = None) -> Tensor:
+    out = a.new_empty(a.shape, dtype=dtype)
+    tensors = library.contiguous(a), library.contiguous(b), out
+    types = (TYPES[t.dtype] for t in tensors)
+    library.call("add_or_multiply", *tensors, a.numel(), b.numel(), *types, multiplies)
     return out
 
 
-def _by_rows(name: str, a: Tensor, b: Tensor) -> Optional[Tensor]:
-    fits = a.is_contiguous() and b.is_contiguous() and a.shape[a.dim() - b.dim() :] == b.shape
-    return _run(name, a, [a, b], a.numel(), b.numel()) if fits else None
+def _sum(library: Library, members: List[Tensor], group: Any, how: str = "add") -> Tensor:
+    """Sum in float32, so as to round only once."""
+    *others, last = members
+    if not others:
+        return library.copy(last, last.new_empty(last.shape))
+    add = partial(_by_rows, library, multiplies=0)
+    return add(functools.reduce(partial(add, dtype=torch.float32), others), last, dtype=last.dtype)
 
 
-add = functools.partial(_by_rows, "add")
-multiply = functools.partial(_by_rows, "multiply")
+def _activation(library: Library, x: Tensor, kind: int) -> Tensor:
+    out = x.new_empty(x.shape)
+    library.call("activation", library.contiguous(x), out, x.numel(), TYPES[x.dtype], kind)
+    return out
 
 
-def all_reduce(members: List[Tensor], group: Any, how: str = "add") -> Optional[Tensor]:
-    total: Optional[Tensor] = members[0] if how == "add" and len(members) > 1 else None
-    for member in members[1:]:
-        total = None if total is None else add(total, member)
-    return total
+def _gelu(library: Library, x: Tensor, approximate: str = "none") -> Tensor:
+    return _activation(library, x, _TANH_GELU if approximate == "tanh" else _EXACT_GELU)
 
 
-def gelu(x: Tensor, approximate: str = "none") -> Optional[Tensor]:
-    if approximate == "tanh":
-        return rows.gelu(x, approximate)
-    return _run("exact_gelu", x, [x], x.numel()) if x.is_contiguous() else None
+def _layer_norm(library: Library, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    out, tensors = x.new_empty(x.shape), map(library.contiguous, (x, weight, bias))
+    library.call("layer_norm", *tensors, out, *x.shape, TYPES[x.dtype], double(eps))
+    return out
 
 
-def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Optional[Tensor]:
-    fits = all(t.is_contiguous() for t in (x, weight, bias))
-    return _run("layer_norm", x, [x, weight, bias, x.new_tensor(eps)], *x.shape) if fits else None
+def _rotate(library: Library, x: Tensor, sin: Tensor, cos: Tensor) -> Tensor:
+    x, out = library.contiguous_tokens(x), x.new_empty(x.shape)
+    tables = library.contiguous(sin), library.contiguous(cos)
+    sizes = len(x), *x.shape[2:], sin.shape[-1], x.stride(0)
+    library.call("rotate", x, *tables, out, *sizes, TYPES[x.dtype])
+    return out
 
 
-def rotate(x: Tensor, sin: Tensor, cos: Tensor) -> Optional[Tensor]:
-    """For one token of each sequence."""
-    (batch, length, heads, features), pairs = x.shape, sin.shape[-1]
-    has_tables = all(t.is_contiguous() and t.shape == (batch, 1, pairs) for t in (sin, cos))
-    if length > 1 or x.stride()[2:] != (features, 1) or not has_tables:
-        return None
-    return _run("rotate", x, [x, sin, cos], batch, heads, features, pairs, x.stride(0))
+def _concat(library: Library, *pieces: Tensor, axis: int) -> Tensor:
+    sizes, shape = [piece.shape[axis] for piece in pieces], pieces[0].shape
+    out = pieces[0].new_empty((*shape[:axis], sum(sizes), *shape[axis + 1 :]))
+    for piece, place in zip(pieces, out.split_with_sizes(sizes, axis)):
+        library.copy(piece, place)
+    return out
+
+
+def _reshape(library: Library, t: Tensor, shape: Shape, meta_shape: Shape = ()) -> Tensor:
+    return library.contiguous(t).view(shape)

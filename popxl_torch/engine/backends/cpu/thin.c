@@ -5,7 +5,7 @@
 
 #include "vectors.h"
 
-enum { TILE_ROWS = 4, MOST = 3, STREAMS = 16 };
+enum { ROWS = 4, MOST = 3, STREAMS = 16 };
 
 typedef struct {
   const float *a, *b;
@@ -15,22 +15,22 @@ typedef struct {
 
 // `vectors` is a constant at each call, so the sums stay in registers.
 INLINE void tile(Operands o, int64_t j, int64_t rows, int64_t depth, int adds, int vectors) {
-  __m256 sums[TILE_ROWS][MOST] = {0};
+  Vec sums[ROWS][MOST] = {0};
   for (int64_t k = 0; k < depth; k++)
 #pragma GCC unroll 4
-    for (int r = 0; r < TILE_ROWS; r++) {
-      const __m256 factor = ALL(o.a[MIN(r, rows - 1) * o.a_by_row + k * o.a_by_depth]);
+    for (int r = 0; r < ROWS; r++) {
+      const Vec factor = splat(o.a[MIN(r, rows - 1) * o.a_by_row + k * o.a_by_depth]);
 #pragma GCC unroll 3
       for (int v = 0; v < vectors; v++)
-        sums[r][v] += factor * _mm256_loadu_ps(o.b + k * o.n + j + v * LANES);
+        sums[r][v] += factor * load(o.b + k * o.n + j + v * LANES);
     }
 #pragma GCC unroll 12
-  for (int i = 0; i < TILE_ROWS * vectors; i++) {
+  for (int i = 0; i < ROWS * vectors; i++) {
     const int r = i / vectors, v = i % vectors;
     float *to = o.c + r * o.n + j + v * LANES;
     if (r >= rows) return;
-    if (adds) sums[r][v] += _mm256_loadu_ps(to);
-    _mm256_storeu_ps(to, sums[r][v]);
+    if (adds) sums[r][v] += load(to);
+    store(to, sums[r][v]);
   }
 }
 
@@ -41,14 +41,15 @@ static void strip(Operands o, int64_t rows, int64_t columns, int64_t depth, int 
   if (columns - j == LANES) tile(o, j, rows, depth, adds, 1);
 }
 
-// a is (m, k). b is (k, n) and c is (m, n), both contiguous, and n is a multiple of LANES. Unless
-// `adds`, c is overwritten.
-void thin(const float *a, const float *b, float *c, int64_t m, int64_t k, int64_t n,
-          int64_t a_by_row, int64_t a_by_depth, int64_t adds, int64_t threads) {
-  // When `b` is the large one, threads share its columns, and take a few of its rows at a time.
+// x is (m, k). y is (k, n) and out is (m, n), both contiguous, and n is a multiple of LANES. Unless
+// `adds`, out is overwritten.
+int thin(const int64_t *args) {
+  ARGUMENTS(const float *x, *y; float *out; int64_t m, k, n, x_by_row, x_by_depth, adds;);
+  const int64_t m = a.m, k = a.k, n = a.n;
+  // When `y` is the large one, threads share its columns, and take a few of its rows at a time.
   const int by_columns = m < MIN(k, n);
   const int64_t step = by_columns ? STREAMS : k;
-#pragma omp parallel num_threads(threads)
+#pragma omp parallel num_threads(a.threads)
   {
     const int64_t unit = by_columns ? LANES : 1, units = by_columns ? n / LANES : m;
     const int64_t own = omp_get_thread_num(), team = omp_get_num_threads();
@@ -56,10 +57,11 @@ void thin(const float *a, const float *b, float *c, int64_t m, int64_t k, int64_
     const int64_t side = by_columns ? first : 0, columns = by_columns ? end - first : n;
     const int64_t top = by_columns ? 0 : first, bottom = by_columns ? m : end;
     for (int64_t front = 0; front < k; front += step)
-      for (int64_t i = top; i < bottom; i += TILE_ROWS) {
-        const Operands o = {a + i * a_by_row + front * a_by_depth, b + front * n + side,
-                            c + i * n + side, a_by_row, a_by_depth, n};
-        strip(o, MIN(TILE_ROWS, bottom - i), columns, MIN(step, k - front), adds || front);
+      for (int64_t i = top; i < bottom; i += ROWS) {
+        const Operands o = {a.x + i * a.x_by_row + front * a.x_by_depth, a.y + front * n + side,
+                            a.out + i * n + side, a.x_by_row, a.x_by_depth, n};
+        strip(o, MIN(ROWS, bottom - i), columns, MIN(step, k - front), a.adds || front);
       }
   }
+  return 0;
 }

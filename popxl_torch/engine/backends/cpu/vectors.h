@@ -1,108 +1,147 @@
-// What the kernels share. All need AVX2, FMA and F16C.
+// What the kernels share. They use no intrinsics: build.py names a header of simd/, which defines
+//
+//   Vec, Ints, Shorts    LANES floats, LANES 32-bit integers, and twice as many 16-bit ones
+//   LANE_NUMBERS         0, 1, 2 and so on
+//   TILE_ROWS            how many rows of two vectors product.c sums in registers
+//   PANEL_ROWS           how many rows of a panel's width panels.c sums in registers
+//   splat                one float in every lane
+//   minimum, maximum     by lane; NaN if the second operand is
+//   to_ints, to_floats   convert, rounding to the nearest
+//   any, total, largest  reduce over the lanes
+//   load_part, store_part                       the first 0 to LANES - 1 floats; the rest load as 0
+//   load_float16, store_float16, from_float16   convert from and to float16's bits
+//   load_shorts, store_shorts                   convert between LANES 16-bit words and Ints
+//   nibbles              one vector of a group of 4-bit codes: every word's top code comes first
+//   dot16                add the products of signed 16-bit integers, two to each lane of the sums
+//   store_transposed     store element k of the i-th of LANES vectors at `to[k * stride + i]`
+//
+// Arithmetic is the compiler's. A comparison gives Ints: -1 where it holds, and 0 elsewhere.
 
-#include <immintrin.h>
 #include <stdint.h>
 
-enum { FLOAT32, BFLOAT16, FLOAT16 };  // as compiled.py numbers them
-enum { LANES = 8 };
-
 #define INLINE static inline __attribute__((always_inline))
+#define RARE static __attribute__((noinline, cold, unused))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
-#define ALL(number) _mm256_set1_ps(number)
+
+#include SIMD_HEADER
+
+// Every entry point is `int f(const int64_t *args)`, and returns 0 if it has done its work. This
+// names the arguments, as fields of `a`. Each takes 8 bytes, and the thread count comes first.
+#define ARGUMENTS(...)                       \
+  struct { int64_t threads; __VA_ARGS__ } a; \
+  __builtin_memcpy(&a, args, sizeof a)
+
+enum { FLOAT32, BFLOAT16, FLOAT16 };  // as library.py numbers them
+
+// Python reads these through `sizes`, in small.c.
+enum {
+  TILE_COLUMNS = 2 * LANES,  // of the products in product.c and attention.c
+  BLOCK_DEPTH = 768,         // of product.c's blocks
+  PANEL_WIDTH = 32,          // of a packed weight's panels
+  MOST_FEATURES = 512,       // of a head in cache.c
+  QUERY_BLOCK = 32,          // attention.c takes this many queries at a time
+};
+
+typedef uint32_t Words __attribute__((vector_size(sizeof(Vec))));
+typedef float UnalignedVec __attribute__((vector_size(sizeof(Vec)), aligned(1), may_alias));
+
+INLINE Vec load(const void *from) { return *(const UnalignedVec *)from; }
+INLINE void store(void *to, Vec v) { *(UnalignedVec *)to = v; }
+
+INLINE void prefetch_once(const void *address) { __builtin_prefetch(address, 0, 0); }
+INLINE void prefetch_to_l2(const void *address) { __builtin_prefetch(address, 0, 2); }
+INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 3); }
+
+// `v` in the lanes of the mask, and 0 in the others.
+INLINE Vec where(Ints mask, Vec v) { return (Vec)((Ints)v & mask); }
+INLINE Vec blend(Ints mask, Vec v, Vec otherwise) {
+  return (Vec)(((Ints)v & mask) | ((Ints)otherwise & ~mask));
+}
+
+INLINE Ints first_lanes(int64_t count) { return LANE_NUMBERS < (int32_t)MAX(0, MIN(count, LANES)); }
+
+// At most `count` elements, and zeros beyond. Masks are slow on AMD processors, so avoid them.
+INLINE Vec load_first(const float *from, int64_t count) {
+  return __builtin_expect(count >= LANES, 1) ? load(from) : load_part(from, MAX(count, 0));
+}
+
+INLINE void store_first(float *to, int64_t count, Vec v) {
+  if (__builtin_expect(count >= LANES, 1)) store(to, v);
+  else store_part(to, MAX(count, 0), v);
+}
 
 INLINE int64_t size_of(int type) { return type == FLOAT32 ? 4 : 2; }
 
-// Elements `at` to `at + 7` of an array of that type.
-INLINE __m256 widen(const void *array, int64_t at, int type) {
-  if (type == FLOAT32) return _mm256_loadu_ps((const float *)array + at);
-  __m128i halves = _mm_loadu_si128((const __m128i *)((const uint16_t *)array + at));
-  if (type == FLOAT16) return _mm256_cvtph_ps(halves);
-  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16));
+// Load LANES elements of an array of that type, from `at` on.
+INLINE Vec widen(const void *array, int64_t at, int type) {
+  if (type == FLOAT32) return load((const float *)array + at);
+  const uint16_t *halves = (const uint16_t *)array + at;
+  return type == FLOAT16 ? load_float16(halves) : (Vec)((Words)load_shorts(halves) << 16);
 }
 
 INLINE float widen_one(const void *array, int64_t at, int type) {
   if (type == FLOAT32) return ((const float *)array)[at];
   const uint16_t half = ((const uint16_t *)array)[at];
-  return type == FLOAT16 ? _cvtsh_ss(half) : _mm_castsi128_ps(_mm_cvtsi32_si128(half << 16))[0];
+  const union { uint32_t bits; float value; } bfloat16 = {(uint32_t)half << 16};
+  return type == FLOAT16 ? from_float16(half) : bfloat16.value;
 }
 
-// Chooses the first `count` lanes, for the end of an array.
-INLINE __m256i first_lanes(int64_t count) {
-  return _mm256_cmpgt_epi32(_mm256_set1_epi32(MIN(count, LANES)),
-                            _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+// Store LANES elements in an array of that type, rounding to the nearest even.
+INLINE void narrow(void *array, int64_t at, int type, Vec v) {
+  const Words rounded = ((Words)v + 0x7FFF + ((Words)v >> 16 & 1)) >> 16;
+  if (type == FLOAT32) store((float *)array + at, v);
+  else if (type == FLOAT16) store_float16((uint16_t *)array + at, v);
+  else store_shorts((uint16_t *)array + at, ((Ints)rounded & (v == v)) | (0x7FC0 & (v != v)));
 }
 
-// At most `count` elements, and zeros beyond. Masks are slow on AMD processors, so avoid them.
-INLINE __m256 load_first(const float *from, int64_t count) {
-  if (__builtin_expect(count >= LANES, 1)) return _mm256_loadu_ps(from);
-  return _mm256_maskload_ps(from, first_lanes(count));
+RARE Vec widen_part(const void *array, int64_t at, int64_t count, int type) {
+  Vec padded = {0};
+  __builtin_memcpy(&padded, array + at * size_of(type), count * size_of(type));
+  return widen(&padded, 0, type);
 }
 
-INLINE void store_first(float *to, int64_t count, __m256 v) {
-  if (__builtin_expect(count >= LANES, 1)) _mm256_storeu_ps(to, v);
-  else _mm256_maskstore_ps(to, first_lanes(count), v);
+RARE void narrow_part(void *array, int64_t at, int64_t count, int type, Vec v) {
+  uint16_t padded[2 * LANES];
+  narrow(padded, 0, type, v);
+  __builtin_memcpy(array + at * size_of(type), padded, count * size_of(type));
 }
 
-INLINE float total(__m256 v) {
-  __m128 half = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
-  half += _mm_movehl_ps(half, half);
-  return half[0] + half[1];
+// The same for at most `count` elements, which is positive.
+INLINE Vec widen_first(const void *array, int64_t at, int64_t count, int type) {
+  return count >= LANES ? widen(array, at, type) : widen_part(array, at, count, type);
 }
 
-INLINE float largest(__m256 v) {
-  __m128 half = _mm_max_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
-  half = _mm_max_ps(half, _mm_movehl_ps(half, half));
-  return MAX(half[0], half[1]);
+INLINE void narrow_first(void *array, int64_t at, int64_t count, int type, Vec v) {
+  if (count >= LANES) narrow(array, at, type, v);
+  else narrow_part(array, at, count, type, v);
 }
 
 // Within 2e-7 of e^x. Below -80 it is 0, since subnormal numbers slow whatever they meet.
-INLINE __m256 exponential(__m256 x) {
-  const __m256 vanishes = _mm256_cmp_ps(x, ALL(-80), _CMP_LT_OQ);
-  x = _mm256_min_ps(ALL(88), _mm256_max_ps(ALL(-80), x));  // in this order, NaN stays
-  const __m256 twos = _mm256_round_ps(x * 1.44269504f, _MM_FROUND_TO_NEAREST_INT);
-  const __m256 rest = x - twos * 0.693359375f + twos * 2.12194440e-4f;  // ln 2, in two parts
-  __m256 series = ALL(1.0f / 5040);
+INLINE Vec exponential(Vec x) {
+  const Ints vanishes = x < -80;
+  x = minimum(splat(88), maximum(splat(-80), x));  // in this order, NaN stays
+  const Ints exponent = to_ints(x * 1.44269504f);
+  const Vec twos = to_floats(exponent);
+  const Vec rest = x - twos * 0.693359375f + twos * 2.12194440e-4f;  // ln 2, in two parts
+  Vec series = splat(1.0f / 5040);
   const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
 #pragma GCC unroll 7
-  for (int i = 0; i < 7; i++) series = _mm256_fmadd_ps(series, rest, ALL(terms[i]));
-  const __m256i power = _mm256_slli_epi32(_mm256_cvtps_epi32(twos + 127), 23);
-  return _mm256_andnot_ps(vanishes, series * _mm256_castsi256_ps(power));
+  for (int i = 0; i < 7; i++) series = series * rest + terms[i];
+  return where(~vanishes, series * (Vec)(((Words)exponent + 127) << 23));
 }
 
-// What dropout multiplies by. dropout.py makes these numbers, and has the same hash.
+// As `Mask` in ops/random.py, which has the same hash.
 typedef struct {
   int64_t first_key, second_key, threshold;
   double factor;
 } Mask;
 
-INLINE __m256 kept(const Mask *mask, int64_t at) {
-  typedef uint32_t Words __attribute__((vector_size(32)));
-  Words x = (Words){0, 1, 2, 3, 4, 5, 6, 7} + (uint32_t)(at + mask->first_key);
+// What dropout multiplies the elements from `at` on by.
+INLINE Vec dropout_factors(const Mask *mask, int64_t at) {
+  Words x = (Words)LANE_NUMBERS + (uint32_t)(at + mask->first_key);
   x = (x ^ x >> 16) * 0x05EBCA6B + (uint32_t)mask->second_key;
   x = (x ^ x >> 13) * 0x42B2AE35;
   x = (x ^ x >> 16) * 0x27D4EB2F;
-  const __m256i dropped = _mm256_cmpgt_epi32(_mm256_set1_epi32(mask->threshold), (__m256i)x);
-  return _mm256_andnot_ps(_mm256_castsi256_ps(dropped), ALL(mask->factor));
-}
-
-// Stores the eight `lines` as columns: element k of line i goes to `to[k * stride + i]`.
-INLINE void store_turned(float *to, int64_t stride, const __m256 *lines) {
-  __m256 pairs[LANES], fours[LANES];
-#pragma GCC unroll 4
-  for (int i = 0; i < LANES; i += 2) {
-    pairs[i] = _mm256_unpacklo_ps(lines[i], lines[i + 1]);
-    pairs[i + 1] = _mm256_unpackhi_ps(lines[i], lines[i + 1]);
-  }
-#pragma GCC unroll 4
-  for (int i = 0; i < 4; i++) {
-    const int from = i / 2 * 4 + i % 2;
-    fours[2 * i] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0x44);
-    fours[2 * i + 1] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0xEE);
-  }
-#pragma GCC unroll 4
-  for (int k = 0; k < 4; k++) {
-    _mm256_storeu_ps(to + k * stride, _mm256_permute2f128_ps(fours[k], fours[k + 4], 0x20));
-    _mm256_storeu_ps(to + (k + 4) * stride, _mm256_permute2f128_ps(fours[k], fours[k + 4], 0x31));
-  }
+  return where((Ints)x >= (int32_t)mask->threshold, splat(mask->factor));
 }

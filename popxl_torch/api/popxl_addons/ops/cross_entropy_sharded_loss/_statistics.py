@@ -43,7 +43,7 @@ def _gradient(
 
 
 def _warn_of_labels(shards: Tensor, classes: int, location: str) -> None:
-    """Every shard's view of the rows that take part in the gradient."""
+    """Warn of labels that the shards disagree on, among the rows that get a gradient."""
     shards = shards[..., shards[:, _KEPT].any(0).bool()]
     whole = shards[:, _LABEL] + classes * torch.arange(len(shards))[:, None]
     drift = whole - whole[0]  # the same for every row, if a wrong offset was subtracted

@@ -1,0 +1,191 @@
+"""Operands and attributes for each op that has a kernel, by the op's name."""
+
+import itertools
+
+import torch
+
+from popxl_torch.engine.ir import dtypes
+from popxl_torch.engine.ops import head
+
+SEED = torch.tensor([3, 2**32 - 5])
+
+
+def normal(dtype, *shape):
+    return torch.randn(shape).to(dtype)
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def elementwise(*choices):
+    def cases(dtype):
+        for shape, attrs in itertools.product([(1, 3), (2, 32), (9, 4099)], choices):
+            yield [4 * normal(dtype, *shape)], attrs
+
+    return cases
+
+
+def gelu_gradient(dtype):
+    for (x,), attrs in elementwise({"approximate": "tanh"})(dtype):
+        yield [torch.randn_like(x), x], attrs
+
+
+def dropout(dtype):
+    for (x,), attrs in elementwise({"p": 0.0}, {"p": 0.3})(dtype):
+        yield [x, SEED], attrs
+
+
+def binary(dtype):
+    for first, second in [((3, 37), (37,)), ((2, 1, 32), (2, 1, 32)), ((4, 5), ()), ((), ())]:
+        yield [normal(dtype, *first), normal(dtype, *second)], {}
+
+
+def all_reduce(dtype):
+    for count in (1, 2, 3, 4):
+        yield [[normal(dtype, 2, 37) for _ in range(count)]], {"group": None}
+
+
+def layer_norm(dtype):
+    for width in (5, 32, 77):
+        yield [normal(dtype, 3, width) + 2, *normal(dtype, 2, width)], {"eps": 1e-2}
+
+
+def rotate(dtype):
+    for features, pairs in ((8, 4), (40, 5)):
+        yield [normal(dtype, 3, 1, 2, features), *normal(dtype, 2, 3, 1, pairs)], {}
+
+
+def view(**attrs):
+    return lambda dtype: [([normal(dtype, 2, 3, 8)], attrs)]
+
+
+def concat(dtype):
+    yield [normal(dtype, 2, 3, 4), normal(dtype, 2, 5, 4)], {"axis": 1}
+    yield [normal(dtype, 2, 3), normal(dtype, 1).expand(2, 6)], {"axis": 1}
+
+
+def matrices(dtype):
+    sizes = [(1, 1, 16), (7, 70, 48), (48, 33, 5), (16, 803, 131), (70, 9, 32)]
+    return [(normal(dtype, m, k), normal(dtype, k, n)) for m, k, n in sizes]
+
+
+def matmul(dtype):
+    for a, b in matrices(dtype):
+        yield [a, b], {"to": dtypes.float32}
+        yield [a, b, normal(dtype, b.shape[1])], {"to": dtypes.float_type(a)}
+
+
+def matmul_into(dtype):
+    for (a, b), total in itertools.product(matrices(dtype), {dtype, torch.float32}):
+        yield [normal(total, len(a), b.shape[1]), a, b], {}
+
+
+def packed_matmul(dtype):
+    for rows, (depth, width) in itertools.product([1, 2, 7, 23], [(3, 5), (70, 64), (33, 230)]):
+        bias = [normal(dtype, width)] * (rows % 2)
+        yield [normal(dtype, rows, depth), normal(dtype, depth, width), *bias], {}
+
+
+def quantized_matmul(dtype):
+    sizes = itertools.product([1, 2, 3, 9], [(1, 1), (37, 7), (20, 19)], [4, 8])
+    for rows, (width, groups), bits in sizes:
+        codes = torch.randint(256, (width, groups, 8 * bits), dtype=torch.uint8)
+        codes = codes.view(torch.int16) if bits == 4 else codes
+        factors = normal(torch.float16, 2, width, groups, 1) / 2**bits
+        bias = [normal(dtype, width)] * (rows % 2)
+        yield [normal(dtype, rows, 64 * groups), codes, *factors, *bias], {}
+
+
+def attention(dtype):
+    for length, features, causal, seed in [
+        (1, 1, True, []),
+        (33, 20, False, [SEED]),
+        (100, 64, True, [SEED]),
+        (70, 80, True, []),
+    ]:
+        segments = torch.randint(3, (2, length), dtype=torch.int32)
+        segments[1] = segments[1].sort().values
+        qkv = normal(dtype, 3, 2, length, 2, features)
+        operands = [*qkv, segments, segments, ints(40), torch.tensor(features**-0.5), *seed]
+        yield operands, {"causal": causal, "rate": 0.3 * len(seed)}
+
+
+def attention_gradients(dtype):
+    """The test puts the forward kernel's statistics in second place."""
+    for operands, attrs in attention(dtype):
+        yield [torch.randn_like(operands[0]), torch.empty(0), *operands], attrs
+
+
+def write_cache(dtype):
+    for features in (8, 40, 64):
+        cache, new = normal(dtype, 2, 4, 150, 3, features), normal(dtype, 2, 3, 1, 3, features)
+        yield [*cache, *new, ints([2, 0, 1]), ints([[140], [0], [-1]])], {}
+
+
+def read_cache(dtype):
+    for (keys, values, q, _, *places), attrs in write_cache(dtype):
+        yield [q, keys, values, *places, ints(100), torch.tensor(0.2)], attrs
+
+
+def head_scores(dtype):
+    labels = ints([3, -1, 100, 163, 164, 289, -1])
+    x, weight, bias = normal(dtype, 7, 20) / 4, normal(dtype, 200, 20), normal(dtype, 200)
+    for biases in ([], [bias]):
+        yield [x, weight, labels, ints(100), *biases], {"classes": 290}
+
+
+def head_statistics(dtype):
+    return [(operands, {**attrs, "keep": 0}) for operands, attrs in head_scores(dtype)]
+
+
+def head_gradients(dtype):
+    for (operands, attrs), keep in zip(head_scores(dtype), (0, 5 * 190)):
+        total, _, kept = head.HEAD.run(*operands, **attrs, keep=keep)
+        yield [*torch.randn(2, 7), total, kept, *operands], attrs
+
+
+def head_gradients_into(dtype):
+    return [([torch.randn(200, 20), *others], attrs) for others, attrs in head_gradients(dtype)]
+
+
+def adamw(dtype):
+    weight, grad, first, second = torch.randn(4, 5, 37)
+    operands = [weight, grad, first, second**2, *torch.tensor([0.1, 3, 8])]
+    if dtype is torch.float32:
+        yield operands, {"betas": (0.8, 0.99), "eps": 1e-3, "decay": 0.1}
+
+
+CASES = {
+    "adamw": adamw,
+    "add": binary,
+    "attention": attention,
+    "attention_gradients": attention_gradients,
+    "concat": concat,
+    "dropout": dropout,
+    "frozen_head_gradients": head_gradients,
+    "gelu": elementwise({}, {"approximate": "tanh"}),
+    "gelu_gradient": gelu_gradient,
+    "head_gradients": head_gradients,
+    "head_gradients_into": head_gradients_into,
+    "head_scores": head_scores,
+    "head_statistics": head_statistics,
+    "layer_norm": layer_norm,
+    "matmul": matmul,
+    "matmul_into": matmul_into,
+    "mul": binary,
+    "packed_matmul": packed_matmul,
+    "quantized_matmul": quantized_matmul,
+    "read_cache": read_cache,
+    "relu": elementwise({}),
+    "replicated_all_reduce": all_reduce,
+    "replicated_all_reduce_TP": all_reduce,
+    "replicated_all_reduce_identical_grad_inputs": all_reduce,
+    "reshape": view(shape=(6, 8)),
+    "rotary_pos_embed": rotate,
+    "slice": view(ranges=(range(1), range(0, 3, 2))),
+    "split": view(sizes=[3, 5], axis=2),
+    "swish": elementwise({}),
+    "transpose": view(order=(2, 0, 1)),
+    "write_cache": write_cache,
+}

@@ -1,0 +1,94 @@
+"""Every kernel that a backend lists gives what its op's plain form does."""
+
+import itertools
+
+import pytest
+import torch
+from kernel_cases import CASES
+from kernel_libraries import X86, emulated_neon, kernels_of, native_library
+from torch.utils._pytree import tree_leaves, tree_map
+
+from popxl_torch.engine.backends.cpu import build, cpu_backend
+from popxl_torch.engine.backends.cpu.library import TYPES, Library
+from popxl_torch.engine.backends.cpu.processor import Processor
+from popxl_torch.engine.backends.protocol import Operand
+from popxl_torch.engine.ops.attention import ATTENTION, ATTENTION_GRADIENTS
+from popxl_torch.engine.ops.quantized import QUANTIZED_MATMUL
+from popxl_torch.engine.ops.random import DROPOUT
+from popxl_torch.engine.runtime.executable import backend_for
+
+pytestmark = pytest.mark.usefixtures("threads")
+
+
+@pytest.fixture(scope="module", params=[None, *X86, pytest.param("neon", marks=pytest.mark.slow)])
+def library(request, tmp_path_factory):
+    if request.param == "neon" and "neon" not in build.instruction_sets():
+        with emulated_neon(tmp_path_factory.mktemp("neon")) as emulated:
+            yield emulated
+    else:
+        yield request.param and native_library(request.param)
+
+
+def strided(t):
+    """A copy in which the last axis is the slowest, and no element is next to another."""
+    room = t.new_empty((*t.shape[::-1], 2))[..., 0]
+    return room.permute(tuple(reversed(range(t.dim())))).copy_(t)
+
+
+def assert_agree(kernel, found, expected, dtype):
+    """To within the rounding of the operands' type, relative to the largest result."""
+    found, expected = tree_leaves(found), tree_leaves(expected)
+    count = 1 if kernel.op is ATTENTION else len(expected)  # Its statistics are its own affair.
+    assert len(found) == len(expected)
+    for ours, theirs in zip(found[:count], expected):
+        least = 1e-4 if kernel.op is QUANTIZED_MATMUL else 3e-6  # It rounds rows to 16 bits.
+        scale = max([1, *theirs.abs().flatten().topk(min(1, theirs.numel())).values.tolist()])
+        atol = max(torch.finfo(dtype).eps, least) * scale * theirs.is_floating_point()
+        where = f"{kernel.name}, {dtype}"
+        torch.testing.assert_close(ours, theirs, atol=atol, rtol=0, msg=f"{where}: {{}}".format)
+        if kernel.op is DROPOUT:
+            assert torch.equal(ours == 0, theirs == 0), where
+
+
+def check(kernel, backend, library, operands, attrs, dtype):
+    def plain():
+        return kernel.op.run(*tree_map(torch.clone, operands), **attrs)
+
+    def run():
+        return tree_leaves(kernel.run(*given, **attrs))
+
+    given = list(operands)
+    if kernel.weight_layout:
+        given[1] = kernel.weight_layout(operands[1])
+        assert torch.equal(given[1].unpack(), operands[1])
+    if kernel.op is ATTENTION_GRADIENTS:
+        given[1] = kernels_of(library, ATTENTION)[0].run(*operands[2:], **attrs)[1]
+    if not kernel.capturable or type(library) is not Library:  # An emulator has other addresses.
+        expected = plain()
+        return assert_agree(kernel, run(), expected, dtype)
+    capture = backend.capture(lambda: 0)
+    rounds = [capture.watch(kernel, run), None]  # The second must come from the recording.
+    for loop in rounds:
+        expected = plain()
+        assert_agree(kernel, capture(loop), expected, dtype)
+        for t in tree_leaves(given):
+            if torch.is_tensor(t) and t.is_floating_point():
+                t.copy_(t.flatten().roll(1).view(t.shape) * 0.75)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_kernel_gives_what_the_plain_form_does(name, library):
+    """Whatever the strides, and if it claims to be capturable, also when it is replayed."""
+    backend = cpu_backend(Processor(), library)
+    listed = [*backend.kernels, *backend_for(torch.device("meta")).kernels]
+    assert {kernel.op.name for kernel in listed} <= set(CASES)
+    for kernel in (kernel for kernel in listed if kernel.op.name == name):
+        torch.manual_seed(0)
+        count = 0
+        for dtype, lay_out in itertools.product(TYPES, (torch.clone, strided)):
+            for operands, attrs in CASES[name](dtype):
+                tensors = operands[0][:1] if kernel.op.collective else operands
+                if kernel.accepts(*(Operand(tuple(t.shape), t.dtype) for t in tensors), **attrs):
+                    check(kernel, backend, library, tree_map(lay_out, operands), attrs, dtype)
+                    count += 1
+        assert count, f"{kernel.name} accepts no case"
