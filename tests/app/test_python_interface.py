@@ -54,8 +54,9 @@ def test_only_the_public_names_are_listed():
     }
 
 
-def documented_fields(page):
-    section = (ROOT / "docs" / page).read_text().split("## JSON\n")[1].split("\n#")[0]
+def documented_fields(command):
+    page = (ROOT / "docs/reference.md").read_text()
+    section = page.split(f"# `{command} --json`\n")[1].split("\n#")[0]
     cells = re.findall(r"^\| (.*?) \|", section, re.MULTILINE)
     return {name for cell in cells for name in re.findall("`(.*?)`", cell)}
 
@@ -63,11 +64,11 @@ def documented_fields(page):
 def test_plan_convert_and_verify_return_their_results_and_print_none(tmp_path, capsys):
     plan = podtune.plan("tiny", tp=4)
     assert plan.tensor_parallel_groups == [[0, 1, 2, 3]]
-    assert set(vars(plan)) == documented_fields("planning.md")
+    assert set(vars(plan)) == documented_fields("plan")
     folder = podtune.convert(model="tiny", output=tmp_path / "copy")
     report = podtune.verify(model=folder, tp=2, precision="float32", sequence_length=8)
     assert report.passed
-    assert set(vars(report)) == documented_fields("verify.md")
+    assert set(vars(report)) == documented_fields("verify")
     assert capsys.readouterr().out == ""
 
 
