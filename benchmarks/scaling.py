@@ -18,7 +18,7 @@ from .models import Shape, random_neox
 
 FACTOR = 10
 _WIDTH, _VOCABULARY = 256, 512
-_PRELOADED = ["podtune.training.training", "podtune.generation.model", "matplotlib.figure"]
+_PRELOADED = ["podtune.training.loop", "podtune.generation.model", "matplotlib.figure"]
 
 
 def _train(model: str, steps: int, scratch: Path) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Callable, Optional, Tuple, TypeVar
+from typing import Any, Callable, Optional, Protocol, Tuple, TypeVar
 
 from modelling import ModelConfig
 from podtune.atomic import digest
@@ -16,18 +16,23 @@ from podtune.distributed.cluster import Cluster, join
 from podtune.errors import InputError
 from podtune.model_files.adapter import LoRAFlags
 from podtune.model_files.source import ModelSource, open_model
-from podtune.model_files.weights import Weights
+from podtune.model_files.weights import Reader, Weights
 from podtune.planning.choose import Choices, choose
 from podtune.planning.needs import Machine, this_machine
 from podtune.planning.workload import Shape, Workload
-from podtune.programs.program import Program
 from podtune.settings import DEFAULT_NEW_TOKENS, DataSettings, FinetuneSettings, ModelSettings
 from podtune.settings.declared import LOCAL, MODEL_NAMES
 
-_Program = TypeVar("_Program", bound=Program)
 _FIRST_PROCESS_ONLY = ("prompt", "prompts", "json")
 _INCIDENTAL_CONFIG_KEYS = ("_name_or_path", "transformers_version")
 _TYPICAL_PROMPT_TOKENS = 512
+
+
+class _Loadable(Protocol):
+    def load(self, read: Reader) -> None: ...
+
+
+_Program = TypeVar("_Program", bound=_Loadable)
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,7 @@ class Job:
     device: Device
     _settings: ModelSettings = field(repr=False)
     choices: Choices = field(default_factory=Choices)  # Made by `fit`.
+    draw_weights: Optional[Callable[[], Weights]] = None  # In place of the model's own.
 
     @classmethod
     def open(cls, settings: ModelSettings) -> "Job":
@@ -98,11 +104,25 @@ class Job:
     @cached_property
     def weights(self) -> Weights:
         """The model's weights, downloaded if need be, to be read a tensor at a time."""
-        weights = self.cluster.on_all(lambda: self.source.weights(self.config))
         if self.cluster.count > 1:
-            fingerprint = self.cluster.on_all(weights.fingerprint)
-            self.cluster.require_same({"the model's weights": fingerprint})
-        return weights
+            self.cluster.require_same({"the model's weights": self.fingerprint})
+        return self._weights
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A checksum of the weights. Once they are loaded, one process may ask for it alone."""
+        return self.cluster.on_all(self._weights.fingerprint)
+
+    @cached_property
+    def _weights(self) -> Weights:
+        return self.cluster.on_all(self.open_weights)
+
+    def open_weights(self) -> Weights:
+        """Open the weights anew, on this process alone. With LoRA, they are the base model's."""
+        if self.draw_weights:
+            return self.draw_weights()
+        read = self.source.base_weights if self.config.lora else self.source.weights
+        return read(self.config)
 
     def offloaded(self, offload: str) -> "Job":
         scratch_dir = self._settings.scratch_dir

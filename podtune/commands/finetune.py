@@ -1,127 +1,150 @@
 """`podtune finetune`: from settings to a saved model, with the cheapest checks first."""
 
-import math
 import os
 import shlex
 import shutil
 import sys
-from dataclasses import replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Dict, Iterator, List
+from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Optional
 
 from podtune.console import printable
 from podtune.data.records import DataOptions, check_data
-from podtune.distributed.cluster import Cluster, join
+from podtune.distributed.cluster import join
 from podtune.results import Run
 from podtune.settings import FinetuneSettings
-from podtune.training.events import require_tensorboard
-from podtune.training.manifest import State
-from podtune.training.output import RunFolder
-from podtune.training.review import review
-from podtune.training.saved_model import ADAPTER, MODEL
+from podtune.settings.saving import as_yaml
+from podtune.training.checkpoints import RunState
+from podtune.training.metrics import review
+from podtune.training.run_folder import ADAPTER, MODEL, FolderOptions, RunFolder
 
 if TYPE_CHECKING:
-    from podtune.training.plan import Plan
+    from podtune.training.setup import Plan
+
+_DEFAULT_EPOCHS = 3
+_CHOSEN = (
+    *("device", "precision", "offload", "recompute"),
+    *("sequence_length", "micro_batch_size", "micro_batches_per_pass"),
+)
+_DEFAULTS = {setting.name: setting.default for setting in fields(FinetuneSettings)}
 
 
 def run(settings: FinetuneSettings) -> Dict[str, Any]:
     """Return the fields of a `Run`."""
     cluster = join(settings.layout)
-    with RunFolder(settings) as folder:
-        return _finetune_in(folder, settings, cluster)._as_json()
+    with RunFolder(_pick(FolderOptions, settings)) as folder:
+        # Check the folder and the data.
+        cluster.on_first(folder.claim)
+        options = _pick(DataOptions, settings)
+        records = cluster.on_all(lambda: check_data(settings.data, options))
+        cluster.on_all(lambda: settings.eval_data and check_data(settings.eval_data, options))
+
+        # Late, so that those mistakes are reported without waiting for PyTorch.
+        from podtune.training import loop, plot, resume, setup, summary
+
+        # Plan the run, and compare it with any that it resumes.
+        cluster.require_same({"whether they validate": settings.validates})
+        found = cluster.on_first(lambda: (saved := folder.find_checkpoint()) and vars(saved))
+        earlier = RunState(**found) if found else None
+        settings = replace(settings, model=folder.existing_model(settings.model))
+        plan = _plan(settings, earlier)
+        settings = _resolved(settings, plan)
+        values = asdict(settings)
+        state = resume.starting_state(plan, values, earlier)
+        if earlier:
+            cluster.on_first(lambda: resume.require_same_run(plan, folder, values, _DEFAULTS))
+            resume.require_same_base(plan.job, folder, earlier)
+        if cluster.is_first:
+            summary.announce(plan, folder)
+        is_complete = cluster.on_first(lambda: loop.is_complete(plan, folder, state))
+        if not is_complete:
+            cluster.on_first(lambda: setup.require_space(plan, folder, state.step))
+        prompt = summary.trial_prompt(records, plan.job.config.max_positions)
+        if settings.dry_run:
+            return Run(settings, state.steps, prompt)._as_json()
+
+        # Train, and put the results in place.
+        if not earlier:
+            state.fingerprints["weights"] = plan.job.fingerprint
+        try:
+            if is_complete:
+                cluster.on_first(lambda: folder.begin(as_yaml(settings)))
+            else:
+                loop.Trainer(plan, folder, state).run(as_yaml(settings))
+            cluster.on_first(folder.finish)
+        finally:
+            if folder.has_begun:
+                plot.save_plot(folder.current)
+        scores = cluster.on_first(lambda: review(folder.current))
+
+    model = Path(settings.output, MODEL) if cluster.is_first else None
+    adapter = model.with_name(ADAPTER) if model and settings.lora_rank else None
+    outcome = (model, state.loss, state.skipped_steps, adapter)
+    return Run(settings, state.steps, prompt, *outcome, **scores)._as_json()
+
+
+def _plan(settings: FinetuneSettings, earlier: Optional[RunState]) -> "Plan":
+    """Open the model, read the data, and fit the job to the machine."""
+    from podtune.data.batches import Batches
+    from podtune.job import Job, lora_flags
+    from podtune.programs.training import AdamW
+    from podtune.training.resume import earlier_micro_batches
+    from podtune.training.setup import Plan, Schedule, read_data
+    from podtune.training.start import StartOptions, for_training
+
+    opened, start = Job.open(settings), _pick(StartOptions, settings)
+    lora, formats = lora_flags(settings), _pick(DataOptions, settings).formats
+    job = opened.cluster.on_all(lambda: for_training(opened, start, lora, formats))
+
+    data = read_data(job, settings.data, settings.eval_data, settings.eval_fraction, settings.seed)
+    rows, length = settings.batch_size, data.sequence_length
+    batches = Batches(data.training, batch_size=rows, sequence_length=length, seed=settings.seed)
+    steps = settings.steps or (settings.epochs or _DEFAULT_EPOCHS) * batches.steps_per_epoch
+
+    wanted = {**asdict(settings), "device": job.device.name}
+    kept = earlier_micro_batches(wanted, earlier) if earlier else {}
+    return Plan(
+        job.fit("finetune", sequence_length=length, **kept),
+        start,
+        data,
+        batches,
+        settings.batch_size,
+        Schedule(settings.schedule, settings.peak_learning_rate, settings.warmup_steps, steps),
+        AdamW(
+            beta1=settings.adam_beta1,
+            beta2=settings.adam_beta2,
+            eps=settings.adam_epsilon,
+            weight_decay=settings.weight_decay,
+            max_grad_norm=settings.max_grad_norm,
+        ),
+        settings.save_every,
+        settings.eval_every,
+    )
+
+
+def _resolved(settings: FinetuneSettings, plan: "Plan") -> FinetuneSettings:
+    """Return the settings, with the choices that they left open filled in."""
+    lora = plan.job.config.lora
+    return replace(
+        settings,
+        **{name: getattr(plan.workload, name) for name in _CHOSEN},
+        learning_rate=plan.schedule.peak,
+        epochs=None if settings.steps else settings.epochs or _DEFAULT_EPOCHS,
+        lora_alpha=lora.alpha if lora else None,
+        lora_targets=lora.targets if lora else (),
+    )
+
+
+def _pick(record: Any, settings: FinetuneSettings) -> Any:
+    """Fill a named tuple from the settings of the same names."""
+    return record(*(getattr(settings, name) for name in record._fields))
 
 
 def show(result: Dict[str, Any], settings: FinetuneSettings) -> None:
-    if not settings.dry_run:
-        print(closing_summary(Run._from_json(result)))
-
-
-def _require_space(plan: "Plan", folder: RunFolder, done: int) -> None:
-    from podtune.planning.needs import require_disk_space
-
-    settings = plan.settings
-    saves = plan.steps - done  # By the clock, any step may be saved.
-    if settings.save_every and saves:
-        saves = math.ceil(plan.steps / settings.save_every) - done // settings.save_every
-    count = min(saves, max(1, settings.keep_checkpoints + 1 - len(folder.store.folders())))
-    sizes = {
-        name: getattr(settings, name) for name in (*plan.choices._fields[:4], "sequence_length")
-    }
-    workload, room = (
-        plan.job.workload("finetune", **sizes),
-        plan.job.machine(folder.store.path).free,
-    )
-    require_disk_space(workload, room, settings.output, count)
-
-
-def _finetune_in(folder: RunFolder, settings: FinetuneSettings, cluster: Cluster) -> Run:
-    cluster.on_first(lambda: require_tensorboard() if settings.tensorboard else None)
-    cluster.on_first(folder.claim)
-    options = DataOptions.from_flags(vars(settings))
-    records = cluster.on_all(lambda: check_data(settings.data, options))
-    cluster.on_all(lambda: settings.eval_data and check_data(settings.eval_data, options))
-
-    # These import PyTorch and Transformers, which takes seconds that a typing slip need not cost.
-    from podtune.job import Job
-    from podtune.training import identity, summary, validation
-    from podtune.training.plan import make_plan
-
-    cluster.require_same({"whether they validate": settings.validates})
-    found = cluster.on_first(lambda: (state := folder.find_start()) and vars(state))
-    earlier = State(**found) if found else None
-    settings = replace(settings, model=folder.surviving(settings.model))
-    plan = make_plan(settings, Job.open(settings), earlier.settings if earlier else {})
-    state = identity.starting_state(plan, earlier)
-    if earlier:
-        cluster.on_first(lambda: identity.require_same_run(plan, state, folder.checkpoint))
-        saved = Path(cluster.on_first(lambda: str(folder.checkpoint and folder.checkpoint.folder)))
-        cluster.on_all(lambda: plan.start.require_same_base(state.fingerprints["weights"], saved))
-    if cluster.is_first:
-        summary.announce(plan, folder)
-    is_done = state.step == state.steps and cluster.on_first(
-        lambda: folder.has_results and not validation.is_owed(plan, folder)
-    )
-    if not is_done:
-        cluster.on_first(lambda: _require_space(plan, folder, state.step))
-    prompt = summary.trial_prompt(records, plan.config.max_positions)
+    """Print the validation scores, and a command with which to try the model."""
     if settings.dry_run:
-        return Run(plan.settings, plan.steps, prompt)
-
-    if not earlier:
-        state.fingerprints["weights"] = cluster.on_all(plan.start.fingerprint)
-        cluster.require_same({"the model's weights": state.fingerprints["weights"]})
-    _complete(plan, cluster, folder, state, is_done)
-    model = Path(settings.output, MODEL) if cluster.is_first else None
-    return Run(
-        plan.settings,
-        plan.steps,
-        prompt,
-        model,
-        state.loss,
-        state.skipped_steps,
-        adapter=model.with_name(ADAPTER) if model and settings.lora_rank else None,
-        **cluster.on_first(lambda: review(folder.current)),
-    )
-
-
-def _complete(
-    plan: "Plan", cluster: Cluster, folder: RunFolder, state: State, is_done: bool
-) -> None:
-    from podtune.training.plot import save_plot
-    from podtune.training.training import Trainer
-
-    try:
-        if is_done:
-            cluster.on_first(lambda: folder.begin(plan.settings))
-        else:
-            Trainer(plan, cluster, folder, state).run()
-        cluster.on_first(folder.finish)
-    finally:
-        if folder.has_begun:
-            save_plot(folder.current)
-
-
-def closing_summary(run: Run) -> str:
+        return
+    run = Run._from_json(result)
     command = [*_generate_command(), "--model", str(run.model)]
     if run.settings.tp > 1:
         command += ["--tp", str(run.settings.tp)]
@@ -129,11 +152,12 @@ def closing_summary(run: Run) -> str:
         command += ["--device", run.settings.device]
     command += ["--prompt", run.prompt]
     saved = f"the adapter in {run.adapter}, and the merged model" if run.adapter else "the model"
-    lines = [*_validation(run), f"Saved {saved} in {run.model}. Try it:", shlex.join(command)]
-    return printable("\n".join(lines))
+    for line in _describe_validation(run):
+        print(line)
+    print(printable(f"Saved {saved} in {run.model}. Try it:\n{shlex.join(command)}"))
 
 
-def _validation(run: Run) -> Iterator[str]:
+def _describe_validation(run: Run) -> Iterator[str]:
     if run.eval_loss is None:
         return
     if run.initial_eval_loss is None:
@@ -146,7 +170,7 @@ def _validation(run: Run) -> Iterator[str]:
 
 
 def _generate_command() -> List[str]:
-    """How to start `generate` in the way that this process was started."""
+    """Return the words that start `generate` in the way that this process was started."""
 
     def shortest(program: str) -> str:
         name = os.path.basename(program)

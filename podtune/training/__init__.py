@@ -1,1 +1,1 @@
-"""Fine-tuning: the loop, its checkpoints and its folder."""
+"""Fine-tuning: the plan of a run, its loop, its checkpoints and its folder."""

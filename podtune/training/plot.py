@@ -1,4 +1,4 @@
-"""`loss.png`: training and validation loss, legible for one step or a million."""
+"""Plot the training and validation loss in `loss.png`, legibly for one step or a million."""
 
 import io
 from pathlib import Path
@@ -25,7 +25,7 @@ _WIDEST_LINEAR_RANGE = 20  # The ratio of the highest loss to the lowest.
 
 
 def save_plot(run: Path) -> None:
-    """No run should fail, or have its own failure hidden, for want of a picture."""
+    """Write the plot. A failure only warns, so that it neither ends a run nor hides its error."""
     try:
         if (run / PLOT).exists() and _SIGNATURE.encode() not in (run / PLOT).read_bytes():
             raise FileExistsError("a file of that name is in the way, and podtune did not write it")

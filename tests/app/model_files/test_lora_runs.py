@@ -21,10 +21,11 @@ from safetensors.torch import load_file
 import podtune
 from modelling import adapter_shapes
 from podtune.errors import InputError
+from podtune.job import Job, lora_flags
 from podtune.model_files.source import open_model
 from podtune.settings import FinetuneSettings
-from podtune.training.start import find_start
-from podtune.training.tensors import write_model
+from podtune.training.start import StartOptions, for_training
+from podtune.training.state import write_model
 
 SAMPLE = Path(__file__).parent / "lora_checkpoint"
 ROWS = "question,answer\nPeru,Lima\nKenya,Nairobi\nFiji,-\n"
@@ -55,11 +56,12 @@ def trained(model_folder, tmp_path_factory):
 
 
 @pytest.fixture
-def start(configure):
+def start():
     def start(model, output="elsewhere", **flags):
         settings = FinetuneSettings(model=model, data="data.csv", output=output, **flags)
-        source = open_model(settings.model)
-        return find_start(settings, source, configure(source))
+        job = Job.open(settings)
+        options = StartOptions(*(getattr(settings, name) for name in StartOptions._fields))
+        return for_training(job, options, lora_flags(settings), job.source.formats)
 
     return start
 
@@ -152,7 +154,7 @@ def test_unknown_targets_and_a_base_that_the_run_would_replace(trained, start):
 def test_a_changed_base_is_noticed(copy_model, read_model, start, tmp_path, capsys):
     base = copy_model()
     run, begun = finetune(base, tmp_path, **LORA, steps=1), start(base, **LORA)
-    begun.fingerprint()
+    assert begun.fingerprint
     tiny_models.save(tiny_models.build("gptj", seed=1), base)
     with pytest.raises(InputError, match="holds only an adapter"):
         finetune(base, tmp_path, **LORA, resume=True)

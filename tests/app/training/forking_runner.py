@@ -14,7 +14,8 @@ import traceback
 import torch
 
 from podtune.cli import main
-from podtune.training import training, transfer
+from podtune.programs.training import TrainingProgram
+from podtune.training import state
 
 torch.set_num_threads(1)  # A fork inherits no threads.
 
@@ -32,21 +33,21 @@ def run(arguments, fatal_moment):
         if within and event != "os.kill" and event.startswith(("open", "os.")):
             pass_moment(within[-1])
 
-    def write_on_first(program, cluster, kinds, write):
+    def write_on_first(program, cluster, kinds, write, original=state.write_on_first):
         within.append("save" if len(kinds) > 1 else "export")
-        transfer.write_on_first(program, cluster, kinds, write)
+        original(program, cluster, kinds, write)
         within.pop()
 
-    def run_program(*arguments, original=training.TrainingProgram._run):
+    def run_program(*arguments, original=TrainingProgram._run):
         pass_moment("step")
         return original(*arguments)
 
-    def take_step(*arguments, original=training.TrainingProgram.step):
+    def take_step(*arguments, original=TrainingProgram.step):
         passed["update"] += 1
         return original(*arguments)
 
-    training.TrainingProgram.step = take_step
-    training.write_on_first, training.TrainingProgram._run = write_on_first, run_program
+    TrainingProgram.step = take_step
+    state.write_on_first, TrainingProgram._run = write_on_first, run_program
     sys.addaudithook(audit)
     return main(arguments), passed
 

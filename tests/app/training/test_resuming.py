@@ -25,7 +25,7 @@ import podtune
 from podtune.cli import main
 from podtune.errors import InputError, Interrupted, RunError
 from podtune.programs.training import StepResult
-from podtune.training import training
+from podtune.training import loop, state
 
 SAMPLE = Path(__file__).with_name("format_version_1")
 STEPS, STOP = 10, 5  # Three steps make an epoch, so the stop is in the middle of the second.
@@ -252,6 +252,20 @@ def test_a_different_run_is_refused_by_name(resume, changes, message):
     assert snapshot() == before
 
 
+@pytest.mark.parametrize("flag", ["data", "eval_data"])
+def test_other_examples_from_a_guessed_encoding_point_to_the_flag(job, flag):
+    text = "Le garçon a préféré une crème brûlée à côté de la fenêtre, près de l'hôtel.\n"
+    Path("old.txt").write_bytes(text.encode("cp1252") * 3)
+    settings = {**job, flag: "old.txt", "steps": 1, "tp": 1}
+    podtune.finetune(**settings, encoding="cp437")
+    with pytest.raises(InputError, match=r"other examples.*old\.txt was guessed.*--encoding"):
+        podtune.finetune(**settings, resume=True)
+    with pytest.raises(InputError, match="other examples") as refusal:
+        podtune.finetune(**settings, resume=True, encoding="cp1252")
+    assert "--encoding" not in str(refusal.value)
+    assert podtune.finetune(**settings, resume=True, encoding="cp437").steps == 1
+
+
 def test_more_steps_continue_a_finished_run_and_stretch_its_schedule(job, unbroken, capsys):
     shutil.copytree(unbroken, "run")
     podtune.finetune(**{**job, "steps": None}, epochs=4, resume=True)
@@ -275,8 +289,8 @@ def test_a_finished_run_is_not_trained_but_gets_its_model(job, unbroken):
 
 def test_resume_starts_afresh_and_the_clock_decides_when_to_save(job, unbroken, monkeypatch):
     minutes = []
-    clock = SimpleNamespace(monotonic=lambda: 60 * sum(minutes), perf_counter=training.time.time)
-    monkeypatch.setattr(training, "time", clock)
+    clock = SimpleNamespace(monotonic=lambda: 60 * sum(minutes), perf_counter=loop.time.time)
+    monkeypatch.setattr(loop, "time", clock)
     with during_steps(lambda *_: minutes.append(8)):
         podtune.finetune(**job, resume=True, keep_checkpoints=9)
     assert checkpoints() == ["step-10", "step-4", "step-8"]
@@ -327,7 +341,7 @@ def test_a_signal_saves_even_if_it_ended_the_reader_of_our_output(resume, monkey
 
     def send(*_):
         signal.raise_signal(signal.SIGINT)
-        monkeypatch.setattr(training.stderr, "print", broken)
+        monkeypatch.setattr(loop.stderr, "print", broken)
 
     with during_steps(send), pytest.raises((Interrupted, BrokenPipeError)):
         resume()
@@ -427,7 +441,7 @@ def test_a_disk_that_fills_during_a_save_leaves_the_last_checkpoint_whole(
     shutil.copytree(stopped_once, "disk/run")
     command = flags({**job, "output": "disk/run", "resume": True, "keep_checkpoints": 1})
     before = snapshot("disk/run/checkpoints/step-5")
-    write = training.write_tensors
+    write = state.write_checkpoint
     for size in (8192, 100_000, 350_000):  # It fills in the tokenizer, the weights, the moments.
         reasons = []
 
@@ -437,7 +451,7 @@ def test_a_disk_that_fills_during_a_save_leaves_the_last_checkpoint_whole(
                 write(*arguments)
 
         with monkeypatch.context() as patch:
-            patch.setattr(training, "write_tensors", write_to_full_disk)
+            patch.setattr(state, "write_checkpoint", write_to_full_disk)
             assert main([*command, "--save_every=6"]) == 1
         message = capsys.readouterr().err.split("Error: ", 1)[1]
         assert message.startswith("Could not save step 6") and reasons[0] in message
@@ -457,8 +471,8 @@ def test_format_version_1_resumes_as_pytorch_would():
         load_file(f"{checkpoint}/optimiser/{n}_moments.safetensors") for n in ("first", "second")
     ]
     for name, parameter in model.named_parameters():
-        state = {"exp_avg": moments[0][name], "exp_avg_sq": moments[1][name]}
-        optimiser.state[parameter] = {"step": torch.tensor(2.0), **state}
+        saved = {"exp_avg": moments[0][name], "exp_avg_sq": moments[1][name]}
+        optimiser.state[parameter] = {"step": torch.tensor(2.0), **saved}
     ids = torch.tensor([[*b"a sample", tiny_models.EOS]])
     loss = model(ids, labels=ids).loss
     loss.backward()

@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers
 
-from podtune.training.schedule import learning_rate
+from podtune.training.setup import Schedule
 
 
 @pytest.mark.parametrize("name", ["constant", "linear", "cosine"])
@@ -12,7 +12,7 @@ def test_rates_equal_those_of_transformers(name, warmup, steps):
     length = [] if name == "constant" else [steps]
     schedule = getattr(transformers, f"get_{name}_schedule_with_warmup")(optimiser, warmup, *length)
     for step in range(1, steps + 1):
-        rate = learning_rate(name, step, peak=0.3, warmup_steps=warmup, steps=steps)
+        rate = Schedule(name, peak=0.3, warmup_steps=warmup, steps=steps).rate(step)
         assert rate == pytest.approx(schedule.get_last_lr()[0], rel=1e-12, abs=0)
         optimiser.step()
         schedule.step()

@@ -18,7 +18,7 @@ import podtune
 from podtune.cli import main
 from podtune.errors import Interrupted
 from podtune.programs.training import TrainingProgram
-from podtune.training.review import review
+from podtune.training.metrics import review
 
 TRAINING = [(f"{n} squared:", f" {n * n}" * (1 + n % 3)) for n in range(14)]
 HELD_OUT = [(f"{n} squared:", f" {n * n}") for n in range(20, 29)]
@@ -184,6 +184,14 @@ def test_a_replacement_brings_its_own_log_and_plot_and_keeps_a_users(job, unbrok
     assert {step for _, step, _ in logged()} == {0, 1}
     assert len(os.listdir("run/tensorboard")) == 2
     assert Path("run/loss.png").read_bytes() != (unbroken.model.parent / "loss.png").read_bytes()
+
+
+def test_a_resume_replaces_a_log_that_has_the_name_of_an_older_version(job, unbroken):
+    shutil.copytree(unbroken.model.parent, "run")
+    (log,) = Path("run/tensorboard").iterdir()
+    old = log.rename(log.with_name("events.out.tfevents.1700000000.123456.podtune"))
+    podtune.finetune(**job, resume=True)
+    assert not old.exists() and logged() == logged(unbroken.model.parent)
 
 
 def test_without_the_package_tensorboard_is_refused_before_anything_is_written(job, monkeypatch):

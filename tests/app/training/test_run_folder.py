@@ -1,5 +1,6 @@
 """A run's folder, with a few bytes standing in for the tensors."""
 
+import errno
 import fcntl
 import glob
 import itertools
@@ -14,10 +15,12 @@ from pathlib import Path
 import pytest
 
 from podtune.atomic import digest
+from podtune.data.files import RUN_MARK
 from podtune.errors import InputError, RunError
 from podtune.settings import FinetuneSettings, resolve
-from podtune.training.manifest import State, read_manifest, verify
-from podtune.training.output import RunFolder
+from podtune.settings.saving import as_yaml
+from podtune.training.checkpoints import RunState, read_manifest, verify
+from podtune.training.run_folder import FolderOptions, RunFolder
 
 SETTINGS = FinetuneSettings(model="m", data="d.jsonl", output="runs/a", steps=3)
 RUN = Path("runs/a")
@@ -34,33 +37,37 @@ def fill(folder, names, content):
         (folder / name).write_text(content)
 
 
+def run_folder(settings):
+    return RunFolder(FolderOptions(*(getattr(settings, name) for name in FolderOptions._fields)))
+
+
 def run(seed=1, files=("weights",), stop_before=None, **changes):
     """Makes the calls that `finetune` does. Returns the step that it started from."""
     settings = replace(SETTINGS, seed=seed, **changes)
-    with RunFolder(settings) as folder:
+    with run_folder(settings) as folder:
         folder.claim()
-        earlier = folder.find_start()
+        earlier = folder.find_checkpoint()
         if earlier and earlier.settings["seed"] != seed:
             raise InputError("a different run")
         start = earlier.step if earlier else 0
-        folder.begin(settings)
+        folder.begin(as_yaml(settings))
         kept = {"seed": seed, "keep_checkpoints": settings.keep_checkpoints}
         for step in range(start + 1, settings.steps + 1):
             folder.record({"step": step, "loss": seed})
             if step == stop_before:
                 raise KeyboardInterrupt
-            with folder.adding_checkpoint(State(kept, {}, settings.steps, step)) as new:
+            with folder.adding_checkpoint(RunState(kept, {}, settings.steps, step)) as new:
                 fill(new, ["weights"], f"{seed} {step}")
         if not folder.has_results:
             for result in ["adapter"] * bool(settings.lora_rank) + ["model"]:
-                with folder.adding(result) as new:
+                with folder.exporting(result) as new:
                     fill(new, files, f"{seed} {settings.steps}")
         folder.finish()
     return start
 
 
 def test_metrics_are_strict_json_as_soon_as_they_are_recorded():
-    with RunFolder(SETTINGS) as folder:
+    with run_folder(SETTINGS) as folder:
         folder.claim()
         folder.record({"step": 1, "loss": math.nan, "grad_norm": math.inf, "skipped": True})
         line = json.loads((RUN / "metrics.jsonl").read_text())
@@ -121,16 +128,16 @@ def test_a_folder_that_looks_empty_is_used():
 
 
 def test_a_run_that_fails_before_its_first_step_leaves_nothing():
-    with pytest.raises(MemoryError), RunFolder(SETTINGS) as folder:
+    with pytest.raises(MemoryError), run_folder(SETTINGS) as folder:
         folder.claim()
-        folder.begin(SETTINGS)
+        folder.begin(as_yaml(SETTINGS))
         raise MemoryError
     assert snapshot() == {}
 
 
 @pytest.mark.parametrize("permission", [{}, {"overwrite": True}, {"resume": True}])
 def test_a_folder_in_use_is_refused_until_it_is_free(permission):
-    with RunFolder(SETTINGS) as folder:
+    with run_folder(SETTINGS) as folder:
         folder.claim()
         before = snapshot()
         with pytest.raises(InputError, match="Another run is using"):
@@ -139,12 +146,21 @@ def test_a_folder_in_use_is_refused_until_it_is_free(permission):
     run(**permission)
 
 
-def test_a_file_system_without_locks_gets_a_warning(monkeypatch, capsys):
+def test_a_finished_run_keeps_its_mark():
+    run()
+    assert (RUN / RUN_MARK).exists()
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS])
+def test_a_file_system_without_locks_gets_a_warning_and_no_soft_lock(code, monkeypatch, capsys):
     def refuse(*_):
-        raise OSError(37, "No locks available")
+        raise OSError(code, "No locks available")
 
     monkeypatch.setattr(fcntl, "flock", refuse)
-    run()
+    with run_folder(SETTINGS) as killed:
+        killed.claim()
+        run()
+    assert (RUN / RUN_MARK).read_bytes() == b""
     assert "cannot be locked (No locks available)" in capsys.readouterr().err
 
 

@@ -1,0 +1,286 @@
+"""The training loop: load the model, take steps, validate, save, and export the result."""
+
+import functools
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+from typing import Any, Dict, NoReturn, Optional
+
+import numpy as np
+
+from podtune.console import counted, printable, stderr, warn
+from podtune.data.batches import Batch
+from podtune.errors import DivergedError, Interrupted
+from podtune.evaluation import Evaluator
+from podtune.programs.training import TrainingProgram
+from podtune.progress import Progress
+from podtune.training.checkpoints import RunState
+from podtune.training.metrics import Line, read_metrics
+from podtune.training.plot import save_plot
+from podtune.training.run_folder import RunFolder
+from podtune.training.setup import Plan
+from podtune.training.start import initial_adapter
+from podtune.training.state import ModelState, Stream
+
+_SECONDS_BETWEEN_SAVES = 30 * 60
+_SECONDS_BETWEEN_PLOTS = 2 * 60
+_PROGRESS_LINES = 10
+_MOST_SKIPPED_IN_A_ROW = 25  # So many point to the weights, and not to one odd batch.
+_STOPPING = b"\nStopping once this step is saved. A second signal stops at once.\n"
+
+
+class Trainer:
+    """Every process of a job has one, and makes the same calls. Only the first uses the folder."""
+
+    def __init__(self, plan: Plan, folder: RunFolder, state: RunState) -> None:
+        """Build the program, and load the starting weights or the checkpoint."""
+        self._plan, self._folder, self._state = plan, folder, state
+        self._cluster = plan.job.cluster
+        self._model = self._load()
+        self._program = self._model.program
+        held_out = plan.data.validation
+        self._evaluator = None if held_out is None else Evaluator(held_out, plan.batch_size)
+        self._signals = _DeferredSignals(announce=self._cluster.is_first)
+        self._initial_scores: Line = {}
+
+    def run(self, settings_yaml: str) -> None:
+        """Take the steps that remain, and write the model."""
+        state = self._state
+        with self._program:
+            self._begin(settings_yaml)
+            progress = Progress("Step", state.steps, done=state.step, lines=_PROGRESS_LINES)
+            with self._signals, progress:
+                while state.step < state.steps:
+                    metrics = self._step()
+                    if self._plan.validates_after(state.step):
+                        metrics.update(self._validate(progress))
+                    is_due = self._cluster.on_first(functools.partial(self._record, metrics))
+                    self._check_divergence()
+                    # Saved before printing: a Ctrl-C may also have ended the reader of a pipe.
+                    if is_due or self._signal():
+                        progress.show_pause("saving a checkpoint")
+                        self._save()
+                        self._stop_if_signalled()
+                    self._show(metrics, progress)
+            self._model.export(self._folder)
+
+    def _step(self) -> Line:
+        """Make one update, and return its metrics."""
+        state = self._state
+        started = time.perf_counter()
+        state.step += 1
+        batch, rate = self._plan.batches.at(state.step), self._plan.schedule.rate(state.step)
+        result = self._program.step(batch, state.step, rate)
+        state.loss = state.loss if result.skipped else result.loss
+        state.streak = state.streak + 1 if result.skipped else 0
+        state.skipped_steps += result.skipped
+        sides = (batch.segments, batch.source_segments)
+        tokens = sum(int((segments > 0).sum()) for segments in sides if segments is not None)
+        return {
+            "step": state.step,
+            "loss": result.loss,
+            "grad_norm": result.grad_norm,
+            "learning_rate": rate,
+            "tokens": tokens,
+            "tokens_per_second": round(tokens / (time.perf_counter() - started), 1),
+            "skipped": result.skipped,
+            **(self._initial_scores if state.step == 1 else {}),
+        }
+
+    def _load(self) -> ModelState:
+        job, state, seed = self._plan.job, self._state, self._plan.start.seed
+
+        def build() -> ModelState:
+            program = TrainingProgram(
+                job.config,
+                job.device,
+                self._plan.optimiser,
+                micro_batch_size=job.choices.micro_batch_size,
+                sequence_length=self._plan.data.sequence_length,
+                seed=seed,
+                recompute=job.choices.recompute,
+                micro_batches_per_pass=job.choices.micro_batches_per_pass,
+                scores=True,
+            )
+            return ModelState(job, program)
+
+        if state.step > 0:  # A full run's checkpoint has every weight, but a LoRA run's does not.
+            model = job.load(build) if job.config.lora else build()
+            model.restore(self._folder.checkpoint, state)
+            return model
+        if job.config.lora is None:
+            return job.load(build)
+        base = state.fingerprints["weights"]
+        adapter = self._cluster.on_all(lambda: initial_adapter(job, seed, base))
+        model = job.load(build)
+        self._cluster.on_all(lambda: model.program.load(adapter))
+        return model
+
+    def _begin(self, settings_yaml: str) -> None:
+        """Prepare the folder, and make any validation that is due before the next step."""
+        state, on_first = self._state, self._cluster.on_first
+        on_first(lambda: self._folder.begin(settings_yaml))
+        if state.step == state.steps:  # A longer run may have been cut back to this checkpoint.
+            self._check_divergence()
+        if self._evaluator is not None and state.step == 0:
+            scores = self._validate()
+            self._initial_scores = {f"initial_{name}": value for name, value in scores.items()}
+            self._show_validation(scores)
+        elif on_first(lambda: _lacks_validation(self._plan, self._folder)):
+            scores = self._validate()
+            on_first(lambda: self._folder.amend(scores))
+            self._show_validation(scores)
+        self._saved_step = state.step
+        self._saved_at = self._plotted_at = time.monotonic()
+
+    def _validate(self, progress: Optional[Progress] = None) -> Line:
+        """Return the validation scores.
+
+        Inside the loop, which passes `progress`, a signal ends this with no scores: its sender may
+        not wait long for the checkpoint.
+        """
+        evaluator = self._evaluator
+        assert evaluator is not None
+
+        def before_batch(done: int) -> None:
+            if progress and done < len(evaluator):
+                if self._signal():
+                    raise _Abandoned
+                progress.update(self._state.step, f"validating, batch {done + 1}/{len(evaluator)}")
+
+        try:
+            if progress:
+                before_batch(0)
+                scores = evaluator.score(self._program, before_batch)
+            else:
+                scores = evaluator.score_with_progress(self._program)
+        except _Abandoned:
+            return {}
+        return {"eval_loss": scores.loss, "eval_exact_match": scores.exact_match}
+
+    def _record(self, metrics: Line) -> bool:
+        """Write a step's metrics, and return whether a checkpoint is due."""
+        state, every = self._state, self._plan.save_every
+        self._folder.record(metrics)
+        if state.step == state.steps:
+            return True
+        if state.streak:  # Weights that may have diverged must not push out sound ones.
+            return False
+        if every:
+            return state.step // every > self._saved_step // every
+        return time.monotonic() - self._saved_at >= _SECONDS_BETWEEN_SAVES
+
+    def _show(self, metrics: Line, progress: Progress) -> None:
+        step = self._state.step
+        speed = f"{metrics['tokens_per_second']:,.0f} tokens/s"
+        progress.show(step, f"loss {metrics['loss']:.4f}  {speed}")
+        self._show_validation(metrics)
+        if self._state.streak == 1:
+            warn(f"Skipped step {step}, whose loss or gradients were not finite.")
+        if self._cluster.is_first and time.monotonic() > self._plotted_at + _SECONDS_BETWEEN_PLOTS:
+            save_plot(self._folder.current)
+            self._plotted_at = time.monotonic()
+
+    def _show_validation(self, metrics: Line) -> None:
+        if "eval_loss" in metrics:
+            loss, matches = metrics["eval_loss"], metrics["eval_exact_match"]
+            when = f"after step {self._state.step}" if self._state.step else "before training"
+            stderr.print(f"Validation {when}: loss {loss:.4f}, exact match {matches:.1%}")
+
+    def _signal(self) -> int:
+        """Return the number of a signal that any process has received, or 0."""
+        return max(self._cluster.gather(self._signals.received))
+
+    def _stop_if_signalled(self) -> None:
+        number = self._signal()
+        if number:
+            if self._folder.checkpoint is not None:
+                saved = printable(str(self._folder.checkpoint.folder))
+                stderr.print(f"Saved {saved}. To continue, run again with --resume true.")
+            raise Interrupted(number)
+
+    def _save(self) -> None:
+        self._model.save(self._folder, self._state, self._finite)
+        self._saved_step, self._saved_at = self._state.step, time.monotonic()
+
+    def _check_divergence(self) -> None:
+        """Raise if too many steps in a row were skipped, or if the last update ruined the model."""
+        plan, step, streak = self._plan, self._state.step, self._state.streak
+        is_last = step == self._state.steps
+        # A short run cannot reach a long streak, but must not pass for a success either.
+        if streak >= _MOST_SKIPPED_IN_A_ROW or (is_last and streak >= step / 2):
+            steps = counted(streak, "step")
+            self._diverged(f"the loss or gradients were not finite for {steps} in a row")
+        if is_last:  # No later step will show what the last update did, so score some of its rows.
+            rows = plan.job.choices.micro_batch_size * plan.workload.dp
+            parts = (part[:rows] for part in plan.batches.at(step - streak) if part is not None)
+            if not np.isfinite(self._program.score(Batch(*parts)).losses).all():
+                self._diverged("the loss is not finite after the last update")
+
+    def _finite(self, weights: Stream) -> Stream:
+        """Pass the weights on, and raise at one that is not finite."""
+        for name, tensor in weights:
+            if not all(extreme.isfinite() for extreme in tensor.aminmax()):  # Both propagate NaN.
+                self._diverged(f"{name} is no longer finite")
+            yield name, tensor
+
+    def _diverged(self, cause: str) -> NoReturn:
+        is_exact = self._plan.job.device.precision == "float32"
+        cure = "add --warmup_steps" + ("" if is_exact else ", or use --precision float32")
+        raise DivergedError(
+            f"Stopped at step {self._state.step} without saving a model: {cause}. "
+            f"Lower --learning_rate or {cure}. To use the same --output, add --overwrite true."
+        )
+
+
+def is_complete(plan: Plan, folder: RunFolder, state: RunState) -> bool:
+    """Return whether an earlier start took every step, validated and wrote the model."""
+    return state.step == state.steps and folder.has_results and not _lacks_validation(plan, folder)
+
+
+def _lacks_validation(plan: Plan, folder: RunFolder) -> bool:
+    """Return whether the checkpoint's step missed a validation, as after a signal."""
+    checkpoint = folder.checkpoint
+    return (
+        checkpoint is not None
+        and plan.validates_after(checkpoint.state.step)
+        and "eval_loss" not in read_metrics(checkpoint.folder)[-1]
+    )
+
+
+class _Abandoned(Exception):
+    """A signal has cut a validation short."""
+
+
+class _DeferredSignals:
+    """Notes the first SIGINT or SIGTERM, so that the step can be saved, and raises at the second.
+
+    Python lets only the main thread handle signals, so in any other this does nothing.
+    """
+
+    def __init__(self, *, announce: bool) -> None:
+        self.received = 0  # The first signal's number.
+        self._announce = announce
+        self._earlier_handlers: Dict[int, Any] = {}
+
+    def __enter__(self) -> "_DeferredSignals":
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._earlier_handlers[number] = signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, error_type: Any, *_: object) -> None:
+        for number, handler in self._earlier_handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if self.received and error_type is None:
+            raise Interrupted(self.received)
+
+    def _handle(self, number: int, _: object) -> None:
+        if self.received:
+            raise Interrupted(number)
+        self.received = number
+        if self._announce:
+            with suppress(OSError):  # The same Ctrl-C may have ended the reader of our pipe.
+                os.write(2, _STOPPING)  # The console may be in the middle of a write.

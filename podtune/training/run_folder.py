@@ -1,0 +1,346 @@
+"""Claim, fill and replace a run's folder, safely against a kill at any moment.
+
+Nothing in it is removed unless podtune wrote it and was asked to replace it.
+"""
+
+import fcntl
+import json
+import os
+import shutil
+import tempfile
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Dict, Iterator, List, Mapping, NamedTuple, Optional
+
+import filelock
+
+from podtune.atomic import DurableFolder, flush
+from podtune.console import warn
+from podtune.data.files import RUN_MARK
+from podtune.errors import DivergedError, InputError, RunError
+from podtune.training.checkpoints import (
+    MANIFEST,
+    Checkpoint,
+    CheckpointStore,
+    RunState,
+    read_manifest,
+)
+from podtune.training.metrics import (
+    METRICS,
+    EventLog,
+    as_line,
+    encode,
+    read_metrics,
+    replace_log,
+    require_tensorboard,
+)
+
+MODEL, ADAPTER = "model", "adapter"
+
+_SETTINGS = "settings.yaml"
+_REPLACEMENT = ".replacement"  # Holds a new run, with its checkpoints, until it replaces the old.
+_RECEIPT = ".podtune-export"  # In a result: the checkpoint that it came from, and our files.
+_SIGNATURES = {_SETTINGS: b"keep_checkpoints:", METRICS: b'"grad_norm"'}  # Found in our files.
+_CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
+
+
+class FolderOptions(NamedTuple):
+    """The flags that decide what is written to `output`."""
+
+    output: str
+    resume: bool
+    overwrite: bool
+    dry_run: bool
+    keep_checkpoints: int
+    save_precision: str
+    tensorboard: bool
+    lora_rank: int
+
+
+class RunFolder:
+    """A run calls `claim`, `find_checkpoint`, `begin` and `finish`, on its first process only."""
+
+    def __init__(self, options: FolderOptions) -> None:
+        self.options = options
+        # Resolved, or missing/../run would pass for a new folder.
+        self.path = Path(os.path.realpath(options.output or os.curdir))
+        self.current = self.path  # Where this run's settings, metrics and checkpoints go.
+        self.store = CheckpointStore(self.path)
+        self.checkpoint: Optional[Checkpoint] = None  # This run's newest intact one.
+        self.has_begun = self._has_steps = False
+        self._lock: Optional[_Lock] = None
+        self._events: Optional[EventLog] = None
+
+    def __enter__(self) -> "RunFolder":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Unlock the folder, and remove what a run that got nowhere has written."""
+        if self._lock is None:
+            return
+        if self._events:
+            self._events.close()
+        if self.has_begun and not self.store.folders():
+            with suppress(OSError):
+                if self.is_replacing:
+                    DurableFolder(self.path).remove(_REPLACEMENT)
+                elif not self._has_steps:
+                    for name in (_SETTINGS, METRICS):
+                        (self.path / name).unlink()
+        self._lock.release(remove_created=not self._holds_run())
+
+    @property
+    def is_replacing(self) -> bool:
+        return self.current != self.path
+
+    @property
+    def has_results(self) -> bool:
+        """Whether `model/`, and with LoRA `adapter/`, are those of the newest checkpoint."""
+        names = [MODEL, ADAPTER] if self.options.lora_rank else [MODEL]
+        return self.checkpoint is not None and all(
+            _is_exported(self.path / name, self._origin()) for name in names
+        )
+
+    def claim(self) -> None:
+        """Raise if the run may not use the folder. Unless it is a dry run, lock the folder."""
+        options = self.options
+        if options.tensorboard:
+            require_tensorboard()
+        self._refuse_foreign_folder()
+        if not options.dry_run:
+            self._lock = _Lock(self.path / RUN_MARK)
+            for run in (self.path, self.path / _REPLACEMENT):
+                DurableFolder(run).recover()
+                CheckpointStore(run).recover()
+        if self._holds_run() and not (options.resume or options.overwrite):
+            raise InputError(
+                f"--output {options.output} holds another run. Add --resume true to continue it, "
+                "or --overwrite true to replace it, or give a new folder."
+            )
+
+    def find_checkpoint(self) -> Optional[RunState]:
+        """Decide where this run's files go, and return the state that it resumes from, if any."""
+        options, replacement = self.options, self.path / _REPLACEMENT
+        result = next((name for name in (MODEL, ADAPTER) if (self.path / name).exists()), None)
+        if options.resume:
+            is_under_way = options.overwrite and (replacement / _SETTINGS).exists()
+            if is_under_way or CheckpointStore(replacement).folders():
+                self._write_to(replacement)
+            self.checkpoint = self.store.newest_intact()
+        if self.checkpoint is not None:
+            return self.checkpoint.state
+        if not self.is_replacing and (result or self.store.folders()):
+            if not options.overwrite:
+                raise InputError(
+                    f"--output {options.output} holds a model, but no checkpoint to resume. "
+                    f"To train it further, give --model {Path(options.output, result or MODEL)} "
+                    "and a new --output. To replace it, add --overwrite true."
+                )
+            self._write_to(replacement)
+        return None
+
+    def existing_model(self, model: str) -> str:
+        """Return `model`, or the newest checkpoint if this run has since removed that folder."""
+        path = Path(os.path.realpath(model))
+        is_own = path.parent == self.store.path or path == self.path / ADAPTER
+        is_gone = is_own and not any(path.glob("*config.json"))
+        return str(self.checkpoint.folder) if is_gone and self.checkpoint else model
+
+    def begin(self, settings_yaml: str) -> None:
+        """Write the settings, and roll the folder back to the checkpoint, or to a fresh start."""
+        self.has_begun = True
+        self.store.set_damaged_aside()
+        if not self.is_replacing or self.checkpoint is None:
+            DurableFolder(self.path).remove(_REPLACEMENT)
+        if self.checkpoint:  # Finish a clean-up that a kill cut short, but remove no more than it.
+            kept = self.checkpoint.state.settings["keep_checkpoints"]
+            self.store.keep_newest(max(kept, self.options.keep_checkpoints))
+        DurableFolder(self.current).write(_SETTINGS, settings_yaml.encode())
+        past = (self.checkpoint.folder / METRICS).read_bytes() if self.checkpoint else b""
+        self._rewrite_metrics(past)
+        flush(self.path)
+
+    def record(self, metrics: Mapping[str, Any]) -> None:
+        """Add a line to the metrics."""
+        line, path = as_line(metrics), self.current / METRICS
+        with self._explaining_failure(f"write {path}"), path.open("ab") as file:
+            file.write(encode(line))
+        self._has_steps = True
+        if self._events:
+            with self._explaining_failure("write the log for TensorBoard"):
+                self._events.add([line])
+
+    def amend(self, metrics: Mapping[str, Any]) -> None:
+        """Add fields to the last line of the metrics."""
+        *earlier, last = read_metrics(self.current)
+        self._rewrite_metrics(b"".join(map(encode, [*earlier, {**last, **as_line(metrics)}])))
+
+    def _rewrite_metrics(self, content: bytes) -> None:
+        DurableFolder(self.current).write(METRICS, content)
+        if self.options.tensorboard:
+            if self._events:
+                self._events.close()
+            self._events = EventLog(self.current)
+            self._events.add(read_metrics(self.current))
+
+    @contextmanager
+    def adding_checkpoint(self, state: RunState) -> Iterator[Path]:
+        """Yield a path for a new checkpoint's folder. Older ones go only once it is complete."""
+        action = f"save step {state.step} in {self.store.path}"
+        with self._explaining_failure(action), self.store.adding(state) as folder:
+            yield folder
+            shutil.copyfile(self.current / METRICS, folder / METRICS)
+        self.checkpoint = read_manifest(self.store.path / folder.name)
+        self.store.keep_newest(self.options.keep_checkpoints)
+
+    @contextmanager
+    def exporting(self, result: str) -> Iterator[Path]:
+        """Yield a path for a new `model/` or `adapter/`. Files that the user added are kept."""
+        path, files = self.path / result, DurableFolder(self.path)
+        with self._explaining_failure(f"write {path}"), files.building(result) as new:
+            yield new
+            receipt = {"from": self._origin(), "files": sorted(os.listdir(new))}
+            (new / _RECEIPT).write_text(json.dumps(receipt) + "\n")
+            _copy_added_files(path, new)
+
+    def finish(self) -> None:
+        """Move a replacement's files in beside its model. After a kill, a resume repeats this."""
+        if self.is_replacing:
+            files = DurableFolder(self.path)
+            for name in (_SETTINGS, METRICS):
+                files.write(name, (self.current / name).read_bytes())
+            replace_log(self.path, self.current)
+            if not self.options.lora_rank:
+                _remove_export(self.path / ADAPTER)
+            CheckpointStore(self.path).replace_with(self.store)
+            files.remove(_REPLACEMENT)
+            self._write_to(self.path)
+
+    def _origin(self) -> List[str]:
+        """Return what an up-to-date result is made from, as its receipt records it."""
+        assert self.checkpoint is not None
+        return [self.checkpoint.checksum, self.options.save_precision]
+
+    def _write_to(self, run: Path) -> None:
+        self.current, self.store = run, CheckpointStore(run)
+
+    def _holds_run(self) -> bool:
+        names = (MODEL, ADAPTER, METRICS, _REPLACEMENT)
+        has_files = any((self.path / name).exists() for name in names)
+        return has_files or bool(CheckpointStore(self.path).folders())
+
+    def _refuse_foreign_folder(self) -> None:
+        folder, output = self.path, self.options.output
+        nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+        if not os.path.isdir(nearest):
+            raise InputError(f"--output {output}: {nearest} is a file. Give a new or empty folder.")
+        try:
+            tempfile.TemporaryFile(dir=nearest).close()
+            with suppress(FileNotFoundError):
+                folder.stat()  # Raises for a name that is too long.
+            names = sorted(set(os.listdir(folder)) - _CLUTTER) if nearest == folder else []
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to --output {output}: {error.strerror}. Give another folder."
+            ) from None
+        # A copy of a run may lack its hidden files.
+        has_checkpoints = any((path / MANIFEST).exists() for path in self.store.folders())
+        is_copy = has_checkpoints and all(_could_be_ours(folder / name) for name in _SIGNATURES)
+        if names and RUN_MARK not in names and not is_copy:
+            listed = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
+            raise InputError(
+                f"--output {output} holds other files ({listed}), which podtune never overwrites. "
+                "Give a new or empty folder."
+            )
+
+    @contextmanager
+    def _explaining_failure(self, action: str) -> Iterator[None]:
+        """Turn a failure into a `RunError` that says what is saved, and how to go on."""
+        try:
+            yield
+        except (DivergedError, MemoryError):
+            raise
+        except Exception as error:  # On a full disk, the tokenizers library raises plain Exception.
+            cause = error.__cause__ or error
+            reason = str(getattr(cause, "strerror", None) or cause).rstrip(".")
+            safe = f"{self.checkpoint.folder} is whole" if self.checkpoint else "Nothing is saved"
+            raise RunError(
+                f"Could not {action}: {reason}. {safe}. "
+                "Once the cause is mended, run again with --resume true."
+            ) from error
+
+
+class _Lock:
+    """Keeps other runs out of a folder. The kernel holds the lock, so it ends with the process."""
+
+    def __init__(self, path: Path) -> None:
+        self._created = [each for each in (path, *path.parents) if not each.exists()]
+        self._lock, folder = filelock.FileLock(path, timeout=0), path.parent
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            # Without flock, filelock takes a soft lock, which would outlive a killed run.
+            # Its older versions report the folder as taken instead.
+            with tempfile.TemporaryFile(dir=folder) as trial:
+                fcntl.flock(trial, fcntl.LOCK_EX)
+        except OSError as error:
+            reason = error.strerror
+            warn(f"{folder} cannot be locked ({reason}). Make sure that no other run uses it.")
+            path.touch()
+            return
+        with suppress(filelock.Timeout):
+            self._lock.acquire()
+        if not (self._lock.is_locked and path.exists()):  # A failing run may just have removed it.
+            raise InputError(
+                f"Another run is using {folder} now. Wait for it to end, or give another --output."
+            )
+
+    def release(self, *, remove_created: bool) -> None:
+        if remove_created and self._created:
+            with suppress(OSError):
+                self._created[0].unlink()
+                for folder in self._created[1:]:
+                    folder.rmdir()
+        self._lock.release()
+
+
+def _could_be_ours(path: Path) -> bool:
+    return not path.exists() or _SIGNATURES[path.name] in path.read_bytes()
+
+
+def _is_exported(folder: Path, origin: List[str]) -> bool:
+    receipt = _read_receipt(folder)
+    return receipt.get("from") == origin and all((folder / n).exists() for n in receipt["files"])
+
+
+def _remove_export(folder: Path) -> None:
+    """Remove what podtune wrote there, and keep any files that the user added."""
+    if not (folder / _RECEIPT).exists():
+        return
+    if _added_files(folder):
+        with DurableFolder(folder.parent).building(folder.name) as new:
+            new.mkdir()
+            _copy_added_files(folder, new)
+    else:
+        DurableFolder(folder.parent).remove(folder.name)
+
+
+def _added_files(folder: Path) -> List[Path]:
+    ours = {_RECEIPT, *_read_receipt(folder).get("files", [])}
+    return [path for path in folder.glob("*") if path.name not in ours]
+
+
+def _copy_added_files(old: Path, new: Path) -> None:
+    for added in _added_files(old):
+        if (new / added.name).exists():
+            raise RunError(f"{added} is in the way, and podtune did not write it")
+        if added.is_dir() and not added.is_symlink():
+            shutil.copytree(added, new / added.name, symlinks=True)
+        else:
+            shutil.copy2(added, new, follow_symlinks=False)
+
+
+def _read_receipt(folder: Path) -> Dict[str, Any]:
+    try:
+        return dict(json.loads((folder / _RECEIPT).read_bytes()))
+    except (OSError, TypeError, ValueError):
+        return {}
