@@ -25,7 +25,10 @@ int main(int argc, char **argv) {
     int (*function)(const int64_t *) = dlsym(library, request.name);
     const int64_t status = function(args);
     fwrite(&status, 8, 1, stdout);
-    for (int i = 0; i < request.blocks; i++) fwrite(blocks[i], 1, sizes[i], stdout), free(blocks[i]);
+    for (int i = 0; i < request.blocks; i++) {
+      fwrite(blocks[i], 1, sizes[i], stdout);
+      free(blocks[i]);
+    }
     fflush(stdout);
   }
   return 0;

@@ -20,6 +20,9 @@ typedef struct {
   const void *bias;  // may be null
   int64_t groups, width;
   int64_t type;  // of the bias, the rows and the result
+  // Padded copies of the scales and offsets from `late` on, so that reading on is safe there too.
+  int64_t late;
+  const uint16_t *late_scales, *late_offsets;
 } Matrix;
 
 INLINE void round_group(const void *x, int type, int16_t *integers, float *unit, float *sum,
@@ -55,17 +58,17 @@ INLINE Shorts unpack(const char *codes, int part, int bits) {
 }
 
 // Multiply each group's scale by the row's unit. The result's lanes add up to the offsets' part.
-// The last vector may read on into the next output and the next row, which is faster than a mask.
-INLINE Vec combine(Matrix w, int64_t output, const float *units, const float *sums,
-                   float *factors) {
+// The last vector reads on into the next output and the next row, which is faster than a mask.
+INLINE Vec combine(const uint16_t *scales, const uint16_t *offsets, const float *units,
+                   const float *sums, float *factors, int64_t groups, Ints is_in_last) {
   Vec added = splat(0);
-  for (int64_t g = 0, at = output * w.groups; g < w.groups; g += LANES, at += LANES) {
-    const int64_t readable = w.width * w.groups - at, left = w.groups - g;
-    store(factors + g, widen_first(w.scales, at, readable, FLOAT16) * load(units + g));
-    const Vec offsets = widen_first(w.offsets, at, readable, FLOAT16);
-    added += where(first_lanes(left), offsets * load(sums + g));
+  int64_t g = 0;
+  for (; g + LANES < groups; g += LANES) {
+    store(factors + g, load_float16(scales + g) * load(units + g));
+    added += load_float16(offsets + g) * load(sums + g);
   }
-  return added;
+  store(factors + g, load_float16(scales + g) * load(units + g));
+  return added + where(is_in_last, load_float16(offsets + g) * load(sums + g));
 }
 
 static __attribute__((noinline)) void store_half(void *out, int64_t at, int type, float value) {
@@ -82,12 +85,15 @@ INLINE void tile(Rows x, Matrix w, void *out, int64_t n, int64_t apart, int rows
   const int64_t groups = w.groups;
   float factors[rows * streams][groups + LANES];
   Vec sums[MOST];
+  const Ints is_in_last = first_lanes((groups - 1) % LANES + 1);
 #pragma GCC unroll 4
   for (int i = 0; i < rows * streams; i++) {
     const int64_t theirs = (n + i / rows * apart) * groups, own = i % rows * groups;
-    prefetch(w.scales + theirs + groups + 64);
-    prefetch(w.offsets + theirs + groups + 64);
-    sums[i] = combine(w, n + i / rows * apart, x.units + own, x.sums + own, factors[i]);
+    const int is_late = theirs >= w.late;
+    const uint16_t *scales = is_late ? w.late_scales + (theirs - w.late) : w.scales + theirs;
+    const uint16_t *offsets = is_late ? w.late_offsets + (theirs - w.late) : w.offsets + theirs;
+    prefetch(scales + groups + 64), prefetch(offsets + groups + 64);
+    sums[i] = combine(scales, offsets, x.units + own, x.sums + own, factors[i], groups, is_in_last);
   }
   for (int64_t g = 0; g < groups; g++)
 #pragma GCC unroll 4
@@ -137,8 +143,16 @@ INLINE void block(Rows x, Matrix w, void *out, int64_t first, int64_t rows, int 
 // x is (rows, groups * GROUP) and out is (rows, width). The workspace has a float for each element
 // of x. What it has to spare is zeroed where `combine` may read it.
 int quantized(const int64_t *args) {
-  ARGUMENTS(Matrix w; const void *x; void *out; float *workspace; int64_t rows, bits;);
-  const Matrix w = a.w;
+  ARGUMENTS(const char *codes; const uint16_t *scales, *offsets; const void *bias;
+            int64_t groups, width, type; const void *x; void *out; float *workspace;
+            int64_t rows, bits;);
+  const int64_t all = a.width * a.groups, late = MAX(0, all - a.groups - LANES);
+  uint16_t copies[2][a.groups + 2 * LANES];
+  __builtin_memset(copies, 0, sizeof copies);
+  __builtin_memcpy(copies[0], a.scales + late, (all - late) * sizeof(uint16_t));
+  __builtin_memcpy(copies[1], a.offsets + late, (all - late) * sizeof(uint16_t));
+  const Matrix w = {a.codes, a.scales, a.offsets, a.bias,    a.groups,
+                    a.width, a.type,   late,      copies[0], copies[1]};
   const int64_t count = a.rows * w.groups, apart = a.rows == 1 ? w.width / STREAMS : 0;
   int16_t *integers = (int16_t *)a.workspace;
   float *units = a.workspace + count * GROUP / 2, *sums = units + count;

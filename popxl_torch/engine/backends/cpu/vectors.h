@@ -4,6 +4,7 @@
 //   LANE_NUMBERS         0, 1, 2 and so on
 //   TILE_ROWS            how many rows of two vectors product.c sums in registers
 //   PANEL_ROWS           how many rows of a panel's width panels.c sums in registers
+//   STREAM_LOCALITY      the prefetch hint for weights that are read once
 //   splat                one float in every lane
 //   minimum, maximum     by lane; NaN if the second operand is
 //   to_ints, to_floats   convert, rounding to the nearest
@@ -49,7 +50,7 @@ typedef float UnalignedVec __attribute__((vector_size(sizeof(Vec)), aligned(1), 
 INLINE Vec load(const void *from) { return *(const UnalignedVec *)from; }
 INLINE void store(void *to, Vec v) { *(UnalignedVec *)to = v; }
 
-INLINE void prefetch_once(const void *address) { __builtin_prefetch(address, 0, 0); }
+INLINE void prefetch_once(const void *address) { __builtin_prefetch(address, 0, STREAM_LOCALITY); }
 INLINE void prefetch_to_l2(const void *address) { __builtin_prefetch(address, 0, 2); }
 INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 3); }
 

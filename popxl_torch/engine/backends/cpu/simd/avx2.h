@@ -2,7 +2,7 @@
 
 #include <immintrin.h>
 
-enum { LANES = 8, TILE_ROWS = 6, PANEL_ROWS = 3 };
+enum { LANES = 8, TILE_ROWS = 6, PANEL_ROWS = 3, STREAM_LOCALITY = 0 };
 
 typedef __m256 Vec;
 typedef int32_t Ints __attribute__((vector_size(32)));

@@ -2,7 +2,7 @@
 
 #include <arm_neon.h>
 
-enum { LANES = 4, TILE_ROWS = 6, PANEL_ROWS = 3 };
+enum { LANES = 4, TILE_ROWS = 6, PANEL_ROWS = 3, STREAM_LOCALITY = 0 };
 
 typedef float32x4_t Vec;
 typedef int32x4_t Ints;
