@@ -6,58 +6,64 @@ import os
 import re
 import stat
 import sys
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import asdict, replace
 from importlib import import_module
-from typing import Iterable, Iterator, List, Optional
-
-from rich.progress import MofNCompleteColumn, Progress
+from typing import Iterable, List, Optional
 
 from podtune.console import printable, report_error, stderr, warn
 from podtune.data.columns import Formats
 from podtune.data.records import Prompt, read_piped_prompts, read_prompts
 from podtune.distributed.cluster import Cluster
 from podtune.errors import InputError, Interrupted
-from podtune.generation.continuation import Continuation
-from podtune.generation.generator import Generator
+from podtune.generation.engine import Engine
 from podtune.generation.model import Model
+from podtune.generation.request import OPTION_NAMES, Options, RequestBuilder
+from podtune.generation.text import Token, result_of
 from podtune.job import Job
 from podtune.model_files.source import ModelSource
+from podtune.progress import Progress
 from podtune.settings import GenerateSettings
 
 
 def run(settings: GenerateSettings) -> None:
     job = Job.open(settings)
-    cluster, source = job.cluster, job.source
-    gathered = cluster.on_first(lambda: _gather_prompts(settings, source))
-    prompts = None if gathered is None else [text for text, _ in gathered]
-    places = [place for _, place in gathered or ()]
-    _advise(settings, source.formats, prompts)
-    settings = replace(settings, batch_size=min(settings.batch_size, len(prompts or [""])))
-    with closing(Generator(settings, job, prompts or (), places)) as generator:
-        if prompts is None:
-            converse(generator, cluster)
-            return
-        continuations = generator.stream(prompts, settings)
-        # A reader wants each text from its start; a script with one question wants the answer.
-        show_prompts = not generator.has_encoder and (sys.stdout.isatty() or len(prompts) > 1)
-        for index, continuation in enumerate(_with_progress(continuations)):
-            if not cluster.is_first:
-                continuation.result()  # Every process takes part in every step.
-            elif settings.json:
-                print_json(continuation)
-            elif show_prompts:
-                print_text(continuation, opening=["\n" * bool(index), continuation.prompt])
-            else:
-                print_text(continuation)
+    found = job.cluster.on_first(lambda: _read_prompts(settings, job.source))
+    prompts, places = [text for text, _ in found], [place for _, place in found]
+    _warn_of_likely_mistakes(settings, job.source.formats, prompts)
+    options = replace(_options(settings), batch_size=min(settings.batch_size, len(prompts) or 1))
+    builder = RequestBuilder(job, options)
+    if not prompts:
+        with closing(Engine.load(job, builder, options)) as engine:
+            _converse(engine, builder, options, job.cluster, settings.json)
+        return
+
+    requests = builder.build(prompts, options, places=places)  # It refuses before weights load.
+    # A reader wants each text from its start; a script with one question wants the answer.
+    echoes = not job.config.encoder and (sys.stdout.isatty() or len(prompts) > 1)
+    shows_progress = len(prompts) > 1 and _stdout_is_a_file()
+    engine = Engine.load(job, builder, options)
+    bar = Progress("Prompts", len(prompts)) if shows_progress else nullcontext()
+    with closing(engine), bar as progress:
+        for index, (prompt, tokens) in enumerate(engine.stream(requests, options.batch_size)):
+            opening = "\n" * bool(index) + prompt if echoes else ""
+            _print_output(prompt, tokens, job.cluster, settings.json, opening)
+            if progress:
+                progress.show(index + 1)
 
 
 def load_model(settings: GenerateSettings) -> Model:
-    return Model(Generator(settings, Job.open(settings)))
+    job, options = Job.open(settings), _options(settings)
+    builder = RequestBuilder(job, options)
+    return Model(Engine.load(job, builder, options), builder, options)
 
 
-def _gather_prompts(settings: GenerateSettings, source: ModelSource) -> Optional[List[Prompt]]:
-    """None means that they will be typed, one at a time."""
+def _options(settings: GenerateSettings) -> Options:
+    return Options(**{name: getattr(settings, name) for name in OPTION_NAMES})
+
+
+def _read_prompts(settings: GenerateSettings, source: ModelSource) -> List[Prompt]:
+    """Return the prompts of the flag, file or pipe, or none if they will be typed."""
     options = (settings.prompt_format, source.formats.prompt, settings.encoding)
     if settings.prompts not in (None, "-"):
         return read_prompts(str(settings.prompts), *options)
@@ -72,11 +78,12 @@ def _gather_prompts(settings: GenerateSettings, source: ModelSource) -> Optional
             f"--prompt_format {settings.prompt_format!r} builds prompts from the columns of "
             "--prompts FILE or of a pipe. A typed prompt goes to the model exactly as written."
         )
-    return None if settings.prompt is None else [Prompt(settings.prompt)]
+    return [] if settings.prompt is None else [Prompt(settings.prompt)]
 
 
-def _advise(settings: GenerateSettings, formats: Formats, prompts: Optional[List[str]]) -> None:
-    """Points out two slips that give poor text and no error."""
+def _warn_of_likely_mistakes(
+    settings: GenerateSettings, formats: Formats, prompts: List[str]
+) -> None:
     for stop in settings.stop:
         if "\\n" in stop:
             warn(f"--stop {stop} has a backslash and an n. For a line break, shells take $'\\n'.")
@@ -94,27 +101,22 @@ def _advise(settings: GenerateSettings, formats: Formats, prompts: Optional[List
     )
 
 
-def _with_progress(continuations: List[Continuation]) -> Iterator[Continuation]:
-    """A bar shows only where the results themselves do not."""
-    wanted = len(continuations) > 1 and stderr.is_terminal and _goes_to_a_file()
-    if not wanted:
-        yield from continuations
-        return
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=stderr, transient=True, redirect_stdout=False) as progress:
-        yield from progress.track(continuations, description="Prompts")
-
-
-def _goes_to_a_file() -> bool:
-    """Whatever reads a pipe may print to the terminal too."""
+def _stdout_is_a_file() -> bool:
+    """A bar would garble results on a terminal, and the reader of a pipe may print there too."""
     try:
         return stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode)
     except (OSError, ValueError):
         return False
 
 
-def converse(generator: Generator, cluster: Cluster) -> None:
-    """Several processes cannot drop an answer at the same instant, so there Ctrl-C ends the job."""
+def _converse(
+    engine: Engine, builder: RequestBuilder, options: Options, cluster: Cluster, as_json: bool
+) -> None:
+    """Answer typed prompts until the end of the input.
+
+    Ctrl-C cancels an answer, but it ends a job of several processes, which could not all cancel
+    at the same step.
+    """
     with suppress(ImportError):
         import_module("readline")  # It gives `input` editing and history.
     alone = cluster.count == 1
@@ -128,9 +130,10 @@ def converse(generator: Generator, cluster: Cluster) -> None:
             prompt = cluster.on_first(_ask)
             if prompt is None:
                 return
-            [continuation] = generator.stream([prompt], generator.settings, answered)
+            requests = builder.build([prompt], options, first_number=answered)
             answered += 1
-            _answer(continuation, generator, cluster)
+            with closing(engine.stream(requests, batch_size=1)) as outputs:
+                _print_output(*next(outputs), cluster, as_json)
         except InputError as error:
             if cluster.is_first:
                 report_error(str(error))
@@ -141,7 +144,7 @@ def converse(generator: Generator, cluster: Cluster) -> None:
 
 
 def _ask() -> Optional[str]:
-    """The next prompt that is not blank, or None at the end of the input."""
+    """Return the next prompt that is not blank, or None at the end of the input."""
     lines: List[str] = []
     while True:
         try:
@@ -165,22 +168,16 @@ def _read_line(marker: str) -> str:
         raise InputError("The prompt is not valid text. Set the terminal to UTF-8.") from None
 
 
-def _answer(continuation: Continuation, generator: Generator, cluster: Cluster) -> None:
+def _print_output(
+    prompt: str, tokens: Iterable[Token], cluster: Cluster, as_json: bool, opening: str = ""
+) -> None:
+    """Print a line of JSON, or else `opening` and then the text as it comes."""
     if not cluster.is_first:
-        continuation.result()
-    elif generator.settings.json:
-        print_json(continuation)
+        list(tokens)  # Every process takes part in every step.
+    elif as_json:  # All but printable ASCII is escaped, so the text is both safe and unaltered.
+        print(json.dumps(asdict(result_of(prompt, tokens))), flush=True)
     else:
-        print_text(continuation)
-
-
-def print_json(continuation: Continuation) -> None:
-    """Everything outside printable ASCII is escaped, so the text is both safe and unaltered."""
-    print(json.dumps(asdict(continuation.result())), flush=True)
-
-
-def print_text(continuation: Continuation, opening: Iterable[str] = ()) -> None:
-    for piece in itertools.chain(opening, continuation.pieces(), "\n"):
         encoding = sys.stdout.encoding or "utf-8"
-        sys.stdout.write(printable(piece).encode(encoding, "backslashreplace").decode(encoding))
-        sys.stdout.flush()
+        for piece in itertools.chain([opening], (t.text for t in tokens if t.text), "\n"):
+            sys.stdout.write(printable(piece).encode(encoding, "backslashreplace").decode(encoding))
+            sys.stdout.flush()

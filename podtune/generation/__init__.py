@@ -1,1 +1,1 @@
-"""Text from a model: sampling, batching and printing."""
+"""Generate text: requests, the engine that batches them, sampling and beam search."""

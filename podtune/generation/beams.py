@@ -1,4 +1,4 @@
-"""Beam search for one prompt, with the outcome that Transformers' has."""
+"""Beam search for one request, with the same results as Transformers'."""
 
 import math
 import sys
@@ -6,14 +6,14 @@ from typing import List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
-from podtune.generation.rules import Draft, Rules, Token, log_softmax
-from podtune.generation.sampling import filtered, highest, temperature_of
-from podtune.generation.scheduler import Step
+from podtune.generation.rules import Draft, Rules, Step, log_softmax
+from podtune.generation.sampling import clamped_temperature, top_ids, top_k_top_p
+from podtune.generation.text import Token
 
 
 class _Beam(NamedTuple):
     draft: Draft
-    score: float  # The sum of its tokens' log-probabilities, as the rules left them.
+    score: float  # The sum of its tokens' log-probabilities, after penalties.
 
 
 class _Candidate(NamedTuple):
@@ -28,46 +28,46 @@ class BeamSearch:
     def __init__(self, rules: Rules, seed: Sequence[int]) -> None:
         self._rules, self._decoding = rules, rules.decoding
         self._random = np.random.default_rng(seed)
-        self._running = [_Beam(rules.empty, 0.0)]
-        self._finished: List[_Beam] = []  # best first
-        self._settled = 0
+        self._running = [_Beam(rules.initial, 0.0)]
+        self._finished: List[_Beam] = []  # Best first.
+        self._returned = 0  # Tokens returned as final so far.
 
     def advance(self, logits: Sequence[np.ndarray]) -> Step:
-        """`logits` has a row for each move of the last step."""
+        """Take a row of logits for each running beam, and choose the next beams."""
         width, parents = self._decoding.num_beams, self._running
         candidates = self._candidates(logits)
         self._running = []
-        moves: List[Tuple[int, int]] = []
+        beams: List[Tuple[int, int]] = []
         for rank, (parent, token, logprob, score, _) in enumerate(candidates):
-            if len(moves) == width:
+            if len(beams) == width:
                 break
             beam = _Beam(self._rules.extend(parents[parent].draft, token, logprob), score)
             if not beam.draft.is_finished:
                 self._running.append(beam)
-                moves.append((parent, token))
-            elif rank < width:  # Those further down are only spares for the ones that go on.
+                beams.append((parent, token))
+            elif rank < width:  # Lower candidates only stand in for beams that have ended.
                 self._finished.append(beam)
-        self._finished = sorted(self._finished, key=self._merit, reverse=True)[:width]
+        self._finished = sorted(self._finished, key=self._rank_key, reverse=True)[:width]
         if self._is_over():
-            self._running, moves = [], []
-        return Step(self._settle(), moves)
+            self._running, beams = [], []
+        return Step(self._common_prefix(), beams)
 
     def _candidates(self, logits: Sequence[np.ndarray]) -> List[_Candidate]:
-        """The best first. There are enough to fill the beams even if each of them could end."""
+        """Return enough candidates to fill the beams even if each of them ends, best first."""
         decoding, per_beam = self._decoding, max(2, 1 + len(self._rules.limits.eos_ids))
         count, candidates = per_beam * decoding.num_beams, []
         for parent, (beam, row) in enumerate(zip(self._running, logits)):
             logprobs = log_softmax(row)
             scores = self._rules.apply(beam.draft, logprobs)
             if decoding.temperature:
-                scores = filtered(scores, decoding, per_beam).astype(float)
-                scores /= temperature_of(decoding)
+                scores = top_k_top_p(scores, decoding, per_beam).astype(float)
+                scores /= clamped_temperature(decoding)
             if decoding.renormalize_logits:
                 scores = log_softmax(scores)
             priorities = scores = scores + beam.score
             if decoding.temperature:  # With Gumbel noise, the best are a draw without replacement.
                 priorities = scores - np.log(self._random.standard_exponential(len(scores)))
-            ids = highest(priorities, count)
+            ids = top_ids(priorities, count)
             columns = (
                 values.tolist() for values in (ids, logprobs[ids], scores[ids], priorities[ids])
             )
@@ -75,8 +75,8 @@ class BeamSearch:
         drawn = sorted(candidates, key=lambda candidate: -candidate.priority)[:count]
         return sorted(drawn, key=lambda candidate: -candidate.score)
 
-    def _merit(self, beam: _Beam, length: Optional[int] = None) -> float:
-        """Orders beams as `score / length**length_penalty` does, but cannot overflow."""
+    def _rank_key(self, beam: _Beam, length: Optional[int] = None) -> float:
+        """Return a key that sorts as `score / length**length_penalty`, but cannot overflow."""
         bonus = self._decoding.length_penalty * math.log(length or len(beam.draft.tokens))
         return bonus - math.log(max(-beam.score, sys.float_info.min))
 
@@ -88,16 +88,20 @@ class BeamSearch:
             return True
         # Unless told "never", Transformers supposes that the best beam gains nothing by growing.
         may_grow = decoding.early_stopping == "never" and decoding.length_penalty > 0
-        hope = self._merit(self._running[0], self._rules.most_tokens if may_grow else None)
-        return hope <= self._merit(self._finished[-1])
+        best_possible = self._rank_key(
+            self._running[0], self._rules.max_tokens if may_grow else None
+        )
+        return best_possible <= self._rank_key(self._finished[-1])
 
-    def _settle(self) -> Sequence[Token]:
-        """The further tokens that every possible winner starts with."""
-        rivals = [beam.draft.tokens[self._settled :] for beam in self._running + self._finished[:1]]
-        agreed: List[Token] = []
+    def _common_prefix(self) -> Sequence[Token]:
+        """Return the new tokens that all beams which may still win have in common."""
+        rivals = [
+            beam.draft.tokens[self._returned :] for beam in self._running + self._finished[:1]
+        ]
+        common: List[Token] = []
         for first, *others in zip(*rivals):
             if any(token is not first for token in others):
                 break
-            agreed.append(first)
-        self._settled += len(agreed)
-        return agreed
+            common.append(first)
+        self._returned += len(common)
+        return common

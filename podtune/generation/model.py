@@ -1,12 +1,14 @@
 """The model that `podtune.load` returns."""
 
 import threading
+from contextlib import closing
 from dataclasses import replace
 from typing import Any, Iterable, List, Mapping, NoReturn, Optional, Sequence, Union
 
-from podtune.errors import InputError
-from podtune.generation.continuation import Result
-from podtune.generation.generator import PER_CALL, Generator
+from podtune.errors import InputError, RunError
+from podtune.generation.engine import Engine
+from podtune.generation.request import OPTION_NAMES, Options, RequestBuilder
+from podtune.generation.text import Result, result_of
 from podtune.settings import suggest
 
 
@@ -17,9 +19,10 @@ class Model:
     take turns.
     """
 
-    def __init__(self, generator: Generator) -> None:
-        self._generator = generator
-        self._turn = threading.Lock()
+    def __init__(self, engine: Engine, builder: RequestBuilder, options: Options) -> None:
+        self._engine: Optional[Engine] = engine
+        self._builder, self._options = builder, options
+        self._lock = threading.Lock()
 
     def __enter__(self) -> "Model":
         return self
@@ -28,9 +31,11 @@ class Model:
         self.close()
 
     def close(self) -> None:
-        """Frees the weights. Closing twice does no harm."""
-        with self._turn:
-            self._generator.close()
+        """Free the weights. Closing twice does no harm."""
+        with self._lock:
+            engine, self._engine = self._engine, None
+            if engine:
+                engine.close()
 
     def generate(
         self,
@@ -51,7 +56,7 @@ class Model:
         batch_size: Optional[int] = None,
         **unknown: NoReturn,
     ) -> List[Result]:
-        """Continues each prompt, or for an encoder-decoder answers it.
+        """Continue each prompt, or for an encoder-decoder answer it.
 
         A keyword that is None keeps the value given to `load`, or else the model's default.
 
@@ -79,12 +84,16 @@ class Model:
             InputError: A prompt or keyword cannot be used. The model stays usable.
             RunError: The model is closed, or its logits are not finite.
         """
-        given = {name: value for name, value in locals().items() if name in PER_CALL}
+        given = {name: value for name, value in locals().items() if name in OPTION_NAMES}
         for name in unknown:
-            raise InputError(f"generate has no keyword {name}. {suggest(name, PER_CALL)}")
+            raise InputError(f"generate has no keyword {name}. {suggest(name, OPTION_NAMES)}")
         chosen = {name: value for name, value in given.items() if value is not None}
-        settings = replace(self._generator.settings, **chosen)
+        options = replace(self._options, **chosen)
         is_one = isinstance(prompts, (str, bytes, Mapping)) or not isinstance(prompts, Iterable)
         texts: List[Any] = [prompts] if is_one else list(prompts)
-        with self._turn:
-            return [each.result() for each in self._generator.stream(texts, settings)]
+        with self._lock:
+            if self._engine is None:
+                raise RunError("This model is closed. Call podtune.load again.")
+            requests = self._builder.build(texts, options)
+            with closing(self._engine.stream(requests, options.batch_size)) as outputs:
+                return [result_of(prompt, tokens) for prompt, tokens in outputs]

@@ -1,25 +1,51 @@
-"""What may follow a prompt, and where its continuation ends. Sampling and beams share these."""
+"""Penalties, bans and stopping conditions, which sampling and beam search share."""
 
 import math
-from typing import List, NamedTuple, Optional, Sequence, Tuple
+from dataclasses import dataclass
+from typing import List, NamedTuple, Optional, Sequence, Tuple, Union
 
 import numpy as np
 
 from podtune.errors import RunError
-from podtune.generation.defaults import Decoding
-from podtune.generation.text import Speller, Tail
+from podtune.generation.text import Detokenizer, Tail, Token
 from podtune.settings import DEFAULT_NEW_TOKENS
 
 
-class Token(NamedTuple):
-    id: int
-    logprob: float  # The model's own, before any penalty, temperature or filter.
-    text: str  # What can be shown now that this token has come.
-    finish_reason: Optional[str]  # "eos", "stop" or "length" on the last token of a continuation.
+@dataclass(frozen=True)
+class Decoding:
+    """A request's decoding options, with the model's defaults filled in."""
+
+    max_new_tokens: Optional[int] = None
+    min_new_tokens: Optional[int] = None
+    #: These count the decoder's prompt too, and apply only where the two above are None.
+    max_length: Optional[int] = None
+    min_length: int = 0
+    stop: Tuple[str, ...] = ()
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    no_repeat_ngram_size: int = 0
+    num_beams: int = 1
+    length_penalty: float = 1.0
+    early_stopping: Union[bool, str] = False  # A generation config may also say "never".
+    renormalize_logits: bool = False
+    forced_first: Tuple[int, ...] = ()
+    forced_last: Tuple[int, ...] = ()
+    #: Token sequences that may never be completed.
+    forbidden: Tuple[Tuple[int, ...], ...] = ()
+
+
+class Limits(NamedTuple):
+    """What the model and its tokenizer allow."""
+
+    capacity: int  # The most tokens in a sequence, with its prompt.
+    eos_ids: Sequence[int]
+    undecodable_ids: np.ndarray
 
 
 class Draft(NamedTuple):
-    """A continuation so far."""
+    """One sequence so far. It is immutable, so beams can share it."""
 
     ids: np.ndarray  # The decoder's prompt, and then the new tokens.
     tokens: Tuple[Token, ...]
@@ -30,12 +56,13 @@ class Draft(NamedTuple):
         return self.tokens[-1].finish_reason is not None
 
 
-class Limits(NamedTuple):
-    """What the model and its tokenizer allow."""
+class Step(NamedTuple):
+    """What a sampler or a beam search makes of one step's logits."""
 
-    max_positions: int
-    eos_ids: Sequence[int]
-    undecodable_ids: np.ndarray
+    #: Tokens that are now certain to be in the result.
+    final: Sequence[Token]
+    #: For each sequence that goes on, the row of logits that it came from and its new token.
+    beams: Sequence[Tuple[int, int]]
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -51,22 +78,22 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
 
 
 class Rules:
-    """Those of one prompt. For an encoder-decoder, `start` is the decoder's first token alone."""
+    """One request's rules. `start` is its prompt, or an encoder-decoder's start token."""
 
     def __init__(
-        self, start: Sequence[int], decoding: Decoding, limits: Limits, speller: Speller
+        self, start: Sequence[int], decoding: Decoding, limits: Limits, detokenizer: Detokenizer
     ) -> None:
-        self.decoding, self.limits, self._speller = decoding, limits, speller
-        self.empty = Draft(np.array(start), (), Tail(tuple(start[-1:])))
+        self.decoding, self.limits, self._detokenizer = decoding, limits, detokenizer
+        self.initial = Draft(np.array(start), (), Tail(tuple(start[-1:])))
         least, most = decoding.min_new_tokens, decoding.max_new_tokens
-        self._least = decoding.min_length - len(start) if least is None else least
+        self._min_tokens = decoding.min_length - len(start) if least is None else least
         if most is None:
             limit = decoding.max_length
             most = max(least or 0, limit - len(start) if limit else DEFAULT_NEW_TOKENS)
-        self.most_tokens = min(most, limits.max_positions - len(start))
+        self.max_tokens = min(most, limits.capacity - len(start))
 
     def apply(self, draft: Draft, scores: np.ndarray) -> np.ndarray:
-        """The next token's scores, in the order of Transformers' logit processors."""
+        """Return the scores after penalties and bans, applied in Transformers' order."""
         forced = self._forced(draft)
         if forced:
             scores = np.full_like(scores, -np.inf)
@@ -83,14 +110,15 @@ class Rules:
             return scores
         allowed = scores.copy()
         allowed[banned] = -np.inf
-        return allowed if allowed.max() > -np.inf else scores  # Some token must come.
+        return allowed if allowed.max() > -np.inf else scores  # Never ban every token.
 
     def extend(self, draft: Draft, token: int, logprob: float) -> Draft:
-        is_eos, is_last = token in self.limits.eos_ids, len(draft.tokens) + 1 == self.most_tokens
-        text, tail = ("", draft.tail) if is_eos else self._speller.add(draft.tail, token)
+        """Append a token, with its text and, if it is the last, the reason why."""
+        is_eos, is_last = token in self.limits.eos_ids, len(draft.tokens) + 1 == self.max_tokens
+        text, tail = ("", draft.tail) if is_eos else self._detokenizer.add(draft.tail, token)
         reason = "stop" if tail.stopped else None
         if not reason and (is_eos or is_last):
-            rest, stopped = self._speller.flush(tail)
+            rest, stopped = self._detokenizer.flush(tail)
             text += rest
             # An end-of-text token that was forced means that the text ran out of room.
             has_ended = is_eos and not self._forced(draft)
@@ -99,7 +127,7 @@ class Rules:
         return Draft(np.append(draft.ids, token), tokens, tail)
 
     def _forced(self, draft: Draft) -> Sequence[int]:
-        if self.decoding.forced_last and len(draft.tokens) + 1 == self.most_tokens:
+        if self.decoding.forced_last and len(draft.tokens) + 1 == self.max_tokens:
             return self.decoding.forced_last
         return self.decoding.forced_first if len(draft.ids) == 1 else ()
 
@@ -107,15 +135,15 @@ class Rules:
         ids, size = draft.ids, self.decoding.no_repeat_ngram_size
         banned: List[int] = []
         if 0 < size <= len(ids):
-            count = len(ids) - size + 1  # of earlier n-grams, and where the open one starts
+            count = len(ids) - size + 1  # Earlier n-grams. The unfinished one starts here.
             repeats = np.ones(count, bool)
             for offset in range(size - 1):
                 repeats &= ids[offset : offset + count] == ids[count + offset]
             banned += ids[size - 1 :][repeats].tolist()
-        for *opening, last in self.decoding.forbidden:
-            if not opening or ids[-len(opening) :].tolist() == opening:
+        for *prefix, last in self.decoding.forbidden:
+            if not prefix or ids[-len(prefix) :].tolist() == prefix:
                 banned.append(last)
-        if len(draft.tokens) < self._least:
+        if len(draft.tokens) < self._min_tokens:
             banned += self.limits.eos_ids
         unknown = self.limits.undecodable_ids[: None if self.decoding.temperature else 0]
         return np.concatenate([np.array(banned, np.int64), unknown])

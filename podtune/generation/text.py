@@ -1,6 +1,10 @@
-"""Turning new tokens into text that is safe to show at once: whole characters, short of a stop."""
+"""A request's output: its tokens, their text as it is streamed, and the final `Result`."""
 
-from typing import TYPE_CHECKING, NamedTuple, Sequence, Tuple
+from collections import deque
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Deque, Iterable, List, NamedTuple, Optional, Sequence, Tuple
+
+from podtune.errors import RunError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -8,59 +12,98 @@ if TYPE_CHECKING:
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
-class Tail(NamedTuple):
-    """The end of a text, which later tokens may still change. It is a value, so beams share it."""
+class Token(NamedTuple):
+    id: int
+    logprob: float  # The model's own, before any penalty, temperature or filter.
+    text: str  # What can be shown now that this token has come.
+    finish_reason: Optional[str]  # "eos", "stop" or "length" on the last token of a continuation.
 
-    #: Some tokenizers spell a token differently at the start of a text, so these are decoded first.
+
+@dataclass(eq=False)
+class Continuation:
+    """A submitted request's output so far, and the handle by which it is cancelled."""
+
+    tokens: Deque[Token] = field(default_factory=deque)  # A reader may pop those it has seen.
+    is_done: bool = False  # It has finished, failed or been cancelled.
+    error: Optional[RunError] = None
+
+
+@dataclass(frozen=True)
+class Result:
+    """One prompt's continuation, with the fields of `podtune generate --json`."""
+
+    #: The prompt, as it was given.
+    prompt: str
+    #: What follows the prompt, or an encoder-decoder's output. It ends before any stop string.
+    text: str
+    #: The new tokens, with the end-of-text token or the one that completed a stop string.
+    token_ids: List[int]
+    #: The model's own log-probability of each, before any penalty, temperature or filter.
+    logprobs: List[float]
+    #: "eos", "stop" or "length".
+    finish_reason: str
+
+
+def result_of(prompt: str, tokens: Iterable[Token]) -> Result:
+    ids, logprobs, texts, reasons = zip(*tokens)
+    return Result(prompt, "".join(texts), list(ids), list(logprobs), reasons[-1])
+
+
+class Tail(NamedTuple):
+    """The detokenizer's state: the end of a text, which later tokens may still change."""
+
+    #: Some tokenizers decode a token differently at the start of a text, so these go before it.
     context: Tuple[int, ...]
-    #: Tokens that end inside a character, and how many of their characters have been dealt with.
+    #: Tokens that end inside a character, and how many of their characters have been handled.
     pending: Tuple[int, ...] = ()
     taken: int = 0
-    #: Text that a stop string begins with.
+    #: Text that may be the start of a stop string.
     withheld: str = ""
     stopped: bool = False
 
 
-class Speller:
-    """The text depends on where stop strings fall in it, and never on where tokens divide it."""
+class Detokenizer:
+    """Decodes a token at a time, holding back partial characters and possible stop strings."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", stops: Sequence[str]) -> None:
         self._tokenizer, self._stops = tokenizer, stops
         added = tokenizer.added_tokens_decoder.items() if stops else ()
-        # Special tokens spell nothing, so they are known by their ids.
+        # Special tokens decode to nothing, so they are matched by id.
         self._stop_ids = {number for number, t in added if t.special and t.content in stops}
 
     def add(self, tail: Tail, token: int) -> Tuple[str, Tail]:
-        """The text that a token settles, and the tail after it."""
+        """Return the text that can be shown after this token, and the new tail."""
         if token in self._stop_ids:
             return self.flush(tail)[0], tail._replace(stopped=True)
         pending = (*tail.pending, token)
-        spelt = self._spell(tail.context, pending)
-        whole = spelt.rstrip(_INCOMPLETE)
+        decoded = self._decode_after(tail.context, pending)
+        whole = decoded.rstrip(_INCOMPLETE)
         text, stopped = self._cut(tail.withheld + whole[tail.taken :])
-        settled = len(text) if stopped else self._first_doubtful(text)
-        if spelt and spelt == whole:
-            return text[:settled], Tail(pending, (), 0, text[settled:], stopped)
+        shown = len(text) if stopped else self._start_of_partial_stop(text)
+        if decoded and decoded == whole:
+            return text[:shown], Tail(pending, (), 0, text[shown:], stopped)
         taken = max(tail.taken, len(whole))
-        return text[:settled], Tail(tail.context, pending, taken, text[settled:], stopped)
+        return text[:shown], Tail(tail.context, pending, taken, text[shown:], stopped)
 
     def flush(self, tail: Tail) -> Tuple[str, bool]:
-        """What is left to show when no token follows, and whether a stop string cut it."""
-        return self._cut(tail.withheld + self._spell(tail.context, tail.pending)[tail.taken :])
+        """Return the text that was held back, and whether a stop string cut it."""
+        return self._cut(
+            tail.withheld + self._decode_after(tail.context, tail.pending)[tail.taken :]
+        )
 
     def _cut(self, text: str) -> Tuple[str, bool]:
-        """Up to the stop string that is complete first; of several, the longest."""
+        """Cut before the stop string that ends first, or the longest of several that tie."""
         found = [(text.find(stop), len(stop)) for stop in self._stops]
         ends = [(start + length, start) for start, length in found if start >= 0]
         return (text[: min(ends)[1]], True) if ends else (text, False)
 
-    def _first_doubtful(self, text: str) -> int:
+    def _start_of_partial_stop(self, text: str) -> int:
         for start in range(len(text)):
             if any(stop.startswith(text[start:]) for stop in self._stops):
                 return start
         return len(text)
 
-    def _spell(self, context: Sequence[int], ids: Sequence[int]) -> str:
+    def _decode_after(self, context: Sequence[int], ids: Sequence[int]) -> str:
         return self._decode([*context, *ids])[len(self._decode(context)) :]
 
     def _decode(self, ids: Sequence[int]) -> str:

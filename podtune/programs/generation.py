@@ -1,19 +1,17 @@
-"""The generation program: a prompt, then a token at a time, over a key-value cache."""
+"""The generation program: prefill, decode and copy branches over one key-value cache."""
 
-import itertools
 from dataclasses import replace
-from typing import Any, Callable, Dict, List, Mapping, Sequence, Tuple
+from typing import Any, Callable, Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 import popxl
 import torch
 from popxl import Tensor, TensorSpec, ops
 
-from modelling import GPTJSelfAttentionTP, ModelConfig
+from modelling import ModelConfig
 from modelling.stages import SOURCE, TOKEN_FIELDS, Stage, run_stages, stages_of
 from podtune.device import Device
-from podtune.programs.control import Switch, run_stage, trace
-from podtune.programs.forking import Forking
+from podtune.programs.control import Switch, for_each, run_stage, trace
 from podtune.programs.program import Program
 from podtune.programs.remote import RemoteTensors
 from podtune.programs.replicas import Replicas
@@ -21,13 +19,35 @@ from podtune.programs.replicas import Replicas
 _PREFILL_CHUNKS = (8, 32, 128)
 _SHORTEST_SOURCE = 16
 _DECODE_BATCHES = (1, 4, 16)
+#: Positions copied in one run: a few where beams part, or many of the prompt that they share.
+_COPY_CHUNKS = (16, 256)
 
 
-class _Branch:
-    """Takes some sequences, with as many tokens of each. A sequence's segment is its slot."""
+class Row(NamedTuple):
+    """Tokens to write into a slot, from position `start` on."""
+
+    copy: int  # The data-parallel copy of the model that has the slot.
+    index_on_copy: int
+    start: int
+    tokens: Sequence[int]
+    #: For an encoder-decoder: the source's last position, and the index of the slot that holds it.
+    source: Optional[Tuple[int, int]]
+
+
+class Span(NamedTuple):
+    """Positions to copy between two slots, given by their indices on one copy of the model."""
+
+    copy: int
+    origin: int
+    target: int
+    positions: range
+
+
+class _Forward:
+    """A branch that runs the model on `batch` rows of `length` tokens, each with its slot."""
 
     def __init__(self, graphs: "_Graphs", batch: int, length: int, encodes: bool = False) -> None:
-        """If it `encodes`, the tokens are a source, and the decoder is given its first token."""
+        """If it `encodes`, the tokens are a source, and the decoder is given its start token."""
         self._graphs, self._encodes, config = graphs, encodes, graphs.config
         self._names = [SOURCE * encodes + name for name in TOKEN_FIELDS]
         if config.encoder and not encodes:
@@ -58,37 +78,63 @@ class _Branch:
             return run_stage(stage, self.traced[number], graphs.weights, x, arguments, graphs.cache)
 
         x = run_stages(self._body, inputs, run)
-        if x.shape[0] > extent[0]:  # only the last token needs logits
+        if x.shape[0] > extent[0]:  # Only the last token needs logits.
             x = ops.gather(x, ops.argmax(inputs["positions"], dim=1))
         logits = graphs.replicas.gather_from_copies(run(-1, x, {}))
         ops.host_store(self.logits, ops.cast(logits, popxl.float32))
 
 
+class _Copy:
+    """A branch that copies `size` positions within the self-attention cache of every layer."""
+
+    def __init__(self, graphs: "_Graphs", size: int) -> None:
+        self._graphs, self._cache = graphs, graphs.cache[:2]
+        self.feed = popxl.h2d_stream((2, size), popxl.int32, "rows")
+
+    def __call__(self) -> None:
+        graphs = self._graphs
+        origins, targets = (t.flatten() for t in ops.split(graphs.replicas.receive(self.feed), 2))
+        *_, heads, features = self._cache[0].tensor_shape
+        zeros = ops.init((targets.nelms, heads * features), popxl.int32)
+        for_each(graphs.config.layers, self._layer, origins, targets.reshape((-1, 1)) + zeros)
+
+    def _layer(self, index: Tensor, origins: Tensor, targets: Tensor) -> List[Tensor]:
+        for buffer in self._cache:
+            rows = ops.remote_load(buffer, index).reshape((-1, targets.shape[1]))
+            rows = ops.scatter(rows, targets, ops.gather(rows, origins))
+            ops.remote_store(buffer, index, rows.reshape(buffer.tensor_shape))
+        return [origins, targets]
+
+
 class _Graphs:
-    def __init__(self, config: ModelConfig, slots: int) -> None:
+    def __init__(self, config: ModelConfig, slots: int, capacity: int) -> None:
         self.config, self.replicas = config, Replicas(config)
         # Packed weights cannot be gathered from, so a tied head gets a copy of its own.
         self.stages = stages_of(replace(config, tied_head=False))
-        shape = GPTJSelfAttentionTP.cache_shape(config, slots)
-        count = 4 if config.encoder else 2  # keys and values, also of cross-attention
+        shape = config.attention_heads.cache_shape(slots, capacity, self.replicas.tp)
+        count = 4 if config.encoder else 2  # Keys and values, also of cross-attention.
         self.cache = [popxl.remote_buffer(shape, config.dtype, config.layers) for _ in range(count)]
 
         encodes = config.encoder is not None
-        lengths = _source_lengths(config.max_positions) if encodes else _PREFILL_CHUNKS
+        lengths = _source_lengths(capacity) if encodes else _PREFILL_CHUNKS
         batches = [batch for batch in _DECODE_BATCHES if batch < slots] + [slots]
-        self.prefills = {length: _Branch(self, 1, length, encodes) for length in lengths}
-        self.decodes = {batch: _Branch(self, batch, 1) for batch in batches}
+        self.prefills = {length: _Forward(self, 1, length, encodes) for length in lengths}
+        self.decodes = {batch: _Forward(self, batch, 1) for batch in batches}
         self.weights = RemoteTensors("weights", frozen_too=True)
         for stage, graph in zip(self.stages, self.prefills[lengths[0]].traced):
             self.weights.add(stage, graph.factories)
 
-        self.branches = [*self.decodes.values(), *self.prefills.values()]
-        self.forking = Forking(self.cache[:2], config, first_mode=len(self.branches))
-        self.switch = Switch(self.replicas, [*self.branches, *self.forking.branches])
+        self.copies = {size: _Copy(self, size) for size in _COPY_CHUNKS if slots > 1}
+        self.branches: List[Callable[[], None]] = [
+            *self.decodes.values(),
+            *self.prefills.values(),
+            *self.copies.values(),
+        ]
+        self.switch = Switch(self.replicas, self.branches)
 
 
 def _source_lengths(longest: int) -> List[int]:
-    """An encoder takes its source whole, padded to the next of these."""
+    """Return the lengths to which a source may be padded. An encoder cannot take it in chunks."""
     lengths = [_SHORTEST_SOURCE]
     while lengths[-1] < longest:
         lengths.append(2 * lengths[-1])
@@ -96,91 +142,75 @@ def _source_lengths(longest: int) -> List[int]:
 
 
 class GenerationProgram(Program):
-    """Each of its `slots` holds one sequence. They are dealt in turn to the model's copies."""
+    """Has a cache of at least `slots` sequences, of `capacity` tokens each.
 
-    def __init__(self, config: ModelConfig, device: Device, *, slots: int) -> None:
+    It keeps no record of what the cache holds: the caller names the slots and positions.
+    """
+
+    def __init__(self, config: ModelConfig, device: Device, *, slots: int, capacity: int) -> None:
         replicas = Replicas(config)
-        # A number for each filled place of each slot. Equal numbers mean equal keys and values.
-        self._places: List[List[int]] = [[] for _ in range(slots)]
-        self._numbers = itertools.count()
-        # For each slot of an encoder-decoder, its source's last position, and the slot that has it.
-        self._sources: Dict[int, Tuple[int, int]] = {}
+        self.copies, self.capacity = replicas.dp, capacity
+        self.slots_per_copy = -(-slots // replicas.dp)
         ir = device.new_ir(replicas.count)
         with ir.main_graph, popxl.in_sequence():
-            self._graphs = _Graphs(config, -(-slots // replicas.dp))
+            self._graphs = _Graphs(config, self.slots_per_copy, capacity)
         super().__init__(config, device, device.compile(ir), self._graphs.switch, copies_head=True)
 
     def load(self, read: Callable[[str], torch.Tensor]) -> None:
         variables = self._graphs.weights.variables
         self._write(read, {name: [variable] for name, variable in variables.items()})
 
-    def prefill(self, slot: int, token_ids: Sequence[int]) -> np.ndarray:
-        """Start a slot afresh with a prompt. Returns the logits of the token after it.
-
-        An encoder-decoder takes the prompt as its source, and gives the logits after its start.
-        """
-        if not len(token_ids):
-            raise ValueError("A prompt needs at least one token.")
-        self._places[slot] = []
+    def prefill(self, row: Row) -> np.ndarray:
+        """Write a prompt in chunks, or encode a source. Return the next token's logits."""
+        branches = self._graphs.prefills
         if self.config.encoder:
-            return self._encode(slot, token_ids)
-        while len(self._places[slot]) < len(token_ids):
-            rest = token_ids[len(self._places[slot]) :]
+            size = min(size for size in branches if size >= len(row.tokens))
+            return self._forward(branches[size], [row])[0]
+        while len(rest := row.tokens):
             # The largest chunk of which at most a third is padding.
             size = max(
-                n for n in _PREFILL_CHUNKS if n <= 1.5 * len(rest) or n == _PREFILL_CHUNKS[0]
+                (size for size in branches if size <= 1.5 * len(rest)), default=min(branches)
             )
-            branch = self._graphs.decodes[1] if len(rest) == 1 else self._graphs.prefills[size]
-            logits = self._extend(branch, {slot: rest[:size]})
-        return logits[slot]
+            branch = self._graphs.decodes[1] if len(rest) == 1 else branches[size]
+            [logits] = self._forward(branch, [row._replace(tokens=rest[:size])])
+            row = row._replace(start=row.start + size, tokens=rest[size:])
+        return logits
 
-    def decode(self, tokens: Mapping[int, int]) -> Dict[int, np.ndarray]:
-        """Append one token to each of some slots. Returns their next logits."""
-        busiest = np.bincount([slot % self._replicas.dp for slot in tokens]).max()
+    def decode(self, rows: Sequence[Row]) -> List[np.ndarray]:
+        """Write one token for each row, and return the logits of each next token."""
+        busiest = max(map([row.copy for row in rows].count, range(self.copies)))
         branch = next(branch for size, branch in self._graphs.decodes.items() if size >= busiest)
-        return self._extend(branch, {slot: [token] for slot, token in tokens.items()})
+        return self._forward(branch, rows)
 
-    def fork(self, parents: Mapping[int, int]) -> None:
-        """Make each slot go on from where its parent stands. Only what they differ in is copied.
+    def copy(self, spans: Sequence[Span]) -> None:
+        """Copy self-attention's keys and values between slots."""
+        stride = self._graphs.cache[0].tensor_shape[1]
+        moves: List[List[Tuple[int, int]]] = [[] for _ in range(self.copies)]
+        for copy, origin, target, positions in spans:
+            moves[copy] += [(origin * stride + p, target * stride + p) for p in positions]
+        (few, many), done, total = _COPY_CHUNKS, 0, max(map(len, moves))
+        while done < total:
+            size = many if total - done > many // 2 else few
+            # Spare entries copy the first slot's padding position onto itself.
+            feed = np.full((self.copies, size, 2), stride - 1)
+            for own_feed, own_moves in zip(feed, moves):
+                chunk = np.reshape(own_moves[done : done + size], (-1, 2))
+                own_feed[: len(chunk)] = chunk
+            branch = self._graphs.copies[size]
+            self._run(self._graphs.branches.index(branch), {branch.feed: feed.transpose(0, 2, 1)})
+            done += size
 
-        A parent lies on the same copy of the model as its children, and is not itself replaced.
-        A source is shared, so the slot that took it must not be started afresh meanwhile.
-        """
-        for mode, stream, rows in self._graphs.forking.runs(parents, self._places):
-            self._run(mode, {stream: rows})
-        for slot, parent in parents.items():
-            self._places[slot] = list(self._places[parent])
-            if parent in self._sources:
-                self._sources[slot] = self._sources[parent]
-
-    def _encode(self, slot: int, source: Sequence[int]) -> np.ndarray:
-        branches = self._graphs.prefills
-        size = next((size for size in branches if size >= len(source)), max(branches))
-        self._sources.pop(slot, None)
-        logits = self._extend(branches[size], {slot: source})
-        self._sources[slot] = (len(source) - 1, slot // self._replicas.dp)
-        del self._places[slot][1:]  # The decoder has had only its start.
-        return logits[slot]
-
-    def _extend(
-        self, branch: _Branch, additions: Mapping[int, Sequence[int]]
-    ) -> Dict[int, np.ndarray]:
-        dp, graphs, batch = self._replicas.dp, self._graphs, branch.feed.shape[1]
-        feed = np.full((dp, *branch.feed.shape), -1, np.int32)
+    def _forward(self, branch: _Forward, rows: Sequence[Row]) -> List[np.ndarray]:
+        # Its fields are tokens, positions and slots, and then a source's last position and slot.
+        feed = np.full((self.copies, *branch.feed.shape), -1, np.int32)
         feed[:, 0] = feed[:, 2::2, :, 0] = 0  # Even padding needs a real token and a real slot.
-        taken, rows = [0] * dp, {}
-        for slot, added in additions.items():
-            start = len(self._places[slot])
-            end = start + len(added)
-            if end > self.config.max_positions:
-                raise ValueError(f"The model has {self.config.max_positions} positions, not {end}.")
-            own_slot, copy = divmod(slot, dp)
-            fields = feed[copy, :, taken[copy], : len(added)]
-            fields[0], fields[1], fields[2] = added, range(start, end), own_slot
-            if slot in self._sources:
-                fields[3:, 0] = self._sources[slot]
-            self._places[slot] += itertools.islice(self._numbers, len(added))
-            rows[slot] = copy * batch + taken[copy]
-            taken[copy] += 1
-        outputs = self._run(graphs.branches.index(branch), {branch.feed: feed})
-        return {slot: outputs[branch.logits][row] for slot, row in rows.items()}
+        batch, filled, places = feed.shape[2], [0] * self.copies, []
+        for copy, index, start, tokens, source in rows:
+            fields = feed[copy, :, filled[copy], : len(tokens)]
+            fields[0], fields[1], fields[2] = tokens, range(start, start + len(tokens)), index
+            if source:
+                fields[3:, 0] = source
+            places.append(copy * batch + filled[copy])
+            filled[copy] += 1
+        logits = self._run(self._graphs.branches.index(branch), {branch.feed: feed})[branch.logits]
+        return [logits[place] for place in places]

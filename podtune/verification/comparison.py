@@ -1,6 +1,5 @@
 """Compare our model with the reference: layer by layer, and through the whole programs."""
 
-import functools
 import math
 from typing import Callable, Dict, Iterator, List, Optional
 
@@ -13,6 +12,7 @@ from modelling import GPTJDecoderBlockTP, checkpoint_shapes
 from modelling.stages import Stage, stages_of
 from podtune.console import stderr
 from podtune.data.batches import Batch
+from podtune.generation.slots import Slots
 from podtune.job import Job
 from podtune.model_files.weights import Reader
 from podtune.planning.choose import shortages
@@ -134,13 +134,16 @@ class _Comparison:
         prompts = sample.sequences[:, :start]
         if sample.sources is not None:
             prompts, start, length = sample.sources, 1, min(length, 1 + _DECODED_TOKENS)
-        build = functools.partial(GenerationProgram, self._config, self._device, slots=count)
-        with self._job.load(build) as program:
-            logits = [[program.prefill(slot, ids)] for slot, ids in enumerate(prompts.tolist())]
+        sizes = {"slots": count, "capacity": self._config.max_positions}
+        with self._job.load(
+            lambda: GenerationProgram(self._config, self._device, **sizes)
+        ) as program:
+            slots = Slots(program)
+            logits = [[slots.prefill(slot, ids)] for slot, ids in enumerate(prompts.tolist())]
             for place in range(start, length):
                 tokens = [(slot, ids[place]) for slot, ids in enumerate(sequences)]
                 for batch in [tokens] if place < length - 1 else [[each] for each in tokens]:
-                    for slot, row in program.decode(dict(batch)).items():
+                    for slot, row in slots.extend(dict(batch)).items():
                         logits[slot].append(row)
         places = sample.places[:, start - 1 : length]
         self._check_logits("generate", torch.tensor(np.array(logits))[None], places)

@@ -34,7 +34,8 @@ config = device.model_config(
 )
 before = peak()
 if job == "generate":
-    program = GenerationProgram(config, device, slots=settings["batch_size"])
+    slots = settings["batch_size"]
+    program = GenerationProgram(config, device, slots=slots, capacity=config.max_positions)
 else:
     names = "micro_batch_size", "micro_batches_per_pass", "sequence_length", "recompute"
     program = TrainingProgram(config, device, AdamW(), seed=0, **{n: settings[n] for n in names})

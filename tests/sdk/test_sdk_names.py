@@ -15,6 +15,7 @@ import popxl_torch
 from modelling import LoRA, initial_tensors
 from podtune.data.batches import Batch
 from podtune.device import choose_device
+from podtune.generation.slots import Slots
 from podtune.programs.generation import GenerationProgram
 from podtune.programs.training import AdamW, TrainingProgram
 
@@ -44,11 +45,12 @@ def train_and_generate(family, tp, dp, savers):
         program.score(batch)
         program.load(dict(program.tensors("first_moments")).__getitem__, "first_moments")
     config = device.model_config(options, tp, dp=dp, quantize="int4" if savers else "none")
-    with GenerationProgram(config, device, slots=2 * dp) as program:
+    with GenerationProgram(config, device, slots=2 * dp, capacity=config.max_positions) as program:
         program.load(read)
-        program.prefill(0, [1, 2])
-        program.fork({dp: 0})
-        program.decode({0: 3})
+        slots = Slots(program)
+        slots.prefill(0, [1, 2])
+        slots.fork({dp: 0})
+        slots.extend({0: 3})
 
 
 def test_every_imported_name_and_keyword_is_the_sdks():

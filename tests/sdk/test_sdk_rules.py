@@ -27,6 +27,7 @@ from stepping import (
 import podtune
 from podtune import cli
 from podtune.device import Device, choose_device
+from podtune.generation.slots import Slots
 from podtune.programs.generation import GenerationProgram
 from popxl_torch import PortabilityWarning
 
@@ -45,7 +46,8 @@ def with_the_sdk(monkeypatch):
 
 
 def generator_for(model, device):
-    program = GenerationProgram(device.model_config(model.config.to_dict(), 2), device, slots=1)
+    config = device.model_config(model.config.to_dict(), 2)
+    program = GenerationProgram(config, device, slots=1, capacity=config.max_positions)
     program.load(reader_of(model))
     return program
 
@@ -53,14 +55,15 @@ def generator_for(model, device):
 def test_a_program_that_did_not_run_cannot_pass_for_one_that_did(monkeypatch):
     model = tiny_models.build("gptj")
     with generator_for(model, POD) as generating, program_for(model, POD) as training:
-        generating.prefill(0, [1])
+        slots = Slots(generating)
+        slots.prefill(0, [1])
         blank = generating._session.create_host_outputs()
         for array in blank.values():
             array[...] = 0  # Just what that run left in the memory that the next may be given.
         monkeypatch.setattr(generating._session, "create_host_outputs", lambda: blank)
         monkeypatch.setattr(popxl.Session, "run_with_outputs", lambda *arguments: None)
         with pytest.raises(podtune.RunError, match="without running"):
-            generating.decode({0: 2})
+            slots.extend({0: 2})
         with pytest.raises(podtune.RunError, match="without running"):
             training.step(batch_for(model, 1)[0], 1, 1e-2)
 
@@ -75,8 +78,9 @@ def test_the_cache_is_written_even_if_lists_go_by_value(monkeypatch):
     monkeypatch.setattr(_tracing, "_with_inputs", lists_by_value)
     model = tiny_models.build("gptj")
     with generator_for(model, Device("ipu_model", "float32")) as program:
-        program.prefill(0, [5, 6, 7])
-        logits = program.decode({0: 8})[0]
+        slots = Slots(program)
+        slots.prefill(0, [5, 6, 7])
+        logits = slots.extend({0: 8})[0]
     expected = model(torch.tensor([[5, 6, 7, 8]])).logits[0, -1].detach()
     np.testing.assert_allclose(logits, expected, atol=1e-4)
 
@@ -207,7 +211,7 @@ def test_our_runtime_runs_those_jobs_and_warns(capsys):
 @pytest.mark.parametrize("precision, partials", [("float16", "half"), ("float32", "")])
 def test_the_pod_presets_ask_for_half_partials(precision, partials, with_the_sdk):
     with podtune.load("tiny", config="pod4", precision=precision, batch_size=1) as model:
-        options = model._generator._program._session.ir._pb_ir.getSessionOptions()
+        options = model._engine._program._session.ir._pb_ir.getSessionOptions()
     assert options.partialsTypeMatMuls == partials
 
 

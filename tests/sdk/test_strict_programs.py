@@ -34,4 +34,5 @@ def test_training(family, lora, options):
 
 @pytest.mark.parametrize("family", ["gptj", "bart"])
 def test_generation(family):
-    assert GenerationProgram(config_of(family), POD, slots=2)._session._strict
+    config = config_of(family)
+    assert GenerationProgram(config, POD, slots=2, capacity=config.max_positions)._session._strict

@@ -3,14 +3,13 @@
 import numpy as np
 import tiny_models
 
-from podtune.generation.defaults import Decoding
-from podtune.generation.rules import Limits, Rules
-from podtune.generation.text import Speller
+from podtune.generation.rules import Decoding, Limits, Rules
+from podtune.generation.text import Detokenizer
 
 BYTES = tiny_models.tokenizer()
 
 
-def rules(prompt, eos=(), undecodable=(), max_positions=10**6, tokenizer=BYTES, **options):
+def rules(prompt, eos=(), undecodable=(), capacity=10**6, tokenizer=BYTES, **options):
     decoding = Decoding(**{"max_new_tokens": 10**6, **options})
-    limits = Limits(max_positions, eos, np.array(undecodable, int))
-    return Rules(list(prompt), decoding, limits, Speller(tokenizer, decoding.stop))
+    limits = Limits(capacity, eos, np.array(undecodable, int))
+    return Rules(list(prompt), decoding, limits, Detokenizer(tokenizer, decoding.stop))

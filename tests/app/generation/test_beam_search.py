@@ -17,12 +17,12 @@ PROMPTS = ["Hi,", "A prompt of several more bytes", "abab"]
 
 
 def searched(logits_of, search, prompt):
-    """Each step's settled tokens."""
+    """Each step's final tokens."""
     texts, steps = [prompt], []
     while texts:
-        settled, moves = search.advance(logits_of(texts))
-        texts = [[*texts[parent], token] for parent, token in moves]
-        steps.append(settled)
+        final, beams = search.advance(logits_of(texts))
+        texts = [[*texts[parent], token] for parent, token in beams]
+        steps.append(final)
     return steps
 
 

@@ -67,11 +67,11 @@ def test_json_lines_follow_the_prompts_file(generate, greedy_reference, tmp_path
 def test_one_prompt_prints_its_continuation_from_one_slot(generate, repeating, monkeypatch):
     slot_counts = []
 
-    def build(config, device, slots):
+    def build(config, device, slots, capacity):
         slot_counts.append(slots)
-        return GenerationProgram(config, device, slots=slots)
+        return GenerationProgram(config, device, slots=slots, capacity=capacity)
 
-    monkeypatch.setattr("podtune.generation.generator.GenerationProgram", build)
+    monkeypatch.setattr("podtune.generation.engine.GenerationProgram", build)
     assert generate("--prompt", "a", model=repeating(ord("z"))) == (0, "zzzz\n", "")
     assert slot_counts == [1]
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import podtune
 from podtune.errors import InputError, RunError
-from podtune.generation.generator import PER_CALL
+from podtune.generation.request import OPTION_NAMES
 
 SHORT, LONG = "Hi,", "A prompt that has exactly forty bytes, !"
 PROMPTS = [SHORT, LONG, "", "naïve 語"]
@@ -134,8 +134,8 @@ def test_stale_buffers_leave_the_output_unchanged(model, model_folder, family, t
 
 def test_generate_names_and_documents_every_keyword(model):
     parameters = inspect.signature(model.generate).parameters.values()
-    assert {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} == set(PER_CALL)
-    assert all(f"{name}: " in model.generate.__doc__ for name in PER_CALL)
+    assert {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} == set(OPTION_NAMES)
+    assert all(f"{name}: " in model.generate.__doc__ for name in OPTION_NAMES)
 
 
 def test_threads_may_share_a_model(model):

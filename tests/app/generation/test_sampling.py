@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from podtune.errors import RunError
-from podtune.generation.sampling import Sampler, filtered, highest
+from podtune.generation.sampling import Sampler, top_ids, top_k_top_p
 
 SIZE = 12
 EOS = 3
@@ -19,7 +19,7 @@ def sampler(seed=0, **options):
 
 
 def choose(search, logits):
-    [token] = search.advance([logits]).settled
+    [token] = search.advance([logits]).final
     return token
 
 
@@ -61,12 +61,12 @@ DECODING = st.fixed_dictionaries(
 @given(DECODING, st.integers(0, 1000), st.sampled_from([SIZE, 1300]))
 def test_each_step_follows_transformers(options, seed, size):
     own_rules = rules(PROMPT, [EOS], **options)
-    ours, draft = Sampler(own_rules, [seed]), own_rules.empty
+    ours, draft = Sampler(own_rules, [seed]), own_rules.initial
     for step in range(7):
         logits = random_logits([seed, step], size)
         expected = reference(logits, draft.ids.tolist(), **options)
         if options["temperature"]:
-            scores = filtered(own_rules.apply(draft, logits), own_rules.decoding)
+            scores = top_k_top_p(own_rules.apply(draft, logits), own_rules.decoding)
             tempered = torch.tensor(scores) / options["temperature"]
             np.testing.assert_allclose(tempered.softmax(0), expected, atol=1e-5)
         token = choose(ours, logits)
@@ -112,7 +112,7 @@ def test_the_highest_are_those_of_a_full_sort(seed, size, count, share_banned):
     scores = random_logits(seed, size).round(1)
     scores[np.random.default_rng(seed).random(size) < share_banned] = -np.inf
     expected = [i for i in np.argsort(-scores, kind="stable") if np.isfinite(scores[i])]
-    assert highest(scores, count).tolist() == expected[:count]
+    assert top_ids(scores, count).tolist() == expected[:count]
 
 
 def test_ties_at_the_edge_of_top_p_are_not_all_kept():
@@ -161,7 +161,7 @@ def test_a_token_comes_even_when_all_are_banned():
         (0, {"max_new_tokens": None, "max_length": len(PROMPT) + 1}, ["length"]),
         (0, {"max_new_tokens": None}, [None] * 127 + ["length"]),
         (EOS, {"max_new_tokens": None, "min_new_tokens": 130}, [None] * 129 + ["length"]),
-        (0, {"max_positions": len(PROMPT) + 3}, [None, None, "length"]),
+        (0, {"capacity": len(PROMPT) + 3}, [None, None, "length"]),
         (10, {"max_new_tokens": 2, "stop": ["\n\n"]}, [None, "stop"]),
     ],
 )

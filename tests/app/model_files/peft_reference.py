@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from podtune.device import choose_device
+from podtune.generation.slots import Slots
 from podtune.model_files.source import open_model
 from podtune.programs.generation import GenerationProgram
 
@@ -55,9 +56,9 @@ def our_logits(model, tp=2, **naming):
     device, source = choose_device("cpu", "float32"), open_model(str(model), **naming)
     config = device.model_config(source.hf_config, tp)
     weights = source.weights(config)
-    with GenerationProgram(config, device, slots=1) as program:
+    with GenerationProgram(config, device, slots=1, capacity=config.max_positions) as program:
         weights.load_into(program)
-        return torch.tensor(np.array(program.prefill(0, PROMPT)))
+        return torch.tensor(np.array(Slots(program).prefill(0, PROMPT)))
 
 
 def assert_same_logits(ours, theirs):

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from podtune.device import choose_device
 from podtune.errors import InputError
+from podtune.generation.slots import Slots
 from podtune.model_files.source import open_model
 from podtune.programs.generation import GenerationProgram
 
@@ -36,9 +37,9 @@ def test_the_three_layouts_give_identical_logits(tmp_path):
     for layout in fork_layouts.LAYOUTS:
         source = open_model(str(layout(tmp_path / layout.__name__)))
         config = device.model_config(source.hf_config, 3)
-        with GenerationProgram(config, device, slots=1) as program:
+        with GenerationProgram(config, device, slots=1, capacity=config.max_positions) as program:
             source.weights(config).load_into(program)
-            logits.append(program.prefill(0, prompt))
+            logits.append(Slots(program).prefill(0, prompt))
     np.testing.assert_array_equal(logits[1], logits[0])
     np.testing.assert_array_equal(logits[2], logits[0])
     expected = fork_layouts.official_model()(torch.tensor([prompt])).logits[0, -1]

@@ -112,7 +112,9 @@ def test_each_instance_holds_a_copy_of_every_variable(family, device, tp, dp, op
     elif job.scoring:
         program = ScoringProgram(config, device, **rows)
     else:
-        program = GenerationProgram(config, device, slots=job.batch_size)
+        program = GenerationProgram(
+            config, device, slots=job.batch_size, capacity=config.max_positions
+        )
     size = sum(
         math.prod(variable.shape_on_host) * np.dtype(variable.dtype.as_numpy()).itemsize
         for variable in program._session.ir.main_graph.variables
@@ -146,9 +148,8 @@ def test_generation_buffers(family, beams, quantize, buffer_bytes):
     job = job_for(
         family, device, False, tp=2, dp=2, num_beams=beams, offload="disk", quantize=quantize
     )
-    GenerationProgram(
-        replace(job.shape.config, weight_bits=job.weight_bits), device, slots=job.batch_size * beams
-    )
+    config = replace(job.shape.config, weight_bits=job.weight_bits)
+    GenerationProgram(config, device, slots=job.batch_size * beams, capacity=config.max_positions)
     assert sum(footprint(job, Holders()).buffers.values()) == buffer_bytes()
 
 

@@ -7,6 +7,7 @@ import torch
 from stepping import reference_steps, train
 
 from podtune.device import Device
+from podtune.generation.slots import Slots
 from podtune.programs.generation import GenerationProgram
 
 
@@ -71,25 +72,26 @@ def test_cached_logits_match_transformers(family, name, tp, dp):
             expected = model(ids[0], decoder_input_ids=ids[1]).logits[0, -1]
             np.testing.assert_allclose(logits, expected.detach(), atol=1e-4)
 
-    def decode(slots):
-        tokens = {slot: int(random.integers(257)) for slot in slots}
+    def decode(active):
+        tokens = {slot: int(random.integers(257)) for slot in active}
         for slot, token in tokens.items():
             targets[slot] = [*targets[slot], token]
-        check(program.decode(tokens))
+        check(slots.extend(tokens))
 
     config = device.model_config(model.config.to_dict(), tp, dp=dp)
-    with GenerationProgram(config, device, slots=5) as program:
+    with GenerationProgram(config, device, slots=5, capacity=config.max_positions) as program:
+        slots = Slots(program)
         program.load(model.state_dict().__getitem__)
-        check({slot: program.prefill(slot, source) for slot, source in sources.items()})
+        check({slot: slots.prefill(slot, source) for slot, source in sources.items()})
         decode([0, 1, 2])
         decode([2])
-        program.fork({4: 2})
+        slots.fork({4: 2})
         sources[4], targets[4] = sources[2], targets[2]
         sources[0], targets[0] = sources[0][:5], targets[0][:1]  # over a longer source
-        check({0: program.prefill(0, sources[0])})
+        check({0: slots.prefill(0, sources[0])})
         decode([0, 1, 2, 4])
         with pytest.raises(ValueError, match="64 positions, not 65"):
-            program.prefill(1, [0] * 65)
+            slots.prefill(1, [0] * 65)
     if name == "cpu":
         copies = [s for s in program._session._executable.program.walk() if s.op.name == "copy"]
         assert not [step for step in copies if len(step.outputs[0].spec.shape) == 4]

@@ -6,6 +6,7 @@ import tiny_models
 import torch
 
 from podtune.device import choose_device
+from podtune.generation.slots import Slots
 from podtune.model_files.source import open_model
 from podtune.programs.generation import GenerationProgram
 
@@ -19,7 +20,8 @@ def reference_and_folder(tmp_path_factory):
 def loaded_program(folder, device_name, tp, dp, slots):
     source, device = open_model(str(folder)), choose_device(device_name, "float32")
     config = device.model_config(source.hf_config, tp, dp=dp)
-    return GenerationProgram(config, device, slots=slots), source.weights(config)
+    program = GenerationProgram(config, device, slots=slots, capacity=config.max_positions)
+    return program, source.weights(config)
 
 
 @pytest.mark.parametrize("device_name, tp, dp", [("cpu", 2, 2), ("ipu_model", 1, 1)])
@@ -31,18 +33,19 @@ def test_forked_slots_give_the_logits_of_their_whole_sequences(
     random = np.random.default_rng(0)
     with program:
         weights.load_into(program)
+        slots = Slots(program)
         texts = {copy: random.integers(256, size=[140, 5][copy]).tolist() for copy in range(dp)}
         for slot, text in texts.items():
-            program.prefill(slot, text)
+            slots.prefill(slot, text)
         for _ in range(6):
             kept = [random.choice([s for s in texts if s % dp == copy]) for copy in range(dp)]
             parents = {slot: kept[slot % dp] for slot in range(3 * dp)}
-            program.fork(parents)
+            slots.fork(parents)
             texts = {slot: texts[parent] for slot, parent in parents.items()}
             for _ in range(random.integers(1, 3)):
                 tokens = {slot: int(random.integers(256)) for slot in texts}
                 texts = {slot: [*text, tokens[slot]] for slot, text in texts.items()}
-                logits = program.decode(tokens)
+                logits = slots.extend(tokens)
             for slot, text in texts.items():
                 with torch.no_grad():
                     expected = reference(torch.tensor([text])).logits[0, -1]
@@ -53,13 +56,14 @@ def test_only_differing_places_are_copied_and_the_cache_stays_where_it_is(refere
     program, weights = loaded_program(reference_and_folder[1], "cpu", 1, 1, slots=2)
     with program:
         weights.load_into(program)
-        program.prefill(0, range(100))
-        program.fork({1: 0})
-        program.decode({0: 1, 1: 2})
+        slots = Slots(program)
+        slots.prefill(0, range(100))
+        slots.fork({1: 0})
+        slots.extend({0: 1, 1: 2})
         with torch.profiler.profile(record_shapes=True) as profile:
-            program.fork({1: 0})
+            slots.fork({1: 0})
         with pytest.raises(ValueError, match="keep its own sequence"):
-            program.fork({0: 1, 1: 0})
+            slots.fork({0: 1, 1: 0})
     calls = [(event.name, event.input_shapes) for event in profile.events()]
     assert sum(name == "aten::scatter_" for name, _ in calls) == 2 * program.config.layers
     copied = [np.prod(shapes[0]) for name, shapes in calls if name == "aten::copy_"]

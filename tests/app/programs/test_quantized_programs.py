@@ -12,6 +12,7 @@ from stepping import LENGTH, batch_for, reader_of, reference_logits
 from modelling.quantization import CODES, MEANS, OFFSETS, SCALES, SPREADS, quantize, quantize_head
 from podtune.device import Device
 from podtune.errors import InputError
+from podtune.generation.slots import Slots
 from podtune.programs.generation import GenerationProgram
 from podtune.programs.scoring import ScoringProgram
 
@@ -72,9 +73,11 @@ def test_generation_and_scores(family, name, tp, bits):
     np.testing.assert_allclose(losses, expected, atol=tolerance)
 
     prompt = torch.tensor([[5, 200, 7, 7, 31]])
-    with GenerationProgram(config, device, slots=1) as program, torch.no_grad():
+    program = GenerationProgram(config, device, slots=1, capacity=config.max_positions)
+    with program, torch.no_grad():
         program.load(reader_of(model))
-        found = [program.prefill(0, prompt[0].tolist()), program.decode({0: 9})[0]]
+        slots = Slots(program)
+        found = [slots.prefill(0, prompt[0].tolist()), slots.extend({0: 9})[0]]
         if config.encoder:
             expected = rounded(prompt, decoder_input_ids=torch.tensor([[256, 9]])).logits[0]
         else:
@@ -104,5 +107,6 @@ def test_a_weight_that_cannot_be_quantised_is_named():
     model.transformer.h[1].mlp.fc_in.weight.data[3, 4] = float("nan")
     config = device.model_config(model.config.to_dict(), 1, quantize="int8")
     refusal = pytest.raises(InputError, match=r"blocks.1.feed_forward.intermediate.*not finite")
-    with GenerationProgram(config, device, slots=1) as program, refusal:
+    program = GenerationProgram(config, device, slots=1, capacity=config.max_positions)
+    with program, refusal:
         program.load(reader_of(model))

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models
 
 def tokens_of(ids, prompt=b"\xc3\xa9", **options):
     ours = rules(prompt, max_new_tokens=len(ids), **options)
-    draft = ours.empty
+    draft = ours.initial
     for token in ids:
         draft = ours.extend(draft, token, 0.0)
         if draft.is_finished:
