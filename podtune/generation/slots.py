@@ -47,7 +47,7 @@ class Slots:
         if not len(prompt):
             raise ValueError("A prompt needs at least one token.")
         self._stamps[slot], self._sources[slot] = [], None
-        row = self._append(slot, prompt)
+        [row] = self._append({slot: prompt})
         if self._program.config.encoder:
             del self._stamps[slot][1:]
             self._sources[slot] = (len(prompt) - 1, row.index_on_copy)
@@ -55,7 +55,7 @@ class Slots:
 
     def extend(self, tokens: Mapping[int, int]) -> Dict[int, np.ndarray]:
         """Append a token to each of some slots, in one run, and return their next logits."""
-        rows = [self._append(slot, (token,)) for slot, token in tokens.items()]
+        rows = self._append({slot: (token,) for slot, token in tokens.items()})
         return dict(zip(tokens, self._program.decode(rows)))
 
     def fork(self, parents: Mapping[int, int]) -> None:
@@ -63,27 +63,31 @@ class Slots:
 
         A source is shared, not copied: the slot that took it must not be prefilled meanwhile.
         """
-        self._program.copy([self._difference(slot, parents) for slot in parents])
+        copies, spans = self._copies, []
+        for slot, parent in parents.items():
+            if slot % copies != parent % copies or parents.get(parent, parent) != parent:
+                raise ValueError(
+                    f"Slot {slot} cannot fork from slot {parent}, which must lie on the same "
+                    "copy of the model and keep its own sequence."
+                )
+            held, wanted = self._stamps[slot], self._stamps[parent]
+            shared = min(len(held), len(wanted))
+            while shared and held[shared - 1] != wanted[shared - 1]:
+                shared -= 1
+            differing = range(shared, len(wanted))
+            spans.append(Span(slot % copies, parent // copies, slot // copies, differing))
+        self._program.copy(spans)
         for slot, parent in parents.items():
             self._stamps[slot] = list(self._stamps[parent])
             self._sources[slot] = self._sources[parent]
 
-    def _append(self, slot: int, tokens: Sequence[int]) -> Row:
-        start = len(self._stamps[slot])
-        if start + len(tokens) > self.capacity:
-            raise ValueError(f"A slot has {self.capacity} positions, not {start + len(tokens)}.")
-        self._stamps[slot] += itertools.islice(self._new_stamps, len(tokens))
-        return Row(slot % self._copies, slot // self._copies, start, tokens, self._sources[slot])
-
-    def _difference(self, slot: int, parents: Mapping[int, int]) -> Span:
-        parent, copies = parents[slot], self._copies
-        if slot % copies != parent % copies or parents.get(parent, parent) != parent:
-            raise ValueError(
-                f"Slot {slot} cannot fork from slot {parent}, which must lie on the same "
-                "copy of the model and keep its own sequence."
-            )
-        held, wanted = self._stamps[slot], self._stamps[parent]
-        shared = min(len(held), len(wanted))
-        while shared and held[shared - 1] != wanted[shared - 1]:
-            shared -= 1
-        return Span(slot % copies, parent // copies, slot // copies, range(shared, len(wanted)))
+    def _append(self, additions: Mapping[int, Sequence[int]]) -> List[Row]:
+        """Record new tokens at the ends of some slots, and return the rows that write them."""
+        copies, rows = self._copies, []
+        for slot, tokens in additions.items():
+            start, count = len(self._stamps[slot]), len(tokens)
+            if start + count > self.capacity:
+                raise ValueError(f"A slot has {self.capacity} positions, not {start + count}.")
+            self._stamps[slot] += itertools.islice(self._new_stamps, count)
+            rows.append(Row(slot % copies, slot // copies, start, tokens, self._sources[slot]))
+        return rows

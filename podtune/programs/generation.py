@@ -206,8 +206,9 @@ class GenerationProgram(Program):
         feed[:, 0] = feed[:, 2::2, :, 0] = 0  # Even padding needs a real token and a real slot.
         batch, filled, places = feed.shape[2], [0] * self.copies, []
         for copy, index, start, tokens, source in rows:
-            fields = feed[copy, :, filled[copy], : len(tokens)]
-            fields[0], fields[1], fields[2] = tokens, range(start, start + len(tokens)), index
+            end = start + len(tokens)
+            fields = feed[copy, :, filled[copy], : end - start]
+            fields[0], fields[1], fields[2] = tokens, range(start, end), index
             if source:
                 fields[3:, 0] = source
             places.append(copy * batch + filled[copy])

@@ -134,10 +134,9 @@ class _Comparison:
         prompts = sample.sequences[:, :start]
         if sample.sources is not None:
             prompts, start, length = sample.sources, 1, min(length, 1 + _DECODED_TOKENS)
-        sizes = {"slots": count, "capacity": self._config.max_positions}
-        with self._job.load(
-            lambda: GenerationProgram(self._config, self._device, **sizes)
-        ) as program:
+        config, device = self._config, self._device
+        sizes = {"slots": count, "capacity": config.max_positions}
+        with self._job.load(lambda: GenerationProgram(config, device, **sizes)) as program:
             slots = Slots(program)
             logits = [[slots.prefill(slot, ids)] for slot, ids in enumerate(prompts.tolist())]
             for place in range(start, length):

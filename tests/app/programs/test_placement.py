@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from podtune.device import Device
+from podtune.generation.slots import Slots
 from podtune.programs.generation import GenerationProgram
 from popxl_torch.engine.backends.cpu import build, cpu_backend
 from popxl_torch.engine.backends.cpu.processor import Processor
@@ -26,13 +27,14 @@ def held_tensors(program):
 def assert_generates_like_transformers(model, device, dp=1, tolerance=1e-4):
     config = device.model_config(model.config.to_dict(), 2, dp=dp)
     prompts = {slot: list(range(slot, 3 + 9 * slot)) for slot in range(3)}
-    with GenerationProgram(config, device, slots=3) as program:
+    with GenerationProgram(config, device, slots=3, capacity=config.max_positions) as program:
         program.load(model.state_dict().__getitem__)
-        logits = {slot: program.prefill(slot, prompt) for slot, prompt in prompts.items()}
+        slots = Slots(program)
+        logits = {slot: slots.prefill(slot, prompt) for slot, prompt in prompts.items()}
         for active in ([0, 1, 2], [2, 0], [1]):
             for slot in active:
                 prompts[slot].append(int(logits[slot].argmax()))
-            logits.update(program.decode({slot: prompts[slot][-1] for slot in active}))
+            logits.update(slots.extend({slot: prompts[slot][-1] for slot in active}))
     for slot, prompt in prompts.items():
         expected = model(torch.tensor([prompt])).logits[0, -1].detach()
         np.testing.assert_allclose(logits[slot], expected, atol=tolerance)
@@ -94,14 +96,15 @@ def test_no_step_mixes_devices_or_reads_back_more_than_its_results(family, preci
     config = device.model_config(model.config.to_dict(), 2, dp=dp)
     training, generation = (
         program_for(model, device, dp=dp),
-        GenerationProgram(config, device, slots=2),
+        GenerationProgram(config, device, slots=2, capacity=config.max_positions),
     )
     with training, generation, Accelerator() as accelerator:
         training.load(model.state_dict().__getitem__)
         generation.load(model.state_dict().__getitem__)
         assert not training.step(random_batch(1, rows=2)[0], 1, 1e-2).skipped
-        generation.prefill(0, [1, 2, 3])
-        generation.decode({0: 4, 1: 5})
+        slots = Slots(generation)
+        slots.prefill(0, [1, 2, 3])
+        slots.extend({0: 4, 1: 5})
     assert accelerator.products > 50
     assert accelerator.reads == 4 * 2 * dp  # each replica's loss, norm and two sets of logits
     on_device = [tensor for tensor in held_tensors(training) if tensor.is_meta]

@@ -10,6 +10,7 @@ from stepping import reader_of
 
 import popxl_torch
 from podtune.device import Device
+from podtune.generation.slots import Slots
 from podtune.programs.generation import GenerationProgram
 from popxl_torch.engine.backends.cpu import build, cpu_backend
 from popxl_torch.engine.backends.cpu.library import Library
@@ -36,7 +37,7 @@ def repeats(monkeypatch, threads):
 def program_for(model, tp, slots=1, precision="float32", quantize="none"):
     device = Device("cpu", precision)
     config = device.model_config(model.config.to_dict(), tp, quantize=quantize)
-    return GenerationProgram(config, device, slots=slots)
+    return GenerationProgram(config, device, slots=slots, capacity=config.max_positions)
 
 
 def last_logits(model, source, tokens):
@@ -52,20 +53,21 @@ def test_slots_forks_and_new_weights(family, tp, repeats):
     random = np.random.default_rng(0)
     sizes = {"hidden_size": 64, **({"decoder_ffn_dim": 128} if family == "bart" else {})}
     with program_for(tiny_models.build(family, **sizes), tp, slots=3) as program:
+        cache = Slots(program)
         for seed in (0, 1):
             model = tiny_models.build(family, seed, **sizes)
             program.load(reader_of(model))
             prompts = {slot: random.integers(257, size=3 + slot).tolist() for slot in (0, 1)}
             added = {slot: [] for slot in prompts}
             for slot, prompt in prompts.items():
-                program.prefill(slot, prompt)
+                cache.prefill(slot, prompt)
             for slots in ([0], [1], [0, 1], "fork", [2, 0, 1], [1, 2], [2], [0], [1, 0], [2]):
                 if slots == "fork":
-                    program.fork({2: 1})
+                    cache.fork({2: 1})
                     prompts[2], added[2] = prompts[1], added[1]
                     continue
                 tokens = {slot: int(random.integers(257)) for slot in slots}
-                for slot, logits in program.decode(tokens).items():
+                for slot, logits in cache.extend(tokens).items():
                     added[slot] = [*added[slot], tokens[slot]]
                     expected = last_logits(model, prompts[slot], added[slot])
                     np.testing.assert_allclose(logits, expected, atol=1e-4)
@@ -75,12 +77,13 @@ def test_slots_forks_and_new_weights(family, tp, repeats):
 def decode_three(model, tp, **options):
     """Return the logits, and what the profile says of the loop. Profiling replays nothing."""
     with program_for(model, tp, **options) as program:
+        cache = Slots(program)
         program.load(reader_of(model))
-        program.prefill(0, [5, 6])
-        logits = [program.decode({0: token})[0] for token in (1, 2, 3)]
-        program.prefill(0, [5, 6])
+        cache.prefill(0, [5, 6])
+        logits = [cache.extend({0: token})[0] for token in (1, 2, 3)]
+        cache.prefill(0, [5, 6])
         with popxl_torch.profile() as profile:
-            interpreted = [program.decode({0: token})[0] for token in (1, 2, 3)]
+            interpreted = [cache.extend({0: token})[0] for token in (1, 2, 3)]
     np.testing.assert_array_equal(logits, interpreted)
     (status,) = profile.loops.values()
     return logits, status
