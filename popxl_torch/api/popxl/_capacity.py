@@ -48,7 +48,8 @@ def warn_of_capacity(ir: Ir, description: Any) -> None:
 def _beyond_the_simulator(ir: Ir) -> Iterator[str]:
     if ir.replication_factor > 1:
         yield "more than one replica"
-    yield from sorted({node.op.name for node in ir._nodes() if node.op.needs_hardware})
+    if any(node.op.needs_hardware for node in ir._nodes()):
+        yield "the kernel for four-bit weights"
     resident: Dict[int, int] = Counter()
     for value in (variable._core.value for variable in ir._variables):
         if value:

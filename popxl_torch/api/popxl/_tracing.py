@@ -66,7 +66,8 @@ def _with_inputs(parameter: inspect.Parameter, argument: Any) -> Any:
             warn(
                 f"The SDK takes the list {parameter.name} by reference only while `typing` still "
                 "caches its annotation, and loses the writes after that. Take the tensors as "
-                f"`*{parameter.name}: popxl.TensorByRef`, or call set_parent_input_modified."
+                f"`*{parameter.name}: popxl.TensorByRef`, or drop the annotation and call "
+                "set_parent_input_modified."
             )
         return [as_input(f"{parameter.name}_{i}", item) for i, item in enumerate(argument)]
     return argument

@@ -3,12 +3,13 @@
 import functools
 import inspect
 import weakref
-from dataclasses import dataclass, field
 from typing import Any, Callable, Dict, Hashable, List, Tuple, Union
 
 import numpy as np
 import popxl
 from popxl import ops
+
+from popxl_torch.engine.ir.notices import warn
 
 Traceable = Union[Callable[..., Any], popxl.Module]
 
@@ -88,10 +89,28 @@ def _tensor_arguments(fn: Traceable, *args: Any, **kwargs: Any) -> List[popxl.Te
     return [value for value in values if isinstance(value, popxl.Tensor)]
 
 
-@dataclass(frozen=True)
 class _ModuleHash:
-    number: int
-    module: popxl.Module = field(compare=False)  # kept, or another could get its address and hash
+    """Equal for modules whose hashes are, as in the SDK, which never asks `==`."""
+
+    def __init__(self, module: popxl.Module) -> None:
+        self._module = module  # kept, or another could get its address and hash
+        self._hash = hash(module)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _ModuleHash) or self._hash != other._hash:
+            return False
+        kind = type(self._module)
+        if kind.__eq__ is not object.__eq__ and self._module != other._module:
+            # Sharing their graph would give one of them the other's results.
+            warn(
+                f"Two unequal {kind.__name__} modules have one hash, so the SDK would give them "
+                "one graph. Make __hash__ tell them apart."
+            )
+            return False
+        return True
 
 
 def _fingerprint(value: Any) -> Tuple[Any, ...]:
@@ -111,5 +130,5 @@ def _fingerprint(value: Any) -> Tuple[Any, ...]:
             "Give it to the module's constructor instead."
         )
     if isinstance(value, popxl.Module):
-        return type(value), _ModuleHash(hash(value), value)
+        return type(value), _ModuleHash(value)
     return type(value), value

@@ -59,8 +59,9 @@ def _checked_sum_gradient(tape: Any, node: Node, grad: Value) -> List[Value]:
         is_checked = first.is_cpu and len(members) == group.size > 1
         if is_checked and all(map(first.equal, others)) and first.any():
             warn(
-                f"Every replica has the same gradient here, and replicated_all_reduce sums it, so "
-                f"it comes out {group.size} times too large. {REGION_ADVICE}",
+                "Every replica has the same gradient here, and replicated_all_reduce sums it. If "
+                f"this closes a split region, it comes out {group.size} times too large. "
+                f"{REGION_ADVICE}",
                 node.location,
             )
         return _all_reduce(members, group, how)
@@ -70,6 +71,8 @@ def _checked_sum_gradient(tape: Any, node: Node, grad: Value) -> List[Value]:
 
 ALL_REDUCE = Op("replicated_all_reduce", _all_reduce, infer=like_first, collective=True)
 SUM_BOTH_WAYS = _sum("replicated_all_reduce_TP", _checked_sum_gradient)
+#: For sums that every member goes on to use with its own shard, whose gradients may still agree.
+SUM_BOTH_WAYS_UNCHECKED = replace(SUM_BOTH_WAYS, gradient=_summed_gradient)
 SUM_FORWARDS = _sum(
     "replicated_all_reduce_identical_grad_inputs",
     lambda tape, node, grad: (tape(SUM_BACKWARDS, grad, group=node.attrs["group"]),),

@@ -85,3 +85,15 @@ def test_bad_inputs_are_refused():
         ]:
             with pytest.raises(error):
                 ir.create_graph(layer_norm_distributed, *specs)
+
+
+def test_equal_gradients_of_the_statistics_are_no_mistake():
+    with program(2) as ir:
+        x = per_replica(random(2, 5, 3))
+        factories, graph = LayerNormDistributed(ir.replica_grouping()).create_graph(x)
+        site, gradient = graph.bind(factories.init()).call_with_info(x), addons.autodiff(graph)
+        saved = gradient.grad_graph_info.inputs_dict(site)
+        (stream,) = store(gradient.call(popxl.constant(np.ones((5, 3))), args=saved)[0])
+    with popxl.Session(ir, "ipu_model") as session:
+        # Normalised rows sum to zero, whatever the input.
+        np.testing.assert_allclose(session.run()[stream], 0, atol=1e-5)

@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import popxl
 import popxl_addons as addons
@@ -8,6 +10,8 @@ from popxl import ops
 from popxl_addons import graph_cache
 from popxl_addons.layers import Linear
 from popxl_addons.module import NameScopeMeta
+
+from popxl_torch import PortabilityWarning
 
 
 class Parent(addons.Module):
@@ -298,3 +302,20 @@ def test_a_build_from_a_plain_mixin_runs_in_its_name_scope():
     with program():
         _, graph = Parent().create_graph(spec(2))
     assert graph.args.child.shift.name == "child/shift"
+
+
+def test_unequal_modules_with_one_hash_keep_their_own_graphs_with_a_warning():
+    @dataclasses.dataclass(frozen=True)
+    class Scale(popxl.Module):
+        factor: int
+
+        def build(self, x):
+            return x * self.factor
+
+    assert hash(Scale(-1)) == hash(Scale(-2))
+    with program():
+        cache = addons.GraphCache()
+        first = cache.create_graph(Scale(-1), spec())
+        assert cache.create_graph(Scale(-1), spec()) is first
+        with pytest.warns(PortabilityWarning, match="one hash"):
+            assert cache.create_graph(Scale(-2), spec()) is not first

@@ -61,7 +61,7 @@ def group_quantize_decompress(
     if {group_scale.dtype, group_bias.dtype} != {popxl.float16}:
         warn(
             "The SDK probably cannot run four-bit weights in float32: its kernel unpacks to "
-            "float16. Use float16 for the scales, the biases and LinearGQ's input."
+            "float16. Use float16 as the model's precision, and so for the scales and biases."
         )
     return apply(_DECOMPRESS, t, group_scale, group_bias, dim=dim)
 

@@ -8,7 +8,7 @@ from popxl.ops._record import apply
 from popxl.ops.collectives import _grouping
 from popxl.tensor import _local_value
 
-from popxl_torch.engine.ops.collectives import SUM_BOTH_WAYS
+from popxl_torch.engine.ops.collectives import SUM_BOTH_WAYS_UNCHECKED
 from popxl_torch.engine.ops.specs import floating, require_one_dtype
 
 
@@ -31,7 +31,7 @@ def layer_norm_distributed(
 
     def mean(x: Tensor) -> Tensor:
         # Every member's result depends on it, so its gradient is summed too.
-        total = apply(SUM_BOTH_WAYS, ops.sum(x, 1, keepdims=True), group=grouping)
+        total = apply(SUM_BOTH_WAYS_UNCHECKED, ops.sum(x, 1, keepdims=True), group=grouping)
         return total / (t.shape[1] * grouping.size)
 
     rows, weight, bias = (ops.cast(operand, popxl.float32) for operand in (t, w, b))
