@@ -73,11 +73,8 @@ class Job:
         settings = self._settings
         assert isinstance(settings, DataSettings)
         length = settings.row_length(self.config.max_positions)
-        options, scratch = (
-            DataOptions.from_flags(vars(settings)),
-            scratch_root(settings.scratch_dir),
-        )
-        spec = self.source.token_spec(self.config)
+        options, spec = DataOptions.from_flags(vars(settings)), self.source.token_spec(self.config)
+        scratch = scratch_root(settings.scratch_dir)
         corpus = self.cluster.on_all(
             lambda: prepare(path, options, spec, length, scratch, recorded)
         )

@@ -37,6 +37,7 @@ class BufferStorage:
     def load(self, offset: Tensor) -> Any:
         entry = int(offset.item())
         if entry not in self._held:
+            self.moves += 1  # A Ctrl-C in `store` may have lost the tensor that was recorded.
             initial = self._initial(entry)
             self._held[entry] = self._packing.pack(initial) if self._packing else initial
         return self._held[entry].to(self._device) if self._is_away else self._held[entry]
