@@ -16,7 +16,16 @@ from ..ir.graph import Op
 from ..ops.collectives import ALL_GATHER, ALL_REDUCE, OWN_CHUNK, SUM_BOTH_WAYS, SUM_FORWARDS
 from ..ops.elementwise import ADD
 from ..ops.products import MATMUL
-from ..ops.shaping import BROADCAST, CONCAT, PAD_FLAT, RESHAPE, SLICE, SPLIT, TRANSPOSE
+from ..ops.shaping import (
+    BROADCAST,
+    CONCAT,
+    PAD_FLAT,
+    RESHAPE,
+    SLICE,
+    SPLIT,
+    TRANSPOSE,
+    UPDATE_SLICE,
+)
 from .program import Block, Register, Step
 
 
@@ -77,7 +86,7 @@ class _Scatters:
 
     def _terms(self, register: Register, chunk: int) -> Tuple[List[Step], List[Register]]:
         """Return the products, and the other tensors, whose flat sum this is."""
-        step = self._source(register, MATMUL, ADD, RESHAPE, CONCAT)
+        step = self._source(register, MATMUL, ADD, RESHAPE, CONCAT, UPDATE_SLICE)
         if step is None:
             return [], [register]
         if _is_product(step) and len(step.inputs) == 2 and not chunk % register.spec.shape[1]:
@@ -89,6 +98,8 @@ class _Scatters:
             step.op is CONCAT and not step.attrs["axis"] and self._zeros.issuperset(step.inputs[1:])
         ):
             parts = step.inputs[:1]
+        elif step.op is UPDATE_SLICE and step.inputs[0] in self._zeros and _is_leading_slice(step):
+            parts = step.inputs[1:]  # A slice's gradient pads with zeros too.
         else:
             return [], [register]
         self._replaced[step] = []
@@ -190,9 +201,14 @@ def _makes_zeros(step: Step) -> bool:
     return constant is not None and not constant.any()
 
 
+def _is_leading_slice(step: Step) -> bool:
+    """Return whether the step's ranges are the first elements of its first operand, taken flat."""
+    (kept, *others), shape = step.attrs["ranges"], step.inputs[0].spec.shape
+    are_whole = all(other == range(size) for other, size in zip(others, shape[1:]))
+    return are_whole and kept == range(len(kept))
+
+
 def _keeps_leading_elements(view: Step) -> bool:
     if view.op is SLICE:
-        (kept, *others), shape = view.attrs["ranges"], view.inputs[0].spec.shape
-        are_whole = all(other == range(size) for other, size in zip(others, shape[1:]))
-        return are_whole and kept == range(len(kept))
+        return _is_leading_slice(view)
     return view.op is RESHAPE or (view.op is SPLIT and not view.attrs["axis"])

@@ -61,7 +61,7 @@ def _update_slice(t: Tensor, part: Tensor, ranges: Tuple[range, ...]) -> Tensor:
 
 
 def _slice_gradient(tape: Any, node: Node, grad: Value) -> List[Value]:
-    return [tape(_UPDATE_SLICE, tape.zeros(node.inputs[0].spec), grad, **node.attrs)]
+    return [tape(UPDATE_SLICE, tape.zeros(node.inputs[0].spec), grad, **node.attrs)]
 
 
 SLICE = Op(
@@ -71,7 +71,7 @@ SLICE = Op(
     lambda t, ranges: [Spec((*map(len, ranges), *t.shape[len(ranges) :]), t.dtype)],
     Result.VIEW,
 )
-_UPDATE_SLICE = Op("update_slice", _update_slice, infer=like_first, mutates=1)
+UPDATE_SLICE = Op("update_slice", _update_slice, infer=like_first, mutates=1)
 
 SPLIT = Op(
     "split",
@@ -130,6 +130,6 @@ def write_back(
         for piece, ranges in zip(view.inputs, _pieces(view)):
             yield piece, add(SLICE, [written], piece.spec, ranges=ranges)
     elif view.op is SLICE:
-        yield base, add(_UPDATE_SLICE, [read(base), written], base.spec, **view.attrs)
+        yield base, add(UPDATE_SLICE, [read(base), written], base.spec, **view.attrs)
     else:
         yield base, add(view.op, [written], base.spec, **_inverse(view))
