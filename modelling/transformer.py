@@ -11,6 +11,9 @@ Each of the three is a *branch* off the residual stream, and all are split in th
     close_region                    identical      forwards, an all-reduce
     bias, dropout and residual      identical
 
+`open_region` is the addons' `replicated_all_reduce_identical_inputs`, and `close_region` their
+`replicated_all_reduce_identical_grad_inputs`.
+
 *Identical* tensors are equal on all shards. Of a *sharded* one, each shard holds its own heads or
 hidden units. With sequence parallelism, each shard holds only its share of the tokens outside a
 region, so opening also gathers them, and closing keeps one share.

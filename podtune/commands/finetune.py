@@ -35,7 +35,7 @@ def run(settings: FinetuneSettings) -> Dict[str, Any]:
     with RunFolder(_pick(FolderOptions, settings)) as folder:
         # Check the folder and the data.
         cluster.on_first(folder.claim)
-        options = _pick(DataOptions, settings)
+        options = DataOptions.from_flags(vars(settings))
         records = cluster.on_all(lambda: check_data(settings.data, options))
         cluster.on_all(lambda: settings.eval_data and check_data(settings.eval_data, options))
 
@@ -93,7 +93,7 @@ def _plan(settings: FinetuneSettings, earlier: Optional[RunState]) -> "Plan":
     from podtune.training.start import StartOptions, for_training
 
     opened, start = Job.open(settings), _pick(StartOptions, settings)
-    lora, formats = lora_flags(settings), _pick(DataOptions, settings).formats
+    lora, formats = lora_flags(settings), DataOptions.from_flags(vars(settings)).formats
     job = opened.cluster.on_all(lambda: for_training(opened, start, lora, formats))
 
     data = read_data(job, settings.data, settings.eval_data, settings.eval_fraction, settings.seed)

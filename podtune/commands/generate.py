@@ -41,7 +41,7 @@ def run(settings: GenerateSettings) -> None:
     requests = builder.build(prompts, options, places=places)  # It refuses before weights load.
     # A reader wants each text from its start; a script with one question wants the answer.
     echoes = not job.config.encoder and (sys.stdout.isatty() or len(prompts) > 1)
-    shows_progress = len(prompts) > 1 and _stdout_is_a_file()
+    shows_progress = len(prompts) > 1 and stderr.is_terminal and _stdout_is_a_file()
     engine = Engine.load(job, builder, options)
     bar = Progress("Prompts", len(prompts)) if shows_progress else nullcontext()
     with closing(engine), bar as progress:
@@ -102,7 +102,7 @@ def _warn_of_likely_mistakes(
 
 
 def _stdout_is_a_file() -> bool:
-    """A bar would garble results on a terminal, and the reader of a pipe may print there too."""
+    """Only then is a bar safe: it would garble a terminal, where a pipe's reader may print too."""
     try:
         return stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode)
     except (OSError, ValueError):

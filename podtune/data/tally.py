@@ -40,7 +40,7 @@ class Event(Enum):
         _WARN,
         "file",
         "Guessed the encoding of {count} ({first}) as {detail}. If that is wrong, give --encoding, "
-        "or save as UTF-8.",
+        "such as cp1252 for a Western file from Excel, or save as UTF-8.",
     )
     SPACED_CELL = (
         _WARN,

@@ -86,7 +86,7 @@ class RequestBuilder:
     """
 
     def __init__(self, job: Job, options: Options) -> None:
-        """Read the generation config, and warn of what it asks for in vain under `options`."""
+        """Read the generation config, and warn of what podtune ignores in it, given `options`."""
         source, config = job.source, job.config
         self._source, self._config, self._cluster = source, config, job.cluster
         self._start_id = config.decoder_start_id if config.encoder else None
@@ -128,7 +128,7 @@ class RequestBuilder:
             flags = {f"--{name}": getattr(options, name) for name in OPTION_NAMES}
             self._cluster.require_same({**flags, "the prompts": digest(encoded)})
         if not first_number:
-            _warn_of_idle_flags(options, decoding)
+            _warn_of_ignored_flags(options, decoding)
         detokenizer, requests = Detokenizer(self._source.tokenizer, decoding.stop), []
         for number, (prompt, ids) in enumerate(zip(prompts, encoded), first_number):
             start = ids if self._start_id is None else [self._start_id]
@@ -180,7 +180,7 @@ class RequestBuilder:
         return None
 
 
-def _warn_of_idle_flags(options: DecodingSettings, decoding: Decoding) -> None:
+def _warn_of_ignored_flags(options: DecodingSettings, decoding: Decoding) -> None:
     if options.temperature == 0 and (options.top_k > 1 or options.top_p < 1):
         warn("--top_k and --top_p have no effect without sampling. Set --temperature too.")
     ranks_beams = options.early_stopping or options.length_penalty not in (None, 1)

@@ -86,14 +86,14 @@ class _Program:
         """One micro-batch of the residual stream, inside a split region."""
         return self.tokens * self.config.hidden_size * self.item * self.holders.by_data
 
-    def scores(self, config: ModelConfig) -> int:
+    def attention_scores(self, config: ModelConfig) -> int:
         """The elements of the attention scores, which only dropout makes a GPU hold at all."""
         drops = self.work.training and config.dropout.attention
         if not self.work.is_ipu and not (drops and self.work.device == "cuda"):
             return 0
         return self.tokens * self.heads(config) * self.work.sequence_length * self.holders.by_both
 
-    def widened(self, block: StageSize) -> int:
+    def float32_copy(self, block: StageSize) -> int:
         """The float32 copy of a weight, through which a CPU may multiply half precision."""
         widens = self.item == 2 and self.work.device == "cpu"
         return 2 * 4 * max(shard.size for shard in block.used) * widens
@@ -116,7 +116,7 @@ class _Program:
 
 class _Training(_Program):
     def footprint(self) -> Footprint:
-        work, state = self.work, self.state()
+        work, state = self.work, self.bytes_per_trained_element()
         buffers = dict.fromkeys(["frozen weights", *state], 0)
         loaded = 0
         for stage in self.stages:
@@ -135,15 +135,16 @@ class _Training(_Program):
         return Footprint(buffers, max(self.phases()), loaded)
 
     def variable_bytes(self) -> int:
-        trained = sum(size for name, size in self.state().items() if name != "gradients")
+        trained = sum(
+            size for name, size in self.bytes_per_trained_element().items() if name != "gradients"
+        )
         return sum(
             stage.repeat * self.weights([shard], trained if shard.is_trained else self.item)
             for stage in self.stages
             for shard in stage.owned
         )
 
-    def state(self) -> Dict[str, int]:
-        """The bytes kept for each trained element."""
+    def bytes_per_trained_element(self) -> Dict[str, int]:
         masters = Device(self.work.device, self.work.precision).keeps_master_weights
         return {"weights": self.item, "master weights": 4 * masters, "gradients": 4, "moments": 8}
 
@@ -186,7 +187,7 @@ class _Training(_Program):
         masks = (1 + attentions) * bool(block.dropout.residual and keeps_masks)
         attention, scores = 4 * item, 0  # Queries, keys, values and the result.
         if self.work.is_ipu and pieces == 1:
-            attention, scores = 2 * 4 + 2 * item, self.scores(block) * (4 + item)
+            attention, scores = 2 * 4 + 2 * item, self.attention_scores(block) * (4 + item)
         elif self.work.is_ipu:  # Each piece keeps its own copy of the keys and values that it sees.
             attention = (3 + pieces) * item
         token = 2 * self.ff_width(block) * item
@@ -209,9 +210,11 @@ class _Training(_Program):
         for block in self.blocks:
             gradients = 2 * self.tokens * self.ff_width(block.config) * self.item * own
             gradients += 3 * self.whole_stream()
-            gradients += (2 if pieces == 1 else 4) * 4 * self.scores(block.config) // pieces
+            gradients += (
+                (2 if pieces == 1 else 4) * 4 * self.attention_scores(block.config) // pieces
+            )
             saved = self.saved_by(block) if elsewhere else 0
-            yield self.gathered(block) + saved + gradients + self.widened(block)
+            yield self.gathered(block) + saved + gradients + self.float32_copy(block)
         yield self.gathered(self.stages[-1]) + self.head_working()
 
     def gathered(self, stage: StageSize) -> int:
@@ -231,8 +234,8 @@ class _Scoring(_Program):
 
     def block_working(self, block: StageSize) -> int:
         hidden = 2 * self.tokens * self.ff_width(block.config) * self.item * self.holders.by_both
-        scores = 2 * 4 * self.scores(block.config)
-        return 3 * self.whole_stream() + max(hidden, scores) + self.widened(block)
+        scores = 2 * 4 * self.attention_scores(block.config)
+        return 3 * self.whole_stream() + max(hidden, scores) + self.float32_copy(block)
 
 
 class _Generation(_Program):

@@ -47,7 +47,7 @@ class _Forward:
     """A branch that runs the model on `batch` rows of `length` tokens, each with its slot."""
 
     def __init__(self, graphs: "_Graphs", batch: int, length: int, encodes: bool = False) -> None:
-        """If it `encodes`, the tokens are a source, and the decoder is given its start token."""
+        """Trace the model for one shape. If it `encodes`, the tokens are an encoder's source."""
         self._graphs, self._encodes, config = graphs, encodes, graphs.config
         self._names = [SOURCE * encodes + name for name in TOKEN_FIELDS]
         if config.encoder and not encodes:
@@ -142,7 +142,7 @@ def _source_lengths(longest: int) -> List[int]:
 
 
 class GenerationProgram(Program):
-    """Has a cache of at least `slots` sequences, of `capacity` tokens each.
+    """Prefills and decodes over a cache of at least `slots` sequences of `capacity` tokens.
 
     It keeps no record of what the cache holds: the caller names the slots and positions.
     """

@@ -16,7 +16,7 @@ class MicroBatches:
     """One stream carries all the fields of a micro-batch. Make it inside a graph."""
 
     def __init__(self, config: ModelConfig, steps: int, rows: int, length: int) -> None:
-        """A run of the program takes `steps` micro-batches for each copy."""
+        """Declare the input stream of a pass, which takes `steps` micro-batches for each copy."""
         sources = [SOURCE + name for name in TOKEN_FIELDS] if config.encoder else []
         self.names = ("labels", *TOKEN_FIELDS, *sources)
         self.specs = dict.fromkeys(self.names, TensorSpec((rows, length), popxl.int32))

@@ -1,7 +1,8 @@
 """Gradient accumulation. A pass takes some micro-batches through the model, forwards and back.
 
 It goes stage by stage, so a stage's weights are loaded once for all the micro-batches. Activations
-and their gradients wait between stages in remote buffers.
+and their gradients wait between stages in remote buffers. To *serialise* a graph is the addons'
+word for looping it over the micro-batches.
 """
 
 import functools
@@ -58,8 +59,8 @@ class Pass:
         self.traced = trace(stages, batches.specs, seed=_SEED if config.has_dropout else None)
         self._loops = _Loops(config, stages, self.traced, batches, recompute)
 
-    def run(self) -> None:
-        """Add up the gradients of the tokens' losses times `loss_weight`, and store their sum."""
+    def branch(self) -> None:
+        """Record a pass: it adds up gradients, weighted by `loss_weight`, and stores the loss."""
         seed = self._replicas.receive(self.seed)
         self._loops.receive.graph.call(0)
         for phase in self._loops.phases:
@@ -77,20 +78,20 @@ class Pass:
         own_seed, seed = ops.split_random_seed(seed)
         seeds = [own_seed] if phase.seeded else []
         load_code(self._config, phase.forward.graph.graph)
-        phase.forward.graph.bind(self._shared(phase.stage, index)).call(index, *seeds)
+        phase.forward.graph.bind(self._load_weights(phase.stage, index)).call(index, *seeds)
         return [seed]
 
     def _add_gradients(
         self, stage: Stage, loop: BatchSerialResult, index: Tensor, *inputs: Tensor
     ) -> List[Tensor]:
-        named, copies = self._shared(stage, index), self._replicas.copies
+        named, copies = self._load_weights(stage, index), self._replicas.copies
         with self._gradients.adding(stage, index, over=copies) as totals:
             named.insert("totals", totals)
             load_code(self._config, loop.graph.graph)
             loop.graph.bind(named).call(index, *inputs)
         return []
 
-    def _shared(self, stage: Stage, index: Tensor) -> NamedTensors:
+    def _load_weights(self, stage: Stage, index: Tensor) -> NamedTensors:
         """Load the weights and scalars that all the micro-batches of a phase use."""
         named = self._weights.gather(stage, index)
         named.update(NamedTensors(**stage.scalars_of(index)))
@@ -128,7 +129,7 @@ class _Loops:
     def _rows_from(self, row: int) -> RemoteHandle:
         return RemoteHandle(self._activations, row, self._shards)
 
-    def _one_row(
+    def _per_micro_batch_buffer(
         self, like: Tensor, shards: Optional[popxl.ReplicaGrouping] = None
     ) -> RemoteHandle:
         """Make a buffer with one tensor for each micro-batch, shared by a stage's repeats."""
@@ -151,7 +152,7 @@ class _Loops:
         graph = popxl.gir().create_graph(
             lambda streamed: list(batches.fields(streamed).values()), batches.stream.spec
         )
-        stores = {output: self._one_row(output) for output in graph.outputs}
+        stores = {output: self._per_micro_batch_buffer(output) for output in graph.outputs}
         loop = self._serialise(GraphWithNamedArgs(graph), {graph.inputs[0]: batches.stream}, stores)
         return loop, dict(zip(batches.names, stores.values()))
 
@@ -165,7 +166,9 @@ class _Loops:
         loads = {t: arguments[name] for name, (t,) in traced.inputs.items() if name in arguments}
         loads[x] = source if stage.embeds else self._rows_from(source.row)
         stores = {y: self._rows_from(row)}
-        gradient = self._one_row(y, self._shards) if stage.embeds else source.gradient
+        gradient = (
+            self._per_micro_batch_buffer(y, self._shards) if stage.embeds else source.gradient
+        )
         # Each input that is differentiated, and where its gradient goes.
         inputs = {} if stage.embeds else {x: gradient}
         incoming = [gradient]  # Where the gradient of each output comes from.

@@ -36,7 +36,7 @@ class Program:
         switch: Switch,
         copies_head: bool = False,
     ) -> None:
-        """With `copies_head`, a tied head has its own copy of the embedding's weight."""
+        """Wrap a compiled session. With `copies_head`, a tied head has a weight of its own."""
         as_held = replace(config, tied_head=False) if copies_head else config
         self._parameters = GPTJLMHeadModelTP(as_held).parameters()
         self.config, self._device, self._replicas = config, device, Replicas(config)

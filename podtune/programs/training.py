@@ -52,8 +52,9 @@ class TrainingProgram(Program):
         micro_batches_per_pass: int = 1,
         scores: bool = False,
     ) -> None:
-        """More micro-batches in a pass load the weights less often, and keep more activations.
+        """Build and compile the training program.
 
+        More micro-batches in a pass load the weights less often, and keep more activations.
         Only with `scores` does it have the branch that `score` runs.
         """
         extent = (micro_batch_size, sequence_length)
@@ -75,7 +76,7 @@ class TrainingProgram(Program):
             for stage, traced in zip(stages, self._pass.traced):
                 for tensors in state.tensors:
                     tensors.add(stage, traced.factories)
-            branches = [self._pass.run, state.measure, state.update, state.discard]
+            branches = [self._pass.branch, state.measure, state.update, state.discard]
             if scores:
                 self._scorer = Scorer(config, state.weights, *extent)
                 branches.append(self._scorer.branch)

@@ -365,7 +365,7 @@ class PlanSettings(FinetuneSettings, _Quantizing):
     json: bool = _plan(False, BOOLEAN, "Print the plan as JSON.")
 
     def _require_paths(self) -> None:
-        """A plan reads no data, and writes nothing."""
+        """Skip the check: `plan` needs no --data or --output."""
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ def as_yaml(settings: FinetuneSettings) -> str:
 
 
 def _absolute_pattern(path: str) -> str:
-    """Brackets in the working directory's name must not become part of a glob."""
+    """Make a glob absolute, escaping any brackets in the working directory's name."""
     if os.path.exists(path) or glob.escape(path) == path:
         return os.path.abspath(path)
     return os.path.normpath(os.path.join(glob.escape(os.getcwd()), path))

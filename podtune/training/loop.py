@@ -202,7 +202,7 @@ class Trainer:
             raise Interrupted(number)
 
     def _save(self) -> None:
-        self._model.save(self._folder, self._state, self._finite)
+        self._model.save(self._folder, self._state, self._require_finite)
         self._saved_step, self._saved_at = self._state.step, time.monotonic()
 
     def _check_divergence(self) -> None:
@@ -219,7 +219,7 @@ class Trainer:
             if not np.isfinite(self._program.score(Batch(*parts)).losses).all():
                 self._diverged("the loss is not finite after the last update")
 
-    def _finite(self, weights: Stream) -> Stream:
+    def _require_finite(self, weights: Stream) -> Stream:
         """Pass the weights on, and raise at one that is not finite."""
         for name, tensor in weights:
             if not all(extreme.isfinite() for extreme in tensor.aminmax()):  # Both propagate NaN.

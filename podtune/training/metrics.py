@@ -107,6 +107,7 @@ class EventLog:
 
         if not lines:
             return
+        self._folder.mkdir(exist_ok=True)  # The user may have cleared the logs meanwhile.
         self._writer = self._writer or SummaryWriter(self._folder, filename_suffix=_LOG_SUFFIX)
         for line in lines:
             for step, prefix in ((0, "initial_"), (line["step"], "")):

@@ -51,7 +51,7 @@ def tolerance(least: float, sensitivity: float) -> float:
 
 
 def relu_allowance(activations: int, precision: str) -> float:
-    """How far a block's gradients move if rounding switches a ReLU or two, where it well may.
+    """Return the extra gradient tolerance for ReLUs that rounding may flip.
 
     That is too rare for one disturbance of the reference to be sure to show it.
     """

@@ -91,7 +91,7 @@ class Reference:
             return self._model(**inputs, use_cache=False).logits
 
     def compute_layer(self, index: int) -> Result:
-        """One layer again, on the input and the gradient that it had."""
+        """Recompute one layer from its recorded input and gradient."""
         x = self.inputs[index].detach().requires_grad_(self.inputs[index].is_floating_point())
         memory = None if self.memory is None else self.memory.detach().requires_grad_()
         with torch.enable_grad():
@@ -184,7 +184,7 @@ class Reference:
 
 
 def _without_weights(hf_config: Mapping[str, Any], has_encoder: bool) -> Any:
-    """Its parameters are on `meta`. What it computes itself, such as angles, is real."""
+    """Build the model with its parameters on `meta`, and its buffers, such as angles, real."""
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
     def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:

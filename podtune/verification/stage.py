@@ -138,7 +138,9 @@ class StageProgram:
             self._receive("gradient", self.output_spec),
             args=backward.grad_graph_info.inputs_dict(call),
         )
-        self._gradients = {n: _kept(t) for n, t in zip(names, gradients) if stage.trains(n)}
+        self._gradients = {
+            n: _store_in_variable(t) for n, t in zip(names, gradients) if stage.trains(n)
+        }
         for name, gradient in zip(inputs, gradients[len(names) :]):
             self._send(name, gradient)
         if stage.takes("labels"):
@@ -161,7 +163,7 @@ def joined(tensors: Mapping[str, torch.Tensor], names: Sequence[str]) -> torch.T
     return torch.cat([tensors[name] for name in names]) if names[1:] else tensors[names[0]]
 
 
-def _kept(t: Tensor) -> Variable:
+def _store_in_variable(t: Tensor) -> Variable:
     """Each replica's own value, in a variable: on an IPU it might be too large for a stream."""
     apart = popxl.gir().replica_grouping(group_size=1)
     shape = (apart.num_groups,) * (apart.num_groups > 1) + t.shape

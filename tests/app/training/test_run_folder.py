@@ -13,7 +13,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from watched_runs import during_steps
 
+import podtune
 from podtune.atomic import digest
 from podtune.data.files import RUN_MARK
 from podtune.errors import InputError, RunError
@@ -422,3 +424,12 @@ def test_a_kill_between_any_two_file_operations_loses_nothing(job, states_during
                 continue
         assert run(**{**job, "resume": True}) == newest
         assert snapshot(RUN) == expected
+
+
+def test_clearing_the_tensorboard_folder_does_not_end_a_run(tmp_path):
+    def clear(*_):
+        shutil.rmtree(tmp_path / "run" / "tensorboard", ignore_errors=True)
+
+    with during_steps(clear):
+        run = podtune.finetune("tiny", output=tmp_path / "run", steps=4, tp=1, tensorboard=True)
+    assert run.model.is_dir()

@@ -32,6 +32,10 @@ _INSTRUCTION_SETS = {
 }
 
 
+class KernelBuildWarning(RuntimeWarning):
+    """The C kernels are missing, so PyTorch does their work."""
+
+
 def instruction_sets() -> List[str]:
     """Return those that this processor has, fastest first."""
     if platform.machine() in ("aarch64", "arm64"):
@@ -56,7 +60,7 @@ def default_library() -> Optional[Library]:
         reason = f"Install a C compiler with OpenMP, or name one in CC: {error}"
     warnings.warn(
         f"popxl_torch cannot build its C kernels, so it uses slower PyTorch code. {reason}",
-        RuntimeWarning,
+        KernelBuildWarning,
         stacklevel=1,
     )
     return None

@@ -66,7 +66,7 @@ class Library:
         return t if t.is_contiguous() else self.copy(t, t.new_empty(t.shape))
 
     def contiguous_tokens(self, t: Tensor) -> Tensor:
-        """The same for (batch, 1, heads, features), but any stride may lead to the next token."""
+        """Make each token's heads and features contiguous, in (batch, 1, heads, features)."""
         return t if t.stride()[2:] == (t.shape[3], 1) else self.contiguous(t)
 
 

@@ -193,7 +193,7 @@ def _rectangle(
 def thin_product(
     library: Library, out: Tensor, a: Tensor, b: Tensor, start: Optional[Tensor]
 ) -> Tensor:
-    """The same, if the columns fill whole vectors."""
+    """Set `out` to `start + a @ b` with thin.c. The columns must fill whole vectors."""
     assert out.shape == (len(a), b.shape[1]) and a.shape[1] == len(b) > 0
     assert out.dtype == a.dtype == torch.float32 and b.shape[1] % library.sizes.lanes == 0
     b = b.float().contiguous()

@@ -18,7 +18,7 @@ _BAG_WIDTH = 32  # of the panels that PyTorch reads
 
 
 def kernels(processor: Processor, library: Optional[Library]) -> Iterator[Kernel]:
-    """A weight has one layout, so its kernel must suit prompts as well as single tokens."""
+    """Yield the kernels, best first. A weight has one layout, for prompts and tokens alike."""
 
     def is_native(x: Operand, *others: Operand) -> bool:
         return x.dtype is torch.float32 or (x.dtype is torch.bfloat16 and processor.bfloat16)
@@ -30,7 +30,7 @@ def kernels(processor: Processor, library: Optional[Library]) -> Iterator[Kernel
         return x.dtype in TYPES and all(x.shape)
 
     def beats_onednn(x: Operand, *others: Operand) -> bool:
-        """On a prompt's many rows, oneDNN's bfloat16 instructions are twice as fast."""
+        """True unless oneDNN has native bfloat16, which is twice as fast on a prompt."""
         return not (x.dtype is torch.bfloat16 and is_native(x) and suits_onednn(x))
 
     if library:
