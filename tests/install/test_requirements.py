@@ -11,4 +11,5 @@ def test_every_dependency_is_pinned_within_its_range():
     pins = dict(line.split("==") for line in lines if line and not line.startswith("#"))
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
     for requirement in map(Requirement, project["dependencies"]):
-        assert pins[requirement.name] in requirement.specifier, requirement
+        if not requirement.marker or requirement.marker.evaluate():  # The pins are for this Python.
+            assert pins[requirement.name] in requirement.specifier, requirement

@@ -38,7 +38,9 @@ def with_rounded_weights(model, bits):
                 module.weight.data.T if type(module).__name__ == "Conv1D" else module.weight.data
             )
             joins_heads = name.endswith(("out_proj", "attn.c_proj", "attention.dense"))
-            unit = 8 if joins_heads else {96: 32, 128: 64}.get(weight.shape[1], weight.shape[1])
+            unit = {96: 32, 128: 64}.get(weight.shape[1], weight.shape[1])
+            if joins_heads:
+                unit = model.config.hidden_size // model.config.num_attention_heads
             weight.copy_(decoded(quantize(weight, bits, unit), weight.shape, unit))
     return model
 

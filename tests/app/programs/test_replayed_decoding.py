@@ -7,6 +7,7 @@ import pytest
 import tiny_models
 import torch
 from stepping import reader_of
+from test_quantized_programs import with_rounded_weights
 
 import popxl_torch
 from podtune.device import Device
@@ -103,8 +104,14 @@ def assert_capture_changes_nothing(model, tp, options, tolerance, repeats, monke
 @pytest.mark.parametrize("quantize", ["int4", "int8"])
 @pytest.mark.parametrize("config", [{"hidden_size": 128, "num_attention_heads": 2}, {}], ids=str)
 def test_quantised_weights_are_captured_even_with_padded_heads(config, quantize, tp, repeats):
-    _, status = decode_three(tiny_models.build("gpt2", **config), tp, quantize=quantize)
+    model = tiny_models.build("gpt2", **config)
+    logits, status = decode_three(model, tp, quantize=quantize)
     assert (status, len(repeats)) == ("captured", 2)
+    rounded = with_rounded_weights(model, int(quantize[3:]))
+    expected = [last_logits(rounded, [5, 6], [1, 2, 3][:count]) for count in (1, 2, 3)]
+    # The kernel rounds activations to 16 bits. Without it these logits are within 2e-5.
+    tolerance = 2e-3 if config and quantize == "int8" else 1e-3
+    np.testing.assert_allclose(logits, torch.stack(expected), atol=tolerance)
 
 
 @pytest.mark.parametrize("activation", ["relu", "silu"])
