@@ -44,7 +44,7 @@ def _device_and_machine(settings: PlanSettings) -> Tuple[Device, Machine]:
     if settings.precision != "auto":
         device = replace(device, precision=settings.precision)
     replace(device, offload=settings.offload).require_possible()
-    refusal = sdk_refusal(device, settings.quantize, settings.tp * settings.dp)
+    refusal = sdk_refusal(device, settings.quantize, settings.layout.replicas)
     if refusal and device.name == "ipu_model":  # On a pod, the plan says what would run instead.
         raise InputError(refusal)
     return device, machine

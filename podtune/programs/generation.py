@@ -157,6 +157,7 @@ class GenerationProgram(Program):
         super().__init__(config, device, device.compile(ir), self._graphs.switch, copies_head=True)
 
     def load(self, read: Callable[[str], torch.Tensor]) -> None:
+        """Fill the weights, asking for one tensor at a time by its name in a checkpoint."""
         variables = self._graphs.weights.variables
         self._write(read, {name: [variable] for name, variable in variables.items()})
 

@@ -56,10 +56,6 @@ class Program:
         if self._session.is_attached:
             self._session.__exit__(*exception)
 
-    def load(self, read: Callable[[str], torch.Tensor]) -> None:
-        """Fill the weights, asking for one tensor at a time by its name in a checkpoint."""
-        raise NotImplementedError
-
     def _write(
         self, read: Callable[[str], torch.Tensor], copies: Mapping[str, Sequence[Variable]]
     ) -> None:

@@ -74,6 +74,7 @@ class ScoringProgram(Program):
         super().__init__(config, device, device.compile(ir), switch)
 
     def load(self, read: Callable[[str], torch.Tensor]) -> None:
+        """Fill the weights, asking for one tensor at a time by its name in a checkpoint."""
         self._write(read, {name: [variable] for name, variable in self._weights.variables.items()})
 
     def score(self, batch: Batch) -> Scores:

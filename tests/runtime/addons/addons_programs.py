@@ -45,6 +45,21 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
 
 
+def output_and_gradients(device, layer, reference, x, upstream, **options):
+    """The layer's output and gradients, with the weights of its PyTorch `reference`."""
+    with program() as ir:
+        factories, graph = layer.create_graph(spec(*x.shape), **options)
+        variables = factories.init()
+        site = graph.bind(variables).call_with_info(popxl.constant(x.detach()))
+        gradient = addons.autodiff(graph)
+        saved = gradient.grad_graph_info.inputs_dict(site)
+        streams = store(site.outputs[0], *gradient.call(popxl.constant(upstream), args=saved))
+    with popxl.Session(ir, device) as session:
+        session.write_variables_data(layer.torch_mapping(variables, reference))
+        results = session.run()
+    return [results[stream] for stream in streams]
+
+
 class Dense(addons.Module):
     """`tanh(x @ w + b)`, whose successive variables take successive rows of the given data."""
 

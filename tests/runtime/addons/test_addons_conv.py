@@ -1,10 +1,9 @@
 import numpy as np
 import popxl
-import popxl_addons as addons
 import pytest
 import torch
 import torch.nn.functional as F
-from addons_programs import assert_close, program, random, spec, store
+from addons_programs import assert_close, output_and_gradients, program, random, spec
 from popxl_addons.layers import Conv2D
 
 
@@ -31,20 +30,11 @@ def test_values_and_gradients_match_pytorch(device, options, reference_options, 
     dy = random(*y.shape, seed=1)
     y.backward(torch.from_numpy(dy))
 
-    with program() as ir:
-        factories, graph = Conv2D(6, **options).create_graph(spec(*x.shape))
-        variables = factories.init()
-        site = graph.bind(variables).call_with_info(popxl.constant(x.detach()))
-        gradient = addons.autodiff(graph)
-        saved = gradient.grad_graph_info.inputs_dict(site)
-        streams = store(site.outputs[0], *gradient.call(popxl.constant(dy), args=saved))
-    with popxl.Session(ir, device) as session:
-        session.write_variables_data(Conv2D.torch_mapping(variables, reference))
-        results = session.run()
+    results = output_and_gradients(device, Conv2D(6, **options), reference, x, dy)
     grads = [p.grad.view(1, 6, 1, 1) if p.ndim == 1 else p.grad for p in reference.parameters()]
-    assert len(streams) == 2 + len(grads)
-    for stream, expected in zip(streams, [y, x.grad, *grads]):
-        assert_close(results[stream], expected)
+    assert len(results) == 2 + len(grads)
+    for actual, expected in zip(results, [y, x.grad, *grads]):
+        assert_close(actual, expected)
 
 
 def test_variables_start_small_with_the_inputs_dtype_and_the_layers_grouping():

@@ -6,7 +6,15 @@ import popxl
 import popxl_addons as addons
 import pytest
 import torch
-from addons_programs import assert_close, per_replica, program, random, spec, store
+from addons_programs import (
+    assert_close,
+    output_and_gradients,
+    per_replica,
+    program,
+    random,
+    spec,
+    store,
+)
 from popxl_addons.layers import Embedding, LayerNorm, Linear
 from popxl_addons.ops.replicated_all_reduce_TP import replicated_all_reduce_identical_inputs
 from popxl_addons.testing_utils import TensorInput, ops_of_type, run_module
@@ -29,20 +37,11 @@ def test_values_and_gradients_match_pytorch(device, make, make_reference, option
     dy = random(*y.shape, seed=1)
     y.backward(torch.from_numpy(dy))
 
-    with program() as ir:
-        factories, graph = layer.create_graph(spec(3, 6), **options)
-        variables = factories.init()
-        site = graph.bind(variables).call_with_info(popxl.constant(x.detach()))
-        gradient = addons.autodiff(graph)
-        saved = gradient.grad_graph_info.inputs_dict(site)
-        streams = store(site.outputs[0], *gradient.call(popxl.constant(dy), args=saved))
-    with popxl.Session(ir, device) as session:
-        session.write_variables_data(layer.torch_mapping(variables, reference))
-        results = session.run()
+    results = output_and_gradients(device, layer, reference, x, dy, **options)
     grads = [p.grad.T if p.ndim == 2 else p.grad for p in reference.parameters()]
-    assert len(streams) == 2 + len(grads)
-    for stream, expected in zip(streams, [y, x.grad, *grads]):
-        assert_close(results[stream], expected)
+    assert len(results) == 2 + len(grads)
+    for actual, expected in zip(results, [y, x.grad, *grads]):
+        assert_close(actual, expected)
 
 
 def test_embedding_shards_sum_to_the_whole_table(device):
