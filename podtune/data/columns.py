@@ -107,8 +107,13 @@ class Template:
                     "Write {name} for a column, and {{ or }} for a brace."
                 )
         self._literals[-1] += text[end:]
-        if not _is_unicode(text):
+        if not is_unicode(text):
             raise InputError(f"{flag} {text!a} is not valid text. Type it in UTF-8.")
+
+    @property
+    def only_column(self) -> Optional[str]:
+        """The column's name, if the format is nothing else."""
+        return self.columns[0] if self._literals == ["", ""] else None
 
     def fits(self, names: Names) -> bool:
         return all(locate(names, column)[0] for column in self.columns)
@@ -122,7 +127,7 @@ class Template:
 
 def _cell(row: Row, column: str) -> str:
     value = row.get(column)
-    if isinstance(value, str) and _is_unicode(value):
+    if isinstance(value, str) and is_unicode(value):
         return value
     if isinstance(value, bool):
         return str(value).lower()
@@ -133,16 +138,17 @@ def _why_not_text(column: str, value: Any) -> str:
     if value is None:
         return f"has no value. Fill it in, or leave such rows out with --skip_rows '{column}='."
     if isinstance(value, str):
-        half = next(character for character in value if not _is_unicode(character))
-        return f"holds {half!a}, which is half of a character. Remove it or restore the other half."
-    turn = value[0] if isinstance(value, list) and value else None
-    if isinstance(turn, tuple) and {"role", "from"} & {name for name, _ in turn}:
-        return "holds chat messages, which are not supported. Write them as text."
+        return why_not_unicode(value)
     kind, part = ("a list", "0") if isinstance(value, list) else ("an object", "NAME")
     return f"is {kind}, not text. In a format, {{{column}.{part}}} takes one part of it."
 
 
-def _is_unicode(text: str) -> bool:
+def why_not_unicode(text: str) -> str:
+    half = next(character for character in text if not is_unicode(character))
+    return f"holds {half!a}, which is half of a character. Remove it or restore the other half."
+
+
+def is_unicode(text: str) -> bool:
     """Return False for lone surrogates, which JSON's escapes and shell arguments can hold."""
     try:
         text.isascii() or text.encode()
@@ -151,7 +157,8 @@ def _is_unicode(text: str) -> bool:
     return True
 
 
-_CHAT_COLUMNS = ("messages", "conversations")
+SYSTEM_COLUMN = "system"  # Where ShareGPT's files may keep a chat's system message.
+_CHAT_COLUMNS = ("messages", "conversations", "conversation")
 _PROMPT, _COMPLETION, _TEXT = map(Template, ("{prompt}", "{completion}", "{text}"))
 
 
@@ -180,6 +187,12 @@ class Layout(NamedTuple):
     prompt: Optional[Template]  # None for plain text, which is supervised throughout.
     completion: Template
     skips: Tuple[Skip, ...] = ()
+    is_chat: bool = False  # The completion's one column holds a whole chat.
+
+    @property
+    def is_usual_pair(self) -> bool:
+        """Whether it reads the columns `prompt` and any `completion`, with no format given."""
+        return self[:2] in ((_PROMPT, _COMPLETION), (None, _PROMPT))
 
     @property
     def columns(self) -> List[str]:
@@ -193,19 +206,26 @@ PLAIN_TEXT = Layout(None, _TEXT)
 
 
 class Layouts:
-    """The layouts that rows may have, the preferred one first."""
+    """The layouts that rows may have, the preferred one first. Chats are the last resort."""
 
     def __init__(self, choices: Sequence[Layout], advice: str) -> None:
-        self._choices = choices
+        self._choices = [layout for layout in choices if not layout.is_chat]
+        self._chats = [layout for layout in choices if layout.is_chat]
         self._advice = advice
         self._names: Optional[Names] = None
         self._fitting: List[Layout] = []
+
+    @functools.cached_property
+    def without_chats(self) -> "Layouts":
+        """For a first search, since "messages" may just as well be a title, or a list's name."""
+        return Layouts(self._choices, self._advice)
 
     def fitting(self, names: Names) -> List[Layout]:
         """Return the layouts whose columns are all among these."""
         if names != self._names:  # Most files have the same in every row.
             self._names = names
-            fitting = (layout for layout in self._choices if layout.fits(names))
+            fitting = [layout for layout in self._choices if layout.fits(names)]
+            fitting = fitting or [layout for layout in self._chats if layout.fits(names)]
             self._fitting = [self._drop_idle_skips(layout, names) for layout in fitting]
         return self._fitting
 
@@ -219,7 +239,7 @@ class Layouts:
         """Return the indices of the columns that will be read."""
         columns = []
         for layout in self.fitting(names):
-            columns += layout.columns
+            columns += layout.columns + [SYSTEM_COLUMN] * layout.is_chat
             columns += [skip.column for skip in layout.skips]
         return sorted({index for column in columns for index in locate(names, column)[0]})
 
@@ -250,15 +270,9 @@ class Layouts:
         )
 
     def mismatch(self, place: Place, names: Names) -> InputError:
-        for column in _CHAT_COLUMNS:
-            if locate(names, column)[0]:
-                return InputError(
-                    f'{place}: chat records ("{column}") are not supported. '
-                    'Write them as "text", or as "prompt" and "completion".'
-                )
         wanted = dict.fromkeys(
             " and ".join(f'"{column}"' for column in dict.fromkeys(layout.columns))
-            for layout in self._choices
+            for layout in self._choices + self._chats[:1]
         )
         return InputError(
             f"{place}: the columns are {listed(names)}, but a record needs "
@@ -274,7 +288,7 @@ def for_examples(given: Formats, recorded: Formats) -> Layouts:
         given.skip_rows or tuple(recorded.skip_rows or ()),
     )
     choices = _layouts_of(given)
-    if not choices[-1].columns:
+    if not all(layout.columns for layout in choices):
         raise InputError(
             "The formats name no column, so every example would be the same. "
             "Write columns in braces, as in --completion_format ' {answer}'."
@@ -303,7 +317,12 @@ def for_prompts(given: Optional[str], recorded: Optional[str]) -> Layouts:
     elif recorded is not None and Template(recorded).columns:
         templates.insert(0, Template(recorded))
     advice = "Name its columns in a format, as in --prompt_format '{question}'."
-    return Layouts([Layout(None, template) for template in templates], advice)
+    chats = _chat_layouts() if given is None else []
+    return Layouts([Layout(None, template) for template in templates] + chats, advice)
+
+
+def _chat_layouts(skips: Tuple[Skip, ...] = ()) -> List[Layout]:
+    return [Layout(None, Template(f"{{{name}}}"), skips, is_chat=True) for name in _CHAT_COLUMNS]
 
 
 def _layouts_of(formats: Formats) -> List[Layout]:
@@ -313,7 +332,11 @@ def _layouts_of(formats: Formats) -> List[Layout]:
     if prompt is not None:
         return [Layout(Template(prompt, "--prompt_format"), answer, skips)]
     if completion is None:
-        return [Layout(_PROMPT, _COMPLETION, skips), Layout(None, _TEXT, skips)]
+        return [
+            Layout(_PROMPT, _COMPLETION, skips),
+            Layout(None, _TEXT, skips),
+            *_chat_layouts(skips),
+        ]
     text = Layout(None, answer, skips)
     holds_prompt = locate(tuple(answer.columns), "prompt")[0]
     return [text] if holds_prompt else [Layout(_PROMPT, answer, skips), text]

@@ -8,6 +8,7 @@ from typing import IO, Any, Iterator, List, Optional, Tuple
 from podtune.data.columns import Layouts, Row, excerpt, row_of
 from podtune.data.encoding import TextFile
 from podtune.data.files import RECORD_CHARACTERS, too_large
+from podtune.data.messages import is_chat
 from podtune.data.tally import Event, Place, Tally
 from podtune.errors import InputError
 
@@ -80,36 +81,47 @@ def _unwrapped(place: Place, value: Any, layouts: Layouts) -> Optional[List[Tupl
     """Find the records in a file that is one object: under a key, by column, or by id."""
     if not (isinstance(value, tuple) and value):
         return None
-    _, names, parts = row_of(place, value)
+    whole, plain = row_of(place, value), layouts.without_chats
+    if plain.fitting(whole.names):
+        records = _by_column(whole, plain)
+    else:
+        records = _nested(whole, plain) or _nested(whole, layouts) or _by_column(whole, layouts)
+    return [(Place(place.file, n, "record"), record) for n, record in enumerate(records, start=1)]
+
+
+def _by_column(whole: Row, layouts: Layouts) -> List[Any]:
+    _, names, parts = whole
+    if not (layouts.fitting(names) and all(isinstance(part, (list, tuple)) for part in parts)):
+        return []
+    columns = [dict(part if isinstance(part, tuple) else enumerate(part)) for part in parts]
+    if not all(column.keys() == columns[0].keys() for column in columns) or not all(
+        str(key).isdigit() and (is_chat(cell) or not isinstance(cell, (list, tuple)))
+        for index in layouts.used(names)
+        for key, cell in columns[index].items()
+    ):
+        return []
+    return [tuple(zip(names, (column[key] for column in columns))) for key in columns[0]]
+
+
+def _nested(whole: Row, layouts: Layouts) -> List[Any]:
+    place, names, parts = whole
 
     def is_record(item: Any) -> bool:
         return isinstance(item, tuple) and bool(layouts.fitting(row_of(place, item).names))
 
-    records: List[Any]
-    if layouts.fitting(names):
-        if not all(isinstance(part, (list, tuple)) for part in parts):
-            return None
-        columns = [dict(part if isinstance(part, tuple) else enumerate(part)) for part in parts]
-        if not all(column.keys() == columns[0].keys() for column in columns) or not all(
-            str(key).isdigit() and not isinstance(columns[index][key], (list, tuple))
-            for index in layouts.used(names)
-            for key in columns[0]
-        ):
-            return None
-        records = [tuple(zip(names, (column[key] for column in columns))) for key in columns[0]]
-    elif all(map(is_record, parts)):
-        records = list(parts)
-    else:
-        lists = {
-            n: part for n, part in value if isinstance(part, list) and any(map(is_record, part))
-        }
-        if len(lists) > 1:
-            raise InputError(
-                f"{place}: there are records under each of {', '.join(map(excerpt, lists))}. "
-                "Save the ones to use in a file of their own."
-            )
-        records = next(iter(lists.values()), [])
-    return [(Place(place.file, n, "record"), record) for n, record in enumerate(records, start=1)]
+    if all(map(is_record, parts)):
+        return list(parts)
+    lists = {
+        name: part
+        for name, part in zip(names, parts)
+        if isinstance(part, list) and any(map(is_record, part))
+    }
+    if len(lists) > 1:
+        raise InputError(
+            f"{place}: there are records under each of {', '.join(map(excerpt, lists))}. "
+            "Save the ones to use in a file of their own."
+        )
+    return next(iter(lists.values()), [])
 
 
 class _Scanner:

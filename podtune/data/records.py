@@ -8,7 +8,7 @@ from typing import Any, Iterator, List, Mapping, NamedTuple, Optional, Sequence,
 
 from podtune.console import warn
 from podtune.data import columns, tables
-from podtune.data.columns import NO_FORMATS, Formats, Layouts, Row
+from podtune.data.columns import NO_FORMATS, SYSTEM_COLUMN, Formats, Layout, Layouts, Row
 from podtune.data.encoding import TextFile
 from podtune.data.files import (
     JSON_SUFFIXES,
@@ -20,6 +20,7 @@ from podtune.data.files import (
     too_large,
 )
 from podtune.data.json_rows import looks_like_json, read_json, starts_with_record
+from podtune.data.messages import Chat, is_chat, parse_list, to_chat
 from podtune.data.parquet import read_parquet
 from podtune.data.tally import Event, Place, Tally
 from podtune.errors import InputError
@@ -52,16 +53,17 @@ class DataOptions(NamedTuple):
 
 
 class Record(NamedTuple):
-    """Text to learn, and the prompt that it answers if it is not plain text."""
+    """Text to learn, and the prompt that it answers if it is not plain text. Or else a chat."""
 
     prompt: Optional[str]
     completion: str
     place: Place = Place("")
     continues: bool = False  # A long text comes in parts, and this is not its last.
+    chat: Optional[Chat] = None  # Then there is no prompt, and the completion is empty.
 
 
 class Prompt(NamedTuple):
-    text: str
+    text: Any  # A string, or a chat's messages as a list. Both survive JSON.
     place: str = ""  # The file and the line, if it came from one.
 
 
@@ -84,9 +86,12 @@ class Reader:
             return self._records(read_json(text, self._layouts, self.tally))
         fitting = self._layouts.fitting(_PLAIN_COLUMNS)
         is_table = file.suffix in TABLE_SUFFIXES or not fitting
-        header = tables.find_header(text, self._layouts, is_sure=is_table)
+        header = tables.find_header(text, self._layouts.without_chats, is_sure=is_table)
+        if not header and (is_table or (file.suffix not in TEXT_SUFFIXES and '"[{' in start)):
+            header = tables.find_header(text, self._layouts, is_sure=True)
         if header:
-            return self._records(tables.read_table(text, header, self._layouts, self.tally))
+            rows = tables.read_table(text, header, self._layouts, self.tally)
+            return self._records(rows, are_cells=True)
         if is_table:
             error = tables.missing_header(text, self._layouts)
             hint = " Plain text has the one column {text}." * (file.suffix in TEXT_SUFFIXES)
@@ -103,9 +108,10 @@ class Reader:
         if suffix not in TEXT_SUFFIXES:
             return True
         # A text, and above all a prompt, may well be JSON itself.
-        return not self._for_prompts and starts_with_record(text, self._layouts)
+        return not self._for_prompts and starts_with_record(text, self._layouts.without_chats)
 
-    def _records(self, rows: Iterator[Row]) -> Iterator[Record]:
+    def _records(self, rows: Iterator[Row], are_cells: bool = False) -> Iterator[Record]:
+        """If the values `are_cells` of a table, a list can only be spelt as text."""
         for row in rows:
             layout = self._layouts.choose(row)
             if any(skip.applies(row) for skip in layout.skips):
@@ -116,10 +122,40 @@ class Reader:
             if len(empty) == len(layout.columns):
                 self.tally.add(Event.EMPTY_ROW, row.place)
                 continue
+            chat = self._chat(row, layout, are_cells)
+            if chat:
+                yield _within_limits(Record(None, "", row.place, chat=chat))
+                continue
             if empty:
                 self.tally.add(Event.EMPTY_COLUMN, row.place, empty[0])
             prompt = layout.prompt.fill(row) if layout.prompt else None
             yield _within_limits(Record(prompt, layout.completion.fill(row), row.place))
+
+    def _chat(self, row: Row, layout: Layout, are_cells: bool) -> Optional[Chat]:
+        """Return the chat, if the layout's formats are bare columns and these hold messages."""
+        names = [each.only_column for each in (layout.prompt, layout.completion) if each]
+        sides = [row.get(name) for name in names if name]
+        if len(sides) < len(names):
+            return None
+        if layout.is_chat or (are_cells and layout.is_usual_pair):
+            parsed = list(map(parse_list, sides))
+            sides = parsed if all(map(is_chat, parsed)) else sides
+        if not (layout.is_chat or any(map(is_chat, sides))):
+            return None
+        context, value = sides if layout.prompt else (None, sides[0])
+        if layout.prompt:
+            context, value = _as_turn("user", context), _as_turn("assistant", value or [])
+        chat = to_chat(value, row.place, needs_answer=not self._for_prompts, context=context)
+        system = row.get(SYSTEM_COLUMN) if layout.is_chat else None
+        if system and chat.messages[0]["role"] != "system":
+            context = [{"role": "system", "content": system}]
+            return to_chat(value, row.place, needs_answer=not self._for_prompts, context=context)
+        return chat
+
+
+def _as_turn(role: str, side: Any) -> Any:
+    """One side of a pair may be text, though the other is a list of messages."""
+    return side if isinstance(side, list) else [{"role": role, "content": side}]
 
 
 def reader_for(options: DataOptions, recorded: Formats = NO_FORMATS) -> Reader:
@@ -178,7 +214,11 @@ def _prompt_reader(
 
 
 def _prompts(reader: Reader, files: Sequence[DataFile]) -> List[Prompt]:
-    prompts = [Prompt(r.completion, str(r.place)) for file in files for r in reader.read(file)]
+    prompts = [
+        Prompt(list(record.chat.messages) if record.chat else record.completion, str(record.place))
+        for file in files
+        for record in reader.read(file)
+    ]
     if prompts and reader.tally.omissions():
         warn(f"Skipped {reader.tally.omissions()}.")
     for warning in reader.tally.warnings():
@@ -241,11 +281,14 @@ def _paragraphs(text: TextFile) -> Iterator[Row]:
 
 def _within_limits(record: Record) -> Record:
     size = len(record.prompt or "") + len(record.completion)
+    if record.chat:
+        size = sum(len(message["content"]) for message in record.chat.messages)
     if size > RECORD_CHARACTERS:
         raise too_large(record.place, "Split it into several.")
-    if record.prompt is not None and size > PAIR_CHARACTERS:
+    if (record.chat or record.prompt is not None) and size > PAIR_CHARACTERS:
+        parts = "messages" if record.chat else "prompt and completion"
         raise InputError(
-            f"{record.place}: the prompt and completion have {size:,} characters, and the limit "
+            f"{record.place}: the {parts} have {size:,} characters, and the limit "
             f"is {PAIR_CHARACTERS:,}. Shorten them: no row can hold so many."
         )
     return record

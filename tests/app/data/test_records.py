@@ -336,8 +336,6 @@ def test_formats_that_do_not_fit_are_refused(flags, cause):
         (b'{"text": "t", "prompt": "p", "completion": "c"}', 'either "text", or'),
         (b'{"text": ["a"]}', "{text.0} takes one part"),
         (b'{"text": "a", "text": "b"}', '"text" appears twice'),
-        (b'{"messages": [{"role": "user"}]}', 'chat records ("messages")'),
-        (b'{"prompt": [{"role": "user"}], "completion": "c"}', "chat messages"),
         (b'{"text": "\\ud83d"}', "half of a character"),
         (b'{"text": "caf\xe9"}', "not valid UTF-8, as the rest of the file is"),
         pytest.param(b'{"a": ' * 100_000, "nested more than 100", id="very deep"),
