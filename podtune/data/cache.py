@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import tempfile
+import zlib
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Callable, Dict, Iterator, Optional, TypeVar
@@ -18,6 +19,7 @@ Manifest = Dict[str, Any]
 LIMIT_BYTES = 10 * 2**30
 _LEAST_BYTES = 2**21  # A smaller entry counts as this, which also bounds their number.
 _MANIFEST = "manifest"  # JSON, but under a name that no folder of data would give.
+_BLOCK = 2**16
 _PARTIAL = ".partial"
 _ENTRIES = "[0-9a-f]" * 32
 
@@ -47,7 +49,8 @@ class Cache:
         partial = Path(tempfile.mkdtemp(_PARTIAL, f"{entry.name}.", self.folder))
         try:
             manifest = build(partial)
-            manifest["sizes"] = {path.name: path.stat().st_size for path in partial.iterdir()}
+            manifest["files"] = sorted(path.name for path in partial.iterdir())
+            manifest["checksum"] = _checksum(partial, manifest)
             (partial / _MANIFEST).write_text(json.dumps(manifest))
             for path in (*partial.iterdir(), partial):
                 flush(path)
@@ -94,13 +97,23 @@ class Cache:
 
 
 def _manifest(entry: Path) -> Optional[Manifest]:
-    """Return an entry's manifest if the entry is complete, and mark it as just used."""
+    """Return an entry's manifest if the entry is intact, and mark it as just used."""
     try:
         manifest = json.loads((entry / _MANIFEST).read_bytes())
-        if any((entry / name).stat().st_size != size for name, size in manifest["sizes"].items()):
+        if manifest["checksum"] != _checksum(entry, manifest):
             return None
     except (OSError, ValueError, KeyError, TypeError):
         return None
     with suppress(OSError):
         os.utime(entry)
     return manifest
+
+
+def _checksum(entry: Path, manifest: Manifest) -> int:
+    """Cover the manifest and every byte of the files: a crash can leave zeros at the right size."""
+    total = zlib.crc32(json.dumps({**manifest, "checksum": None}).encode())
+    for name in manifest["files"]:
+        with (entry / name).open("rb") as file:
+            while block := file.read(_BLOCK):
+                total = zlib.crc32(block, total)
+    return total

@@ -103,7 +103,7 @@ def _wide_encoding(name: str, start: bytes) -> str:
     if not any(scores.values()):
         raise InputError(
             f"{name} holds zero bytes, so it is not text. "
-            "Give plain text, JSON Lines, JSON, CSV, TSV or Parquet."
+            "Give plain text, JSON Lines, JSON, CSV, TSV, Parquet or a spreadsheet."
         )
     return max(scores, key=scores.__getitem__)
 

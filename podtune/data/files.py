@@ -4,13 +4,17 @@ import glob
 import gzip
 import hashlib
 import io
+import json
 import os
 import re
 import zlib
 from contextlib import contextmanager
+from enum import Enum
 from pathlib import Path
-from typing import IO, Iterator, List, Optional, Set, cast
+from typing import IO, Iterator, List, Optional, Sequence, Set, Tuple, cast
 
+from podtune.console import printable, stderr
+from podtune.data.splits import TRAINING, choose_split
 from podtune.data.tally import Event, Place, Tally
 from podtune.errors import InputError
 
@@ -20,22 +24,40 @@ RECORD_CHARACTERS = 32_000_000
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TEXT_SUFFIXES = (".txt", ".text", ".md")
+SHEET_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+YAML_SUFFIXES = (".yaml", ".yml")
 _SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet", *TEXT_SUFFIXES)
-_NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.|$)", re.IGNORECASE)
+# A folder gives these only if it has no others: beside those, they are originals or settings.
+_LAST_SUFFIXES = (*SHEET_SUFFIXES, *YAML_SUFFIXES, ".arrow", ".feather")
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e|dataset_infos?)(\.|$)|dataset_dict\.json$", re.IGNORECASE
+)
+_SAVED_STATE = "state.json"  # Where `datasets.save_to_disk` lists a data set's files.
 _GZIP = b"\x1f\x8b"
-_EXPORT = "Save it as CSV, JSON Lines, Parquet or plain text."
+EXPORT_ADVICE = "Save it as CSV, JSON Lines, Parquet or plain text."
 _UNPACK = "Unpack it, or compress it with gzip."
 _UNSUPPORTED = {
-    rb"PK\x03\x04": f"a zip archive or an Office file. Unpack an archive. {_EXPORT}",
-    rb"\xd0\xcf\x11\xe0": f"an Office file. {_EXPORT}",
-    rb"%PDF-": f"a PDF. {_EXPORT}",
-    rb"\{\\rtf": f"rich text. {_EXPORT}",
-    rb"ARROW1|\xff\xff\xff\xff": f"an Arrow file. {_EXPORT}",
+    rb"%PDF-": f"a PDF. {EXPORT_ADVICE}",
+    rb"\{\\rtf": f"rich text. {EXPORT_ADVICE}",
     rb"\x28\xb5\x2f\xfd": f"compressed with Zstandard. {_UNPACK}",
     rb"\xfd7zXZ": f"compressed with xz. {_UNPACK}",
     rb"BZh\d1AY": f"compressed with bzip2. {_UNPACK}",
     rb"(?s:.{257})ustar[\0 ]": "a tar archive. Unpack it, and give the folder.",
     rb"version https://git-lfs": "only a Git LFS pointer. Fetch the data with `git lfs pull`.",
+}
+
+
+class Kind(Enum):
+    TEXT = "text"
+    PARQUET = "Parquet"
+    ARROW = "Arrow"
+    WORKBOOK = "a spreadsheet"
+
+
+_SIGNATURES = {
+    Kind.WORKBOOK: (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"),
+    Kind.ARROW: (b"ARROW1", b"\xff\xff\xff\xff"),
+    Kind.PARQUET: (b"PAR1\x15",),
 }
 
 
@@ -77,14 +99,17 @@ class DataFile:
         except OSError as error:
             raise InputError(f"Cannot read {self.name}: {error.strerror or error}.") from None
 
-    def is_parquet(self) -> bool:
-        """Raise if the file is of a known kind that is neither Parquet nor text."""
+    def kind(self) -> Kind:
+        """Tell the kind by the first bytes. Raise if it is one that cannot be read."""
         with self.open() as stream:
             start = stream.read(512)
+        for kind, signatures in _SIGNATURES.items():
+            if start.startswith(signatures):
+                return kind
         for signature, what in _UNSUPPORTED.items():
             if re.match(signature, start):
                 raise InputError(f"{self.name} is {what}")
-        return start.startswith(b"PAR1\x15") or (self.suffix == ".parquet" and bool(start))
+        return Kind.PARQUET if self.suffix == ".parquet" and start else Kind.TEXT
 
     def digest(self) -> str:
         total = hashlib.sha256()
@@ -94,9 +119,14 @@ class DataFile:
         return total.hexdigest()
 
 
-def find_files(path: str, tally: Optional[Tally] = None) -> List[DataFile]:
-    """Return the file, or the data files of a folder or a glob, sorted by path."""
-    tally = tally or Tally()
+def find_files(
+    path: str, tally: Optional[Tally] = None, splits: Sequence[str] = TRAINING
+) -> List[DataFile]:
+    """Return the file, or the data files of a folder or a glob, sorted by path.
+
+    A folder with splits gives the first of `splits` that it has. With a `tally`, whatever is left
+    out is reported.
+    """
     matches = [path] if os.path.lexists(path) else glob.glob(path, recursive=True)
     if not matches:
         problem = "No file matches" if glob.has_magic(path) else "There is no file or folder"
@@ -104,22 +134,38 @@ def find_files(path: str, tally: Optional[Tally] = None) -> List[DataFile]:
     if "**" in path and matches != [path]:  # It has matched what the folders hold, too.
         matches = [match for match in matches if not os.path.isdir(match)] or matches
     matches = [match for match in matches if not _is_in_run(match)] or matches
-    names: Set[str] = set()
-    for match in matches:
-        names.update(_walk(match, tally) if os.path.isdir(match) else [match])
+    names = {match for match in matches if not os.path.isdir(match)}
+    others: Set[str] = set()
+    for folder in sorted(set(matches) - names):
+        for name, is_data in _walk(folder):
+            (names if is_data else others).add(name)
+    names = names or {name for name in others if _is_data(name, _LAST_SUFFIXES)}
     if not names:
         raise InputError(
-            f"{path} holds no data file. Their names end in {', '.join(_SUFFIXES)}, with or "
-            f"without .gz. For other names, give a pattern such as '{os.path.join(path, '*')}'."
+            f"{path} holds no data file. Their names end in "
+            f"{', '.join(_SUFFIXES + _LAST_SUFFIXES)}, with or without .gz. For other names, "
+            f"give a pattern such as '{os.path.join(path, '*')}'."
         )
-    for name in names:
+    chosen: Sequence[str] = sorted(names)
+    note = ""
+    if os.path.isdir(path):
+        texts = [name for name in names if DataFile(name).suffix in TEXT_SUFFIXES]
+        chosen, note = choose_split(path, chosen, texts, splits)
+    if tally is not None:
+        for name in sorted(others - names):
+            tally.add(Event.OTHER_FILE, Place(name))
+        if note:
+            stderr.print(printable(note))
+    for name in chosen:
         if not os.path.isfile(name):
             what = "a pipe or a device" if os.path.exists(name) else "a broken link"
             raise InputError(f"{name} is {what}. Give a file, which can be read more than once.")
-    return [DataFile(name) for name in sorted(names)]
+    return [DataFile(name) for name in chosen]
 
 
-def _walk(folder: str, tally: Tally) -> Iterator[str]:
+def _walk(folder: str) -> Iterator[Tuple[str, bool]]:
+    """Yield each file, and whether it is data."""
+
     def refuse(error: OSError) -> None:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.")
 
@@ -130,12 +176,33 @@ def _walk(folder: str, tally: Tally) -> Iterator[str]:
         is_new = real not in seen and not is_run  # Links may form a loop.
         seen.add(real)
         folders[:] = sorted(name for name in folders if is_new and not _is_hidden(name))
-        for name in sorted(name for name in names if is_new and not _is_hidden(name)):
-            path = os.path.join(parent, name)
-            if DataFile(path).suffix in _SUFFIXES and not _NOT_DATA.match(name):
-                yield path
-            else:
-                tally.add(Event.OTHER_FILE, Place(path))
+        if is_new and (shards := _saved_shards(parent, names)):
+            yield from ((shard, True) for shard in shards)
+            continue
+        for name in (name for name in names if is_new and not _is_hidden(name)):
+            yield os.path.join(parent, name), _is_data(name, _SUFFIXES)
+
+
+def _is_data(path: str, suffixes: Sequence[str]) -> bool:
+    return DataFile(path).suffix in suffixes and not _NOT_DATA.match(os.path.basename(path))
+
+
+def _saved_shards(folder: str, names: List[str]) -> List[str]:
+    """Return the files of a folder from `save_to_disk`, without the caches that lie among them."""
+    if not {_SAVED_STATE, "dataset_info.json"} <= set(names):
+        return []
+    state = os.path.join(folder, _SAVED_STATE)
+    try:
+        shards = [
+            entry["filename"] for entry in json.loads(Path(state).read_bytes())["_data_files"]
+        ]
+        missing = [shard for shard in shards if shard not in names]
+    except (OSError, ValueError, KeyError, TypeError):
+        raise InputError(f"{state} does not list the data set's files. Save it again.") from None
+    if missing or not shards:
+        problem = f"lacks {missing[0]}. Copy it again" if missing else "is an empty data set"
+        raise InputError(f"{folder} {problem}.")
+    return [os.path.join(folder, shard) for shard in shards]
 
 
 def _is_in_run(path: str) -> bool:

@@ -3,18 +3,20 @@
 import json
 import re
 from itertools import islice
-from typing import IO, Any, Iterator, List, Optional, Tuple
+from typing import IO, Any, Iterator, Tuple
 
-from podtune.data.columns import Layouts, Row, excerpt, row_of
+from podtune.data.columns import Row
 from podtune.data.encoding import TextFile
 from podtune.data.files import RECORD_CHARACTERS, too_large
-from podtune.data.messages import is_chat
-from podtune.data.tally import Event, Place, Tally
+from podtune.data.layouts import Layouts
+from podtune.data.shapes import as_rows, not_an_object, unwrapped
+from podtune.data.tally import Place, Tally
 from podtune.errors import InputError
 
 _SHAPE = (
     'Write one object a line, as in {"prompt": "...", "completion": "..."}, or an array of them.'
 )
+_NOUN = "a JSON object"
 _DEPTH = 100
 _BLOCK = 2**18
 _LONGEST_TOKEN = 16  # An error this near the buffer's end may come from its ending there.
@@ -49,79 +51,17 @@ def read_json(text: TextFile, layouts: Layouts, tally: Tally) -> Iterator[Row]:
         is_first = True
         while next_character := scanner.peek():
             if next_character == "[":
-                yield from _rows(scanner.items(), tally, is_array=True)
+                yield from as_rows(scanner.items(), layouts, tally, _NOUN, _SHAPE)
             else:
                 place, value = scanner.value()
                 if scanner.peek() == ",":  # As in lines that were copied from an array.
                     scanner.advance(1)
+                if isinstance(value, str):
+                    raise not_an_object(place, value, _NOUN, _SHAPE)
                 is_alone = is_first and not scanner.peek()
-                inner = _unwrapped(place, value, layouts) if is_alone else None
-                yield from _rows(iter(inner or [(place, value)]), tally)
+                inner = unwrapped(place, value, layouts) if is_alone else []
+                yield from as_rows(inner or [(place, value)], layouts, tally, _NOUN, _SHAPE)
             is_first = False
-
-
-def _rows(
-    values: Iterator[Tuple[Place, Any]], tally: Tally, is_array: bool = False
-) -> Iterator[Row]:
-    has_objects = False
-    for place, value in values:
-        if value is None or value == ():
-            tally.add(Event.EMPTY_ROW, place)
-        elif isinstance(value, tuple):
-            has_objects = True
-            yield row_of(place, value)
-        elif isinstance(value, str) and is_array and not has_objects:
-            yield Row(place, ("text",), [value])
-        else:
-            found = excerpt(value) if isinstance(value, str) else "this"
-            raise InputError(f"{place}: {found} is not a JSON object. {_SHAPE}")
-
-
-def _unwrapped(place: Place, value: Any, layouts: Layouts) -> Optional[List[Tuple[Place, Any]]]:
-    """Find the records in a file that is one object: under a key, by column, or by id."""
-    if not (isinstance(value, tuple) and value):
-        return None
-    whole, plain = row_of(place, value), layouts.without_chats
-    if plain.fitting(whole.names):
-        records = _by_column(whole, plain)
-    else:
-        records = _nested(whole, plain) or _nested(whole, layouts) or _by_column(whole, layouts)
-    return [(Place(place.file, n, "record"), record) for n, record in enumerate(records, start=1)]
-
-
-def _by_column(whole: Row, layouts: Layouts) -> List[Any]:
-    _, names, parts = whole
-    if not (layouts.fitting(names) and all(isinstance(part, (list, tuple)) for part in parts)):
-        return []
-    columns = [dict(part if isinstance(part, tuple) else enumerate(part)) for part in parts]
-    if not all(column.keys() == columns[0].keys() for column in columns) or not all(
-        str(key).isdigit() and (is_chat(cell) or not isinstance(cell, (list, tuple)))
-        for index in layouts.used(names)
-        for key, cell in columns[index].items()
-    ):
-        return []
-    return [tuple(zip(names, (column[key] for column in columns))) for key in columns[0]]
-
-
-def _nested(whole: Row, layouts: Layouts) -> List[Any]:
-    place, names, parts = whole
-
-    def is_record(item: Any) -> bool:
-        return isinstance(item, tuple) and bool(layouts.fitting(row_of(place, item).names))
-
-    if all(map(is_record, parts)):
-        return list(parts)
-    lists = {
-        name: part
-        for name, part in zip(names, parts)
-        if isinstance(part, list) and any(map(is_record, part))
-    }
-    if len(lists) > 1:
-        raise InputError(
-            f"{place}: there are records under each of {', '.join(map(excerpt, lists))}. "
-            "Save the ones to use in a file of their own."
-        )
-    return next(iter(lists.values()), [])
 
 
 class _Scanner:

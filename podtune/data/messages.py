@@ -21,11 +21,11 @@ _CONTENT_KEYS = ("content", "value", "text")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _SHAPE = '[{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]'
 _NO_TOOLS = "Tools are not supported: leave such chats out."
-_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
+_LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*['"]?\{""")
 # A string, which stays, or what NumPy prints unlike Python: array(...), and no comma between items.
 _NUMPY_SYNTAX = re.compile(
     r"""('[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*")"""
-    r"|array\(|,\s*dtype=object\)|(?<=\})(\s+)(?=\{)"
+    r"""|array\(|,\s*dtype=object\)|(?<=[}'"])(\s+)(?=[{'"])"""
 )
 
 
@@ -103,6 +103,9 @@ def _as_list(value: Any, place: object) -> Sequence[Any]:
 
 def _fields(item: Any) -> Optional[Dict[str, Any]]:
     """Return the fields that are not null, of a mapping or of a `Row`'s object."""
+    if isinstance(item, str) and item.startswith("{"):  # As `datasets` stores uneven messages.
+        with suppress(ValueError, RecursionError):
+            item = json.loads(item)
     if isinstance(item, Mapping):
         item = tuple(item.items())
     if not (item and isinstance(item, tuple) and all(isinstance(pair, tuple) for pair in item)):
@@ -150,7 +153,7 @@ def _content(fields: Dict[str, Any], where: str) -> str:
 
 
 def _part(part: Any, where: str) -> str:
-    fields = _fields(part) or {"text": part}
+    fields = {"text": part} if isinstance(part, str) else _fields(part) or {}
     kind, text = fields.get("type", "text"), fields.get("text")
     if kind not in _TEXT_PARTS or not isinstance(text, str):
         named = "" if kind in _TEXT_PARTS else f": a part of type {excerpt(str(kind))}"

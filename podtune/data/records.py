@@ -1,28 +1,43 @@
 """Read users' files into records. Nothing here imports PyTorch, so mistakes are found at once."""
 
 import os
+import re
 import stat
 from contextlib import suppress
 from itertools import chain, islice
-from typing import Any, Iterator, List, Mapping, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Callable, Iterator, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 from podtune.console import warn
-from podtune.data import columns, tables
-from podtune.data.columns import NO_FORMATS, SYSTEM_COLUMN, Formats, Layout, Layouts, Row
+from podtune.data import tables
+from podtune.data.arrow import read_columns
+from podtune.data.columns import NO_FORMATS, Formats, Row
 from podtune.data.encoding import TextFile
 from podtune.data.files import (
     JSON_SUFFIXES,
     RECORD_CHARACTERS,
+    SHEET_SUFFIXES,
     TABLE_SUFFIXES,
     TEXT_SUFFIXES,
+    YAML_SUFFIXES,
     DataFile,
+    Kind,
     find_files,
     too_large,
 )
 from podtune.data.json_rows import looks_like_json, read_json, starts_with_record
+from podtune.data.layouts import (
+    PLAIN_TEXT,
+    SYSTEM_COLUMN,
+    Layout,
+    Layouts,
+    for_examples,
+    for_prompts,
+)
 from podtune.data.messages import Chat, is_chat, parse_list, to_chat
-from podtune.data.parquet import read_parquet
+from podtune.data.sheets import read_workbook
+from podtune.data.splits import TESTING
 from podtune.data.tally import Event, Place, Tally
+from podtune.data.yaml_rows import holds_records, read_yaml
 from podtune.errors import InputError
 
 PAIR_CHARACTERS = 4_000_000  # A pair is tokenised in one piece, at over 100 bytes a character.
@@ -30,6 +45,7 @@ _CHECKED_RECORDS = 100
 _CHECKED_FILES = 100
 _PART_CHARACTERS = 2**16
 _PLAIN_COLUMNS = ("text",)
+_CELL_WITH_CHAT = re.compile(r'[,;\t\n]"\[.?\{\W+(role|from|content|value)\b')
 
 
 class DataOptions(NamedTuple):
@@ -72,11 +88,17 @@ class Reader:
 
     def __init__(self, layouts: Layouts, options: DataOptions, *, for_prompts: bool = False):
         self.tally = Tally()
+        self.warn: Callable[[str], None] = warn  # For what `tally` does not count.
+        self._has_yaml_text = False
         self._layouts, self._options, self._for_prompts = layouts, options, for_prompts
 
     def read(self, file: DataFile) -> Iterator[Record]:
-        if file.is_parquet():
-            return self._records(read_parquet(file, self._layouts))
+        kind = file.kind()
+        if kind is Kind.WORKBOOK:
+            rows = read_workbook(file, self._layouts, self.tally, self.warn)
+            return self._records(rows, are_cells=True)
+        if kind is not Kind.TEXT:
+            return self._records(read_columns(file, kind, self._layouts))
         text = TextFile(file, self.tally, self._options.encoding)
         start = next((block for block in _blocks(text) if block.strip()), "")
         if not start:
@@ -85,22 +107,36 @@ class Reader:
         if self._is_json(text, file.suffix, start):
             return self._records(read_json(text, self._layouts, self.tally))
         fitting = self._layouts.fitting(_PLAIN_COLUMNS)
-        is_table = file.suffix in TABLE_SUFFIXES or not fitting
-        header = tables.find_header(text, self._layouts.without_chats, is_sure=is_table)
-        if not header and (is_table or (file.suffix not in TEXT_SUFFIXES and '"[{' in start)):
-            header = tables.find_header(text, self._layouts, is_sure=True)
+        if file.suffix in YAML_SUFFIXES:
+            if not fitting or holds_records(text, start, self._layouts):
+                return self._records(read_yaml(text, self._layouts, self.tally))
+            self._note_yaml_text(file)
+        is_table = file.suffix in TABLE_SUFFIXES + SHEET_SUFFIXES or not fitting
+        candidates = tables.headers_in(text, is_sure=is_table)
+        header = tables.choose_header(candidates, self._layouts, is_sure=is_table)
+        if not header and file.suffix not in TEXT_SUFFIXES and _CELL_WITH_CHAT.search(start):
+            header = tables.choose_header(candidates, self._layouts, is_sure=True)
         if header:
             rows = tables.read_table(text, header, self._layouts, self.tally)
             return self._records(rows, are_cells=True)
         if is_table:
-            error = tables.missing_header(text, self._layouts)
+            error = tables.missing_header(Place(file.name), candidates, self._layouts)
             hint = " Plain text has the one column {text}." * (file.suffix in TEXT_SUFFIXES)
             raise InputError(f"{error}{hint}")
         if self._options.text_split == "line":
             return self._records(_lines(text, self.tally))
         if self._options.text_split == "paragraph":
             return self._records(_paragraphs(text))
-        return _parts(text) if fitting[0] == columns.PLAIN_TEXT else self._records(_whole(text))
+        return _parts(text) if fitting[0] == PLAIN_TEXT else self._records(_whole(text))
+
+    def _note_yaml_text(self, file: DataFile) -> None:
+        if not self._has_yaml_text:
+            self._has_yaml_text = True
+            self.warn(
+                f"{file.name} is read as plain text, since it is no list of records with the "
+                "wanted columns. If it has records, name their columns in --prompt_format and "
+                "--completion_format."
+            )
 
     def _is_json(self, text: TextFile, suffix: str, start: str) -> bool:
         if suffix in JSON_SUFFIXES or not looks_like_json(start):
@@ -160,12 +196,13 @@ def _as_turn(role: str, side: Any) -> Any:
 
 def reader_for(options: DataOptions, recorded: Formats = NO_FORMATS) -> Reader:
     """`recorded` has a model's own formats, which apply to the files that have their columns."""
-    return Reader(columns.for_examples(options.formats, recorded), options)
+    return Reader(for_examples(options.formats, recorded), options)
 
 
 def check_data(path: str, options: DataOptions) -> List[Record]:
     """Check that the files exist and start well, and return the first records."""
     reader, files = reader_for(options), find_files(path)
+    reader.warn = lambda _: None  # The warnings come when all is read.
     records: List[Record] = []
     for file in files[:_CHECKED_FILES]:
         records += islice(reader.read(file), max(_CHECKED_RECORDS - len(records), 1))
@@ -182,7 +219,7 @@ def read_prompts(
 ) -> List[Prompt]:
     """Read prompts from a named pipe, or from files of any format. Plain text has one a line."""
     reader = _prompt_reader(prompt_format, recorded_format, encoding)
-    prompts = _prompts(reader, _read_pipe(path) or find_files(path, reader.tally))
+    prompts = _prompts(reader, _read_pipe(path) or find_files(path, reader.tally, TESTING))
     if not prompts:
         raise no_records(path, reader.tally)
     return prompts
@@ -210,7 +247,7 @@ def _prompt_reader(
     given: Optional[str], recorded: Optional[str], encoding: Optional[str]
 ) -> Reader:
     options = DataOptions(text_split="line", encoding=encoding)
-    return Reader(columns.for_prompts(given, recorded), options, for_prompts=True)
+    return Reader(for_prompts(given, recorded), options, for_prompts=True)
 
 
 def _prompts(reader: Reader, files: Sequence[DataFile]) -> List[Prompt]:

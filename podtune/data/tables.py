@@ -4,11 +4,23 @@ import csv
 import io
 import re
 from itertools import islice
-from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Tuple
+from typing import (
+    Any,
+    Callable,
+    Dict,
+    Iterable,
+    Iterator,
+    List,
+    NamedTuple,
+    Optional,
+    Sequence,
+    Tuple,
+)
 
-from podtune.data.columns import Layouts, Names, Row, excerpt, folded, listed
+from podtune.data.columns import Names, Row, excerpt, folded, listed
 from podtune.data.encoding import TextFile
 from podtune.data.files import RECORD_CHARACTERS, too_large
+from podtune.data.layouts import Layouts
 from podtune.data.tally import Event, Place, Tally
 from podtune.errors import InputError
 
@@ -32,10 +44,31 @@ class Header(NamedTuple):
     cells: int  # Including the empty ones after its last name.
 
 
-def find_header(text: TextFile, layouts: Layouts, *, is_sure: bool) -> Optional[Header]:
+Candidates = Sequence[List[Header]]  # For each of the first lines, the headers that it could be.
+
+
+def headers_in(text: TextFile, *, is_sure: bool) -> Candidates:
+    """Fewer lines are tried unless the file `is_sure` to be a table."""
+    return list(_possible_headers(text, _HEADER_LINES if is_sure else _HEADER_LINES_IN_TEXT))
+
+
+def headers_among(rows: Sequence[List[str]]) -> Candidates:
+    """For rows that are in cells already, as a sheet's are."""
+    return [
+        [Header(names, "", start, start + 1, False, len(cells))] if (names := _names(cells)) else []
+        for start, cells in enumerate(rows[:_HEADER_LINES])
+    ]
+
+
+def choose_header(candidates: Candidates, layouts: Layouts, *, is_sure: bool) -> Optional[Header]:
     """Return the header, if any. It takes more evidence unless the file `is_sure` to be a table."""
+    header = _first_fitting(candidates, layouts.without_chats, is_sure)
+    return header or (_first_fitting(candidates, layouts, is_sure) if is_sure else None)
+
+
+def _first_fitting(candidates: Candidates, layouts: Layouts, is_sure: bool) -> Optional[Header]:
     widest_title = 0
-    for headers in _possible_headers(text, _HEADER_LINES if is_sure else _HEADER_LINES_IN_TEXT):
+    for headers in candidates:
         for header in (each for each in headers if layouts.fitting(each.names)):
             # A lone word such as "text" may well be a cell of another table, or part of a story.
             if len(layouts.used(header.names)) > 1:
@@ -48,16 +81,21 @@ def find_header(text: TextFile, layouts: Layouts, *, is_sure: bool) -> Optional[
     return None
 
 
-def missing_header(text: TextFile, layouts: Layouts) -> InputError:
+def missing_header(place: Place, candidates: Candidates, layouts: Layouts) -> InputError:
     """Return an error that names the likeliest header: the first line of the usual width."""
-    lines = [headers for headers in _possible_headers(text, _HEADER_LINES) if headers]
+    lines = [headers for headers in candidates if headers]
     if not lines:
-        return InputError(f"{text.name} has no header in its first {_HEADER_LINES} lines.")
+        return InputError(f"{place} has no header in its first {_HEADER_LINES} lines.")
     shapes = [(header.separator, _width(header)) for headers in lines for header in headers]
     common = [shape for shape in shapes if shape[1] > 1 and shapes.count(shape) > len(lines) / 2]
     usual = max(common, key=shapes.count, default=shapes[0])
-    header = next(h for headers in lines for h in headers if (h.separator, _width(h)) == usual)
-    return layouts.mismatch(Place(text.name, header.start + 1), header.names)
+    splits = [header for headers in lines for header in headers if header.separator == usual[0]]
+    cells = next(header.cells for header in splits if _width(header) == usual[1])
+    # A header has more names than the rows have cells if a column is mostly empty.
+    header = next(each for each in splits if each.cells == cells and _width(each) >= usual[1])
+    return layouts.mismatch(
+        Row(place._replace(number=header.start + 1), header.names, header.names)
+    )
 
 
 def read_table(text: TextFile, header: Header, layouts: Layouts, tally: Tally) -> Iterator[Row]:
@@ -66,12 +104,21 @@ def read_table(text: TextFile, header: Header, layouts: Layouts, tally: Tally) -
         is_fenced |= line.startswith(_FENCE)
         event = Event.TITLE_LINE if line.strip(f'{_SEPARATORS}" \n') else Event.EMPTY_ROW
         tally.add(event, Place(text.name, number))
+    rows = (
+        (Place(text.name, number), [] if is_fenced and cells == [_FENCE] else cells)
+        for number, cells in _split(text, header, _quoting(text, header))
+    )
+    yield from rows_under(header, rows, layouts, tally)
+
+
+def rows_under(
+    header: Header, rows: Iterable[Tuple[Place, List[str]]], layouts: Layouts, tally: Tally
+) -> Iterator[Row]:
     names, width = header.names, len(header.names)
     used = layouts.used(names)
     needed, first_name = max(used) + 1, names[0].strip()
-    for number, cells in _split(text, header, _quoting(text, header)):
-        place = Place(text.name, number)
-        if not any(map(str.strip, cells)) or (is_fenced and cells == [_FENCE]):
+    for place, cells in rows:
+        if not any(map(str.strip, cells)):
             tally.add(Event.EMPTY_ROW, place)
             continue
         has_more = any(map(str.strip, cells[width:]))
@@ -102,19 +149,23 @@ def _possible_headers(text: TextFile, count: int) -> Iterator[List[Header]]:
         for separator in _SEPARATORS:
             reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
             try:
-                names = next(reader)
+                cells = next(reader)
             except csv.Error:
                 continue
             # A comma in the only column is part of its text.
-            separator = separator if len(names) > 1 else _NO_SEPARATOR
-            cells = len(names)
-            while names and not names[-1].strip():
-                names.pop()
+            separator = separator if len(cells) > 1 else _NO_SEPARATOR
+            names = _names(cells)
             is_markdown = separator == "|" and lines[start].startswith("|")
             if names and not is_markdown:
                 end, is_spaced = start + reader.line_num, f"{separator} " in lines[start]
-                headers.append(Header(tuple(names), separator, start, end, is_spaced, cells))
+                headers.append(Header(names, separator, start, end, is_spaced, len(cells)))
         yield sorted(headers, key=_width, reverse=True)
+
+
+def _names(cells: List[str]) -> Names:
+    """Drop the empty cells after the last name."""
+    end = max((number for number, cell in enumerate(cells, start=1) if cell.strip()), default=0)
+    return tuple(cells[:end])
 
 
 def _width(header: Header) -> int:

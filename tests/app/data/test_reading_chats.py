@@ -3,7 +3,9 @@
 import json
 
 import numpy as np
+import pyarrow
 import pytest
+import yaml
 from test_records import as_parquet, as_table, read, refusal
 
 from podtune.data.columns import Formats
@@ -57,6 +59,12 @@ WRITERS = {
     "json.csv": as_cells(json.dumps),
     "python.csv": as_cells(repr),
     "numpy.csv": as_cells(lambda value: str(as_numpy(value))),
+    "strings.csv": as_cells(lambda value: str(as_numpy(list(map(json.dumps, value))))),
+    "strings.parquet": lambda row: as_parquet(
+        {name: [list(map(json.dumps, value))] * 2 for name, value in row.items()}
+    ),
+    "split.json": lambda row: json.dumps({"columns": [*row], "data": [[*row.values()]] * 2}),
+    "list.yaml": lambda row: yaml.safe_dump([row] * 2),
     "unnamed": as_cells(json.dumps),
 }
 
@@ -128,6 +136,22 @@ def test_a_bad_chat_is_named_by_its_line(messages, cause):
     content = "\n".join(json.dumps({"messages": each}) for each in (TURNS, messages))
     message = refusal("a.jsonl", content)
     assert message.startswith("a.jsonl, line 2: ") and cause in message
+
+
+def test_a_bare_list_of_messages_is_a_chat_only_within_a_list():
+    assert chats("a.json", json.dumps([TURNS] * 2)) == [Chat(tuple(TURNS))] * 2
+    assert "line 1: this is one message" in refusal("a.jsonl", f"{json.dumps(TURNS)}\n" * 2)
+
+
+def test_content_that_is_stored_as_json_is_decoded():
+    contents = [turn["content"] for turn in (*PARTS[:2], *TURNS[2:])]
+    fields = {
+        "role": pyarrow.array(turn["role"] for turn in TURNS),
+        "content": pyarrow.array(map(json.dumps, contents)).cast(pyarrow.json_()),
+    }
+    turns = pyarrow.StructArray.from_arrays(fields.values(), list(fields))
+    content = as_parquet({"messages": pyarrow.ListArray.from_arrays([0, len(TURNS)], turns)})
+    assert chats("a.parquet", content) == [Chat(tuple(TURNS))]
 
 
 def test_an_answer_within_the_prompt_is_none_to_learn():

@@ -73,11 +73,21 @@ def test_an_entry_in_an_earlier_layout_is_never_read(run, data, monkeypatch):
     assert not run(data).from_cache
 
 
-@pytest.mark.parametrize("name", ["tokens", "length", "manifest"])
-def test_a_damaged_entry_is_built_again(run, data, tmp_path, name):
+@pytest.mark.parametrize("name", ["tokens", "mask", "length", "group", "manifest"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda content: content[:-1],
+        lambda content: bytes(len(content)),
+        # In the manifest, this byte is a digit of the digest.
+        lambda content: content[:30] + (b"1" if content[30:31] == b"0" else b"0") + content[31:],
+    ],
+    ids=["cut", "zeroed", "one byte"],
+)
+def test_a_damaged_entry_is_built_again(run, data, tmp_path, name, damage):
     digest = run(data).digest
     (entry,) = entries(tmp_path / "tokens")
-    os.truncate(entry / name, 4)
+    (entry / name).write_bytes(damage((entry / name).read_bytes()))
     again = run(data)
     assert (again.from_cache, again.digest) == (False, digest)
 
