@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
-from podtune.data.columns import excerpt, is_unicode, why_not_unicode
+from podtune.data.columns import excerpt, folded, is_unicode, why_not_unicode
 from podtune.errors import InputError
 
 _ROLES = {
@@ -77,9 +77,9 @@ def to_chat(value: Any, place: object, *, needs_answer: bool, context: Any = Non
 
 
 def is_chat(value: Any) -> bool:
-    """Return whether a value is a list that starts with a message, however bad the rest is."""
-    fields = _fields(value[0]) if isinstance(value, list) and value else None
-    return fields is not None and any(key in fields for key in _ROLE_KEYS)
+    """Return whether a value is a list with a message in it, however bad the rest is."""
+    items = value if isinstance(value, list) else ()
+    return any(key in (_fields(item) or ()) for item in items for key in _ROLE_KEYS)
 
 
 def parse_list(value: Any) -> Any:
@@ -122,7 +122,7 @@ def _role(fields: Dict[str, Any], where: str) -> str:
     for key in ("tool_calls", "function_call"):
         if fields.get(key):
             raise InputError(f'{where} has "{key}". {_NO_TOOLS}')
-    role = _ROLES.get(name.strip().lower())
+    role = _ROLES.get(folded(name))
     if role is None:
         raise InputError(
             f"{where} has the unknown role {excerpt(name)}. Use system, user or assistant."

@@ -48,6 +48,7 @@ def test_other_yaml_stays_a_text_with_a_warning(content, capsys):
         ("- prompt: Q: why?\n  completion: a", "line 1: not valid YAML"),
         ("- text: a\n- text: b\n- text: c\n- text: 'd", "line 4: not valid YAML"),
         ("- text: a\n- prompt: p\n  completion:", 'line 2: "completion" has no value'),
+        ("- messages:\n  - content: a\n  - role: ai", 'message 1 has no "role"'),
         ("- text: a\n  text: b", '"text" appears twice'),
         ("- text: a\n- b", 'line 2: "b" is not a mapping'),
         ("- text: a\n- &a [*a]", "refers to itself"),
