@@ -69,7 +69,10 @@ def _visible_sheets(file: DataFile) -> Dict[str, _Cells]:
             for sheet in book.sheets_metadata
             if sheet.typ == SheetTypeEnum.WorkSheet and sheet.visible == SheetVisibleEnum.Visible
         }
-    except CalamineError as error:
+    except BaseException as error:
+        # Older versions panic at a damaged file, with an exception that cannot be imported.
+        if not (isinstance(error, CalamineError) or type(error).__name__ == "PanicException"):
+            raise
         raise InputError(
             f"{file.name} is a zip archive or an Office file, but no spreadsheet that can be read "
             f"({str(error).rstrip('.')}). Unpack an archive, and remove any password. "
