@@ -4,13 +4,12 @@ Nothing in it is removed unless podtune wrote it and was asked to replace it.
 """
 
 import fcntl
-import json
 import os
 import shutil
 import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Dict, Iterator, List, Mapping, NamedTuple, Optional
+from typing import Any, Iterator, List, Mapping, NamedTuple, Optional
 
 import filelock
 
@@ -34,12 +33,12 @@ from podtune.training.metrics import (
     replace_log,
     require_tensorboard,
 )
+from podtune.training.receipts import copy_added_files, is_exported, remove_export, write_receipt
 
 MODEL, ADAPTER = "model", "adapter"
 
 _SETTINGS = "settings.yaml"
 _REPLACEMENT = ".replacement"  # Holds a new run, with its checkpoints, until it replaces the old.
-_RECEIPT = ".podtune-export"  # In a result: the checkpoint that it came from, and our files.
 _SIGNATURES = {_SETTINGS: b"keep_checkpoints:", METRICS: b'"grad_norm"'}  # Found in our files.
 _CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
 
@@ -95,10 +94,10 @@ class RunFolder:
 
     @property
     def has_results(self) -> bool:
-        """Whether `model/`, and with LoRA `adapter/`, are those of the newest checkpoint."""
+        """Whether `model/`, and with LoRA `adapter/`, are whole, and of the newest checkpoint."""
         names = [MODEL, ADAPTER] if self.options.lora_rank else [MODEL]
         return self.checkpoint is not None and all(
-            _is_exported(self.path / name, self._origin()) for name in names
+            is_exported(self.path / name, self._origin()) for name in names
         )
 
     def claim(self) -> None:
@@ -199,9 +198,8 @@ class RunFolder:
         path, files = self.path / result, DurableFolder(self.path)
         with self._explaining_failure(f"write {path}"), files.building(result) as new:
             yield new
-            receipt = {"from": self._origin(), "files": sorted(os.listdir(new))}
-            (new / _RECEIPT).write_text(json.dumps(receipt) + "\n")
-            _copy_added_files(path, new)
+            write_receipt(new, self._origin())
+            copy_added_files(path, new)
 
     def finish(self) -> None:
         """Move a replacement's files in beside its model. After a kill, a resume repeats this."""
@@ -211,7 +209,7 @@ class RunFolder:
                 files.write(name, (self.current / name).read_bytes())
             replace_log(self.path, self.current)
             if not self.options.lora_rank:
-                _remove_export(self.path / ADAPTER)
+                remove_export(self.path / ADAPTER)
             CheckpointStore(self.path).replace_with(self.store)
             files.remove(_REPLACEMENT)
             self._write_to(self.path)
@@ -305,42 +303,3 @@ class _Lock:
 
 def _could_be_ours(path: Path) -> bool:
     return not path.exists() or _SIGNATURES[path.name] in path.read_bytes()
-
-
-def _is_exported(folder: Path, origin: List[str]) -> bool:
-    receipt = _read_receipt(folder)
-    return receipt.get("from") == origin and all((folder / n).exists() for n in receipt["files"])
-
-
-def _remove_export(folder: Path) -> None:
-    """Remove what podtune wrote there, and keep any files that the user added."""
-    if not (folder / _RECEIPT).exists():
-        return
-    if _added_files(folder):
-        with DurableFolder(folder.parent).building(folder.name) as new:
-            new.mkdir()
-            _copy_added_files(folder, new)
-    else:
-        DurableFolder(folder.parent).remove(folder.name)
-
-
-def _added_files(folder: Path) -> List[Path]:
-    ours = {_RECEIPT, *_read_receipt(folder).get("files", [])}
-    return [path for path in folder.glob("*") if path.name not in ours]
-
-
-def _copy_added_files(old: Path, new: Path) -> None:
-    for added in _added_files(old):
-        if (new / added.name).exists():
-            raise RunError(f"{added} is in the way, and podtune did not write it")
-        if added.is_dir() and not added.is_symlink():
-            shutil.copytree(added, new / added.name, symlinks=True)
-        else:
-            shutil.copy2(added, new, follow_symlinks=False)
-
-
-def _read_receipt(folder: Path) -> Dict[str, Any]:
-    try:
-        return dict(json.loads((folder / _RECEIPT).read_bytes()))
-    except (OSError, TypeError, ValueError):
-        return {}

@@ -1,0 +1,88 @@
+"""The receipt in `model/` or `adapter/`: what it was made from, and which files podtune wrote."""
+
+import filecmp
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any, Dict, List, Optional
+
+from safetensors import SafetensorError, safe_open
+
+from podtune.atomic import DurableFolder
+from podtune.console import warn
+from podtune.errors import RunError
+from podtune.training.checkpoints import _checksums
+
+_RECEIPT = ".podtune-export"
+
+
+def write_receipt(folder: Path, origin: List[str]) -> None:
+    names = sorted(os.listdir(folder))
+    # Users edit the configs, so those need only remain JSON.
+    summed = [name for name in names if not name.endswith(".json") and (folder / name).is_file()]
+    checksums = dict(zip(summed, _checksums([folder / name for name in summed])))
+    receipt = {"from": origin, "files": names, "sha256": checksums}
+    (folder / _RECEIPT).write_text(json.dumps(receipt) + "\n")
+
+
+def is_exported(folder: Path, origin: List[str]) -> bool:
+    """Return whether the folder was made from `origin` and is whole. Warn if it is damaged."""
+    receipt = _read_receipt(folder)
+    if receipt.get("from") != origin:
+        return False
+    for name in receipt["files"]:
+        if not _is_whole(folder / name, receipt.get("sha256", {}).get(name)):
+            warn(f"{folder / name} is missing or damaged, so {folder.name}/ must be written again.")
+            return False
+    return True
+
+
+def _is_whole(path: Path, checksum: Optional[str]) -> bool:
+    try:
+        if checksum:
+            return _checksums([path]) == [checksum]
+        if path.suffix == ".json":
+            json.loads(path.read_bytes())
+        elif path.suffix == ".safetensors":  # The first receipts had no checksums.
+            safe_open(str(path), "np")
+    except (OSError, ValueError, SafetensorError):
+        return False
+    return path.exists()
+
+
+def remove_export(folder: Path) -> None:
+    """Remove what podtune wrote there, and keep any files that the user added."""
+    if not (folder / _RECEIPT).exists():
+        return
+    if _added_files(folder):
+        with DurableFolder(folder.parent).building(folder.name) as new:
+            new.mkdir()
+            copy_added_files(folder, new)
+    else:
+        DurableFolder(folder.parent).remove(folder.name)
+
+
+def copy_added_files(old: Path, new: Path) -> None:
+    """Copy the user's own files from a result to its replacement."""
+    is_receipt_damaged = (old / _RECEIPT).exists() and not _read_receipt(old)
+    for added in _added_files(old):
+        if (new / added.name).exists():
+            if not (is_receipt_damaged or filecmp.cmp(added, new / added.name, shallow=False)):
+                raise RunError(f"{added} is in the way, and podtune did not write it")
+        elif added.is_dir() and not added.is_symlink():
+            shutil.copytree(added, new / added.name, symlinks=True)
+        else:
+            shutil.copy2(added, new, follow_symlinks=False)
+
+
+def _added_files(folder: Path) -> List[Path]:
+    ours = {_RECEIPT, *_read_receipt(folder).get("files", [])}
+    return [path for path in folder.glob("*") if path.name not in ours]
+
+
+def _read_receipt(folder: Path) -> Dict[str, Any]:
+    try:
+        return dict(json.loads((folder / _RECEIPT).read_bytes()))
+    except (OSError, TypeError, ValueError):
+        return {}
