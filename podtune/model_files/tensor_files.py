@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from podtune.errors import InputError
 from podtune.model_files.repository import Repository
+from podtune.model_files.utf8_paths import utf8_path
 
 Shape = Tuple[int, ...]
 
@@ -82,12 +83,12 @@ class PickleFile(TensorFile):
 def open_safetensors(path: Path) -> TensorFile:
     def read(name: str) -> torch.Tensor:
         # One mapping a tensor: a shared one would keep every page read so far resident.
-        with safe_open(str(path), "pt") as file:
+        with utf8_path(path) as alias, safe_open(str(alias), "pt") as file:
             return file.get_tensor(name)
 
     _require_content(path)
     try:
-        with safe_open(str(path), "pt") as file:
+        with utf8_path(path) as alias, safe_open(str(alias), "pt") as file:
             names = file.keys()
             shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
     except SafetensorError as error:
@@ -114,10 +115,12 @@ def _open_raw_piece(path: Path, name: str, shape: Shape) -> TensorFile:
     count = math.prod(shape)
     if path.stat().st_size != 2 * count:
         raise _damaged(path)
-    return ComputedTensors(
-        {name: shape},
-        lambda _: torch.from_file(str(path), False, count, dtype=torch.float16).view(shape),
-    )
+
+    def read(_: str) -> torch.Tensor:
+        with utf8_path(path) as alias:
+            return torch.from_file(str(alias), False, count, dtype=torch.float16).view(shape)
+
+    return ComputedTensors({name: shape}, read)
 
 
 def _unpickle(path: Path) -> Any:
@@ -128,7 +131,8 @@ def _unpickle(path: Path) -> Any:
         # Before PyTorch 2.6, weights_only did not hold for these two kinds of archive.
         if _is_torchscript(path) if can_map else tarfile.is_tarfile(path):
             raise UnpicklingError
-        return torch.load(str(path), "cpu", weights_only=True, mmap=can_map)
+        with utf8_path(path) as alias:
+            return torch.load(str(alias), "cpu", weights_only=True, mmap=can_map)
     except UnpicklingError as error:
         raise InputError(
             f"{path} is damaged, or holds Python objects, which could run code if loaded. "

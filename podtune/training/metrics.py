@@ -3,13 +3,14 @@
 import json
 import math
 import shutil
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Dict, Iterator, List, Mapping, Sequence, Tuple
 
 from podtune.console import counted, warn
 from podtune.errors import InputError
+from podtune.model_files.utf8_paths import utf8_path
 
 METRICS = "metrics.jsonl"
 
@@ -100,6 +101,7 @@ class EventLog:
     def __init__(self, run: Path) -> None:
         self._folder = run / _LOG_FOLDER
         self._writer: Any = None  # Opened late, since a run without steps must leave no file.
+        self._opened = ExitStack()
         _remove_log(run)
 
     def add(self, lines: Sequence[Line]) -> None:
@@ -108,7 +110,10 @@ class EventLog:
         if not lines:
             return
         self._folder.mkdir(exist_ok=True)  # The user may have cleared the logs meanwhile.
-        self._writer = self._writer or SummaryWriter(self._folder, filename_suffix=_LOG_SUFFIX)
+        if self._writer is None:
+            folder = self._opened.enter_context(utf8_path(self._folder))
+            writer = SummaryWriter(folder, filename_suffix=_LOG_SUFFIX)
+            self._writer = self._opened.enter_context(writer)
         for line in lines:
             for step, prefix in ((0, "initial_"), (line["step"], "")):
                 for name, tag in _TAGS.items():
@@ -117,9 +122,8 @@ class EventLog:
         self._writer.flush()
 
     def close(self) -> None:
-        if self._writer:
-            with suppress(OSError):  # `add` has raised it already.
-                self._writer.close()
+        with suppress(OSError):  # `add` has raised it already.
+            self._opened.close()
 
 
 def replace_log(run: Path, replacement: Path) -> None:

@@ -30,7 +30,8 @@ class BufferLocation:
         # The name goes at once, so the space is freed with the tensor, or with the process.
         with tempfile.NamedTemporaryFile(dir=self.folder, prefix="offload-") as file:
             self._reserve(file.fileno(), size)
-            mapped = torch.from_file(file.name, shared=True, size=size, dtype=torch.uint8)
+            name = f"/dev/fd/{file.fileno()}"  # PyTorch takes only paths in UTF-8.
+            mapped = torch.from_file(name, shared=True, size=size, dtype=torch.uint8)
         return mapped.view(spec.dtype.storage).view(spec.shape)
 
     def copy(self, value: Tensor, spec: Spec) -> Tensor:
