@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import threading
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import (
@@ -46,7 +47,9 @@ class _Hooks:
         del self._hooks[handle]
 
 
-class Context(_Hooks):
+class Context(_Hooks, threading.local):
+    """Each thread has its own state, so that several can build at once."""
+
     def __init__(self) -> None:
         super().__init__()
         self._place = Place()

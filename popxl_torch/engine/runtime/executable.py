@@ -52,7 +52,8 @@ def backend_for(device: torch.device) -> Backend:
 def _gc_paused() -> Iterator[None]:
     """Pause the garbage collector, since compiling makes many objects and little garbage."""
     was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled:  # Or another thread may have paused it, and be about to resume it.
+        gc.disable()
     try:
         yield
     finally:
