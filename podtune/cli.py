@@ -1,18 +1,16 @@
 """The command line: flags in, an exit status out."""
 
 import io
-import os
 import signal
 import sys
-import threading
 import time
-from contextlib import contextmanager
-from typing import Any, Dict, Iterator, List, Optional, Sequence
+from typing import Any, Dict, List, Optional, Sequence
 
 from podtune import __version__, usage
 from podtune.commands import COMMANDS, Command
-from podtune.console import plain_sdk_warnings, report_error, stderr
-from podtune.distributed.worker import import_name, interrupt
+from podtune.console import discard_output, plain_sdk_warnings, report_error, stderr
+from podtune.distributed.signals import handling, interrupt
+from podtune.distributed.worker import import_name
 from podtune.errors import InputError, RunError
 from podtune.place import find_place, is_first_process
 from podtune.settings import resolve, suggest
@@ -24,10 +22,12 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every locale has every character.
     words = list(sys.argv[1:] if argv is None else argv)
+    # Under a launcher these must kill, since an exception could not end a collective.
+    unwinding = () if find_place().launcher else (signal.SIGTERM, signal.SIGHUP)
     try:
-        with _unwinding_at_sigterm(), plain_sdk_warnings():
+        with handling(interrupt, *unwinding), plain_sdk_warnings():
             _dispatch(words)
-        sys.stdout.flush()
+        print(end="", flush=True)
     except InputError as error:
         return _fail(str(error), 2)
     except ModuleNotFoundError as error:
@@ -35,8 +35,7 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
             raise
         return _fail(str(error), 2)
     except BrokenPipeError:
-        # Python flushes standard output again as it exits, and would complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output(sys.stdout)
         return 1
     except (RunError, OSError) as error:
         return _fail(str(error), 1)
@@ -45,20 +44,9 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
     except KeyboardInterrupt as error:
         stderr.print("Interrupted.")
         return 128 + getattr(error, "signal_number", signal.SIGINT)
-    return 0
-
-
-@contextmanager
-def _unwinding_at_sigterm() -> Iterator[None]:
-    """Turn SIGTERM into an exception. Not under a launcher: it could not end a collective."""
-    if find_place().launcher or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    earlier = signal.signal(signal.SIGTERM, interrupt)
-    try:
-        yield
     finally:
-        signal.signal(signal.SIGTERM, earlier)
+        stderr.file.flush()  # Or what a library left for a dead reader would set the status.
+    return 0
 
 
 def _fail(message: str, status: int) -> int:

@@ -1,16 +1,74 @@
 """Print warnings and notes to standard error, from the first process of a job only."""
 
+import errno
+import os
 import re
+import sys
 import warnings
-from contextlib import contextmanager
-from typing import Any, Iterator, Type
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from typing import IO, Any, Callable, Iterator, Type, cast
 
 from rich.console import Console
 
 from podtune.place import is_first_process
 
-# Paths, prompts and model output pass through here, so nothing in them may be interpreted.
-stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+#: Rewrites this thread's messages, which name flags, for a caller that has keywords instead.
+wording: ContextVar[Callable[[str], str]] = ContextVar("wording", default=str)
+
+
+class _Dispensable:
+    """`sys.stdout` or `sys.stderr`, for text that may be lost rather than end a job."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(self._stream(), attribute)
+
+    def write(self, text: str) -> None:
+        self._attempt("write", text)
+
+    def flush(self) -> None:
+        self._attempt("flush")
+
+    def _stream(self) -> Any:
+        stream = getattr(sys, self._name)
+        return getattr(stream, "rich_proxied_file", stream)  # A live bar leads it back to us.
+
+    def _attempt(self, method: str, *arguments: str) -> None:
+        stream = self._stream()
+        try:
+            if stream is not None:  # Python started without it.
+                getattr(stream, method)(*arguments)
+        except OSError as error:
+            if error.errno in (errno.EPIPE, errno.EIO):  # The reader or the terminal has gone.
+                discard_output(stream)
+
+
+class _Console(Console):
+    def __init__(self, stream: str) -> None:
+        file = cast(IO[str], _Dispensable(stream))
+        # Paths, prompts and model output pass through here, so nothing in them may be interpreted.
+        super().__init__(file=file, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    def print(self, *objects: Any, **options: Any) -> None:
+        reword = wording.get()
+        super().print(*(reword(x) if isinstance(x, str) else x for x in objects), **options)
+
+
+def stdout() -> Console:
+    """Return a console for remarks on standard output. A result that is lost must raise instead."""
+    return _Console("stdout")
+
+
+def discard_output(stream: IO[str]) -> None:
+    """Lead a broken stream to nowhere. Python flushes it again as it exits, and would fail."""
+    with suppress(OSError), open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+stderr = _Console("stderr")
 stderr.quiet = not is_first_process()
 
 # Control codes, those that reverse the direction of text among them, and halves of characters.

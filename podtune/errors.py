@@ -14,7 +14,7 @@ class DivergedError(RunError):
 
 
 class Interrupted(KeyboardInterrupt):
-    """SIGINT or SIGTERM stopped a job. The command line exits with 128 plus the signal's number."""
+    """A signal stopped a job. The command line exits with 128 plus the signal's number."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)

@@ -72,5 +72,5 @@ class Progress:
             self._printed = time.monotonic()
 
     def show_pause(self, reason: str) -> None:
-        """Say why the count has stopped, but only on a terminal: a pipe's reader may have gone."""
+        """Say why the count has stopped, on a terminal."""
         self._bar.update(self._task, description=reason)

@@ -2,24 +2,25 @@
 
 import json
 import os
+import pickle
 import shutil
 import signal
 import sys
 import threading
 import time
 from contextlib import suppress
-from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Callable, Dict, NamedTuple, NoReturn, Optional
 
-from podtune.console import plain_sdk_warnings
+from podtune.console import discard_output, plain_sdk_warnings, wording
 from podtune.distributed import cluster
 from podtune.distributed.lifelines import LostProcessError
+from podtune.distributed.signals import STOPPING, heeded, interrupt
 from podtune.errors import InputError, Interrupted, RunError
 from podtune.place import Layout, find_place
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
+SIGNALS = heeded(*STOPPING)
 _ERRORS = (InputError, LostProcessError, RunError, BrokenPipeError, OSError, MemoryError)
 
 
@@ -34,9 +35,9 @@ def import_name(dotted: str) -> Any:
 
 
 def write_job(folder: Path, function: str, settings: Any, layout: Layout) -> None:
-    kind = f"{type(settings).__module__}.{type(settings).__name__}"
-    job = [os.getpid(), function, kind, asdict(settings), layout]
-    (folder / "job.json").write_text(json.dumps(job))
+    """`folder` must be private to this user, since the workers unpickle the job."""
+    job = (os.getpid(), function, settings, layout, wording.get())
+    (folder / "job").write_bytes(pickle.dumps(job))
 
 
 def read_report(folder: Path, rank: int) -> Optional[Report]:
@@ -53,8 +54,8 @@ def read_report(folder: Path, rank: int) -> Optional[Report]:
 
 def main(folder_name: str) -> None:
     folder = Path(folder_name)
-    launcher, function, kind, values, layout = json.loads((folder / "job.json").read_text())
-    settings = import_name(kind)(**values)
+    launcher, function, settings, layout, reword = pickle.loads((folder / "job").read_bytes())
+    wording.set(reword)
 
     def report(kind: Optional[type], value: Any) -> None:
         text = json.dumps([kind and kind.__name__, value])
@@ -71,29 +72,24 @@ def main(folder_name: str) -> None:
     threading.Thread(target=_die_with, args=(launcher, folder), daemon=True).start()
     try:
         with cluster.translating_torch_errors(), plain_sdk_warnings():
-            cluster.join(Layout(*layout), give_up)
+            cluster.join(layout, give_up)
             _handle_signals(interrupt)
             result = import_name(function)(settings)
             _handle_signals(signal.SIG_IGN)
-            sys.stdout.flush()
+            print(end="", flush=True)
         report(None, result)
     except KeyboardInterrupt as error:
         report(Interrupted, getattr(error, "signal_number", signal.SIGINT))
     except _ERRORS as error:
         _handle_signals(signal.SIG_IGN)
         report(next(kind for kind in _ERRORS if isinstance(error, kind)), str(error))
-        if isinstance(error, BrokenPipeError):  # Python would complain as it flushes at exit.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            discard_output(sys.stdout)
 
 
 def _handle_signals(handler: Any) -> None:
     for number in SIGNALS:
         signal.signal(number, handler)
-
-
-def interrupt(number: int, frame: object) -> NoReturn:
-    """A signal handler that lets SIGTERM unwind a command, just as SIGINT does."""
-    raise Interrupted(number)
 
 
 def _deliver_one_signal() -> None:

@@ -3,15 +3,16 @@
 import functools
 import os
 import signal
-import threading
+import sys
 import time
-from contextlib import suppress
-from typing import Any, Dict, NoReturn, Optional
+from contextlib import contextmanager, suppress
+from typing import Iterator, NoReturn, Optional
 
 import numpy as np
 
 from podtune.console import counted, printable, stderr, warn
 from podtune.data.batches import Batch
+from podtune.distributed.signals import STOPPING, handling
 from podtune.errors import DivergedError, Interrupted
 from podtune.evaluation import Evaluator
 from podtune.programs.training import TrainingProgram
@@ -28,7 +29,7 @@ _SECONDS_BETWEEN_SAVES = 30 * 60
 _SECONDS_BETWEEN_PLOTS = 2 * 60
 _PROGRESS_LINES = 10
 _MOST_SKIPPED_IN_A_ROW = 25  # So many point to the weights, and not to one odd batch.
-_STOPPING = b"\nStopping once this step is saved. A second signal stops at once.\n"
+_NOTICE = b"\nStopping once this step is saved. A second signal stops at once.\n"
 
 
 class Trainer:
@@ -51,14 +52,13 @@ class Trainer:
         with self._program:
             self._begin(settings_yaml)
             progress = Progress("Step", state.steps, done=state.step, lines=_PROGRESS_LINES)
-            with self._signals, progress:
+            with self._signals.deferring(), progress:
                 while state.step < state.steps:
                     metrics = self._step()
                     if self._plan.validates_after(state.step):
                         metrics.update(self._validate(progress))
                     is_due = self._cluster.on_first(functools.partial(self._record, metrics))
                     self._check_divergence()
-                    # Saved before printing: a Ctrl-C may also have ended the reader of a pipe.
                     if is_due or self._signal():
                         progress.show_pause("saving a checkpoint")
                         self._save()
@@ -255,32 +255,24 @@ class _Abandoned(Exception):
 
 
 class _DeferredSignals:
-    """Notes the first SIGINT or SIGTERM, so that the step can be saved, and raises at the second.
-
-    Python lets only the main thread handle signals, so in any other this does nothing.
-    """
+    """Notes the first signal, so that the step can be saved, and raises at the second."""
 
     def __init__(self, *, announce: bool) -> None:
         self.received = 0  # The first signal's number.
         self._announce = announce
-        self._earlier_handlers: Dict[int, Any] = {}
 
-    def __enter__(self) -> "_DeferredSignals":
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                self._earlier_handlers[number] = signal.signal(number, self._handle)
-        return self
-
-    def __exit__(self, error_type: Any, *_: object) -> None:
-        for number, handler in self._earlier_handlers.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        if self.received and error_type is None:
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        with handling(self._handle, *STOPPING):
+            yield
+        if self.received:
             raise Interrupted(self.received)
 
     def _handle(self, number: int, _: object) -> None:
-        if self.received:
+        if not self.received:
+            self.received = number
+            if self._announce and sys.__stderr__:  # Without that, 2 may be one of our files.
+                with suppress(OSError):  # The terminal or the reader of our pipe may have gone.
+                    os.write(2, _NOTICE)  # The console may be in the middle of a write.
+        elif number != signal.SIGHUP:  # One hang-up comes from both the shell and the kernel.
             raise Interrupted(number)
-        self.received = number
-        if self._announce:
-            with suppress(OSError):  # The same Ctrl-C may have ended the reader of our pipe.
-                os.write(2, _STOPPING)  # The console may be in the middle of a write.

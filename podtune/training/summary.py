@@ -4,9 +4,7 @@ import os
 from dataclasses import replace
 from typing import Iterator, Sequence, Set
 
-from rich.console import Console
-
-from podtune.console import counted, printable, stderr, warn
+from podtune.console import counted, printable, stderr, stdout, warn
 from podtune.data import report
 from podtune.data.corpus import Corpus
 from podtune.data.records import Record
@@ -22,8 +20,7 @@ _LONGEST_TRIAL_PROMPT = 300
 def announce(plan: Plan, folder: RunFolder) -> None:
     """Print the plan: in full to standard output for a dry run, or briefly to standard error."""
     long = folder.options.dry_run
-    stdout = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    console = stdout if long else stderr
+    console = stdout() if long else stderr
     console.print(report.show_examples(plan.data.training, plan.job.source.tokenizer, long))
     console.print(printable("\n" * long + "\n".join(_describe(plan, long))))
     plan.job.announce(*_start_notes(plan, folder))

@@ -1,7 +1,7 @@
 """Runs a command for each line of its input, in a fork, so that PyTorch is imported only once.
 
-A line holds the arguments and the moment for SIGKILL, if any. The answer holds the fork's status,
-and how many moments of each kind it passed.
+A line holds the arguments and any signal with its moment. The answer holds the fork's status, and
+how many moments of each kind it passed.
 """
 
 import collections
@@ -17,17 +17,18 @@ from podtune.cli import main
 from podtune.programs.training import TrainingProgram
 from podtune.training import state
 
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
 torch.set_num_threads(1)  # A fork inherits no threads.
 
 
-def run(arguments, fatal_moment):
+def run(arguments, fatal_moment=None, number=None):
     """A moment is a file operation within a save or the export, or a run of the program."""
     passed, within = collections.Counter(), []
 
     def pass_moment(kind):
         passed[kind] += 1
         if [kind, passed[kind]] == fatal_moment:
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), number)
 
     def audit(event, _):
         if within and event != "os.kill" and event.startswith(("open", "os.")):

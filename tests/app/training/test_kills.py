@@ -1,4 +1,4 @@
-"""Real SIGKILLs at seeded moments. Every resume must end bit for bit as an unbroken run does."""
+"""Real signals at seeded moments. Every resume must end bit for bit as an unbroken run does."""
 
 import json
 import os
@@ -32,9 +32,9 @@ def finetune(model_folder, tmp_path_factory):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(script, cwd=folder, env=environment, **pipes) as runner:
 
-        def finetune(output, fatal_moment=None):
+        def finetune(output, *fatality):
             arguments = [*command, "--output", str(output)]
-            print(json.dumps([arguments, fatal_moment]), file=runner.stdin, flush=True)
+            print(json.dumps([arguments, *fatality]), file=runner.stdin, flush=True)
             answer = json.loads(runner.stdout.readline())
             assert os.listdir(folder / "scratch") == ["tokens"]
             return answer
@@ -64,14 +64,16 @@ def marked(seed):
 
 
 @pytest.mark.parametrize("seed", [marked(seed) for seed in range(-len(KINDS), 50)])
-def test_a_killed_run_ends_as_an_unbroken_one(seed, finetune, unbroken, tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGHUP], ids=lambda each: each.name)
+def test_a_killed_run_ends_as_an_unbroken_one(number, seed, finetune, unbroken, tmp_path):
     expected, moments = unbroken
     kind = KINDS[seed % len(KINDS)]
     moment = [kind, random.Random(str(seed)).randint(1, moments[kind])]
-    assert finetune(tmp_path, moment)[0] == -signal.SIGKILL
+    is_caught = number != signal.SIGKILL
+    assert finetune(tmp_path, moment, number)[0] == (128 + number if is_caught else -number)
     recorded = len((tmp_path / "metrics.jsonl").read_text().splitlines())
     saved = max((int(path.name[5:]) for path in tmp_path.glob("checkpoints/step-*")), default=0)
-    assert recorded - saved <= SAVE_EVERY
+    assert recorded - saved <= (0 if is_caught else SAVE_EVERY)
 
     status, passed = finetune(tmp_path)
     assert status == 0

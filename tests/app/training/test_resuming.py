@@ -335,19 +335,6 @@ def test_a_second_signal_does_not_wait(resume):
     assert (checkpoints(), len(metrics())) == (["step-3", "step-5"], 6)
 
 
-def test_a_signal_saves_even_if_it_ended_the_reader_of_our_output(resume, monkeypatch):
-    def broken(*_):
-        raise BrokenPipeError
-
-    def send(*_):
-        signal.raise_signal(signal.SIGINT)
-        monkeypatch.setattr(loop.stderr, "print", broken)
-
-    with during_steps(send), pytest.raises((Interrupted, BrokenPipeError)):
-        resume()
-    assert checkpoints() == ["step-5", "step-6"]
-
-
 def test_a_run_works_outside_the_main_thread(resume):
     thread = threading.Thread(target=resume, kwargs={"steps": 6})
     thread.start()
