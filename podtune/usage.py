@@ -69,7 +69,7 @@ def _unknown(command: str, typed: str, flag: str, known: List[str]) -> InputErro
             f"{command} does not take {typed}, which is for {', '.join(takers)}. "
             f"`podtune {command} --help` lists its own flags."
         )
-    return InputError(f"There is no flag {typed}. {suggest(flag, known)}")
+    return InputError(f"There is no flag {typed}. {suggest(flag, known, command)}")
 
 
 def overview() -> str:

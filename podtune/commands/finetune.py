@@ -8,11 +8,12 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Optional
 
-from podtune.console import printable
+from podtune.console import printable, stdout
 from podtune.data.records import DataOptions, check_data
 from podtune.distributed.cluster import join
 from podtune.results import Run
 from podtune.settings import FinetuneSettings
+from podtune.settings.derived import as_comment
 from podtune.settings.saving import as_yaml
 from podtune.training.checkpoints import RunState
 from podtune.training.metrics import review
@@ -29,9 +30,9 @@ _CHOSEN = (
 _DEFAULTS = {setting.name: setting.default for setting in fields(FinetuneSettings)}
 
 
-def run(settings: FinetuneSettings) -> Dict[str, Any]:
+def run(given: FinetuneSettings) -> Dict[str, Any]:
     """Return the fields of a `Run`."""
-    cluster = join(settings.layout)
+    settings, cluster = given, join(given.layout)
     with RunFolder(_pick(FolderOptions, settings)) as folder:
         # Check the folder and the data.
         cluster.on_first(folder.claim)
@@ -64,13 +65,14 @@ def run(settings: FinetuneSettings) -> Dict[str, Any]:
             return Run(settings, state.steps, prompt)._as_json()
 
         # Train, and put the results in place.
+        settings_yaml = as_yaml(settings) + as_comment(given, settings)
         if not earlier:
             state.fingerprints["weights"] = plan.job.fingerprint
         try:
             if is_complete:
-                cluster.on_first(lambda: folder.begin(as_yaml(settings)))
+                cluster.on_first(lambda: folder.begin(settings_yaml))
             else:
-                loop.Trainer(plan, folder, state).run(as_yaml(settings))
+                loop.Trainer(plan, folder, state).run(settings_yaml)
             cluster.on_first(folder.finish)
         finally:
             if folder.has_begun:
@@ -152,9 +154,8 @@ def show(result: Dict[str, Any], settings: FinetuneSettings) -> None:
         command += ["--device", run.settings.device]
     command += ["--prompt", run.prompt]
     saved = f"the adapter in {run.adapter}, and the merged model" if run.adapter else "the model"
-    for line in _describe_validation(run):
-        print(line)
-    print(printable(f"Saved {saved} in {run.model}. Try it:\n{shlex.join(command)}"))
+    lines = [*_describe_validation(run), f"Saved {saved} in {run.model}. Try it:"]
+    print(printable("\n".join([*lines, shlex.join(command)])), file=stdout().file, flush=True)
 
 
 def _describe_validation(run: Run) -> Iterator[str]:

@@ -13,7 +13,8 @@ from .declared import (
     SourceSettings,
     VerifySettings,
 )
-from .resolving import PathLike, resolve, suggest
+from .resolving import PathLike, resolve
+from .suggestions import suggest
 
 __all__ = [
     "DEFAULT_NEW_TOKENS",

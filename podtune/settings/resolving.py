@@ -1,30 +1,30 @@
 """Settings from a preset or a YAML file, and from the flags that override it."""
 
-import difflib
 import os
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, Dict, Iterable, List, Optional, Tuple, Type, TypeVar, Union
+from typing import Any, Dict, List, Optional, Set, Tuple, Type, TypeVar, Union
 
 import yaml
 
 from podtune.errors import InputError
 
-from . import declared
+from . import declared, derived
 from .declared import EXCLUSIVE, LORA_OPTIONS, GenerateSettings, Settings
 from .kinds import convert
+from .suggestions import suggest
 
 PathLike = Union[str, "os.PathLike[str]"]
 S = TypeVar("S", bound=Settings)
 # A file may serve several commands, so it may hold the settings of any.
-_IN_FILES = {
+SETTINGS = {
     setting.name: setting
     for member in vars(declared).values()
     if isinstance(member, type) and issubclass(member, Settings)
     for setting in fields(member)
 }
 _OF_ONE_MODEL = ("shape", "revision", "base_model")
-_LISTS = {name for name, setting in _IN_FILES.items() if setting.metadata["kind"].many}
+_SINGLE = {name for name, setting in SETTINGS.items() if not setting.metadata["kind"].many}
 
 
 def resolve(settings_class: Type[S], config: Optional[PathLike] = None, **keywords: Any) -> S:
@@ -32,8 +32,11 @@ def resolve(settings_class: Type[S], config: Optional[PathLike] = None, **keywor
     known = [setting.name for setting in fields(settings_class)]
     for name in keywords:
         if name not in known:
-            raise InputError(f"There is no setting {name}. {suggest(name, known)}")
-    saved = {} if config is None else _read_config(os.fspath(config))
+            command = settings_class.__name__.replace("Settings", "").lower()
+            raise InputError(f"There is no setting {name}. {suggest(name, known, command)}")
+    saved, inherited = ({}, set()) if config is None else _read_config(os.fspath(config))
+    outdated = derived.outdated(inherited, _changed(saved, keywords))
+    saved = {name: value for name, value in saved.items() if name not in outdated}
     if "model" in saved and keywords.get("model") not in (None, saved["model"]):
         saved = {name: value for name, value in saved.items() if name not in _OF_ONE_MODEL}
     for pair in EXCLUSIVE:
@@ -43,22 +46,23 @@ def resolve(settings_class: Type[S], config: Optional[PathLike] = None, **keywor
         saved = {name: value for name, value in saved.items() if name not in LORA_OPTIONS}
     if keywords.get("job", saved.get("job")) == "generate":
         saved.setdefault("batch_size", GenerateSettings.batch_size)
-    return settings_class(**{**{name: saved[name] for name in known if name in saved}, **keywords})
+    kept = {name: saved[name] for name in known if name in saved and name not in keywords}
+    settings = settings_class(**kept, **keywords)
+    derived.mark(settings, inherited.intersection(kept))
+    return settings
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
-    """Return "Did you mean ...?" for an unknown name, or else a list of the known ones."""
-    known = list(known)
-    word = name.lstrip("-").lower()
-    initials = {"".join(part[0] for part in each.lstrip("-").split("_")): each for each in known}
-    nearest = difflib.get_close_matches(name.lower(), known, 1, cutoff=0.65)
-    nearest += [each for each in known if len(word) > 2 and word in each]
-    nearest += [initials[word]] if word in initials else []
-    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from {', '.join(known)}."
+def _changed(saved: Dict[str, Any], keywords: Dict[str, Any]) -> Set[str]:
+    """Return the names of the keywords that do more than repeat the file."""
+    return {
+        name
+        for name, value in keywords.items()
+        if saved.get(name) != (None if value is None else convert(SETTINGS[name], value))
+    }
 
 
-def _read_config(config: str) -> Dict[str, Any]:
-    """Read and check a preset or YAML file."""
+def _read_config(config: str) -> Tuple[Dict[str, Any], Set[str]]:
+    """Return the values of a preset or YAML file, and the names of those that a run derived."""
     package = Path(__file__).resolve().parents[1]
     presets = package / "presets" if (package / "presets").is_dir() else package.parent / "config"
     named = {path.stem: path for path in sorted(presets.glob("*.yaml"))}
@@ -66,7 +70,7 @@ def _read_config(config: str) -> Dict[str, Any]:
     if config in named and not path.is_file():
         path = named[config]
     try:
-        entries = _read_yaml(path)
+        entries, content = _read_yaml(path)
     except OSError as error:
         raise InputError(
             f"Cannot read --config {config}: {error.strerror}. "
@@ -75,24 +79,27 @@ def _read_config(config: str) -> Dict[str, Any]:
     values: Dict[str, Any] = {}
     for line, name, text in entries:
         try:
-            if name not in _IN_FILES:
-                raise InputError(f"there is no setting {name}. {suggest(name, _IN_FILES)}")
+            if name not in SETTINGS:
+                raise InputError(f"there is no setting {name}. {suggest(name, SETTINGS)}")
             if name in values:
                 raise InputError(f"{name} is set a second time. Keep one.")
-            values[name] = None if text is None else convert(_IN_FILES[name], text)
+            values[name] = None if text is None else convert(SETTINGS[name], text)
         except InputError as error:
             raise InputError(f"{path}, line {line}: {error}") from None
     for name in ("data", "eval_data", "shape"):
         if values.get(name) and path.resolve().parent == presets:
             values[name] = os.path.normpath(presets / values[name])
-    return {name: value for name, value in values.items() if value is not None}
+    values = {name: value for name, value in values.items() if value is not None}
+    return values, derived.read_comment(content, values)
 
 
-def _read_yaml(path: Path) -> List[Tuple[int, str, Any]]:
-    """Return each entry's line, key and text. YAML's own types would misread 5e-5, 0123, no."""
+def _read_yaml(path: Path) -> Tuple[List[Tuple[int, str, Any]], str]:
+    """Return each entry's line, key and text, and the whole file as text.
+
+    YAML's own types would misread 5e-5, 0123 and no.
+    """
     try:
-        with path.open("rb") as file:
-            root = yaml.compose(file, yaml.SafeLoader)
+        root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise _invalid(path, error) from None
     if not isinstance(root, yaml.MappingNode):
@@ -100,7 +107,7 @@ def _read_yaml(path: Path) -> List[Tuple[int, str, Any]]:
     entries = []
     for key, value in root.value:
         line = key.start_mark.line + 1
-        is_list = isinstance(value, yaml.SequenceNode) and _as_name(str(key.value)) in _LISTS
+        is_list = isinstance(value, yaml.SequenceNode) and _as_name(str(key.value)) not in _SINGLE
         items = value.value if is_list else [value]
         if not all(isinstance(node, yaml.ScalarNode) for node in (key, *items)):
             raise InputError(
@@ -109,7 +116,7 @@ def _read_yaml(path: Path) -> List[Tuple[int, str, Any]]:
             )
         text = [item.value for item in items] if is_list else value.value
         entries.append((line, _as_name(key.value), None if value.tag.endswith(":null") else text))
-    return entries
+    return entries, root.start_mark.buffer or ""
 
 
 def _as_name(key: str) -> str:
