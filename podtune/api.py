@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Mapping, Optional
 
 from podtune.commands import COMMANDS
+from podtune.commands.from_python import guard_methods, python_function
 from podtune.distributed.launcher import needs_launch
 from podtune.errors import InputError, RunError
 from podtune.results import Evaluation, Run
@@ -24,16 +25,18 @@ if TYPE_CHECKING:
     )
 
 
+@python_function
 def finetune(config: Optional[PathLike] = None, **keywords: "Unpack[FinetuneKeywords]") -> Run:
     """Fine-tune a model, as `podtune finetune` does. The keywords are that command's flags.
 
     `config` is a preset or a YAML file, which the keywords override. Raises `InputError` for
-    unusable settings, data or models, and `RunError` if training fails. SIGINT or SIGTERM saves a
-    checkpoint, and then raises a kind of `KeyboardInterrupt`.
+    unusable settings, data or models, and `RunError` if training fails. SIGINT, SIGTERM or SIGHUP
+    saves a checkpoint, and then raises a kind of `KeyboardInterrupt`.
     """
     return Run._from_json(_execute("finetune", config, keywords))
 
 
+@python_function
 def evaluate(
     config: Optional[PathLike] = None, **keywords: "Unpack[EvaluateKeywords]"
 ) -> Evaluation:
@@ -45,6 +48,7 @@ def evaluate(
     return Evaluation(**_execute("evaluate", config, keywords))
 
 
+@python_function
 def convert(config: Optional[PathLike] = None, **keywords: "Unpack[ConvertKeywords]") -> Path:
     """Write a model, checkpoint or adapter as a Hugging Face folder, and return that folder.
 
@@ -54,6 +58,7 @@ def convert(config: Optional[PathLike] = None, **keywords: "Unpack[ConvertKeywor
     return Path(_execute("convert", config, keywords)["output"])
 
 
+@python_function
 def plan(config: Optional[PathLike] = None, **keywords: "Unpack[PlanKeywords]") -> SimpleNamespace:
     """Return a job's layout and memory, with the fields of `podtune plan --json` as attributes.
 
@@ -62,6 +67,7 @@ def plan(config: Optional[PathLike] = None, **keywords: "Unpack[PlanKeywords]") 
     return SimpleNamespace(**_execute("plan", config, keywords))
 
 
+@python_function
 def verify(
     config: Optional[PathLike] = None, **keywords: "Unpack[VerifyKeywords]"
 ) -> SimpleNamespace:
@@ -76,6 +82,7 @@ def verify(
     return SimpleNamespace(**result["json"])
 
 
+@python_function
 def load(
     model: Optional[PathLike] = None,
     config: Optional[PathLike] = None,
@@ -105,7 +112,9 @@ def load(
         )
     from podtune.commands.generate import load_model  # Imports PyTorch.
 
-    return load_model(settings)
+    loaded = load_model(settings)
+    guard_methods(type(loaded))
+    return loaded
 
 
 def _execute(name: str, config: Optional[PathLike], keywords: Mapping[str, Any]) -> Any:
