@@ -23,7 +23,7 @@ _SOURCES = {
 }
 # A comment, so that every key of the file remains a setting.
 _HEADING = "# These were derived. Unless edited above, they follow flags that override this file.\n"
-_COMMENT = re.compile(r"^\s*# derived: (\{.*\})", re.MULTILINE)
+_COMMENT = re.compile(r"[\r\n]\s*# derived: (\{[^{}]*\})")
 
 
 def as_comment(given: FinetuneSettings, resolved: FinetuneSettings) -> str:

@@ -76,7 +76,7 @@ def _convert_one(setting: "Field[Any]", given: Any) -> Any:
             if isinstance(value, (str, numbers.Integral if kind.type is int else numbers.Real)):
                 value = kind.type(given)
     elif kind in (NAME, PATH) and isinstance(value, str) and kind.allows(value):
-        value = os.path.expanduser(value)
+        value = _as_path(setting.name, value)
     if kind in (COUNT, SIZE, LENGTH) and isinstance(value, int) and value > _LARGEST_SIZE:
         raise InputError(f"--{setting.name} must be at most {_LARGEST_SIZE:,}.")
     if isinstance(value, bool) is not (kind.type is bool) or not (
@@ -84,3 +84,14 @@ def _convert_one(setting: "Field[Any]", given: Any) -> Any:
     ):
         raise InputError(f"--{setting.name} must be {kind.description}, not {given!r}.")
     return value
+
+
+def _as_path(name: str, text: str) -> str:
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"--{name} {text!r} has a character that file names in {error.encoding.upper()} "
+            "cannot hold. Change the name, or set PYTHONUTF8=1."
+        ) from None
+    return os.path.expanduser(text)

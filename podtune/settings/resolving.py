@@ -1,6 +1,7 @@
 """Settings from a preset or a YAML file, and from the flags that override it."""
 
 import os
+import re
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, Dict, List, Optional, Set, Tuple, Type, TypeVar, Union
@@ -25,6 +26,11 @@ SETTINGS = {
 }
 _OF_ONE_MODEL = ("shape", "revision", "base_model")
 _SINGLE = {name for name, setting in SETTINGS.items() if not setting.metadata["kind"].many}
+#: What comes along when YAML is copied from a page, by the start of its line.
+_PASTED = {
+    "```": "this is a fence of Markdown. Remove it",
+    r" *([\w-]+:)?\xa0": "this has a no-break space. Type an ordinary one in its place",
+}
 
 
 def resolve(settings_class: Type[S], config: Optional[PathLike] = None, **keywords: Any) -> S:
@@ -103,7 +109,8 @@ def _read_yaml(path: Path) -> Tuple[List[Tuple[int, str, Any]], str]:
     except (yaml.YAMLError, RecursionError) as error:
         raise _invalid(path, error) from None
     if not isinstance(root, yaml.MappingNode):
-        raise InputError(f"{path} holds no settings. Write lines such as `batch_size: 4`.")
+        advice = f"{path} holds no settings. Write lines such as `batch_size: 4`."
+        raise (root and _pasted(path, root.start_mark)) or InputError(advice)
     entries = []
     for key, value in root.value:
         line = key.start_mark.line + 1
@@ -131,7 +138,16 @@ def _invalid(path: Path, error: Exception) -> InputError:
     # A quote that is never closed shows only at the end of the file.
     is_quote = "quoted" in (error.context or "")
     mark = (is_quote and error.context_mark) or error.problem_mark
-    return InputError(
+    return _pasted(path, mark) or InputError(
         f"{path}, line {mark.line + 1}: this is not valid YAML ({error.problem}). Write lines such "
         "as `batch_size: 4`, with single quotes around text that holds a brace, colon or backslash."
     )
+
+
+def _pasted(path: Path, mark: yaml.error.Mark) -> Optional[InputError]:
+    """Name a cause, up to the line where parsing failed, that YAML's own message would hide."""
+    for number, line in enumerate((mark.buffer or "").splitlines()[: mark.line + 1], 1):
+        for pattern, cause in _PASTED.items():
+            if re.match(pattern, line):
+                return InputError(f"{path}, line {number}: {cause}.")
+    return None

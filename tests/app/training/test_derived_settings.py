@@ -47,10 +47,10 @@ def test_the_file_repeats_its_runs_choices_and_holds_only_settings(first, config
     assert FinetuneSettings(**yaml.safe_load(config.read_text())) == first.settings
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_an_edited_value_stays(config, encoding):
+@pytest.mark.parametrize(("encoding", "line_end"), [("utf-8", "\r"), ("utf-16", "\r\n")])
+def test_an_edited_value_stays(config, encoding, line_end):
     text = config.read_text().replace("learning_rate: 0.0002", "learning_rate: 0.5")
-    Path("mine.yaml").write_text(text.replace("\n", "\r\n"), encoding)
+    Path("mine.yaml").write_text(text.replace("\n", line_end), encoding)
     settings = resolve(FinetuneSettings, "mine.yaml", lora_rank=64)
     assert (settings.learning_rate, settings.lora_alpha) == (0.5, None)
 
