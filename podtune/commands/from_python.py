@@ -38,7 +38,7 @@ def _guarded(function: _Function, takes_turns: bool) -> _Function:
         given = {
             name: os.fsdecode(value)
             for name, value in (*zip(names, arguments), *keywords.items())
-            if isinstance(value, (str, os.PathLike)) and name != "prompts"  # Those may be huge.
+            if isinstance(value, (str, os.PathLike))
         }
         respell = functools.partial(as_keywords, given=given)
         try:

@@ -16,7 +16,9 @@ _NUMBER = re.compile(r"-?\d+(\.\d+)?(e[-+]\d+)?")
 
 def as_keywords(message: str, given: Mapping[str, str]) -> str:
     """Respell the flags, except in quotes, in shell commands and in the caller's own values."""
-    texts = sorted(filter(None, given.values()), key=len, reverse=True)
+    texts = sorted(
+        (text for text in given.values() if text and text in message), key=len, reverse=True
+    )
     own = [re.escape(text) for text in texts if "--" in text[1:]]
     kept = [_COMMAND, rf"(?<!\w){_QUOTED}", *own]
     whole = [rf"{re.escape(text)}(?=[.,;:?)]*(?:\s|$))" for text in texts]

@@ -149,7 +149,7 @@ def test_recorded_formats_apply_to_files_with_their_columns(speller, tmp_path, c
     plain = podtune.evaluate(model=run.model, data=folder / "pairs.jsonl", precision="float32")
     assert podtune.evaluate(model=run.model, **table) == plain
     assert podtune.evaluate(model=run.adapter, **table).loss == pytest.approx(plain.loss, abs=1e-5)
-    with pytest.raises(podtune.InputError, match="--prompt_format"):
+    with pytest.raises(podtune.InputError, match="prompt_format="):
         podtune.evaluate(model=folder / "model", **table)
 
     capsys.readouterr()

@@ -56,7 +56,7 @@ def test_the_config_gives_defaults_that_flags_override(configured, file):
                 expected = transformers_tokens(folder, prompt, **flags)
                 assert model.generate(prompt, **flags)[0].token_ids == expected
         with pytest.raises(
-            podtune.InputError, match=r"12 tokens.*max_length of 12.*--max_new_tokens"
+            podtune.InputError, match=r"12 tokens.*max_length of 12.*Pass max_new_tokens"
         ):
             model.generate(12 * "a")
 
@@ -88,7 +88,7 @@ def test_what_is_not_followed_is_named(configured, capsys):
     podtune.load(folder, **CPU).close()
     unfollowed, sampling = capsys.readouterr().err.splitlines()[-2:]
     assert "sets encoder_no_repeat_ngram_size, which podtune does not follow" in unfollowed
-    assert "--temperature 0.7 --top_k 50 --top_p 1.0" in sampling
+    assert "temperature=0.7, top_k=50, top_p=1.0" in sampling
     podtune.load(folder, temperature=0.7, **CPU).close()
     [unfollowed] = capsys.readouterr().err.splitlines()
     assert "sets encoder_no_repeat_ngram_size, typical_p, which" in unfollowed

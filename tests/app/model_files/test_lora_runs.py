@@ -120,7 +120,7 @@ def test_resuming_and_continuing_go_on_from_the_adapter(trained, model_folder, t
     options = "adapter_config.json"
     assert (continued / "adapter" / options).read_text() == (adapter / options).read_text()
     merged = finetune(adapter, tmp_path, **flags, output=tmp_path / "merged")
-    assert "add --lora_rank 2" in capsys.readouterr().err
+    assert "add lora_rank=2" in capsys.readouterr().err
     assert not (merged / "adapter").exists()
     assert losses(continued) + losses(merged) == pytest.approx([whole[2]] * 2, rel=1e-4)
 

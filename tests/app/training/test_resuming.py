@@ -126,7 +126,7 @@ def test_lora_resumes_exactly_but_only_on_its_own_base(job, model_folder, family
     settings = {**job, **lora, "model": "base", "dp": 2, "dropout": 0.1}
     podtune.finetune(**{**settings, "output": "unbroken"})
     stop(settings, at=STOP)
-    with pytest.raises(InputError, match="--lora_targets was q_proj,v_proj and is now k_proj"):
+    with pytest.raises(InputError, match="lora_targets was q_proj,v_proj and is now k_proj"):
         podtune.finetune(**{**settings, "lora_targets": "k_proj"}, resume=True)
     tiny_models.save(tiny_models.build(family, seed=1), "base")
     with pytest.raises(InputError, match="base now has other weights"):
@@ -224,18 +224,18 @@ def test_the_same_weights_or_the_runs_own_may_be_the_model(job, resume, model, c
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"learning_rate": 1e-3}, "--learning_rate was 0.003 and is now 0.001"),
-        ({"seed": 1, "batch_size": 2}, "--seed was 42 and is now 1; --batch_size was 4 and is"),
-        ({"sequence_length": 40}, "run: --sequence_length was 32 and is now 40. Put"),
-        ({"dropout": None}, "--dropout was 0.0 and is now not given"),
-        ({"append_eos": False}, "--append_eos was true and is now false"),
-        ({"schedule": "cosine"}, "--schedule was linear"),
-        ({"data": "other.jsonl"}, "--data other.jsonl holds other examples"),
-        ({"model": "windowed"}, "--model windowed differs in windows"),
-        ({"model": "retrained"}, "--model retrained has other weights"),
-        ({"tokenizer": "extended"}, "--tokenizer has another vocabulary"),
-        ({"steps": 4}, "--steps ends the run at step 4.*Give --steps 5 or more"),
-        ({"steps": None, "epochs": 1}, "--epochs ends the run at step 3"),
+        ({"learning_rate": 1e-3}, "learning_rate was 0.003 and is now 0.001"),
+        ({"seed": 1, "batch_size": 2}, "seed was 42 and is now 1; batch_size was 4 and is"),
+        ({"sequence_length": 40}, "run: sequence_length was 32 and is now 40. Put"),
+        ({"dropout": None}, "dropout was 0.0 and is now not given"),
+        ({"append_eos": False}, "append_eos was true and is now false"),
+        ({"schedule": "cosine"}, "schedule was linear"),
+        ({"data": "other.jsonl"}, "data='other.jsonl' holds other examples"),
+        ({"model": "windowed"}, "model='windowed' differs in windows"),
+        ({"model": "retrained"}, "model='retrained' has other weights"),
+        ({"tokenizer": "extended"}, "tokenizer has another vocabulary"),
+        ({"steps": 4}, "steps ends the run at step 4.*Give steps=5 or more"),
+        ({"steps": None, "epochs": 1}, "epochs ends the run at step 3"),
     ],
 )
 def test_a_different_run_is_refused_by_name(resume, changes, message):
@@ -258,11 +258,11 @@ def test_other_examples_from_a_guessed_encoding_point_to_the_flag(job, flag):
     Path("old.txt").write_bytes(text.encode("cp1252") * 3)
     settings = {**job, flag: "old.txt", "steps": 1, "tp": 1}
     podtune.finetune(**settings, encoding="cp437")
-    with pytest.raises(InputError, match=r"other examples.*old\.txt was guessed.*--encoding"):
+    with pytest.raises(InputError, match=r"other examples.*old\.txt was guessed.*with encoding"):
         podtune.finetune(**settings, resume=True)
     with pytest.raises(InputError, match="other examples") as refusal:
         podtune.finetune(**settings, resume=True, encoding="cp1252")
-    assert "--encoding" not in str(refusal.value)
+    assert "with encoding" not in str(refusal.value)
     assert podtune.finetune(**settings, resume=True, encoding="cp437").steps == 1
 
 
@@ -361,7 +361,7 @@ def test_too_little_space_is_refused_before_training(job, monkeypatch):
     parameters = sum(p.numel() for p in tiny_models.build("gpt_neo").parameters())
     needed = (3 * 12 + 4) * parameters
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=needed - 1))
-    with pytest.raises(InputError, match=r"needs 1\.4 MiB: 3 checkpoints.*--keep_checkpoints"):
+    with pytest.raises(InputError, match=r"needs 1\.4 MiB: 3 checkpoints.*keep_checkpoints"):
         podtune.finetune(**job)
     assert not Path("run").exists()
     podtune.finetune(**job, keep_checkpoints=1, dry_run=True)

@@ -116,7 +116,7 @@ def test_it_survives_resumes_even_when_a_signal_cuts_it_short(job, unbroken, mon
 def test_a_resume_refuses_other_validation_data(job, unbroken):
     shutil.copytree(unbroken.model.parent, "run")
     other = write(Path("other.jsonl"), HELD_OUT[1:])
-    with pytest.raises(podtune.InputError, match=r"--eval_data other\.jsonl holds other examples"):
+    with pytest.raises(podtune.InputError, match=r"eval_data='other\.jsonl' holds other examples"):
         podtune.finetune(**{**job, "eval_data": other}, resume=True)
     copy = write(Path("copy.jsonl"), HELD_OUT)
     run = podtune.finetune(**{**job, "eval_data": copy}, resume=True, eval_every=2)
