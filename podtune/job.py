@@ -11,6 +11,7 @@ from podtune.console import printable, stderr, warn
 from podtune.data.columns import NO_FORMATS, Formats
 from podtune.data.corpus import Corpus, prepare
 from podtune.data.records import DataOptions
+from podtune.data.tally import Event
 from podtune.device import Device, choose_device, scratch_root, sdk_refusal
 from podtune.distributed.cluster import Cluster, join
 from podtune.errors import InputError
@@ -73,12 +74,15 @@ class Job:
         settings = self._settings
         assert isinstance(settings, DataSettings)
         length = settings.row_length(self.config.max_positions)
+        self.cluster.on_all(lambda: self.source.take_chat_template(settings.chat_template))
         options, spec = DataOptions.from_flags(vars(settings)), self.source.token_spec(self.config)
         scratch = scratch_root(settings.scratch_dir)
         corpus = self.cluster.on_all(
             lambda: prepare(path, options, spec, length, scratch, recorded)
         )
         self.cluster.require_same({flag: corpus.digest})
+        if corpus.tally[Event.CHAT]:
+            self.source.begin_chats()
         return corpus
 
     def fit(self, command: str, **sizes: Any) -> "Job":

@@ -34,6 +34,7 @@ def _convert(settings: ConvertSettings) -> str:
             f"{settings.precision}, give --save_precision {settings.precision}."
         )
     source = open_model(settings.model, settings.revision, settings.tokenizer, settings.base_model)
+    source.take_chat_template(settings.chat_template)
     # Nothing is computed, and this device exists with the SDK and without it.
     config = Device("ipu_model", "float32").model_config(source.hf_config, 1)
     weights, target = source.weights(config), output.resolve()

@@ -9,9 +9,9 @@ import sys
 from contextlib import closing, nullcontext, suppress
 from dataclasses import asdict, replace
 from importlib import import_module
-from typing import Iterable, List, Optional
+from typing import Any, Dict, Iterable, List, Optional
 
-from podtune.console import printable, report_error, stderr, warn
+from podtune.console import counted, printable, report_error, stderr, warn
 from podtune.data.columns import Formats
 from podtune.data.records import Prompt, read_piped_prompts, read_prompts
 from podtune.distributed.cluster import Cluster
@@ -27,13 +27,15 @@ from podtune.settings import GenerateSettings
 
 
 def run(settings: GenerateSettings) -> None:
-    job = Job.open(settings)
+    job = _open(settings)
     found = job.cluster.on_first(lambda: _read_prompts(settings, job.source))
     prompts, places = [text for text, _ in found], [place for _, place in found]
     _warn_of_likely_mistakes(settings, job.source.formats, prompts)
     options = replace(_options(settings), batch_size=min(settings.batch_size, len(prompts) or 1))
     builder = RequestBuilder(job, options)
     if not prompts:
+        if options.is_chat:  # Refuse a bad template or model before weights load.
+            job.cluster.on_all(lambda: builder.leaves_room([_turn("user", "Hello")], options))
         with closing(Engine.load(job, builder, options)) as engine:
             _converse(engine, builder, options, job.cluster, settings.json)
         return
@@ -46,16 +48,31 @@ def run(settings: GenerateSettings) -> None:
     bar = Progress("Prompts", len(prompts)) if shows_progress else nullcontext()
     with closing(engine), bar as progress:
         for index, (prompt, tokens) in enumerate(engine.stream(requests, options.batch_size)):
-            opening = "\n" * bool(index) + prompt if echoes else ""
+            echo = _echo(prompt, options, is_alone=len(prompts) == 1)
+            opening = "\n" * bool(index) + echo if echoes else ""
             _print_output(prompt, tokens, job.cluster, settings.json, opening)
             if progress:
                 progress.show(index + 1)
 
 
 def load_model(settings: GenerateSettings) -> Model:
-    job, options = Job.open(settings), _options(settings)
+    job, options = _open(settings), _options(settings)
     builder = RequestBuilder(job, options)
     return Model(Engine.load(job, builder, options), builder, options)
+
+
+def _open(settings: GenerateSettings) -> Job:
+    job = Job.open(settings)
+    job.cluster.on_all(lambda: job.source.take_chat_template(settings.chat_template))
+    return job
+
+
+def _echo(prompt: Any, options: Options, is_alone: bool) -> str:
+    """Return what goes before a new text: its prompt, or among several chats the question."""
+    if isinstance(prompt, str) and not options.is_chat:
+        return prompt
+    question = prompt if isinstance(prompt, str) else prompt[-1]["content"]
+    return "" if is_alone else f">>> {question}\n"
 
 
 def _options(settings: GenerateSettings) -> Options:
@@ -82,12 +99,13 @@ def _read_prompts(settings: GenerateSettings, source: ModelSource) -> List[Promp
 
 
 def _warn_of_likely_mistakes(
-    settings: GenerateSettings, formats: Formats, prompts: List[str]
+    settings: GenerateSettings, formats: Formats, prompts: List[Any]
 ) -> None:
     for stop in settings.stop:
         if "\\n" in stop:
             warn(f"--stop {stop} has a backslash and an n. For a line break, shells take $'\\n'.")
-    if formats.prompt is None or settings.prompt_format is not None:
+    has_chats = any(not isinstance(prompt, str) for prompt in prompts)
+    if formats.prompt is None or settings.prompt_format is not None or has_chats:
         return
     wording = re.split(r"\{[^{}]*\}|[{}]", formats.prompt)
     if settings.prompt is None and prompts and all(words in prompts[0] for words in wording):
@@ -112,7 +130,7 @@ def _stdout_is_a_file() -> bool:
 def _converse(
     engine: Engine, builder: RequestBuilder, options: Options, cluster: Cluster, as_json: bool
 ) -> None:
-    """Answer typed prompts until the end of the input.
+    """Answer typed prompts until the end of the input. In a chat, each follows the earlier ones.
 
     Ctrl-C cancels an answer, but it ends a job of several processes, which could not all cancel
     at the same step.
@@ -121,19 +139,26 @@ def _converse(
         import_module("readline")  # It gives `input` editing and history.
     alone = cluster.count == 1
     stderr.print(
-        "Type a prompt. End a line with \\ to add another. "
+        f"Type a {'message' if options.is_chat else 'prompt'}. End a line with \\ to add another. "
         f"{'Ctrl-C stops an answer, and ' if alone else ''}Ctrl-D leaves."
     )
     answered = 0
+    history: List[Dict[str, str]] = []
     while True:
         try:
             prompt = cluster.on_first(_ask)
             if prompt is None:
                 return
-            requests = builder.build([prompt], options, first_number=answered)
+            asked = [*history, _turn("user", prompt)]
+            kept = _recent(asked, builder, options)
+            requests = builder.build([kept if options.is_chat else prompt], options, answered)
             answered += 1
+            if forgotten := (len(asked) - len(kept)) // 2:
+                stderr.print(f"The context is full: forgetting {counted(forgotten, 'exchange')}.")
             with closing(engine.stream(requests, batch_size=1)) as outputs:
-                _print_output(*next(outputs), cluster, as_json)
+                answer = _print_output(*next(outputs), cluster, as_json)
+            if options.is_chat:
+                history = [*kept, _turn("assistant", answer.strip())]
         except InputError as error:
             if cluster.is_first:
                 report_error(str(error))
@@ -141,6 +166,19 @@ def _converse(
             if isinstance(signal, Interrupted) or not alone:
                 raise
             stderr.print()
+
+
+def _recent(
+    messages: List[Dict[str, str]], builder: RequestBuilder, options: Options
+) -> List[Dict[str, str]]:
+    """Drop the oldest exchanges, until there is room for an answer or only the question is left."""
+    while len(messages) > 1 and not builder.leaves_room(messages, options):
+        messages = messages[2:]
+    return messages
+
+
+def _turn(role: str, content: str) -> Dict[str, str]:
+    return {"role": role, "content": content}
 
 
 def _ask() -> Optional[str]:
@@ -169,15 +207,17 @@ def _read_line(marker: str) -> str:
 
 
 def _print_output(
-    prompt: str, tokens: Iterable[Token], cluster: Cluster, as_json: bool, opening: str = ""
-) -> None:
-    """Print a line of JSON, or else `opening` and then the text as it comes."""
-    if not cluster.is_first:
-        list(tokens)  # Every process takes part in every step.
-    elif as_json:  # All but printable ASCII is escaped, so the text is both safe and unaltered.
-        print(json.dumps(asdict(result_of(prompt, tokens))), flush=True)
-    else:
+    prompt: Any, tokens: Iterable[Token], cluster: Cluster, as_json: bool, opening: str = ""
+) -> str:
+    """Print a line of JSON, or else `opening` and then the text as it comes. Return the text."""
+    tokens, again = itertools.tee(tokens)
+    if cluster.is_first and not as_json:
         encoding = sys.stdout.encoding or "utf-8"
         for piece in itertools.chain([opening], (t.text for t in tokens if t.text), "\n"):
             sys.stdout.write(printable(piece).encode(encoding, "backslashreplace").decode(encoding))
             sys.stdout.flush()
+    result = result_of(prompt, again)  # Every process takes part in every step.
+    if cluster.is_first and as_json:
+        # All but printable ASCII is escaped, so the text is both safe and unaltered.
+        print(json.dumps(asdict(result)), flush=True)
+    return result.text

@@ -26,7 +26,7 @@ from podtune.progress import Progress
 UNSUPERVISED = -1
 
 # Part of every key. Raise it when the same files would give other examples, or are stored anew.
-_VERSION = 2
+_VERSION = 3
 # An entry has the files `tokens` and `mask`, with a value and a bit for each token, and these,
 # with a value for each example. Only the files in use are paged in.
 _COLUMNS = {
@@ -240,7 +240,8 @@ def _describe(spec: TokenSpec) -> List[Any]:
     probe = [tokenizer(_PROBE)["input_ids"], tokenizer(text_target=_PROBE)["input_ids"]]
     # The probe has also cleared any padding and truncation.
     rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
-    return [tokenizers.__version__, rules, tokenizer.split_special_tokens, probe, ids]
+    chats = [tokenizer.chat_template, tokenizer.special_tokens_map]
+    return [tokenizers.__version__, rules, tokenizer.split_special_tokens, probe, chats, ids]
 
 
 def _stamps(files: Sequence[DataFile]) -> List[Tuple[int, int]]:

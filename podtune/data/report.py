@@ -13,6 +13,7 @@ from podtune.data.tally import Event
 _LONG_CHARACTERS = 600
 _SHORT_CHARACTERS = 120
 _SHOWN_FILES = 5
+_SHOWN_TURNS = 8
 
 
 def show_examples(corpus: Corpus, tokenizer: Any, long: bool) -> Text:
@@ -56,6 +57,8 @@ def _details(corpus: Corpus) -> Iterator[str]:
     tally = corpus.tally
     prompts = counted(tally[Event.CUT_PROMPT] + tally[Event.CUT_SOURCE], "prompt")
     cuts = f"Cut    {prompts}, {counted(tally[Event.CUT_ANSWER], 'answer')}"
+    if tally[Event.CHAT]:
+        cuts += f", {counted(tally[Event.CUT_CHAT], 'chat')}"
     continued = tally[Event.CONTINUED_TEXT]
     yield f"{cuts}; {counted(continued, 'text')} continued in further rows" if continued else cuts
 
@@ -68,12 +71,15 @@ def _show(example: Example, tokenizer: Any, limit: int) -> Text:
 
     lines, shown = [], 0
     edges = np.flatnonzero(np.diff(example.mask, prepend=False, append=False))
-    for start, end in edges.reshape(-1, 2):  # Each supervised span.
+    spans = edges.reshape(-1, 2)  # Those that are supervised.
+    for start, end in spans[:_SHOWN_TURNS]:
         is_source = example.source is not None and not shown
         given = example.source if is_source else example.tokens[shown : start + 1]
         learnt = (quoted(example.labels[start:end]), "bold green")
         lines.append(Text.assemble("Given  ", quoted(given), "\nLearns ", learnt))
         shown = end + 1
+    if len(spans) > _SHOWN_TURNS:
+        lines.append(Text(f"       and {counted(len(spans) - _SHOWN_TURNS, 'more answer')}"))
     return Text("\n").join(lines)
 
 

@@ -30,6 +30,7 @@ class Event(Enum):
     SKIPPED_ROW = _SKIP, "row", "{count} with {detail}"
     NOTHING_TO_LEARN = _SKIP, "record", "{count} with no token to learn ({first})"
     CONTINUED_TEXT = _COUNT, "text", ""
+    CHAT = _COUNT, "chat", ""
     SPELT_NEWLINE = (
         _WARN,
         "format",
@@ -74,12 +75,19 @@ class Event(Enum):
     CUT_PROMPT = _WARN, "prompt", "The start of {count} was cut ({first}) {room}"
     CUT_SOURCE = _WARN, "prompt", "The end of {count} was cut ({first}) {room}"
     CUT_ANSWER = _WARN, "answer", "The end of {count} was cut ({first}) {room}"
+    CUT_CHAT = _WARN, "chat", "The end of {count} was cut ({first}) {room}"
     SPLIT_TOKEN = (
         _WARN,
         "record",
-        "In {count} ({first}), one token spans the prompt's end and the completion's start, so the "
-        "prompt alone will look different to the model. Start completions with a space, and do "
-        "not end prompts with one.",
+        "In {count} ({first}), one token spans the prompt's end and the completion's start in "
+        "running text, so the model must learn a spelling that it has rarely seen. Start "
+        "completions with a space, and do not end prompts with one.",
+    )
+    UNKNOWN_TEXT = (
+        _WARN,
+        "record",
+        "The tokenizer lacks characters of {count} ({first}), where {detail}. The model can "
+        "neither read nor write those. Replace them, or choose another model.",
     )
 
 

@@ -11,6 +11,8 @@ from podtune.generation.request import OPTION_NAMES, Options, RequestBuilder
 from podtune.generation.text import Result, result_of
 from podtune.settings import suggest
 
+Messages = Sequence[Mapping[str, Any]]
+
 
 class Model:
     """A model on its device, as `podtune.load` returns it.
@@ -39,7 +41,7 @@ class Model:
 
     def generate(
         self,
-        prompts: Union[str, Iterable[str]],
+        prompts: Union[str, Iterable[Union[str, Messages]]],
         *,
         max_new_tokens: Optional[int] = None,
         min_new_tokens: Optional[int] = None,
@@ -54,6 +56,8 @@ class Model:
         early_stopping: Optional[bool] = None,
         seed: Optional[int] = None,
         batch_size: Optional[int] = None,
+        chat: Optional[bool] = None,
+        system: Optional[str] = None,
         **unknown: NoReturn,
     ) -> List[Result]:
         """Continue each prompt, or for an encoder-decoder answer it.
@@ -61,7 +65,8 @@ class Model:
         A keyword that is None keeps the value given to `load`, or else the model's default.
 
         Args:
-            prompts: One text or many. Each is used exactly as given.
+            prompts: One text or many, each used exactly as given. Any of the many may instead be a
+                chat, as a list of messages.
             max_new_tokens: End after this many tokens.
             min_new_tokens: Forbid end-of-text until this many have come.
             stop: One string or several. The text ends just before the first to appear.
@@ -76,6 +81,8 @@ class Model:
             early_stopping: End a search as soon as `num_beams` beams have ended.
             seed: With a prompt's place in `prompts`, decides its random draws.
             batch_size: The most prompts to decode together, within the room that `load` made.
+            chat: Send each text as a user's turn.
+            system: The system message of chats that have none. It implies `chat`.
 
         Returns:
             A list with one result for each prompt, in the same order.
@@ -97,3 +104,12 @@ class Model:
             requests = self._builder.build(texts, options)
             with closing(self._engine.stream(requests, options.batch_size)) as outputs:
                 return [result_of(prompt, tokens) for prompt, tokens in outputs]
+
+    def chat(self, messages: Union[str, Messages], **keywords: Any) -> Result:
+        """Answer the user's last message. The model remembers nothing between calls.
+
+        Args:
+            messages: A list of `{"role": ..., "content": ...}`, or a text as the user's one turn.
+            **keywords: Those of `generate`, which also answers many chats at once.
+        """
+        return self.generate([messages], **{**keywords, "chat": True})[0]

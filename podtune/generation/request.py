@@ -9,11 +9,12 @@ import numpy as np
 from podtune.atomic import digest
 from podtune.console import counted, warn
 from podtune.errors import InputError
+from podtune.generation.prompts import Encoded, PromptEncoder
 from podtune.generation.rules import Decoding, Limits, Rules
 from podtune.generation.text import Detokenizer
 from podtune.job import Job
 from podtune.model_files.source import ModelSource
-from podtune.settings import DecodingSettings, GenerateSettings
+from podtune.settings import DEFAULT_NEW_TOKENS, DecodingSettings, GenerateSettings
 
 _MAX_BEAMS = 256
 
@@ -65,6 +66,12 @@ class Options(DecodingSettings):
 
     seed: int = _declared("seed")
     batch_size: int = _declared("batch_size")
+    chat: bool = _declared("chat")
+    system: Optional[str] = _declared("system")
+
+    @property
+    def is_chat(self) -> bool:
+        return self.chat or self.system is not None
 
 
 OPTION_NAMES = [option.name for option in fields(Options)]
@@ -73,7 +80,7 @@ OPTION_NAMES = [option.name for option in fields(Options)]
 class Request(NamedTuple):
     """A prompt that has been checked and tokenised, with all that decides its new tokens."""
 
-    prompt: str
+    prompt: Any  # A text, or the messages of a chat.
     token_ids: List[int]
     rules: Rules
     seed: Tuple[int, ...]
@@ -90,6 +97,7 @@ class RequestBuilder:
         source, config = job.source, job.config
         self._source, self._config, self._cluster = source, config, job.cluster
         self._start_id = config.decoder_start_id if config.encoder else None
+        self._encoder = PromptEncoder(source, config)
         stored = _GenerationConfig(source)
         self._defaults = job.cluster.on_all(stored.defaults)
         job.cluster.require_same({"the generation config": digest(repr(self._defaults))})
@@ -112,57 +120,73 @@ class RequestBuilder:
 
     def build(
         self,
-        prompts: Sequence[str],
+        prompts: Sequence[Any],
         options: Options,
         first_number: int = 0,
         places: Sequence[str] = (),
     ) -> List[Request]:
-        """Return a request for each prompt, or raise if any cannot be used.
+        """Return a request for each text or list of messages, or raise if any cannot be used.
 
         A prompt's random draws follow from the seed and its number, counted from `first_number`.
         `places` has the file and line of each, for error messages.
         """
         decoding = self.decoding(options)
-        encoded = self._cluster.on_all(lambda: self._encode(prompts, decoding, places))
+        encoded = self._cluster.on_all(lambda: self._encode(prompts, options, places))
         if self._cluster.count > 1:
             flags = {f"--{name}": getattr(options, name) for name in OPTION_NAMES}
-            self._cluster.require_same({**flags, "the prompts": digest(encoded)})
+            self._cluster.require_same(
+                {**flags, "the prompts": digest([each.ids for each in encoded])}
+            )
         if not first_number:
             _warn_of_ignored_flags(options, decoding)
-        detokenizer, requests = Detokenizer(self._source.tokenizer, decoding.stop), []
-        for number, (prompt, ids) in enumerate(zip(prompts, encoded), first_number):
+        settled = {
+            is_chat: self._endings(decoding, is_chat) for is_chat in {e.is_chat for e in encoded}
+        }
+        requests = []
+        for number, (prompt, (_, ids, is_chat)) in enumerate(zip(prompts, encoded), first_number):
+            assert ids is not None
             start = ids if self._start_id is None else [self._start_id]
-            rules = Rules(start, decoding, self._limits, detokenizer)
+            rules = Rules(start, *settled[is_chat], is_reply=is_chat)
             requests.append(Request(prompt, ids, rules, (options.seed, number)))
         return requests
 
+    def leaves_room(self, messages: Sequence[Any], options: Options) -> bool:
+        """Return whether a chat leaves room for a whole answer, or at least half the context."""
+        wanted = self.decoding(options).max_new_tokens or DEFAULT_NEW_TOKENS
+        ids = self._encode_one(messages, "The chat", options).ids
+        return ids is not None and len(ids) + min(wanted, self.capacity // 2) <= self.capacity
+
+    def _endings(self, decoding: Decoding, is_chat: bool) -> Tuple[Decoding, Limits, Detokenizer]:
+        """Return what ends a text. An answer in a chat also ends where its turn does."""
+        limits = self._limits
+        if is_chat:
+            template = self._encoder.template
+            decoding = replace(decoding, stop=(*decoding.stop, *template.stops))
+            limits = limits._replace(eos_ids=self._source.eos_token_ids)
+        return decoding, limits, Detokenizer(self._source.tokenizer, decoding.stop)
+
     def _encode(
-        self, prompts: Sequence[str], decoding: Decoding, places: Sequence[str]
-    ) -> List[List[int]]:
-        """Tokenise the prompts. Only an encoder's source gets the tokenizer's special tokens."""
-        source, has_encoder, encoded = self._source, self._config.encoder is not None, []
-        for index, text in enumerate(prompts):
+        self, prompts: Sequence[Any], options: Options, places: Sequence[str]
+    ) -> List[Encoded]:
+        decoding, encoded = self.decoding(options), []
+        for index, prompt in enumerate(prompts):
             label = f"Prompt {index + 1:,}" if len(prompts) > 1 else "The prompt"
             if places and places[index]:
                 label = f"{places[index]}: the prompt"
-            if not isinstance(text, str):
-                raise InputError(f"{label} must be text, not {type(text).__name__}.")
-            try:
-                text.encode()
-            except UnicodeEncodeError:
-                raise InputError(f"{label} is not valid text. Convert it to UTF-8.") from None
-            ids = source.tokenizer.encode(text, add_special_tokens=has_encoder, verbose=False)
-            ids = ids or [source.bos_token_id]
-            if max(ids) >= self._config.vocab_size:
-                token = source.tokenizer.convert_ids_to_tokens(max(ids))
-                raise InputError(
-                    f"{label} holds {token}, which {source.name} cannot read. Remove it."
+            text, ids, _ = found = self._encode_one(prompt, label, options)
+            if fault := self._why_too_long(len(ids) if ids else self.capacity + 1, decoding):
+                size = (
+                    counted(len(ids), "token")
+                    if ids
+                    else f"too many tokens ({len(text):,} characters)"
                 )
-            if fault := self._why_too_long(len(ids), decoding):
                 clue = f" It starts {text[:30]!r}." if len(prompts) > 1 else ""
-                raise InputError(f"{label} has {counted(len(ids), 'token')}, but {fault}{clue}")
-            encoded.append(ids)
+                raise InputError(f"{label} has {size}, but {fault}{clue}")
+            encoded.append(found)
         return encoded
+
+    def _encode_one(self, prompt: Any, label: str, options: Options) -> Encoded:
+        return self._encoder.encode(prompt, label, self.capacity, options.is_chat, options.system)
 
     def _why_too_long(self, length: int, decoding: Decoding) -> Optional[str]:
         model = self._source.name

@@ -78,13 +78,21 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
 
 
 class Rules:
-    """One request's rules. `start` is its prompt, or an encoder-decoder's start token."""
+    """One request's rules. `start` is its prompt, or an encoder-decoder's start token.
+
+    The new text continues that of `start`, unless it `is_reply` and so begins a text of its own.
+    """
 
     def __init__(
-        self, start: Sequence[int], decoding: Decoding, limits: Limits, detokenizer: Detokenizer
+        self,
+        start: Sequence[int],
+        decoding: Decoding,
+        limits: Limits,
+        detokenizer: Detokenizer,
+        is_reply: bool = False,
     ) -> None:
         self.decoding, self.limits, self._detokenizer = decoding, limits, detokenizer
-        self.initial = Draft(np.array(start), (), Tail(tuple(start[-1:])))
+        self.initial = Draft(np.array(start), (), detokenizer.tail_of(() if is_reply else start))
         least, most = decoding.min_new_tokens, decoding.max_new_tokens
         self._min_tokens = decoding.min_length - len(start) if least is None else least
         if most is None:
@@ -105,12 +113,8 @@ class Rules:
             with np.errstate(all="ignore"):  # An absurd penalty overflows.
                 penalised = np.where(repeats < 0, repeats * penalty, repeats / penalty)
                 scores[draft.ids] = np.nan_to_num(penalised.astype(scores.dtype))
-        banned = self._banned(draft)
-        if not len(banned):
-            return scores
-        allowed = scores.copy()
-        allowed[banned] = -np.inf
-        return allowed if allowed.max() > -np.inf else scores  # Never ban every token.
+        scores = _without(scores, self.limits.undecodable_ids)
+        return _without(scores, self._banned(draft))
 
     def extend(self, draft: Draft, token: int, logprob: float) -> Draft:
         """Append a token, with its text and, if it is the last, the reason why."""
@@ -145,5 +149,12 @@ class Rules:
                 banned.append(last)
         if len(draft.tokens) < self._min_tokens:
             banned += self.limits.eos_ids
-        unknown = self.limits.undecodable_ids[: None if self.decoding.temperature else 0]
-        return np.concatenate([np.array(banned, np.int64), unknown])
+        return np.array(banned, np.int64)
+
+
+def _without(scores: np.ndarray, banned: np.ndarray) -> np.ndarray:
+    if not len(banned):
+        return scores
+    allowed = scores.copy()
+    allowed[banned] = -np.inf
+    return allowed if allowed.max() > -np.inf else scores  # Never ban every token.

@@ -2,7 +2,17 @@
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Deque, Iterable, List, NamedTuple, Optional, Sequence, Tuple
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Deque,
+    Iterable,
+    List,
+    NamedTuple,
+    Optional,
+    Sequence,
+    Tuple,
+)
 
 from podtune.errors import RunError
 
@@ -10,6 +20,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_LONGEST_CONTEXT = 16
 
 
 class Token(NamedTuple):
@@ -32,8 +43,8 @@ class Continuation:
 class Result:
     """One prompt's continuation, with the fields of `podtune generate --json`."""
 
-    #: The prompt, as it was given.
-    prompt: str
+    #: The prompt, as it was given: a text, or the messages of a chat.
+    prompt: Any
     #: What follows the prompt, or an encoder-decoder's output. It ends before any stop string.
     text: str
     #: The new tokens, with the end-of-text token or the one that completed a stop string.
@@ -44,7 +55,7 @@ class Result:
     finish_reason: str
 
 
-def result_of(prompt: str, tokens: Iterable[Token]) -> Result:
+def result_of(prompt: Any, tokens: Iterable[Token]) -> Result:
     ids, logprobs, texts, reasons = zip(*tokens)
     return Result(prompt, "".join(texts), list(ids), list(logprobs), reasons[-1])
 
@@ -70,6 +81,12 @@ class Detokenizer:
         added = tokenizer.added_tokens_decoder.items() if stops else ()
         # Special tokens decode to nothing, so they are matched by id.
         self._stop_ids = {number for number, t in added if t.special and t.content in stops}
+
+    def tail_of(self, prompt: Sequence[int]) -> Tail:
+        """Return the state after a prompt, with its last whole character as the context."""
+        ends = (tuple(prompt[-count:]) for count in range(1, _LONGEST_CONTEXT + 1))
+        whole = (end for end in ends if self._decode(end)[:1] not in ("", _INCOMPLETE))
+        return Tail(next(whole, tuple(prompt[-1:])))
 
     def add(self, tail: Tail, token: int) -> Tuple[str, Tail]:
         """Return the text that can be shown after this token, and the new tail."""

@@ -14,6 +14,7 @@ from modelling.layers.embeddings import sinusoids
 from podtune.errors import InputError
 from podtune.model_files.record import Record, write_record
 from podtune.model_files.source import ModelSource
+from podtune.model_files.special_ids import as_value
 from podtune.model_files.tokenizer import write_tokenizer
 from podtune.model_files.weights import Weights
 
@@ -36,14 +37,8 @@ def export_model(
     Without a `precision`, each tensor keeps its own.
     """
     hf_config = {**source.hf_config, "architectures": [config.family.architecture]}
-    eos = source.eos_token_ids
-    generation_config = {
-        **source.generation_config,
-        "bos_token_id": source.bos_token_id,
-        "eos_token_id": eos[0] if len(eos) == 1 else eos,
-    }
     folder.mkdir(parents=True)
-    _write_json(folder / "generation_config.json", generation_config)
+    write_generation_config(folder, source, config)
     write_tokenizer(source.tokenizer, folder)
     write_record(folder, Record(source.formats))
     dtype = _write_weights(
@@ -51,6 +46,14 @@ def export_model(
     )
     hf_config.update(dtype=dtype, torch_dtype=dtype)  # The second is that of Transformers 4.
     _write_json(folder / "config.json", hf_config)
+
+
+def write_generation_config(folder: Path, source: ModelSource, config: ModelConfig) -> None:
+    """Write the model's own, with the tokens that podtune starts from and stops at."""
+    ids = {"eos_token_id": as_value(source.eos_token_ids)}
+    if config.encoder is None:  # An encoder-decoder would take it for its decoder's start.
+        ids["bos_token_id"] = source.bos_token_id
+    _write_json(folder / "generation_config.json", {**source.generation_config, **ids})
 
 
 def export_weights(

@@ -1,21 +1,26 @@
-"""Read and write `podtune.json`: a tuned model's data formats, and an adapter's base."""
+"""Read and write `podtune.json`: a model's data formats and token rule, and an adapter's base."""
 
 import json
 from pathlib import Path
 from typing import Any, Dict, NamedTuple, Optional
 
 from podtune.data.columns import Formats
+from podtune.data.token_rules import TOKEN_RULE
 from podtune.errors import InputError
 from podtune.model_files.repository import Repository
 
 FILE = "podtune.json"
 FORMAT_VERSION = 1
+# Under token rule 1, a run with no formats wrote no record, and left only one of these.
+_SIGNS_OF_A_RUN = (".podtune-export", "checkpoint.json")
 
 
 class Record(NamedTuple):
     formats: Formats = Formats()
     base_fingerprint: Optional[str] = None  # These two describe an adapter's base model.
     base_config: Optional[Dict[str, Any]] = None
+    #: That of the podtune which wrote the folder. Under 1, the tokenizer's start token was unused.
+    token_rule: int = TOKEN_RULE
 
 
 _KINDS = {
@@ -24,22 +29,21 @@ _KINDS = {
     "skip_rows": list,
     "base_fingerprint": str,
     "base_config": dict,
+    "token_rule": int,
 }
 
 
 def write_record(folder: Path, record: Record) -> None:
-    """Write the file, unless there is nothing to record."""
-    values = (*record.formats, record.base_fingerprint, record.base_config)
+    values = (*record.formats, *record[1:])
     content = {key: value for key, value in zip(_KINDS, values) if value not in (None, ())}
-    if content:
-        text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2)
-        (folder / FILE).write_text(text + "\n")
+    text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2)
+    (folder / FILE).write_text(text + "\n")
 
 
 def read_record(repository: Repository) -> Record:
     content = repository.read_json(FILE)
     if content is None:
-        return Record()
+        return Record(token_rule=1 if any(map(repository.has, _SIGNS_OF_A_RUN)) else TOKEN_RULE)
     version = content.get("format_version")
     if version != FORMAT_VERSION:
         raise InputError(
@@ -54,5 +58,7 @@ def read_record(repository: Repository) -> Record:
                 f"The {FILE} of {repository.name} has a {key} of the wrong kind. "
                 "Mend that, or remove the file."
             )
-    prompt, completion, skip_rows, *base = values
-    return Record(Formats(prompt, completion, tuple(skip_rows or ())), *base)
+    prompt, completion, skip_rows, fingerprint, config, rule = values
+    return Record(
+        Formats(prompt, completion, tuple(skip_rows or ())), fingerprint, config, rule or 1
+    )

@@ -1,19 +1,25 @@
 """Open what `--model` names: a config, a tokenizer and, on request, weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Dict, FrozenSet, List, NamedTuple, Optional, Tuple
 
 from modelling import ModelConfig, checkpoint_shapes
+from modelling.families import family_of
 from modelling.families.finetuneanon import is_finetuneanon, official_config
+from podtune.console import printable, stderr
+from podtune.data.chat import ChatTemplate
 from podtune.data.columns import Formats
+from podtune.data.token_rules import TOKEN_RULE
 from podtune.data.tokenise import TokenSpec
 from podtune.errors import InputError
 from podtune.model_files import adapter_options, tiny
 from podtune.model_files.adapter import Adapter
-from podtune.model_files.record import read_record
+from podtune.model_files.chat_templates import open_templates
+from podtune.model_files.record import Record, read_record
 from podtune.model_files.repository import Repository, open_repository
+from podtune.model_files.special_ids import as_ids, as_value, without_stale_ids
 from podtune.model_files.tensor_files import (
     DEEPSPEED_FILE,
     PIECES_INDEX,
@@ -21,7 +27,7 @@ from podtune.model_files.tensor_files import (
     has_weights,
     open_tensor_files,
 )
-from podtune.model_files.tokenizer import has_tokenizer, read_tokenizer
+from podtune.model_files.tokenizer import has_tokenizer, read_tokenizer, remove_start_token
 from podtune.model_files.weights import Weights
 
 if TYPE_CHECKING:
@@ -137,39 +143,43 @@ class ModelSource:
     tokenizer: "PreTrainedTokenizerBase"
     location: Location
     formats: Formats
+    token_rule: int = TOKEN_RULE  # By which data becomes tokens.
 
-    @cached_property
+    @property
     def eos_token_ids(self) -> List[int]:
         """Every token that ends a text, the tokenizer's own first."""
         declared = self.generation_config.get("eos_token_id", self.hf_config.get("eos_token_id"))
-        ids = [self.tokenizer.eos_token_id]
-        ids += declared if isinstance(declared, list) else [declared]
+        ids = [self.tokenizer.eos_token_id, *as_ids(declared)]
         return [token for token in dict.fromkeys(ids) if token in self.vocabulary]
 
     @property
     def eos_token_id(self) -> int:
         """The token that training puts at the end of an example."""
-        if not self.eos_token_ids:
+        # One that has no row is refused with the first example that needs it.
+        ids = self.eos_token_ids or as_ids(self.tokenizer.eos_token_id)
+        if not ids:
             raise InputError(
                 f"{self.name} has no end-of-text token. Set eos_token_id in its config.json."
             )
-        return self.eos_token_ids[0]
+        return ids[0]
 
     @property
     def bos_token_id(self) -> int:
         """The token that a text with no prompt starts from."""
-        for token in (self.tokenizer.bos_token_id, self.hf_config.get("bos_token_id")):
+        # Rule 1 took even an id that is ordinary text.
+        config = self.location.read_config() if self.token_rule == 1 else self.hf_config
+        for token in (self.tokenizer.bos_token_id, config.get("bos_token_id")):
             if token is not None and token in self.vocabulary:
                 return token
         return self.eos_token_id
 
     @cached_property
     def vocabulary(self) -> FrozenSet[int]:
-        """The ids that the tokenizer can decode. An embedding may have further rows."""
-        ids = frozenset(self.tokenizer.get_vocab().values())
-        mask = self.tokenizer.mask_token_id
-        # Fine-tuned BARTs have dropped the last row, that of <mask>, but not its token.
-        return ids - {mask} if mask == self.hf_config.get("vocab_size") else ids
+        """The ids that the tokenizer can decode, less any added ones that the embedding lacks."""
+        ids, rows = frozenset(self.tokenizer.get_vocab().values()), self.hf_config.get("vocab_size")
+        if not isinstance(rows, int):
+            return ids
+        return ids - {token for token in self.tokenizer.added_tokens_decoder if token >= rows}
 
     @property
     def reference(self) -> Tuple[str, Optional[str]]:
@@ -180,7 +190,28 @@ class ModelSource:
     def token_spec(self, config: ModelConfig) -> TokenSpec:
         start = None if config.encoder is None else config.decoder_start_id
         ids = (self.bos_token_id, self.eos_token_id, start)
-        return TokenSpec(self.name, self.tokenizer, config.vocab_size, *ids)
+        return TokenSpec(self.name, self.tokenizer, config.vocab_size, *ids, self.token_rule)
+
+    def under_rule(self, token_rule: int) -> "ModelSource":
+        """Return the source for a run that began under this rule. Its tokenizer may change."""
+        if token_rule == 1 and not _has_encoder(self.hf_config):
+            remove_start_token(self.tokenizer)
+        return replace(self, token_rule=token_rule)
+
+    def take_chat_template(self, name: Optional[str]) -> None:
+        """Give the tokenizer the template that `--chat_template` names, if it names one."""
+        if name is not None:
+            self.tokenizer.chat_template = open_templates(name)
+
+    def begin_chats(self) -> ChatTemplate:
+        """Return the chat template. From now on, an export has it and stops at its end of turn."""
+        template = ChatTemplate(self.tokenizer, self.name)
+        if not self.tokenizer.chat_template:
+            self.tokenizer.chat_template = template.text
+            note = "so chats get a plain default. --chat_template gives another."
+            stderr.print(printable(f"{self.name} has no chat template, {note}"))
+        self.generation_config["eos_token_id"] = as_value([*self.eos_token_ids, *template.end_ids])
+        return template
 
     def weights(self, config: ModelConfig) -> Weights:
         """Download the weights if need be, check them, and merge in any adapter."""
@@ -200,8 +231,9 @@ class ModelSource:
         return Weights(name, open_tensor_files(repository), config)
 
     def require_embedded_vocabulary(self, config: ModelConfig) -> None:
-        needed = max(self.vocabulary) + 1
-        if needed > config.vocab_size:
+        """Raise if the tokenizer is another model's. Only tokens added to it may lack a row."""
+        if max(self.vocabulary) >= config.vocab_size:
+            needed = max(self.tokenizer.get_vocab().values()) + 1
             raise InputError(
                 f"The tokenizer has {needed} tokens, but {self.location.name} embeds only "
                 f"{config.vocab_size}. Pass the --tokenizer that the model was trained with."
@@ -219,14 +251,19 @@ def open_model(
     _, repository, adapter = location
     hf_config = location.read_config()
     own = adapter.repository if adapter else repository
-    return ModelSource(
-        model,
-        hf_config,
-        location.read_generation_config(),
-        _open_tokenizer(tokenizer) if tokenizer else _own_tokenizer(location, hf_config),
-        location,
-        read_record(own).formats if own else Formats(),
-    )
+    record = read_record(own) if own else Record()
+    opened = _open_tokenizer(tokenizer) if tokenizer else _own_tokenizer(location, hf_config)
+    if record.token_rule == 1 and not _has_encoder(hf_config) and remove_start_token(opened):
+        stderr.print(printable(f"{model} was tuned without a start token, so it gets none."))
+    configs = without_stale_ids(model, opened, hf_config, location.read_generation_config())
+    return ModelSource(model, *configs, opened, location, record.formats)
+
+
+def _has_encoder(hf_config: Dict[str, Any]) -> bool:
+    try:
+        return family_of(hf_config).has_encoder
+    except ValueError:  # It is refused later, with the reason.
+        return False
 
 
 def _own_tokenizer(location: Location, hf_config: Dict[str, Any]) -> "PreTrainedTokenizerBase":

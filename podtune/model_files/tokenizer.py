@@ -1,21 +1,26 @@
 """Read and write tokenizers. Transformers is slow to import, so it is imported late."""
 
 import json
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Dict, Optional
 
+from tokenizers import processors
+
+from podtune.data.token_rules import added_tokens
 from podtune.errors import InputError
+from podtune.model_files.chat_templates import read_templates, write_templates
 from podtune.model_files.repository import Repository
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
-_VOCABULARIES = (
-    ("tokenizer.json",),
-    ("merges.txt", "vocab.json"),
-    ("source.spm", "target.spm", "vocab.json"),  # These two kinds need sentencepiece.
+_SENTENCEPIECE = (
+    ("source.spm", "target.spm", "vocab.json"),
     ("spiece.model",),
+    ("tokenizer.model",),
 )
+_VOCABULARIES = (("tokenizer.json",), ("merges.txt", "vocab.json"), *_SENTENCEPIECE)
 _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
 
@@ -38,26 +43,40 @@ def read_tokenizer(
     for file in _SETTINGS_FILES:
         repository.find(file)
     hf_config = hf_config or repository.read_json("config.json") or {}
+    templates = read_templates(repository)
+    if files in _SENTENCEPIECE and not find_spec("sentencepiece"):
+        raise InputError(
+            f"The tokenizer of {repository.name} needs an extra. In podtune's folder, run: "
+            'pip install ".[sentencepiece]"'
+        )
 
     from transformers import AutoTokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(
+        tokenizer = AutoTokenizer.from_pretrained(
             paths[0].parent,
             config=_minimal_config(hf_config),
             local_files_only=True,
             trust_remote_code=False,
         )
     except Exception as error:  # The tokenizers library raises plain Exception.
-        if isinstance(error, ImportError) and "sentencepiece" in str(error).lower():
-            raise InputError(
-                f"The tokenizer of {repository.name} needs a package: pip install sentencepiece"
-            ) from error
         reason = " ".join(str(error).split())
         raise InputError(
             f"The tokenizer of {repository.name} cannot be loaded ({reason}). "
             "Pass --tokenizer with a folder or Hub name that has a working one."
         ) from error
+    tokenizer.chat_template = (
+        templates  # Transformers 4 reads only those in the tokenizer's config.
+    )
+    return tokenizer
+
+
+def remove_start_token(tokenizer: "PreTrainedTokenizerBase") -> bool:
+    """Make a decoder's tokenizer add nothing to a text. Return whether it had added a start."""
+    had_one = bool(added_tokens(tokenizer)[0])
+    if had_one and tokenizer.is_fast:
+        tokenizer.backend_tokenizer.post_processor = processors.Sequence([])
+    return had_one
 
 
 def _minimal_config(hf_config: Dict[str, Any]) -> "PretrainedConfig":
@@ -83,6 +102,12 @@ def write_tokenizer(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> None:
         settings["model_input_names"] = tokenizer.model_input_names
     if isinstance(settings.get("extra_special_tokens"), list):
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    # Transformers 5 leaves these out, and some classes of version 4 then take their own defaults.
+    start, end = added_tokens(tokenizer)
+    if start in ([], [tokenizer.bos_token_id]) and end in ([], [tokenizer.eos_token_id]):
+        settings.update(add_bos_token=bool(start), add_eos_token=bool(end))
+    if tokenizer.chat_template:
+        settings["chat_template"] = write_templates(tokenizer.chat_template, folder)
     for key in ("auto_map", "is_local", "local_files_only"):
         settings.pop(key, None)
     path.write_text(json.dumps(settings, indent=2) + "\n")

@@ -38,7 +38,7 @@ _DEVICES = ("cpu", "cuda", "ipu_model", "ipu_hw")
 #: Pairs of which only one may be given.
 EXCLUSIVE = [("steps", "epochs"), ("prompt", "prompts"), ("eval_data", "eval_fraction")]
 #: Settings that name a model. Its content is compared, between processes and on resume.
-MODEL_NAMES = ("model", "revision", "tokenizer", "base_model")
+MODEL_NAMES = ("model", "revision", "tokenizer", "base_model", "chat_template")
 #: Settings that may differ between the hosts of a job, and between the starts of a run.
 LOCAL = (
     *("data", "eval_data", "word_vectors", "encoding", "output", "scratch_dir"),
@@ -62,7 +62,7 @@ def _group(title: str) -> Callable[[Any, Kind, str], Any]:
     )
 
 
-_model, _plan, _data, _prompts = map(_group, ["Model", "Plan", "Data", "Prompts"])
+_model, _plan, _data, _prompts, _chat = map(_group, ["Model", "Plan", "Data", "Prompts", "Chat"])
 _decoding, _run, _validation, _lora = map(_group, ["Decoding", "Run", "Validation", "LoRA"])
 _optimiser, _check, _result = map(_group, ["Optimiser (AdamW)", "Check", "Result"])
 _device, _memory, _pod = map(_group, ["Device", "Memory", "IPU pod"])
@@ -141,7 +141,14 @@ class _Quantizing(Settings):
 
 
 @dataclass(frozen=True)
-class DataSettings(Settings):
+class _Templated(Settings):
+    chat_template: Optional[str] = _chat(
+        None, NAME, "A Jinja file, or a model whose chat template to use. Default: the model's."
+    )
+
+
+@dataclass(frozen=True)
+class DataSettings(_Templated):
     """Which files hold the examples, and how their records become tokens."""
 
     data: str = _data(None, PATH, "A file, folder or glob: text, JSON, CSV, TSV or Parquet.")
@@ -338,7 +345,7 @@ class DecodingSettings(Settings):
 
 
 @dataclass(frozen=True)
-class GenerateSettings(ModelSettings, DecodingSettings, _Quantizing):
+class GenerateSettings(ModelSettings, DecodingSettings, _Quantizing, _Templated):
     """The settings of `podtune generate`."""
 
     prompt: Optional[str] = _prompts(None, TEXT, "One prompt. Default: standard input.")
@@ -348,6 +355,10 @@ class GenerateSettings(ModelSettings, DecodingSettings, _Quantizing):
     )
     prompt_format: Optional[str] = _prompts(
         None, FORMAT, "Builds each prompt from the columns of --prompts. Default: the model's."
+    )
+    chat: bool = _chat(False, BOOLEAN, "Send each prompt as a user's turn. Typed ones form a chat.")
+    system: Optional[str] = _chat(
+        None, TEXT, "The system message of chats that have none. Implies --chat."
     )
     batch_size: int = _prompts(8, SIZE, "Prompts decoded together.")
     json: bool = _prompts(False, BOOLEAN, "Print one line of JSON for each prompt.")
@@ -377,7 +388,7 @@ class VerifySettings(ModelSettings):
 
 
 @dataclass(frozen=True)
-class ConvertSettings(ModelSettings):
+class ConvertSettings(ModelSettings, _Templated):
     """The settings of `podtune convert`. It runs no model, so it ignores the device's."""
 
     output: str = _result(None, PATH, "A new or empty folder for the model.")

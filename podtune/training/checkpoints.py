@@ -37,6 +37,10 @@ class RunState:
     streak: int = 0  # Skipped steps in a row.
     counters: Dict[str, Any] = field(default_factory=dict)  # `TrainingProgram.counters`.
 
+    @property
+    def token_rule(self) -> int:
+        return int(self.fingerprints.get("token_rule", 1))
+
 
 class Checkpoint(NamedTuple):
     folder: Path

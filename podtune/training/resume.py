@@ -81,6 +81,8 @@ def require_same_run(
     ]
     if now["tokenizer"] != before["tokenizer"]:
         differences.append("--tokenizer has another vocabulary")
+    if len({each.get("chat_template") for each in (now, before)} - {None}) > 1:
+        differences.append("--chat_template, or the model's own, is another")
     hint = ""
     # Several of the above change the examples too, and then the data is not to blame.
     if not differences and now["data"] != before["data"]:
@@ -127,9 +129,13 @@ def require_same_base(job: Job, folder: RunFolder, earlier: RunState) -> None:
 
 
 def _fingerprints(plan: Plan) -> Dict[str, str]:
-    vocabulary, data = plan.job.source.tokenizer.get_vocab(), plan.data
-    held_out = {} if data.validation is None else {"eval_data": data.validation.digest}
-    return {"tokenizer": digest(vocabulary), "data": data.training.digest, **held_out}
+    source, data = plan.job.source, plan.data
+    found = {"tokenizer": digest(source.tokenizer.get_vocab()), "data": data.training.digest}
+    if data.validation is not None:
+        found["eval_data"] = data.validation.digest
+    if data.whole.tally[Event.CHAT]:
+        found["chat_template"] = digest(source.tokenizer.chat_template)
+    return {**found, "token_rule": str(source.token_rule)}
 
 
 def _encoding_hint(corpus: Corpus) -> str:

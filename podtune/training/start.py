@@ -22,6 +22,7 @@ from podtune.model_files.source import ModelSource
 from podtune.model_files.tensor_files import ComputedTensors
 from podtune.model_files.weights import Reader, Weights
 from podtune.model_files.word_vectors import check_word_vectors, read_word_vectors
+from podtune.training.checkpoints import RunState
 
 
 class StartOptions(NamedTuple):
@@ -35,9 +36,20 @@ class StartOptions(NamedTuple):
     output: Optional[str]
 
 
-def for_training(job: Job, start: StartOptions, lora: LoRAFlags, formats: Formats) -> Job:
-    """Return the job with its LoRA or random weights, and the formats that its results record."""
+def for_training(
+    job: Job,
+    start: StartOptions,
+    lora: LoRAFlags,
+    formats: Formats,
+    earlier: Optional[RunState] = None,
+) -> Job:
+    """Return the job with its LoRA or random weights, and the formats that its results record.
+
+    A run that resumes from `earlier` keeps the token rule that it began with.
+    """
     source, config = replace(job.source, formats=formats), job.config
+    if earlier:
+        source = source.under_rule(earlier.token_rule)
     if start.word_vectors and not start.resume:  # A checkpoint has no need of them.
         check_word_vectors(start.word_vectors, config.hidden_size, start.encoding)
     if lora.rank:

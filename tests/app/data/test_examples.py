@@ -19,7 +19,7 @@ from tokenizers import (
     trainers,
 )
 
-from podtune.data import records, tokenise
+from podtune.data import long_texts, records, tokenise
 from podtune.data.tally import Event
 from podtune.errors import InputError
 
@@ -142,7 +142,7 @@ def test_long_text_continues_without_losing_a_token(prepared, texts, length):
 )
 def test_a_file_read_in_parts_has_the_tokens_of_the_whole(prepared, tmp_path, monkeypatch, parts):
     monkeypatch.setattr(records, "_PART_CHARACTERS", 701)
-    monkeypatch.setattr(tokenise, "_PART_CHARACTERS", 100)
+    monkeypatch.setattr(long_texts, "_PART_CHARACTERS", 100)
     monkeypatch.setattr(tokenise, "_PORTION_CHARACTERS", 1000)
     tokenizer, text = trained(*parts), "".join(np.random.RandomState(0).choice(WORDS, 5000))
     (tmp_path / "a.txt").write_bytes(text.encode())
@@ -152,8 +152,8 @@ def test_a_file_read_in_parts_has_the_tokens_of_the_whole(prepared, tmp_path, mo
 
 
 def test_text_with_no_place_to_cut_is_cut_all_the_same(monkeypatch):
-    monkeypatch.setattr(tokenise, "_LONGEST_PART", 20_000)
-    parts = list(tokenise.split_long_texts([records.Record(None, "a" * 50_000)], list))
+    monkeypatch.setattr(long_texts, "_LONGEST_PART", 20_000)
+    parts = list(long_texts.split_long_texts([records.Record(None, "a" * 50_000)], list))
     assert [(len(p.completion), p.continues) for p in parts] == [(20_000, 1)] * 2 + [(10_000, 0)]
 
 
@@ -190,20 +190,24 @@ def test_the_boundary_holds_where_a_tokenizer_trims_offsets(prepared, pairs):
 @pytest.mark.parametrize(
     ("prompt", "completion", "learnt", "split"),
     [
-        ("Colour: ", "red", " red", 1),
+        ("Colour: ", "red", "red", 1),
         ("Colour:", " red", " red", 0),
-        ("foot", "ball", "football", 1),
-        ("I like foot", "ball", " football", 1),
+        ("foot", "ball", "ball", 1),
+        ("I like foot", "ball", "ball", 1),
         ("Colour:\n", "red", "red", 0),
+        ("Capital of Peru?\n\n", "Lima", "Lima", 0),
+        ("Colour:\n", "\n", "\n", 1),
         ("Colour:", " ", " ", 0),
         ("Smile 🙂", "🙂", "🙂", 0),
     ],
 )
-def test_a_token_is_supervised_when_it_holds_any_of_the_completion(
+def test_a_prompt_has_its_own_ids_and_only_the_completion_is_supervised(
     prepared, gpt2_tokenizer, prompt, completion, learnt, split
 ):
     corpus = prepared([pair(prompt, completion)], tokenizer=gpt2_tokenizer)
     assert gpt2_tokenizer.decode(supervised(corpus)) == learnt + "<|endoftext|>"
+    given = corpus[0].tokens[: corpus[0].mask.argmax() + 1]
+    assert given.tolist() == gpt2_tokenizer.encode(prompt)
     assert corpus.tally[Event.SPLIT_TOKEN] == split
 
 

@@ -1,5 +1,5 @@
-import importlib.util
 import json
+import sys
 
 import pytest
 import tiny_models
@@ -64,15 +64,14 @@ def test_damaged_tokenizer(copy_model):
         open_model(str(folder))
 
 
-def test_a_tokenizer_that_needs_sentencepiece_says_so(copy_model):
-    if importlib.util.find_spec("sentencepiece"):
-        pytest.skip("sentencepiece is installed")
-    folder = copy_model()
+@pytest.mark.parametrize("files", ["source.spm target.spm vocab.json", "tokenizer.model"])
+def test_a_tokenizer_that_needs_sentencepiece_names_the_extra(copy_model, monkeypatch, files):
+    monkeypatch.setitem(sys.modules, "sentencepiece", None)  # As if it were not installed.
+    folder = copy_model("marian")
     (folder / "tokenizer.json").unlink()
-    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "MarianTokenizer"}')
-    for name in ("source.spm", "target.spm", "vocab.json"):
+    for name in files.split():
         (folder / name).write_text("{}")
-    with pytest.raises(InputError, match=r"pip install sentencepiece$"):
+    with pytest.raises(InputError, match=r'pip install "\.\[sentencepiece\]"$'):
         open_model(str(folder))
 
 
