@@ -8,7 +8,7 @@ from typing import Any, Dict, List, Optional, Sequence
 
 from podtune import __version__, usage
 from podtune.commands import COMMANDS, Command
-from podtune.console import discard_output, plain_sdk_warnings, report_error, stderr
+from podtune.console import flush_or_discard, plain_sdk_warnings, report_error, stderr
 from podtune.distributed.signals import handling, interrupt
 from podtune.distributed.worker import import_name
 from podtune.errors import InputError, RunError
@@ -35,7 +35,7 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
             raise
         return _fail(str(error), 2)
     except BrokenPipeError:
-        discard_output(sys.stdout)
+        flush_or_discard(sys.stdout)
         return 1
     except (RunError, OSError) as error:
         return _fail(str(error), 1)
@@ -45,7 +45,7 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
         stderr.print("Interrupted.")
         return 128 + getattr(error, "signal_number", signal.SIGINT)
     finally:
-        stderr.file.flush()  # Or what a library left for a dead reader would set the status.
+        flush_or_discard(sys.stderr)
     return 0
 
 

@@ -7,7 +7,7 @@ import sys
 import warnings
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import IO, Any, Callable, Iterator, Type, cast
+from typing import IO, Any, Callable, Iterator, Optional, Type, cast
 
 from rich.console import Console
 
@@ -43,7 +43,7 @@ class _Dispensable:
                 getattr(stream, method)(*arguments)
         except OSError as error:
             if error.errno in (errno.EPIPE, errno.EIO):  # The reader or the terminal has gone.
-                discard_output(stream)
+                flush_or_discard(stream)
 
 
 class _Console(Console):
@@ -62,10 +62,15 @@ def stdout() -> Console:
     return _Console("stdout")
 
 
-def discard_output(stream: IO[str]) -> None:
-    """Lead a broken stream to nowhere. Python flushes it again as it exits, and would fail."""
-    with suppress(OSError), open(os.devnull, "wb") as nowhere:
-        os.dup2(nowhere.fileno(), stream.fileno())
+def flush_or_discard(stream: Optional[IO[str]]) -> None:
+    """Flush, or else lead the stream to nowhere, since Python would fail to flush it at exit."""
+    if stream is None:
+        return
+    try:
+        stream.flush()
+    except OSError:
+        with suppress(OSError), open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 stderr = _Console("stderr")

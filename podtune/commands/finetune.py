@@ -8,7 +8,7 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Optional
 
-from podtune.console import printable, stdout
+from podtune.console import flush_or_discard, printable, stdout
 from podtune.data.records import DataOptions, check_data
 from podtune.distributed.cluster import join
 from podtune.results import Run
@@ -155,7 +155,8 @@ def show(result: Dict[str, Any], settings: FinetuneSettings) -> None:
     command += ["--prompt", run.prompt]
     saved = f"the adapter in {run.adapter}, and the merged model" if run.adapter else "the model"
     lines = [*_describe_validation(run), f"Saved {saved} in {run.model}. Try it:"]
-    print(printable("\n".join([*lines, shlex.join(command)])), file=stdout().file, flush=True)
+    print(printable("\n".join([*lines, shlex.join(command)])), file=stdout().file)
+    flush_or_discard(sys.stdout)  # The run has succeeded, whether or not anyone reads this.
 
 
 def _describe_validation(run: Run) -> Iterator[str]:

@@ -13,7 +13,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Callable, Dict, NamedTuple, NoReturn, Optional
 
-from podtune.console import discard_output, plain_sdk_warnings, wording
+from podtune.console import flush_or_discard, plain_sdk_warnings, wording
 from podtune.distributed import cluster
 from podtune.distributed.lifelines import LostProcessError
 from podtune.distributed.signals import STOPPING, heeded, interrupt
@@ -84,7 +84,7 @@ def main(folder_name: str) -> None:
         _handle_signals(signal.SIG_IGN)
         report(next(kind for kind in _ERRORS if isinstance(error, kind)), str(error))
         if isinstance(error, BrokenPipeError):
-            discard_output(sys.stdout)
+            flush_or_discard(sys.stdout)
 
 
 def _handle_signals(handler: Any) -> None:
