@@ -1,6 +1,8 @@
 """Building the C kernels, and doing without them."""
 
 import re
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
@@ -65,6 +67,30 @@ def test_the_library_is_built_once_and_also_without_a_cache(tmp_path, monkeypatc
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
     assert build.load(fastest).sizes == sizes
+
+
+def test_a_damaged_library_is_built_again(tmp_path, monkeypatch):
+    """Loading one can crash, so another process does it, with a compiler that only copies."""
+    fastest = build.instruction_sets()[0]
+    good = Path(build.load(fastest)._functions._name)
+    compiler = tmp_path / "cc"
+    compiler.write_text(f'for last; do :; done; cp "{good}" "$last"')
+    monkeypatch.setenv("CC", f"sh {compiler}")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    program = f"""
+from pathlib import Path
+from {build.__name__} import load
+
+sizes = load({fastest!r}).sizes
+(path,) = Path({str(tmp_path)!r}).glob("popxl_torch/*")
+content, half = path.read_bytes(), path.stat().st_size // 2
+for damaged in (content[:half], b"", bytes(len(content)), content[:half] + bytes(half)):
+    path.unlink()  # It is still mapped.
+    path.write_bytes(damaged)
+    assert load({fastest!r}).sizes == sizes
+    assert path.read_bytes() == content
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=FOLDER.parents[3])
 
 
 def test_only_the_headers_of_instruction_sets_use_intrinsics():

@@ -71,17 +71,28 @@ def load(instruction_set: str) -> Library:
     compiler = shlex.split(os.environ.get("CC") or "cc")
     recipe = [*compiler, *_flags(instruction_set)]
     sources = [path.read_bytes() for path in sorted(_FOLDER.rglob("*.[ch]"))]
-    digest = hashlib.sha256(b"".join([repr(recipe).encode(), *sources])).hexdigest()
-    with suppress(OSError, RuntimeError):  # no home, none that can be written, or a damaged file
+    stem = f"{instruction_set}-{_digest(b''.join([repr(recipe).encode(), *sources]))}"
+
+    def name(library: Path) -> str:
+        """The name holds a checksum, since loading a damaged library can crash the process."""
+        return f"{stem}-{_digest(library.read_bytes())}.so"
+
+    # No home (a KeyError in Python 3.8), or none in which a library can be written and run.
+    with suppress(OSError, RuntimeError, KeyError):
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "popxl_torch")
         cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-        path = cache / f"{instruction_set}-{digest[:16]}.so"
-        if not path.exists():
+        path = next((each for each in cache.glob(f"{stem}-*") if each.name == name(each)), None)
+        if path is None:
             with tempfile.TemporaryDirectory(dir=cache) as folder:
-                build(compiler, instruction_set, Path(folder)).replace(path)
+                built = build(compiler, instruction_set, Path(folder))
+                path = built.replace(cache / name(built))
         return Library(ctypes.CDLL(str(path)))
     with tempfile.TemporaryDirectory() as folder:
         return Library(ctypes.CDLL(str(build(compiler, instruction_set, Path(folder)))))
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def _flags(instruction_set: str) -> List[str]:
@@ -102,7 +113,4 @@ def build(compiler: List[str], instruction_set: str, folder: Path) -> Path:
         sources = sorted(_FOLDER.glob("*.c"))
         objects = list(pool.map(lambda c: make(f"{c.stem}.o", *flags, "-c", str(c)), sources))
     # With -nostdlib the kernels use the OpenMP threads that PyTorch has loaded, not a second pool.
-    library = Path(make("kernels.so", "-shared", "-nostdlib", *objects))
-    with library.open("rb") as file:  # Loading one that a power cut has truncated would crash.
-        os.fsync(file.fileno())
-    return library
+    return Path(make("kernels.so", "-shared", "-nostdlib", *objects))
