@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import math
 from contextlib import contextmanager
-from typing import Callable, Dict, Iterator, List, NamedTuple, Optional, Protocol, Tuple
+from typing import Callable, Dict, Iterable, Iterator, List, NamedTuple, Optional, Protocol, Tuple
 
 import torch
 
@@ -106,7 +106,7 @@ class Weights:
         names = TensorNames(self._config)
         found: Dict[str, _Stored] = {}
         unexpected = []
-        for file in self._files:
+        for file in _with_one_vocabulary(self._files, self._config):
             for stored_name, shape in file.shapes.items():
                 spelling, name = names.spell(stored_name), names.find(stored_name)
                 if spelling is None or name is None:
@@ -136,8 +136,7 @@ class Weights:
     def _require_complete(self, missing: List[str], unexpected: List[str]) -> None:
         family = self._config.family
         stored_names = [place.stored_name for place in self._stored.values()]
-        is_fork = family is GPTJ and any(official_name(name) != name for name in stored_names)
-        if is_fork and family.head in missing:
+        if _is_fork(self._config, stored_names) and family.head in missing:
             raise InputError(
                 f"{self._model} has lost its head, {family.head}: save_pretrained in "
                 "finetuneanon's fork leaves it out, and nothing else in GPT-J can stand in for it. "
@@ -153,6 +152,43 @@ class Weights:
                 f"The weights of {self._model} do not fit the {family.name} in its config.json: "
                 f"{'; '.join(faults)}."
             )
+
+
+def _is_fork(config: ModelConfig, stored_names: Iterable[str]) -> bool:
+    return config.family is GPTJ and any(official_name(name) != name for name in stored_names)
+
+
+def _with_one_vocabulary(files: List[TensorFile], config: ModelConfig) -> List[TensorFile]:
+    """Pad the embedding with zeros, or cut the head, whichever has not the config's rows.
+
+    finetuneanon's fork resizes only the embedding: MAGMA's has 50,258 rows, and its head 50,400.
+    """
+    names, owners = TensorNames(config), {name: file for file in files for name in file.shapes}
+    if not _is_fork(config, owners):
+        return files
+    shapes = {name: file.shapes[name] for name, file in owners.items()}
+    rows = {names.find(name): shape[0] for name, shape in shapes.items() if shape}
+    table = config.stored("embeddings.word.weight").names[0]
+    embedded, predicted = rows.get(table, 0), rows.get(LM_HEAD, 0)
+    if not 0 < embedded < predicted or config.vocab_size not in (embedded, predicted):
+        return files
+    tables = (table, LM_HEAD, config.stored("head.bias").names[0])
+    resized = {
+        name: (config.vocab_size, *shape[1:])
+        for name, shape in shapes.items()
+        if names.find(name) in tables and shape[:1] in ((embedded,), (predicted,))
+    }
+
+    def read(name: str) -> torch.Tensor:
+        tensor = owners[name].read(name)
+        if name not in resized or tensor.shape == resized[name]:
+            return tensor
+        kept = tensor[: config.vocab_size]
+        return torch.cat([kept, kept.new_zeros(config.vocab_size - len(kept), *kept.shape[1:])])
+
+    return [
+        ComputedTensors({n: resized.get(n, s) for n, s in f.shapes.items()}, read) for f in files
+    ]
 
 
 class TensorNames:
