@@ -1,14 +1,26 @@
-"""Fetch a model's files from a folder, from the Hub, or from the Hub's cache when offline."""
+"""Fetch a model's files from a folder, from the Hub, or from its cache if the Hub fails."""
 
 import json
 import os
 from abc import ABC, abstractmethod
+from contextlib import suppress
+from errno import EDQUOT, ENOSPC
 from pathlib import Path
 from typing import Any, Dict, Optional, Tuple
 
+from podtune.console import warn
 from podtune.errors import InputError, RunError
 
 _HUB_TIMEOUT_SECONDS = 10
+_REFUSALS = (401, 403, 404)
+#: A cached model, adapter or tokenizer has at least one of these.
+_FIRST_FILES = (
+    "config.json",
+    "adapter_config.json",
+    "tokenizer.json",
+    "vocab.json",
+    "spiece.model",
+)
 
 
 class Repository(ABC):
@@ -50,7 +62,7 @@ class Repository(ABC):
 
 def open_repository(flag: str, name: str, revision: Optional[str] = None) -> Repository:
     """Open the folder called `name` if there is one, or else the Hub repository."""
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if name and path.is_dir():
         if revision is not None:
             raise InputError(f"--revision is for models on the Hub, but {name} is a folder.")
@@ -69,20 +81,50 @@ def _open_hub(flag: str, name: str, revision: Optional[str]) -> Repository:
         raise InputError(
             f"{flag} {name} is neither a folder nor a Hub name such as EleutherAI/gpt-neo-125m."
         ) from error
-    except errors.RevisionNotFoundError as error:
-        raise InputError(
-            f"{name} has no revision {revision}. --revision takes a branch, a tag or a commit."
-        ) from error
     except Exception as error:  # Connection errors share no base class across Hub client versions.
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in (401, 403, 404):
+        cached, status = _HubCache(name, revision, error), _status(error)
+        if status and any(map(cached.has, _FIRST_FILES)):
+            warn(f"The Hub answers {status} for {name}, so the copy in its cache is used.")
+        elif isinstance(error, errors.RevisionNotFoundError):
+            raise InputError(
+                f"{name} has no revision {revision}. --revision takes a branch, a tag or a commit."
+            ) from error
+        elif status in _REFUSALS:
             at = "" if revision is None else f" at --revision {revision}"
             raise InputError(
                 f"{flag} {name} is neither a folder nor a model that the Hub serves{at}. "
                 "Check the spelling, or set HF_TOKEN if it is private."
             ) from error
-        info = None
+        return cached
     return _Hub(name, revision, info)
+
+
+def _status(error: Optional[BaseException]) -> Optional[int]:
+    """Return the HTTP status behind an error, if the Hub answered at all."""
+    if error is None:
+        return None
+    return getattr(getattr(error, "response", None), "status_code", None) or _status(
+        error.__cause__
+    )
+
+
+def _explain(error: Exception) -> Optional[Tuple[str, str]]:
+    """Return what went wrong in asking the Hub and what to do, unless the network failed."""
+    from huggingface_hub import constants
+
+    status = _status(error)
+    if status in _REFUSALS:
+        return f"the Hub refuses access (HTTP {status})", "Check HF_TOKEN"
+    if status:
+        fault = "has had too many requests" if status == 429 else "has failed"
+        return f"the Hub {fault} (HTTP {status})", "Try again later"
+    is_local = isinstance(error, OSError) and (error.filename or error.errno in (ENOSPC, EDQUOT))
+    if is_local or str(constants.HF_HUB_CACHE).startswith("~"):  # as for a user with no home
+        return (
+            f"the Hub's cache cannot be used ({error})",
+            "Set HF_HOME to a writable folder that has room",
+        )
+    return None
 
 
 class _Folder(Repository):
@@ -97,49 +139,68 @@ class _Folder(Repository):
 
 
 class _Hub(Repository):
-    """Without `info`, the Hub could not be reached, and only its cache is read."""
-
     def __init__(self, name: str, revision: Optional[str], info: Any) -> None:
         super().__init__(name)
-        self._revision, self._commit = revision, info and info.sha
-        self._files = info and {sibling.rfilename for sibling in info.siblings}
-        self._is_offline = info is None
+        self._revision, self._commit = revision, info.sha
+        self._files = {sibling.rfilename for sibling in info.siblings}
 
     def reference(self) -> Tuple[str, Optional[str]]:
-        # The cache names its folders after their commits.
-        config = self.find("config.json") if self._is_offline else None
-        return self.name, config.parent.name if config else self._commit or self._revision
+        return self.name, self._commit or self._revision
 
     def has(self, file: str) -> bool:
-        return super().has(file) if self._is_offline else file in self._files
+        return file in self._files
 
     def find(self, file: str) -> Optional[Path]:
         from huggingface_hub import errors, hf_hub_download
 
-        offline = self._is_offline
-        if not offline and file not in self._files:
+        if file not in self._files:
             return None
         try:
-            path = hf_hub_download(
-                self.name, file, revision=self._revision, local_files_only=offline
-            )
+            path = Path(hf_hub_download(self.name, file, revision=self._revision))
         except errors.GatedRepoError as error:
             raise InputError(
                 f"{self.name} is gated. Ask for access on its Hub page, then set HF_TOKEN."
             ) from error
         except Exception as error:
-            if offline:
-                return None
-            raise RunError(f"Downloading {file} of {self.name} failed: {error}") from error
-        # The first download told the cache what the revision means. Naming the commit from now on
-        # keeps the files consistent, and needs no request for those already cached.
-        self._revision = self._commit or self._revision
-        return Path(path)
+            known = _explain(error)
+            cause = f"{known[0]}. {known[1]}." if known else error
+            raise RunError(f"Downloading {file} of {self.name} failed: {cause}") from error
+        # Naming the commit from now on keeps the files consistent, and needs no request for those
+        # already cached. It is an older one if the Hub refused the file, and the cache had it.
+        self._revision = self._commit = _commit_of(path, file)
+        return path
+
+
+class _HubCache(Repository):
+    """The files that were downloaded earlier, for when asking the Hub ends in `failure`."""
+
+    def __init__(self, name: str, revision: Optional[str], failure: Exception) -> None:
+        super().__init__(name)
+        self._revision, self._failure = revision, failure
+
+    def reference(self) -> Tuple[str, Optional[str]]:
+        config = self.find("config.json")
+        return self.name, _commit_of(config, "config.json") if config else self._revision
+
+    def find(self, file: str) -> Optional[Path]:
+        from huggingface_hub import try_to_load_from_cache
+
+        with suppress(OSError):
+            path = try_to_load_from_cache(self.name, file, revision=self._revision)
+            return Path(path) if isinstance(path, str) else None
+        return None
 
     def lacks(self, what: str, advice: str) -> InputError:
-        if not self._is_offline:
-            return super().lacks(what, advice)
-        return InputError(
-            f"{self.name} is not a folder, the Hub cannot be reached, and its cache on this "
-            f"machine has no {what} for that name. Connect to the network, or pass a folder."
+        cause, advice = _explain(self._failure) or (
+            "the Hub cannot be reached",
+            "Connect to the network",
         )
+        return InputError(
+            f"{self.name} is not a folder, {cause}, and its cache on this machine has no {what} "
+            f"for that name. {advice}, or pass a folder."
+        )
+
+
+def _commit_of(path: Path, file: str) -> str:
+    """The cache names its folders after their commits."""
+    return path.parents[file.count("/")].name

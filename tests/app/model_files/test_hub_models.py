@@ -2,8 +2,12 @@
 
 import hashlib
 import json
+import os
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -11,7 +15,7 @@ import tiny_models
 from peft_reference import edit_options, make_adapter
 from torch.testing import assert_close
 
-from podtune.errors import InputError
+from podtune.errors import InputError, RunError
 from podtune.model_files.source import open_model
 
 NAME = "someone/model"
@@ -27,8 +31,10 @@ class Handler(BaseHTTPRequestHandler):
         if not hub.reachable:
             return
         path = self.path.partition("?")[0]
+        if hub.refusal and hub.refused in path:
+            return self.reply(hub.refusal, b"")
         for revision, folder in hub.revisions.items():
-            commit = digest(revision.encode())
+            commit = digest(revision.encode() + hub.edits)
             info_paths = [f"/api/models/{NAME}/revision/{revision}"]
             if path in info_paths or (path, revision) == (f"/api/models/{NAME}", "main"):
                 siblings = [{"rfilename": file.name} for file in folder.iterdir()]
@@ -67,6 +73,7 @@ def hub(copy_model, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.revisions = {"main": main, "sharded": sharded}
         server.reachable, server.requested = True, set()
+        server.refusal, server.refused, server.edits = None, "", b""
         client = huggingface_hub.HfApi(f"http://127.0.0.1:{server.server_port}", token=False)
         monkeypatch.setattr(huggingface_hub, "model_info", client.model_info)
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", client.hf_hub_download)
@@ -105,6 +112,78 @@ def test_no_network_and_no_weights_cached(hub, read_model):
     hub.reachable = False
     with pytest.raises(InputError, match=r"Hub cannot be reached.*no weights"):
         read_model(NAME)
+
+
+@pytest.mark.parametrize("status", [401, 403, 404, 429, 500, 503])
+def test_the_cache_serves_whatever_the_hub_answers(hub, read_model, capsys, status):
+    read_model(NAME)
+    hub.refusal = status
+    assert_close(read_model(NAME), parameters(0), rtol=0, atol=0)
+    assert f"Warning: The Hub answers {status} for {NAME}" in capsys.readouterr().err
+
+
+def test_the_cache_serves_when_a_newer_commit_is_listed_but_refused(hub, read_model):
+    read_model(NAME)
+    hub.refusal, hub.refused, hub.edits = 401, "/resolve/", b"newer"
+    assert_close(read_model(NAME), parameters(0), rtol=0, atol=0)
+    assert open_model(NAME).reference == (NAME, digest(b"main"))
+
+
+@pytest.mark.parametrize(
+    "status, message",
+    [(429, "too many requests.*Try again later"), (503, "503.*Try again later"), (401, "HF_TOKEN")],
+)
+def test_an_answer_that_the_cache_cannot_make_up_for(hub, read_model, status, message):
+    hub.refusal = status
+    with pytest.raises(InputError, match=message):
+        open_model(NAME)
+    hub.refusal = None
+    open_model(NAME)
+    hub.refusal = status
+    with pytest.raises(InputError, match=message) as caught:
+        read_model(NAME)
+    assert "no weights" in str(caught.value)
+
+
+def test_too_many_requests_for_a_file(hub, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)  # The client tries again, for a while.
+    hub.refusal, hub.refused = 429, "/resolve/"
+    with pytest.raises(RunError, match=r"config\.json .*too many requests.*Try again later\.$"):
+        open_model(NAME)
+
+
+def test_a_download_that_cannot_be_stored(hub, tmp_path):
+    (tmp_path / "cache").write_text("A file, in the folder's place.")
+    with pytest.raises(RunError, match=r"cache cannot be used .*Not a directory.*Set HF_HOME"):
+        open_model(NAME)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("home", ["none", "unwritable", "unwritable, with the file"])
+def test_a_user_with_no_home_to_write_in(hub, tmp_path, home):
+    """Under another id in a user namespace, even root must obey a folder's permissions."""
+    program = f"""
+import podtune
+from podtune.model_files.repository import open_repository
+try:
+    print(open_repository("--model", {NAME!r}).read_json("config.json")["model_type"])
+except (podtune.InputError, podtune.RunError) as error:
+    print(error)
+"""
+    folder = tmp_path / "home"
+    folder.mkdir()
+    env = {"PATH": os.environ["PATH"], "PYTHONPATH": Path(__file__).parents[3]}
+    env["HF_ENDPOINT"] = f"http://127.0.0.1:{hub.server_port}"
+    env.update({} if home == "none" else {"HOME": folder})
+    if home.endswith("file"):
+        huggingface_hub.hf_hub_download(
+            NAME, "config.json", cache_dir=folder / ".cache/huggingface/hub"
+        )
+    subprocess.run(["chmod", "-R", "a-w", folder], check=True)
+    words = ["unshare", "--map-user=54321", sys.executable, "-c", program]
+    done = subprocess.run(words, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert ("gptj" if home.endswith("file") else "Set HF_HOME") in done.stdout, done
+    assert (done.stderr, (tmp_path / "~").exists()) == ("", False)
 
 
 def test_unknown_names(hub):
