@@ -185,6 +185,7 @@ class Reference:
 
 def _without_weights(hf_config: Mapping[str, Any], has_encoder: bool) -> Any:
     """Build the model with its parameters on `meta`, and its buffers, such as angles, real."""
+    _require_compatible_torch()
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
     def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
@@ -204,6 +205,18 @@ def _without_weights(hf_config: Mapping[str, Any], has_encoder: bool) -> Any:
             "Transformers cannot build the model in this config.json, so there is nothing to "
             f"compare with: {' '.join(str(error).split())}"
         ) from error
+
+
+def _require_compatible_torch() -> None:
+    """pip allows a PyTorch that is too old for Transformers, which then loads only tokenizers."""
+    import transformers
+
+    if not transformers.is_torch_available():
+        raise InputError(
+            f"Transformers {transformers.__version__} runs no model on PyTorch "
+            f"{torch.__version__}, so there is nothing to compare with. Upgrade PyTorch, or "
+            "`pip install 'transformers<5'`. The other commands work with this pair."
+        )
 
 
 def _losses(logits: Tensor, sequences: Tensor) -> Tensor:
