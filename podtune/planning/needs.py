@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Dict, Iterator, List, NamedTuple, Optional, Tuple
 
+import psutil
 import torch
 
 from podtune.console import counted
@@ -54,12 +55,12 @@ def this_machine(device: str, scratch: Path, output: Optional[Path] = None) -> M
 
 def host_memory(root: Path = Path("/")) -> Tuple[int, int]:
     """Return the free and total bytes. Free includes the page cache, and this process's own."""
-    system = _figures(root / "proc/meminfo")
-    total = system.get("MemTotal") or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    free = system.get("MemAvailable", total)
+    system, own = psutil.virtual_memory(), psutil.Process().memory_info()
+    free, total = system.available, system.total
     for limit, used in _cgroup_limits(root):
         free, total = min(free, max(0, limit - used)), min(total, limit)
-    return min(total, free + _figures(root / "proc/self/status").get("RssAnon", 0)), total
+    in_files = getattr(own, "shared", 0)  # Only Linux says.
+    return min(total, free + own.rss - in_files), total
 
 
 def _cgroup_limits(root: Path) -> Iterator[Tuple[int, int]]:
@@ -79,13 +80,8 @@ def _cgroup_limits(root: Path) -> Iterator[Tuple[int, int]]:
 
 
 def _figures(path: Path) -> Dict[str, int]:
-    """Parse one of Linux's files of `name value [kB]`, with sizes in bytes."""
-    rows = (line.split() for line in _text(path).splitlines())
-    return {
-        row[0].rstrip(":"): int(row[1]) * (1024 if row[-1] == "kB" else 1)
-        for row in rows
-        if len(row) > 1 and row[1].isdigit()
-    }
+    """Parse a cgroup's lines of `name value`."""
+    return {name: int(value) for name, value in map(str.split, _text(path).splitlines())}
 
 
 def _text(path: Path) -> str:

@@ -1,12 +1,16 @@
+from types import SimpleNamespace
+
 import pytest
 
 from podtune.planning.needs import host_memory, this_machine
 
 GIB = 2**30
-SYSTEM = {
-    "proc/meminfo": f"MemTotal: {64 * 2**20} kB\nMemFree: 5 kB\nMemAvailable: {40 * 2**20} kB",
-    "proc/self/status": f"Name:\tpython\nRssAnon:\t{2**20} kB",
-}
+
+
+def use_system(monkeypatch, **own):
+    system = SimpleNamespace(total=64 * GIB, available=40 * GIB, free=GIB)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: system)
+    monkeypatch.setattr("psutil.Process.memory_info", lambda _: SimpleNamespace(**own))
 
 
 def group_2(path, limit, used, cache=0):
@@ -40,16 +44,19 @@ def group_1(path, limit, used, cache=0):
         ("4:memory:/docker/abc", group_1("", 4 * GIB, 2 * GIB), 3, 4),  # mounted at its own group
     ],
 )
-def test_memory_honours_cgroups(membership, groups, free, total, tmp_path):
-    for name, content in {**SYSTEM, "proc/self/cgroup": membership, **groups}.items():
+def test_memory_honours_cgroups(membership, groups, free, total, tmp_path, monkeypatch):
+    use_system(monkeypatch, rss=3 * GIB, shared=2 * GIB)
+    for name, content in {"proc/self/cgroup": membership, **groups}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
     assert host_memory(tmp_path) == (free * GIB, total * GIB)
 
 
-def test_without_proc_all_the_memory_counts_as_free(tmp_path):
+def test_free_memory_is_known_without_proc(tmp_path, monkeypatch):
     free, total = host_memory(tmp_path)
-    assert free == total >= host_memory()[1]
+    assert 0 < free < total
+    use_system(monkeypatch, rss=GIB)  # as on macOS
+    assert host_memory(tmp_path) == (41 * GIB, 64 * GIB)
 
 
 def test_folders_need_not_exist_and_are_not_made(tmp_path):
