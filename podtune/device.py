@@ -1,5 +1,6 @@
 """Where a program runs, in which precision, and how weights reach it."""
 
+import functools
 import os
 import tempfile
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ from popxl_addons.patterns import apply_pre_alias_patterns
 
 from modelling import Dropout, ModelConfig
 from podtune.errors import InputError
+from podtune.place import find_place
 
 _TRAINING_IO_TILES = 128
 
@@ -109,7 +111,7 @@ class Device:
     def new_ir(self, replicas: int, training: bool = False) -> popxl.Ir:
         """Make an empty Ir, whose replicas the job's processes share."""
         is_launched = popdist.isPopdistEnvSet()
-        if is_launched and not _has_sdk():  # torchrun, unlike poprun, says nothing of replicas.
+        if is_launched and not _has_sdk():  # Only poprun says how many replicas there are.
             os.environ["POPDIST_NUM_TOTAL_REPLICAS"] = str(replicas)
         ir = popxl.Ir(replication="popdist" if is_launched else replicas)
         if ir.replication_factor != replicas:
@@ -133,7 +135,9 @@ class Device:
     def _target(self) -> Any:
         if self.is_ipu:
             return self.name
-        place = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if self.name == "cuda" else self.name
+        place = self.name
+        if place == "cuda":
+            place += f":{find_place().gpu(torch.cuda.device_count())}"
         folder = scratch_root(self.scratch_dir) if self.offload == "disk" else None
         return _fast().Device(place, offload=self.offload, scratch_dir=folder)
 
@@ -187,6 +191,8 @@ def sdk_refusal(device: Device, quantize: str, replicas: int) -> str:
     """Say why an installed SDK probably cannot run a job. Our own runtime runs it, and warns."""
     if not _has_sdk():
         return ""
+    if (launcher := find_place().launcher) in ("srun", "mpirun"):
+        return f"The SDK cannot share replicas among the processes of {launcher}. Use poprun."
     elsewhere = "--device ipu_hw, or simulate it with `python -m popxl_torch -m podtune`."
     if device.name == "ipu_model" and replicas > 1:
         return (
@@ -207,9 +213,21 @@ def sdk_refusal(device: Device, quantize: str, replicas: int) -> str:
 
 
 def scratch_root(scratch_dir: Optional[str]) -> Path:
-    """Return `--scratch_dir`, or else the user's cache: /tmp is often held in memory."""
-    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(scratch_dir) if scratch_dir else Path(cache, "podtune")
+    """Return `--scratch_dir`, or else the user's cache. /tmp comes last: it is often in memory."""
+    if scratch_dir:
+        return Path(scratch_dir)
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "podtune")
+    if cache.parts[0] != "~":  # as it stays for a user with no home
+        existing = next(folder for folder in (cache, *cache.parents) if os.path.lexists(folder))
+        if os.path.isdir(existing) and os.access(existing, os.W_OK | os.X_OK):
+            return cache
+    return Path(_temporary_scratch().name)
+
+
+@functools.lru_cache(maxsize=None)
+def _temporary_scratch() -> "tempfile.TemporaryDirectory[str]":
+    """Return a folder that is deleted when the process exits."""
+    return tempfile.TemporaryDirectory(prefix="podtune-")
 
 
 def _has_sdk() -> bool:

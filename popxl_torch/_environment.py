@@ -68,8 +68,9 @@ def fast_device() -> Optional[str]:
         )
     import torch
 
-    index = int(value.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
     count = torch.cuda.device_count()
+    own = os.environ.get("LOCAL_RANK", "0") if count > 1 else "0"  # A task may see only its own.
+    index = int(value.partition(":")[2] or own)
     if not count:
         raise SettingError(
             f"{DEVICE}={value} needs a GPU and a CUDA build of PyTorch. {DEVICE}=cpu works here."

@@ -3,6 +3,7 @@
 import atexit
 import json
 import os
+import socket
 import sys
 from contextlib import contextmanager
 from datetime import timedelta
@@ -130,7 +131,7 @@ _joined: Optional[Cluster] = None
 
 
 def join(layout: Layout, give_up: Callable[[LostProcessError], None] = _exit_now) -> Cluster:
-    """Connect the processes that torchrun or poprun started, the first time that it is called.
+    """Connect the processes that a launcher started, the first time that it is called.
 
     `give_up` must end this process. It is called if another dies, and this one does not notice.
     """
@@ -145,7 +146,8 @@ def join(layout: Layout, give_up: Callable[[LostProcessError], None] = _exit_now
         return Cluster(place)
     if _joined is None:
         _joined = _connect(place, layout, give_up)
-    _joined.on_all(lambda: require_fit(layout, place.processes, place.local_processes))
+    _require_own_gpus(_joined, place, count_gpus(layout.device))
+    _joined.on_all(lambda: _require_even_shares(layout, place.processes))
     return _joined
 
 
@@ -168,10 +170,35 @@ def require_fit(layout: Layout, processes: int, local_processes: int) -> None:
     """Raise unless the processes have a GPU each, if they use GPUs, and equally many replicas."""
     gpus = count_gpus(layout.device) if local_processes > 1 else 0
     if 0 < gpus < local_processes:
-        raise InputError(
-            f"Each process needs a GPU, and this host has {gpus} for {local_processes}. "
-            f"Lower --instances (with torchrun, --nproc-per-node) to {gpus}, or use --device cpu."
-        )
+        raise _too_few_gpus(gpus, local_processes)
+    _require_even_shares(layout, processes)
+
+
+def _require_own_gpus(cluster: Cluster, place: Place, visible: int) -> None:
+    """Raise if processes share a GPU. How many each one sees does not tell."""
+    taken = cluster.gather([socket.gethostname(), _gpu_name(place.gpu(visible))] if visible else [])
+    for host in dict.fromkeys(each[0] for each in taken if each):
+        names = [each[1] for each in taken if each[:1] == [host]]
+        if len(set(names)) < len(names):
+            raise _too_few_gpus(len(set(names)), len(names))
+
+
+def _gpu_name(index: int) -> str:
+    import torch
+
+    # PyTorch 2.4 gives no UUID. An index can mean another GPU in each of Slurm's tasks.
+    guess = [index, *map(os.environ.get, ("CUDA_VISIBLE_DEVICES", "SLURM_LOCALID", "GROUP_RANK"))]
+    return str(getattr(torch.cuda.get_device_properties(index), "uuid", guess))
+
+
+def _too_few_gpus(gpus: int, processes: int) -> InputError:
+    return InputError(
+        f"Each process needs a GPU, and this host has {gpus} for {processes}. Lower --instances "
+        f"(with torchrun, --nproc-per-node) to {gpus}, or use --device cpu."
+    )
+
+
+def _require_even_shares(layout: Layout, processes: int) -> None:
     if layout.replicas % processes:
         raise InputError(
             f"{processes} processes cannot share the replicas of --tp {layout.tp} and --dp "
@@ -188,8 +215,11 @@ def _connect(place: Place, layout: Layout, give_up: Callable[[LostProcessError],
     from podtune.distributed.rendezvous import TIME_TO_ARRIVE, open_store
 
     gpus = count_gpus(layout.device)
-    if place.local_rank < gpus:
-        torch.cuda.set_device(place.local_rank)  # Or every process would take memory on the first.
+    if gpus:
+        torch.cuda.set_device(place.gpu(gpus))  # Or every process would take memory on the first.
+    if "OMP_NUM_THREADS" not in os.environ:  # srun and mpirun may let each process use every core.
+        share = max(1, (os.cpu_count() or 1) // place.local_processes)
+        torch.set_num_threads(min(share, torch.get_num_threads()))
     _lifelines = Lifelines(give_up)
     try:
         store, first_host = open_store(place)
@@ -203,6 +233,8 @@ def _connect(place: Place, layout: Layout, give_up: Callable[[LostProcessError],
                 timeout=_NO_TIMEOUT,
             )
         group = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
+    except InputError:
+        raise
     except (OSError, RuntimeError, ValueError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
         raise RunError(

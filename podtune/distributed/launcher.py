@@ -107,8 +107,16 @@ def _describe_end(status: int) -> str:
 
 @contextmanager
 def _collecting(signals: List[int]) -> Iterator[None]:
-    numbers = worker.SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    earlier = {n: signal.signal(n, lambda number, _: signals.append(number)) for n in numbers}
+    def collect(number: int, frame: object) -> None:
+        # A terminal that closes can send SIGHUP twice, and neither is a wish to end the save.
+        if not (signals and number == signal.SIGHUP):
+            signals.append(number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = {*worker.SIGNALS, signal.SIGHUP} if is_main else set()
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # by nohup, and so in the workers too
+        numbers.discard(signal.SIGHUP)
+    earlier = {number: signal.signal(number, collect) for number in numbers}
     try:
         yield
     finally:

@@ -18,7 +18,9 @@ from podtune.place import Place
 if TYPE_CHECKING:
     from torch.distributed import Store
 
-_PROBES = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}  # 30 seconds in all.
+LOOPBACK = "127.0.0.1"
+#: 30 seconds in all. TCP_KEEPALIVE is macOS's name for TCP_KEEPIDLE, from Python 3.10.
+_PROBES = {"TCP_KEEPIDLE": 10, "TCP_KEEPALIVE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
 _TIME_TO_UNWIND = 10.0
 
 
@@ -40,14 +42,13 @@ class Lifelines:
     def connect(self, place: Place, store: "Store", first_host: str, patience: float) -> None:
         """Connect to the first process, or on the first, wait for all the others."""
         self._name = name = f"process {place.rank} (pid {os.getpid()} on {socket.gethostname()})"
-        is_local = place.local_processes == place.processes
         if place.rank:
             port, first = json.loads(store.get("lifelines"))
-            address = ("127.0.0.1" if is_local else first_host, port)
+            address = (LOOPBACK if place.is_on_one_host else first_host, port)
             self._hold(socket.create_connection(address, patience), first)
             self._tell(name)
             return
-        with _listen(is_local) as server:
+        with listen(place) as server:
             server.settimeout(patience)
             store.set("lifelines", json.dumps([server.getsockname()[1], name]))
             for _ in range(1, place.processes):
@@ -98,9 +99,10 @@ def _lost(process: str) -> LostProcessError:
     return LostProcessError(f"Lost contact with {process}. It has ended, or cannot be reached.")
 
 
-def _listen(is_local: bool) -> socket.socket:
-    if is_local:
-        return socket.create_server(("127.0.0.1", 0))
+def listen(place: Place, port: int = 0) -> socket.socket:
+    """Listen for the job's other processes: on loopback, unless some are on other hosts."""
+    if place.is_on_one_host:
+        return socket.create_server((LOOPBACK, port))
     if socket.has_dualstack_ipv6():
-        return socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True)
-    return socket.create_server(("", 0))
+        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+    return socket.create_server(("", port))

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -79,6 +80,11 @@ def listening(pids):
     tables = [path.read_text().splitlines()[1:] for path in Path("/proc/net").glob("tcp*")]
     rows = [row.split() for table in tables for row in table]
     return {r[1].split(":")[0] for r in rows if r[3] == "0A" and f"socket:[{r[9]}]" in owned}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def losses(output):

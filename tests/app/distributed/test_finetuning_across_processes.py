@@ -11,6 +11,7 @@ from cluster_jobs import (
     ROOT,
     STAND_IN,
     TORCHRUN,
+    free_port,
     is_running,
     losses,
     unavailable,
@@ -34,6 +35,7 @@ RUN = {
 }
 FLAGS = [f"--{name}={value}" for name, value in RUN.items()]
 STEPS = 8
+MPIRUNS = ["mpirun.openmpi --allow-run-as-root --oversubscribe", "mpirun.mpich"]
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +83,28 @@ def test_a_data_parallel_run_is_stopped_and_resumed_then_loses_a_worker(start, t
     assert (status, err.count("Error"), "Traceback" in err) == (1, 1, False)
     assert f"(pid {workers[1]}) was killed by SIGKILL" in err
     assert not any(map(is_running, workers))
+
+
+def test_torchrun_restarts_and_resumes_after_a_worker_dies(start, tmp_path, expected):
+    output, port = tmp_path / "run", free_port()
+    torchrun = [*TORCHRUN, "--nproc-per-node=2", "--max-restarts=1", f"--master-port={port}"]
+    words = ["finetune", *FLAGS, "--data", DATA, "--output", output, "--resume", "true", "--dp", 2]
+    job = start(*torchrun, "-m", "podtune", *words, "--steps", 60, "--save_every", 4)
+    wait_until(lambda: job.process.poll() is not None or any(output.glob("checkpoints/step-*")))
+    os.kill(job.children()[1], signal.SIGKILL)
+    status, _, err = job.finish()
+    assert (status, err.count("Resuming")) == (0, 1), err
+    assert (len(losses(output)), losses(output)[:STEPS]) == (60, expected)
+
+
+@pytest.mark.parametrize("mpirun", MPIRUNS)
+def test_the_tasks_of_mpirun_are_one_job(start, tmp_path, expected, mpirun):
+    if not shutil.which(mpirun.split()[0]):
+        unavailable(f"needs {mpirun.split()[0]}")
+    words = ["finetune", *FLAGS, "--data", DATA, "--output", "run", "--steps", STEPS, "--dp", 2]
+    status, _, err = start(*mpirun.split(), "-n", 2, *PODTUNE, *words).finish()
+    assert (status, err.count(f"Step {STEPS}/{STEPS}")) == (0, 1), err
+    assert losses(tmp_path / "run") == expected
 
 
 class Host:

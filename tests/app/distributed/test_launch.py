@@ -34,7 +34,9 @@ def test_how_many_processes_start(monkeypatch, gpus, flags, instances):
     assert launcher._instances(layout) == instances
     assert launcher.needs_launch(layout) == (instances > 1)
     monkeypatch.setenv("RANK", "0")
-    monkeypatch.setenv("WORLD_SIZE", "1")
+    monkeypatch.setenv("WORLD_SIZE", "1")  # as many container platforms set them
+    assert launcher.needs_launch(layout) == (instances > 1)
+    monkeypatch.setenv("WORLD_SIZE", "2")
     assert not launcher.needs_launch(layout)
 
 
@@ -133,6 +135,29 @@ def test_a_second_signal_ends_the_save(start):
     os.kill(job.pid, signal.SIGTERM)
     assert job.finish(timeout=60) == (143, "", "Interrupted.\n")
     assert not any(map(is_running, workers))
+
+
+@pytest.mark.slow
+def test_hangups_save_even_with_nobody_to_read_standard_error(start, tmp_path):
+    job = start(*STAND_IN, "saving", *TWO, "--prompt", "saved")
+    job.announced_workers()
+    job.process.stderr.close()
+    os.killpg(job.pid, signal.SIGHUP)
+    assert job.read_line() == "saving\n"
+    os.killpg(job.pid, signal.SIGHUP)  # One comes from the shell, and one from the kernel.
+    (tmp_path / "saved").touch()
+    assert job.read_line() == "[[1], [1]]\n"
+    assert job.process.wait(60) == 129
+
+
+@pytest.mark.slow
+def test_under_nohup_a_hangup_changes_nothing(start, tmp_path):
+    (tmp_path / "saved").touch()
+    job = start("nohup", *STAND_IN, "saving", *TWO, "--prompt", "saved")
+    job.announced_workers()
+    os.killpg(job.pid, signal.SIGHUP)
+    os.killpg(job.pid, signal.SIGTERM)
+    assert job.finish() == (143, "saving\n[[15], [15]]\n", "Interrupted.\n")
 
 
 @pytest.mark.slow

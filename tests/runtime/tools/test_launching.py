@@ -211,9 +211,11 @@ def test_a_session_refuses_a_bad_variable(monkeypatch, variable, value, gpus, ca
         popxl.Session(_doubling_on_two_replicas()[0], "ipu_model")
 
 
-@pytest.mark.parametrize("value, expected", [("cuda", "cuda:1"), ("cuda:0", "cuda:0")])
-def test_each_process_takes_its_own_gpu_unless_one_is_named(monkeypatch, value, expected):
+@pytest.mark.parametrize(
+    "value, gpus, expected", [("cuda", 2, "cuda:1"), ("cuda:0", 2, "cuda:0"), ("cuda", 1, "cuda:0")]
+)
+def test_each_process_takes_its_own_gpu_unless_one_is_named(monkeypatch, value, gpus, expected):
     monkeypatch.setenv(_environment.DEVICE, value)
     monkeypatch.setenv("LOCAL_RANK", "1")
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     assert _environment.fast_device() == expected
