@@ -57,7 +57,14 @@ class Repository(ABC):
             raise InputError(f"{path} is not valid JSON: {error}.") from error
         if not isinstance(content, dict):
             raise InputError(f"{path} must hold a JSON object.")
-        return content
+        return {k: _as_id(v) if k.endswith("_token_id") else v for k, v in content.items()}
+
+
+def _as_id(value: Any) -> Any:
+    """Read an id that was typed in quotes, which would otherwise match no token."""
+    if isinstance(value, list):
+        return [_as_id(each) for each in value]
+    return int(value) if isinstance(value, str) and value.isdecimal() else value
 
 
 def open_repository(flag: str, name: str, revision: Optional[str] = None) -> Repository:
