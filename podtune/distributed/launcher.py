@@ -10,18 +10,18 @@ import signal
 import socket
 import sys
 import tempfile
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from subprocess import Popen
-from typing import Any, Dict, Iterator, List, Optional
+from typing import Any, ContextManager, Dict, Iterator, List, Optional
 
 from podtune.console import stderr
 from podtune.distributed import worker
 from podtune.distributed.cluster import count_gpus, default_instances, require_fit
 from podtune.distributed.lifelines import LostProcessError
+from podtune.distributed.signals import handling
 from podtune.errors import Interrupted, RunError
 from podtune.place import Layout, find_place
 
@@ -105,23 +105,13 @@ def _describe_end(status: int) -> str:
     return f"was killed by {name}, so the job has ended.{hint}"
 
 
-@contextmanager
-def _collecting(signals: List[int]) -> Iterator[None]:
+def _collecting(signals: List[int]) -> ContextManager[None]:
     def collect(number: int, frame: object) -> None:
         # A terminal that closes can send SIGHUP twice, and neither is a wish to end the save.
         if not (signals and number == signal.SIGHUP):
             signals.append(number)
 
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = {*worker.SIGNALS, signal.SIGHUP} if is_main else set()
-    if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # by nohup, and so in the workers too
-        numbers.discard(signal.SIGHUP)
-    earlier = {number: signal.signal(number, collect) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
+    return handling(collect, *worker.SIGNALS)
 
 
 @contextmanager

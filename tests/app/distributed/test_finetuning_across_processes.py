@@ -89,7 +89,10 @@ def test_torchrun_restarts_and_resumes_after_a_worker_dies(start, tmp_path, expe
     output, port = tmp_path / "run", free_port()
     torchrun = [*TORCHRUN, "--nproc-per-node=2", "--max-restarts=1", f"--master-port={port}"]
     words = ["finetune", *FLAGS, "--data", DATA, "--output", output, "--resume", "true", "--dp", 2]
-    job = start(*torchrun, "-m", "podtune", *words, "--steps", 60, "--save_every", 4)
+    # The second process is to arrive while the store still has only the last attempt's ports.
+    late = '[ "$RANK $TORCHELASTIC_RESTART_COUNT" = "0 1" ] && sleep 5; exec "$0" "$@"'
+    torchrun += ["--no-python", "sh", "-c", late]
+    job = start(*torchrun, *PODTUNE, *words, "--steps", 60, "--save_every", 4)
     wait_until(lambda: job.process.poll() is not None or any(output.glob("checkpoints/step-*")))
     os.kill(job.children()[1], signal.SIGKILL)
     status, _, err = job.finish()
