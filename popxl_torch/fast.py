@@ -5,6 +5,7 @@ A program that uses any of this no longer runs on an IPU.
 
 from typing import Callable, List, Optional, Sequence, Tuple
 
+import numpy as np
 import popxl
 import torch
 from popxl import Tensor
@@ -15,7 +16,8 @@ from .engine.backends.cpu.processor import has_native_bfloat16
 from .engine.ir.dtypes import bfloat16
 from .engine.ops import head, quantized
 from .engine.ops.attention import ATTENTION
-from .engine.ops.cache import READ_CACHE, WRITE_CACHE
+from .engine.ops.cache import PAGED_ATTENTION, WRITE_PAGES
+from .engine.ops.rms_norm import RMS_NORM
 from .engine.ops.updates import ADAMW
 
 __all__ = [
@@ -27,10 +29,13 @@ __all__ = [
     "has_native_bfloat16",
     "head_scores",
     "head_statistics",
+    "paged_attention",
     "quantized_matmul",
     "read_cache",
     "read_variable",
+    "rms_norm",
     "write_cache_",
+    "write_pages_",
     "write_variable",
 ]
 
@@ -67,31 +72,71 @@ def attention(
     scale: Tensor,
     key_segments: Optional[Tensor] = None,
     dropout: Optional[Tuple[Tensor, float]] = None,
+    bias: Sequence[Tensor] = (),
 ) -> Tensor:
     """Attend from each token to the last `window` tokens of its segment, itself included.
 
     `q`, `k` and `v` are (batch, length, heads, features), and `segments` is (batch, length).
+    With fewer heads in `k` and `v`, each serves as many consecutive heads of `q`.
     With `key_segments`, a token attends to every key that has its segment, wherever that stands.
     `dropout` is a seed and a rate, and gives the mask that `ops.dropout` would on all the weights.
+    `bias`, which is added to the scores, is a (buckets, heads) table, and then the bucket of each
+    distance from a query to a key, from -reach to reach. Further keys count as at the reach.
     """
-    causal, (seed, rate) = key_segments is None, dropout or (None, 0.0)
-    keys = segments if key_segments is None else key_segments
-    operands = [q, k, v, segments, keys, window, scale]
-    seeds = [] if seed is None else [seed]
-    return apply_many(ATTENTION, *operands, *seeds, causal=causal, rate=rate)[0]
+    causal, keys = key_segments is None, segments if key_segments is None else key_segments
+    seed, rate = dropout or (popxl.constant([0, 0], popxl.uint32), 0.0)
+    operands = [q, k, v, segments, keys, window, scale, seed, *bias]
+    return apply_many(ATTENTION, *operands, causal=causal, rate=rate)[0]
+
+
+def write_pages_(
+    cache: Sequence[Tensor],
+    new: Sequence[Tensor],
+    page_table: Tensor,
+    query_starts: Tensor,
+    lengths: Tensor,
+) -> Sequence[Tensor]:
+    """Write new keys and values into the two tensors of `cache`, and return what they then hold.
+
+    Those are (pages, page size, heads, features), and the new ones (tokens, heads, features).
+    Sequence i has the tokens from `query_starts[i]` up to `query_starts[i + 1]`, and with them its
+    length is `lengths[i]`. Row i of `page_table` lists its pages. Other tokens are padding, as are
+    those of a sequence of length 0.
+    """
+    written = apply_many(WRITE_PAGES, *cache, *new, page_table, query_starts, lengths)
+    _assign(cache, written)
+    return written
+
+
+def paged_attention(
+    q: Tensor,
+    cache: Sequence[Tensor],
+    page_table: Tensor,
+    query_starts: Tensor,
+    lengths: Tensor,
+    window: Tensor,
+    scale: Tensor,
+    bias: Sequence[Tensor] = (),
+) -> Tensor:
+    """Attend from each token to the last `window` places of its sequence, its own included.
+
+    `q` is (tokens, heads, features), and padding gives zeros. `write_pages_` describes the
+    sequences, and `attention` the bias and shared key heads.
+    """
+    operands = [q, *cache, page_table, query_starts, lengths, window, scale, *bias]
+    return apply_many(PAGED_ATTENTION, *operands)[0]
 
 
 def write_cache_(
     cache: Sequence[Tensor], new: Sequence[Tensor], slots: Tensor, positions: Tensor
 ) -> Sequence[Tensor]:
-    """Write new keys and values into the two tensors of `cache`, and return what they then hold.
+    """Like `write_pages_`, for a cache in which each sequence has one page, its slot.
 
-    Those are (slots, capacity, heads, features). Each sequence of the batch names its slot, and its
-    consecutive positions, which end in -1 where it is padded.
+    The new tensors are (batch, length, heads, features). Each sequence of the batch names its slot,
+    and its consecutive positions, which end in -1 where it is padded.
     """
-    written = apply_many(WRITE_CACHE, *cache, *new, slots, positions)
-    _assign(cache, written)
-    return written
+    tokens = [t.reshape((-1, *t.shape[2:])) for t in new]
+    return write_pages_(cache, tokens, *_sequence_for_each_token(slots, positions))
 
 
 def read_cache(
@@ -103,7 +148,18 @@ def read_cache(
     scale: Tensor,
 ) -> Tensor:
     """Attend from each token to the last `window` places of its slot, up to its own position."""
-    return apply_many(READ_CACHE, q, *cache, slots, positions, window, scale)[0]
+    tokens, sequences = q.reshape((-1, *q.shape[2:])), _sequence_for_each_token(slots, positions)
+    return paged_attention(tokens, cache, *sequences, window, scale).reshape(q.shape)
+
+
+def _sequence_for_each_token(slots: Tensor, positions: Tensor) -> Tuple[Tensor, Tensor, Tensor]:
+    pages = (positions * 0 + slots.reshape((-1, 1))).reshape((-1, 1))
+    return pages, popxl.constant(np.arange(positions.nelms + 1)), positions.flatten() + 1
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
+    """Divide each row by its root mean square, and multiply by `weight + offset`, in float32."""
+    return apply_many(RMS_NORM, x, weight, eps=eps, offset=offset)[0]
 
 
 def head_statistics(

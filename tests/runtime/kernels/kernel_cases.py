@@ -97,18 +97,25 @@ def quantized_matmul(dtype):
         yield [normal(dtype, rows, 64 * groups), codes, *factors, *bias], {}
 
 
+def bias(dtype, heads, reach):
+    buckets = torch.randint(5, (2 * reach + 1,), dtype=torch.int32)
+    return [normal(dtype, 5, heads), buckets] if reach else []
+
+
 def attention(dtype):
-    for length, features, causal, seed in [
-        (1, 1, True, []),
-        (33, 20, False, [SEED]),
-        (100, 64, True, [SEED]),
-        (70, 80, True, []),
+    for length, features, causal, rate, group, reach in [
+        (1, 1, True, 0, 1, 1),
+        (33, 20, False, 0.3, 1, 0),
+        (100, 64, True, 0.3, 3, 0),
+        (70, 80, True, 0, 1, 0),
+        (70, 16, True, 0, 2, 9),
+        (45, 16, False, 0.3, 1, 20),
     ]:
         segments = torch.randint(3, (2, length), dtype=torch.int32)
         segments[1] = segments[1].sort().values
-        qkv = normal(dtype, 3, 2, length, 2, features)
-        operands = [*qkv, segments, segments, ints(40), torch.tensor(features**-0.5), *seed]
-        yield operands, {"causal": causal, "rate": 0.3 * len(seed)}
+        qkv = normal(dtype, 2, length, 2 * group + 4, features).split([2 * group, 2, 2], 2)
+        operands = [*qkv, segments, segments, ints(40), torch.tensor(features**-0.5), SEED]
+        yield [*operands, *bias(dtype, 2 * group, reach)], {"causal": causal, "rate": rate}
 
 
 def attention_gradients(dtype):
@@ -117,15 +124,42 @@ def attention_gradients(dtype):
         yield [torch.randn_like(operands[0]), torch.empty(0), *operands], attrs
 
 
-def write_cache(dtype):
-    for features in (8, 40, 64):
-        cache, new = normal(dtype, 2, 4, 150, 3, features), normal(dtype, 2, 3, 1, 3, features)
-        yield [*cache, *new, ints([2, 0, 1]), ints([[140], [0], [-1]])], {}
+def write_pages(dtype):
+    for features, size, tokens, starts, lengths in [
+        (8, 16, 3, [0, 1, 2, 3], [141, 1, 0]),
+        (40, 150, 3, [0, 2, 2, 2], [150, 9, 9]),
+        (64, 7, 19, [0, 1, 15, 17], [70, 140, 2]),
+    ]:
+        width = -(-150 // size)
+        cache = normal(dtype, 2, 3 * width, size, 3, features)
+        table = torch.randperm(3 * width, dtype=torch.int32).view(3, width)
+        new = normal(dtype, 2, tokens, 3, features)
+        yield [*cache, *new, table, ints(starts), ints(lengths)], {}
 
 
-def read_cache(dtype):
-    for (keys, values, q, _, *places), attrs in write_cache(dtype):
-        yield [q, keys, values, *places, ints(100), torch.tensor(0.2)], attrs
+def paged_attention(dtype):
+    for (operands, attrs), (group, reach) in itertools.product(
+        write_pages(dtype), [(1, 0), (2, 0), (2, 11)]
+    ):
+        keys, values, new, _, *sequences = operands
+        q, scalars = (
+            normal(dtype, len(new), 3 * group, new.shape[2]),
+            [ints(100), torch.tensor(0.2)],
+        )
+        yield [q, keys, values, *sequences, *scalars, *bias(dtype, 3 * group, reach)], attrs
+
+
+def rms_norm(dtype):
+    for shape, offset in [((3, 5), 0.0), ((2, 3, 32), 1.0), ((450, 77), 0.0)]:
+        yield [normal(dtype, *shape) + 2, normal(dtype, shape[-1])], {"eps": 1e-2, "offset": offset}
+
+
+def rms_norm_gradients(dtype):
+    return [([torch.randn_like(x), x, weight], attrs) for (x, weight), attrs in rms_norm(dtype)]
+
+
+def all_gather(dtype):
+    yield [[normal(dtype, 2, 3, 5) for _ in range(3)]], {"group": None, "axis": 2}
 
 
 def head_scores(dtype):
@@ -175,17 +209,20 @@ CASES = {
     "matmul_into": matmul_into,
     "mul": binary,
     "packed_matmul": packed_matmul,
+    "paged_attention": paged_attention,
     "quantized_matmul": quantized_matmul,
-    "read_cache": read_cache,
     "relu": elementwise({}),
+    "replicated_all_gather": all_gather,
     "replicated_all_reduce": all_reduce,
     "replicated_all_reduce_TP": all_reduce,
     "replicated_all_reduce_identical_grad_inputs": all_reduce,
     "reshape": view(shape=(6, 8)),
+    "rms_norm": rms_norm,
+    "rms_norm_gradients": rms_norm_gradients,
     "rotary_pos_embed": rotate,
     "slice": view(ranges=(range(1), range(0, 3, 2))),
     "split": view(sizes=[3, 5], axis=2),
     "swish": elementwise({}),
     "transpose": view(order=(2, 0, 1)),
-    "write_cache": write_cache,
+    "write_pages": write_pages,
 }

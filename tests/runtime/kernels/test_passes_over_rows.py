@@ -9,7 +9,7 @@ from kernel_libraries import X86, function_of, native_library
 
 from popxl_torch.engine.backends.cpu import rows
 from popxl_torch.engine.ops import head
-from popxl_torch.engine.ops.cache import READ_CACHE, WRITE_CACHE
+from popxl_torch.engine.ops.cache import PAGED_ATTENTION, WRITE_PAGES
 from popxl_torch.engine.ops.elementwise import GELU, GELU_GRADIENT
 from popxl_torch.engine.ops.random import DROPOUT, Mask
 
@@ -73,27 +73,43 @@ def test_dropout_is_the_same_by_every_route_and_looks_random(rate, route):
         assert (centred * other).mean().abs() <= noise * rate * (1 - rate)
 
 
+def ints(*lists):
+    return [torch.tensor(values, dtype=torch.int32) for values in lists]
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_cache_in_half_precision(dtype, route):
-    write, read = function_of(route, WRITE_CACHE), function_of(route, READ_CACHE)
-    keys, values = torch.randn(2, 3, 100, 2, 24).to(dtype)
-    q, k, v = torch.randn(2, 1, 6, 24).to(dtype).split(2, dim=2)
-    places = torch.tensor([2, 0]).int(), torch.tensor([[70], [0]]).int()
-    write(keys, values, k, v, *places)
-    assert torch.equal(keys[2, 70], k[0, 0]) and torch.equal(values[0, 0], v[1, 0])
-    out = read(q, keys, values, *places, torch.tensor(68).int(), torch.tensor(0.3))
-    heads = [t.double().transpose(0, 1) for t in (q[0], keys[2, 3:71], values[2, 3:71])]
+    write, read = function_of(route, WRITE_PAGES), function_of(route, PAGED_ATTENTION)
+    keys, values = torch.randn(2, 3, 50, 2, 24).to(dtype)
+    q, k, v = torch.randn(2, 6, 24).to(dtype).split(2, dim=1)
+    sequences = ints([[2, 1], [0, 0]], [0, 1, 2], [71, 1])
+    write(keys, values, k, v, *sequences)
+    assert torch.equal(keys[1, 20], k[0]) and torch.equal(values[0, 0], v[1])
+    out = read(q, keys, values, *sequences, *ints(68), torch.tensor(0.3))
+    seen = [t[[2, 1]].flatten(0, 1)[3:71] for t in (keys, values)]
+    heads = [t.double().transpose(0, 1) for t in (q[:1], *seen)]
     expected = F.scaled_dot_product_attention(*heads, scale=0.3).transpose(0, 1)
-    torch.testing.assert_close(out, torch.stack([expected.to(dtype), v[1]]))
+    torch.testing.assert_close(out, torch.cat([expected.to(dtype), v[1:]]))
 
 
-@pytest.mark.parametrize("slot, position", [(3, 0), (-1, 0), (0, 10), (0, -2)])
-def test_a_place_outside_the_cache_is_refused(slot, position, route):
-    write, read = function_of(route, WRITE_CACHE), function_of(route, READ_CACHE)
-    keys, new = torch.zeros(3, 10, 1, 8), torch.ones(1, 1, 1, 8)
-    places = torch.tensor([slot]).int(), torch.tensor([[position]]).int()
-    with pytest.raises(IndexError, match="no places"):
-        write(keys, keys, new, new, *places)
-    with pytest.raises(IndexError, match="no places"):
-        read(new, keys, keys, *places, torch.tensor(5).int(), torch.tensor(1.0))
+@pytest.mark.parametrize(
+    "page, starts, length, fault",
+    [
+        (3, [0, 1], 1, "no places"),
+        (-1, [0, 1], 1, "no places"),
+        (0, [0, 1], 11, "no places"),
+        (0, [0, 1], -1, "no places"),
+        (0, [0, 2], 5, "must rise"),
+        (0, [1, 0], 5, "must rise"),
+        (0, [-1, 0], 5, "must rise"),
+    ],
+)
+def test_a_place_outside_the_cache_is_refused(page, starts, length, fault, route):
+    write, read = function_of(route, WRITE_PAGES), function_of(route, PAGED_ATTENTION)
+    keys, new = torch.zeros(3, 10, 1, 8), torch.ones(1, 1, 8)
+    sequences = ints([[page]], starts, [length])
+    with pytest.raises(IndexError, match=fault):
+        write(keys, keys, new, new, *sequences)
+    with pytest.raises(IndexError, match=fault):
+        read(new, keys, keys, *sequences, *ints(5), torch.tensor(1.0))
     assert not keys.any()

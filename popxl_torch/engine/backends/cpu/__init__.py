@@ -5,7 +5,7 @@ from typing import Optional
 
 from .. import adamw
 from ..protocol import Backend
-from . import attention, matmul, packing, rows, small
+from . import attention, cache, matmul, packing, rows, small
 from .build import default_library
 from .capture import Replay
 from .library import Library
@@ -22,7 +22,8 @@ def cpu_backend(processor: Processor, library: Optional[Library]) -> Backend:
     ]
     if library is None:
         return Backend(kernels)
-    kernels += [*attention.kernels(library), *rows.kernels(library), *small.kernels(library)]
+    for module in (attention, cache, rows, small):
+        kernels += module.kernels(library)
     return Backend(kernels, functools.partial(Replay, library))
 
 

@@ -14,8 +14,9 @@ typedef struct {
   const float *q, *k, *v;
   const int32_t *segments, *key_segments;
   const float *scale;
+  const float *bias;  // null, or for each head a line, by the distance from the last query on
   float *workspace;
-  int64_t batch, queries, keys, heads, features;
+  int64_t batch, queries, keys, heads, key_heads, features, bias_stride;
   int64_t window;        // 0: a query sees its whole segment, wherever that stands
   int64_t strides[3];    // from one token of q, k and v to the next
   int64_t thread_space;  // of the workspace
@@ -52,9 +53,9 @@ static float *zeros(Task *t) {
   return __builtin_memset(take(t), 0, t->long_side * t->width * sizeof(float));
 }
 
-static float *gather(Task *t, const float *from, int64_t length, int64_t by_token) {
+static float *gather(Task *t, const float *from, int64_t length, int64_t heads, int64_t by_token) {
   float *to = take(t);
-  from += t->row * length * by_token + t->head * t->s.features;
+  from += t->row * length * by_token + t->head * heads / t->s.heads * t->s.features;
   for (int64_t i = 0; i < t->long_side; i++)
     for (int64_t f = 0; f < t->width; f += LANES) {
       const float *some = from + i * by_token + f;
@@ -144,6 +145,15 @@ INLINE Vec dropout_at(const Task *t, int64_t i, int64_t j) {
   return t->s.mask.factor ? dropout_factors(&t->s.mask, query * t->s.keys + j) : splat(1);
 }
 
+INLINE int64_t place_in_bias(const Task *t, int64_t i, int64_t j) {
+  return t->head * t->s.bias_stride + t->s.queries - 1 - i + j;
+}
+
+INLINE Vec biased(const Task *t, int64_t i, int64_t j, Vec scores) {
+  if (t->s.bias) scores += load(t->s.bias + place_in_bias(t, i, j));
+  return scores;
+}
+
 // `statistics` is (2, batch, heads, queries): each query's top score, and 1 over its total weight.
 // A query that sees nothing gives zeros.
 int attend(const int64_t *args) {
@@ -152,9 +162,10 @@ int attend(const int64_t *args) {
 #pragma omp parallel for schedule(dynamic) num_threads(a.threads)
   for (int64_t number = 0; number < s->batch * s->heads; number++) {
     Task t = task(s, number);
-    float *queries = gather(&t, s->q, s->queries, s->strides[0]), *scores = take(&t);
-    const float *keys = transposed(&t, gather(&t, s->k, s->keys, s->strides[1]));
-    const float *values = gather(&t, s->v, s->keys, s->strides[2]), factor = *s->scale;
+    float *queries = gather(&t, s->q, s->queries, s->heads, s->strides[0]), *scores = take(&t);
+    const float *keys = transposed(&t, gather(&t, s->k, s->keys, s->key_heads, s->strides[1]));
+    const float *values = gather(&t, s->v, s->keys, s->key_heads, s->strides[2]);
+    const float factor = *s->scale;
     float *tops = a.statistics + number * s->queries;
     float *shares = tops + s->batch * s->heads * s->queries;
     for (int64_t top = 0, first, count; top < s->queries; top += QUERY_BLOCK) {
@@ -167,7 +178,8 @@ int attend(const int64_t *args) {
         Vec highest = splat(-3e38f), sums = splat(0);
         for (int64_t j = 0; j < count; j += LANES) {
           const Ints visible = seen(&t, i, first + j);
-          const Vec score = blend(visible, load(line + j) * factor, splat(-__builtin_inff()));
+          const Vec raw = biased(&t, i, first + j, load(line + j) * factor);
+          const Vec score = blend(visible, raw, splat(-__builtin_inff()));
           store(line + j, score);
           highest = maximum(highest, score);
         }
@@ -192,18 +204,21 @@ int attend(const int64_t *args) {
   return 0;
 }
 
+// Each query head gets gradients of keys and values of its own, and each row adds to a bias's.
 int attend_backward(const int64_t *args) {
-  ARGUMENTS(Attention attention; const float *grad, *statistics; float *q_grad, *k_grad, *v_grad;);
+  ARGUMENTS(Attention attention; const float *grad, *statistics;
+            float *q_grad, *k_grad, *v_grad, *bias_grad;);
   const Attention *s = &a.attention;
 #pragma omp parallel for schedule(dynamic) num_threads(a.threads)
   for (int64_t number = 0; number < s->batch * s->heads; number++) {
     Task t = task(s, number);
     const int64_t width = t.width, stride = t.stride;
-    float *queries = gather(&t, s->q, s->queries, s->strides[0]);
-    const float *keys = gather(&t, s->k, s->keys, s->strides[1]);
+    float *queries = gather(&t, s->q, s->queries, s->heads, s->strides[0]);
+    const float *keys = gather(&t, s->k, s->keys, s->key_heads, s->strides[1]);
     const float *transposed_keys = transposed(&t, keys);
-    const float *transposed_values = transposed(&t, gather(&t, s->v, s->keys, s->strides[2]));
-    const float *grads = gather(&t, a.grad, s->queries, s->heads * s->features);
+    const float *values = gather(&t, s->v, s->keys, s->key_heads, s->strides[2]);
+    const float *transposed_values = transposed(&t, values);
+    const float *grads = gather(&t, a.grad, s->queries, s->heads, s->heads * s->features);
     const float factor = *s->scale;
     float *key_sums = zeros(&t), *value_sums = zeros(&t);
     float *weights = take(&t), *changes = take(&t), *dropped = take(&t);
@@ -223,7 +238,7 @@ int attend_backward(const int64_t *args) {
         for (int64_t j = 0, at = start; j < count; j += LANES, at += LANES) {
           const Ints visible = seen(&t, i, first + j);
           const Vec factors = dropout_at(&t, i, first + j);
-          const Vec score = load(weights + at) * factor;
+          const Vec score = biased(&t, i, first + j, load(weights + at) * factor);
           const Vec weight = where(visible, exponential(score - tops[i]) * shares[i]);
           const Vec change = load(changes + at) * factors;
           mean += weight * change;
@@ -231,8 +246,14 @@ int attend_backward(const int64_t *args) {
           store(dropped + at, weight * factors);
         }
         const float centre = total(mean);
-        for (int64_t at = start; at < start + count; at += LANES)
-          store(changes + at, load(weights + at) * factor * (load(changes + at) - centre));
+        for (int64_t j = 0, at = start; j < count; j += LANES, at += LANES) {
+          const Vec of_score = load(weights + at) * (load(changes + at) - centre);
+          store(changes + at, of_score * factor);
+          if (!s->bias) continue;
+          float *sums = a.bias_grad + t.row * s->heads * s->bias_stride;
+          sums += place_in_bias(&t, i, first + j);
+          store(sums, load(sums) + of_score);
+        }
       }
       const int64_t at = first * width;
       multiply(value_sums + at, width, dropped, 1, stride, own_grads, width, count, width, rows, 1);

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .library import Call, Library, recorded_calls, words
 
-_THREADED = {"panels", "quantized", "read_token"}  # entry points that share out their work
+_THREADED = {"panels", "quantized", "read_tokens"}  # entry points that share out their work
 
 
 class Replay:

@@ -66,8 +66,8 @@ class Library:
         return t if t.is_contiguous() else self.copy(t, t.new_empty(t.shape))
 
     def contiguous_tokens(self, t: Tensor) -> Tensor:
-        """Make each token's heads and features contiguous, in (batch, 1, heads, features)."""
-        return t if t.stride()[2:] == (t.shape[3], 1) else self.contiguous(t)
+        """Make each token contiguous, in (tokens, heads, features)."""
+        return t if t.stride()[1:] == (t.shape[2], 1) else self.contiguous(t)
 
 
 def words(arguments: Sequence[Any]) -> List[int]:

@@ -1,4 +1,6 @@
-// Activations, dropout and the parts of a softmax, each in one pass over contiguous arrays.
+// Activations, RMSNorm, dropout and the parts of a softmax, each in one pass over contiguous arrays.
+
+#include <omp.h>
 
 #include "vectors.h"
 
@@ -57,6 +59,53 @@ int activation(const int64_t *args) {
       x = 0.5f * x * (1 + load(errors));
     }
     narrow_first(a.out, at, a.count - at, a.type, x);
+  }
+  return 0;
+}
+
+typedef struct {
+  const void *x, *weight;
+  int64_t rows, width, type;
+  double eps, offset;
+} Norm;
+
+#define EACH_OF_ROW for (int64_t i = 0, left = n.width; left > 0; i += LANES, left -= LANES)
+#define OF_ROW(array) widen_first(array, row + i, left, n.type)
+#define WEIGHT (widen_first(n.weight, i, left, n.type) + (float)n.offset)
+
+INLINE float inverse_size(const Norm n, int64_t row) {
+  Vec squares = splat(0);
+  EACH_OF_ROW squares += OF_ROW(n.x) * OF_ROW(n.x);
+  return 1 / __builtin_sqrtf(total(squares) / n.width + (float)n.eps);
+}
+
+int rms_norm(const int64_t *args) {
+  ARGUMENTS(Norm norm; void *out;);
+  const Norm n = a.norm;
+#pragma omp parallel for firstprivate(a, n) num_threads(THREADS_FOR(n.rows * n.width))
+  for (int64_t row = 0; row < n.rows * n.width; row += n.width) {
+    const float inverse = inverse_size(n, row);
+    EACH_OF_ROW narrow_first(a.out, row + i, left, n.type, OF_ROW(n.x) * inverse * WEIGHT);
+  }
+  return 0;
+}
+
+// Each thread adds to its own row of `of_weight`.
+int rms_norm_gradients(const int64_t *args) {
+  ARGUMENTS(Norm norm; const void *grad; void *of_x; float *of_weight;);
+  const Norm n = a.norm;
+#pragma omp parallel for firstprivate(a, n) num_threads(THREADS_FOR(n.rows * n.width))
+  for (int64_t row = 0; row < n.rows * n.width; row += n.width) {
+    float *sums = a.of_weight + omp_get_thread_num() * n.width;
+    const float inverse = inverse_size(n, row);
+    Vec dot = splat(0);
+    EACH_OF_ROW dot += OF_ROW(a.grad) * WEIGHT * OF_ROW(n.x);
+    const float along = total(dot) * inverse / n.width;
+    EACH_OF_ROW {
+      const Vec grad = OF_ROW(a.grad), normed = OF_ROW(n.x) * inverse;
+      narrow_first(a.of_x, row + i, left, n.type, (grad * WEIGHT - normed * along) * inverse);
+      store_first(sums + i, left, load_first(sums + i, left) + grad * normed);
+    }
   }
   return 0;
 }

@@ -1,7 +1,7 @@
-"""Kernels for GELU, dropout and the head, which take PyTorch several passes or a slow one."""
+"""Kernels for GELU, RMSNorm, dropout and the head, which take PyTorch several or slow passes."""
 
 from functools import partial
-from typing import Any, Iterator, List, Optional
+from typing import Any, Iterator, List, Optional, Tuple
 
 import torch
 from torch import Tensor
@@ -9,9 +9,10 @@ from torch import Tensor
 from ...ops import head
 from ...ops.elementwise import GELU, GELU_GRADIENT
 from ...ops.random import DROPOUT, Mask
+from ...ops.rms_norm import RMS_NORM, RMS_NORM_GRADIENTS
 from ..protocol import Kernel, Operand
 from . import allocator
-from .library import TYPES, Library, double
+from .library import TYPES, Argument, Library, double
 from .matmul import PLAIN_ROUTE, Route, routes
 from .processor import Processor
 
@@ -23,10 +24,15 @@ def kernels(library: Library) -> List[Kernel]:
     def has_whole_mask(x: Operand, seed: Operand, p: float, mask_shape: Any = None) -> bool:
         return x.dtype in TYPES and (mask_shape is None or tuple(mask_shape) == x.shape)
 
+    def is_float(x: Operand, *others: Operand, **attrs: Any) -> bool:
+        return x.dtype in TYPES and all(x.shape)
+
     gelu, gradient = (partial(_gelu, library, name) for name in ("gelu", "gelu_gradient"))
     return [
         Kernel("one_pass", GELU, gelu, is_tanh_form, capturable=True),
         Kernel("one_pass", GELU_GRADIENT, gradient, is_tanh_form),
+        Kernel("one_pass", RMS_NORM, partial(_rms_norm, library), is_float, capturable=True),
+        Kernel("one_pass", RMS_NORM_GRADIENTS, partial(_rms_norm_gradients, library), is_float),
         Kernel("one_pass", DROPOUT, partial(_dropout, library), has_whole_mask),
     ]
 
@@ -35,6 +41,28 @@ def _gelu(library: Library, name: str, *operands: Tensor, approximate: str) -> T
     out = allocator.activation(operands[0].shape)
     library.call(name, *map(library.contiguous, operands), out, out.numel())
     return out
+
+
+def _rms_norm(library: Library, x: Tensor, weight: Tensor, **attrs: float) -> Tensor:
+    out = x.new_empty(x.shape)
+    library.call("rms_norm", *_norm(library, x, weight, **attrs), out)
+    return out
+
+
+def _rms_norm_gradients(
+    library: Library, grad: Tensor, x: Tensor, weight: Tensor, **attrs: float
+) -> Tuple[Tensor, Tensor]:
+    of_x = x.new_empty(x.shape)
+    of_weight = x.new_zeros((torch.get_num_threads(), len(weight)), dtype=torch.float32)
+    fields = _norm(library, x, weight, **attrs)
+    library.call("rms_norm_gradients", *fields, grad.contiguous(), of_x, of_weight)
+    return of_x, of_weight.sum(0).to(x.dtype)
+
+
+def _norm(library: Library, x: Tensor, weight: Tensor, eps: float, offset: float) -> List[Argument]:
+    """Return the fields of rows.c's `Norm`."""
+    sizes = x.numel() // len(weight), len(weight), TYPES[x.dtype]
+    return [*map(library.contiguous, (x, weight)), *sizes, double(eps), double(offset)]
 
 
 def mask_words(seed: Tensor, rate: float) -> List[int]:

@@ -33,6 +33,7 @@ def kernels(library: Library) -> Iterator[Kernel]:
     yield kernel(ROTATE, _rotate, _is_one_token)
     for op in (collectives.ALL_REDUCE, collectives.SUM_FORWARDS, collectives.SUM_BOTH_WAYS):
         yield kernel(op, _sum, lambda t, group, how="add": how == "add" and _are_floats(t))
+    yield kernel(collectives.ALL_GATHER, _gather, always)
     yield kernel(shaping.CONCAT, _concat, always)
     yield kernel(shaping.RESHAPE, _reshape, always)
     for op, accepts in (
@@ -100,9 +101,9 @@ def _layer_norm(library: Library, x: Tensor, weight: Tensor, bias: Tensor, eps: 
 
 
 def _rotate(library: Library, x: Tensor, sin: Tensor, cos: Tensor) -> Tensor:
-    x, out = library.contiguous_tokens(x), x.new_empty(x.shape)
+    x, out = library.contiguous_tokens(x[:, 0]), x.new_empty(x.shape)
     tables = library.contiguous(sin), library.contiguous(cos)
-    sizes = len(x), *x.shape[2:], sin.shape[-1], x.stride(0)
+    sizes = *x.shape, sin.shape[-1], x.stride(0)
     library.call("rotate", x, *tables, out, *sizes, TYPES[x.dtype])
     return out
 
@@ -113,6 +114,10 @@ def _concat(library: Library, *pieces: Tensor, axis: int) -> Tensor:
     for piece, place in zip(pieces, out.split_with_sizes(sizes, axis)):
         library.copy(piece, place)
     return out
+
+
+def _gather(library: Library, members: List[Tensor], group: Any, axis: int) -> Tensor:
+    return _concat(library, *members, axis=axis)
 
 
 def _reshape(library: Library, t: Tensor, shape: Shape, meta_shape: Shape = ()) -> Tensor:
