@@ -8,7 +8,7 @@ from popxl import ops
 
 from .families import Family, family_of
 from .families.family import Stored
-from .families.options import refuse_unimplemented
+from .families.options import refuse_cache_limits, refuse_unimplemented
 from .heads import Heads
 from .lora import ADAPTER, LoRA, is_adapter
 
@@ -49,6 +49,7 @@ class Dropout:
     attention: float = 0.0
     residual: float = 0.0
     activation: float = 0.0
+    layer: float = 0.0  # Dropping whole blocks is not implemented, so this one refuses a seed.
 
 
 @dataclass(frozen=True)
@@ -83,11 +84,40 @@ class ModelConfig:
     #: In a parallel block, one norm feeds both.
     shared_norm: bool = False
     qkv_bias: bool = False
+    feed_forward_bias: bool = True
+    cross_attention_bias: bool = True
+    #: The feed-forward's activation is a gate on a second projection.
+    gated: bool = False
+    #: Key heads, and value heads, each of which serves equally many query heads. None: `heads`.
+    key_value_heads: Optional[int] = None
+    #: The channels of a head. None: `hidden_size / heads`.
+    head_dim: Optional[int] = None
+    #: Norms subtract no mean, and have no bias.
+    rms_norm: bool = False
+    #: Such a norm multiplies by its weight plus this.
+    norm_offset: float = 0.0
+    #: Each query head and key head has such a norm, before it is rotated.
+    head_norms: bool = False
+    #: Each branch's output has a norm, before it is added to the residual.
+    output_norms: bool = False
     rotary_base: float = 10000
+    #: What the frequency of each pair of channels is divided by. Empty: 1.
+    rotary_divisors: Tuple[float, ...] = ()
+    #: The factor on the rotation's sines and cosines.
+    rotary_magnitude: float = 1.0
+    #: These blocks rotate with `local_rotary_base`, and with no divisors or magnitude.
+    local_blocks: Tuple[int, ...] = ()
+    local_rotary_base: float = 10000
+    #: If positive, self-attention learns a bias for so many ranges of distance, up to
+    #: `max_distance`. All the blocks of a stack share it, and there are no position embeddings.
+    distance_buckets: int = 0
+    max_distance: int = 128
     #: For each block, how many positions a token attends to, its own included. Empty: all.
     windows: Tuple[int, ...] = ()
     #: Whether attention scores are divided by the square root of the head size.
     scaled_scores: bool = True
+    #: What stands for the head size there, if it is another number.
+    score_divisor: Optional[float] = None
     #: Whether they are also divided by the block's number, counted from 1.
     scores_shrink_with_depth: bool = False
     #: A token's logits share a large offset, so half precision would lose their differences.
@@ -95,6 +125,10 @@ class ModelConfig:
     #: A norm comes before each branch, not after the residual sum.
     norm_first: bool = True
     final_norm: bool = True
+    #: The embeddings' dropout is applied again after the final norm.
+    final_dropout: bool = False
+    #: The head's input is divided by the square root of `hidden_size`.
+    scaled_output: bool = False
     embedding_norm: bool = False
     #: Token embeddings are multiplied by the square root of `hidden_size`.
     scaled_embeddings: bool = False
@@ -136,8 +170,9 @@ class ModelConfig:
             )
         options = hf_config if isinstance(hf_config, Mapping) else hf_config.to_dict()
         family = family_of(options)
-        refuse_unimplemented(options, family.has_encoder)
+        refuse_unimplemented(options, family.has_encoder, family.follows)
         fields = family.translate(options)
+        refuse_cache_limits(options, fields["max_positions"], family.follows)
         fields["dropout"] = Dropout(*fields["dropout"])
         if family.has_encoder:
             fields["encoder"] = Encoder(*fields["encoder"])
@@ -146,11 +181,17 @@ class ModelConfig:
 
     @property
     def head_size(self) -> int:
-        return self.hidden_size // self.heads
+        return self.head_dim or self.hidden_size // self.heads
 
     @property
     def attention_heads(self) -> Heads:
-        return Heads(self.heads, self.heads, self.head_size, self.rotary_dim)
+        return Heads(
+            self.heads, self.key_value_heads or self.heads, self.head_size, self.rotary_dim
+        )
+
+    @property
+    def embeds_positions(self) -> bool:
+        return not (self.rotary_dim or self.distance_buckets)
 
     @property
     def logits_dtype(self) -> popxl.dtype:
@@ -168,7 +209,7 @@ class ModelConfig:
 
     def score_scale(self, block: int) -> float:
         """Return the factor on this block's self-attention scores."""
-        scale = self.head_size**-0.5 if self.scaled_scores else 1.0
+        scale = (self.score_divisor or self.head_size) ** -0.5 if self.scaled_scores else 1.0
         return scale / (block + 1) if self.scores_shrink_with_depth else scale
 
     def of_encoder(self) -> "ModelConfig":
@@ -194,6 +235,7 @@ class ModelConfig:
         self._check_values()
         self._check_options()
         family = self.family if self.shared_embeddings else self.family.unshared or self.family
+        family = family.gated or family if self.gated else family
         object.__setattr__(self, "family", family.with_heads(self.attention_heads))
 
     def _check_options(self) -> None:
@@ -206,6 +248,17 @@ class ModelConfig:
             raise ValueError("Only a parallel block can share its norm.")
         if self.parallel_block and (self.encoder or not self.norm_first):
             raise ValueError("A parallel block has its norm first, and no cross-attention.")
+        if self.output_norms and (self.parallel_block or self.encoder or not self.norm_first):
+            raise ValueError("output_norms are for a decoder's branches in turn, with norm_first.")
+        if (self.head_norms or self.norm_offset) and not self.rms_norm:
+            raise ValueError("head_norms and norm_offset need rms_norm.")
+        if self.distance_buckets and not 4 <= self.distance_buckets < 2 * self.max_distance:
+            raise ValueError(
+                f"{self.distance_buckets} buckets cannot hold the distances up to "
+                f"{self.max_distance}. There must be 4 or more, and under twice that distance."
+            )
+        if self.distance_buckets and self.sinusoidal_positions:
+            raise ValueError("Sinusoidal positions clash with distance_buckets.")
         if self.rotary_dim and self.sinusoidal_positions:
             raise ValueError(f"Sinusoidal positions clash with a rotary_dim of {self.rotary_dim}.")
         if self.execution.fuse_sequence_parallel and not self.execution.sequence_parallel:
@@ -226,7 +279,9 @@ class ModelConfig:
             self.of_encoder()  # checks the encoder's sizes
 
     def _check_values(self) -> None:
-        for name in ("vocab_size", "hidden_size", "ff_size", "layers", "heads", "max_positions"):
+        optional = [n for n in ("key_value_heads", "head_dim") if getattr(self, n) is not None]
+        required = ("vocab_size", "hidden_size", "ff_size", "layers", "heads", "max_positions")
+        for name in (*required, *optional):
             size = getattr(self, name)
             if not isinstance(size, int) or size < 1:
                 raise ValueError(f"The model's {name} must be a positive integer, not {size!r}.")
@@ -237,11 +292,19 @@ class ModelConfig:
                 raise ValueError(
                     f"The model's {name} must be a number of 0 or more, not {number!r}."
                 )
-        if self.hidden_size % self.heads:
+        if self.hidden_size % self.heads and not self.head_dim:
             raise ValueError(f"{self.heads} heads do not divide a width of {self.hidden_size}.")
         self.attention_heads.check(self.execution.tensor_parallel)
-        if not self.rotary_base > 0:
-            raise ValueError(f"The rotary base must be positive, not {self.rotary_base}.")
+        for base in (self.rotary_base, self.local_rotary_base):
+            if not base > 0:
+                raise ValueError(f"The rotary base must be positive, not {base}.")
+        if self.score_divisor is not None and not self.score_divisor > 0:
+            raise ValueError(f"The scores' divisor must be positive, not {self.score_divisor}.")
+        divisors = self.rotary_divisors
+        if divisors and (2 * len(divisors) != self.rotary_dim or not min(divisors) > 0):
+            raise ValueError(
+                f"Scaled rotation needs {self.rotary_dim // 2} positive factors, not {divisors}."
+            )
         if self.windows and (len(self.windows) != self.layers or min(self.windows) < 1):
             raise ValueError(f"The windows {self.windows} do not suit {self.layers} layers.")
         if self.activation not in ACTIVATIONS:

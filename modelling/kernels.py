@@ -1,17 +1,17 @@
 """The only place that chooses between a fused op of popxl_torch and its plain PopXL form."""
 
 from types import ModuleType
-from typing import Dict, List, Optional, Sequence, Tuple
+from typing import Optional, Sequence, Tuple
 
 import numpy as np
 import popxl
-import popxl_addons as addons
 from popxl import Tensor, ops
-from popxl.transforms.autodiff import GradGraphInfo
 from popxl_addons import NamedTensors
 from popxl_addons.optimizers.adam import AdamOptimizerStep
 
-from .parallel.loss import IMPOSSIBLE, mask_padding_logits, shard_statistics
+from . import plain_attention
+from .parallel.loss import mask_padding_logits, shard_statistics
+from .plain_attention import DistanceBias, Sequences
 
 
 def _fast() -> ModuleType:
@@ -29,129 +29,61 @@ def attention(
     fused: bool,
     pieces: int = 1,
     key_segments: Optional[Tensor] = None,
+    bias: Optional[DistanceBias] = None,
 ) -> Tensor:
     """Attend to the last `window` tokens of the same segment. `dropout` is a seed and a rate.
 
     Query, key and value are (batch, length, heads, features); `segments` is (batch, length).
+    Consecutive query heads may share a key head.
     With `key_segments`, a token attends to every key that has its segment, at any position.
     The plain form takes the queries in `pieces`. The fused one never holds all scores anyway.
     """
+    operands = segments, window, scale, key_segments, dropout
     if fused:
-        return _fast().attention(*qkv, segments, window, scale, key_segments, dropout)
-    seed, rate = dropout or (None, 0.0)
-    q, k, v = qkv
-    causal, keys = key_segments is None, segments if key_segments is None else key_segments
-    if pieces == 1:
-        return _attend_packed(q, k, v, segments, keys, window, scale, seed, rate, causal)
-    length = segments.shape[1]
-    size = -(-length // pieces)
-    results: List[Tensor] = []
-    for start in range(0, length, size):
-        own = slice(start, min(start + size, length))
-        seen = slice(own.stop if causal else keys.shape[1])  # later keys are hidden anyway
-        inputs = [q[:, own], k[:, seen], v[:, seen], segments[:, own], keys[:, seen], window, scale]
-        if seed is not None:
-            own_seed, seed = ops.split_random_seed(seed)
-            inputs.append(own_seed)
-        graph = popxl.gir().create_graph(_attend_packed, *inputs, rate=rate, causal=causal)
-        results += ops.call(graph, *inputs)
-    return ops.concat(results, axis=1)
+        return _fast().attention(*qkv, *operands, _bias_operands(bias))
+    return plain_attention.over_rows(qkv, *operands, bias, pieces)
 
 
-def recomputed_attention_pieces(graph: popxl.Graph) -> Dict[popxl.Graph, GradGraphInfo]:
-    """Return `autodiff` infos that recompute the scores of each attention piece in `graph`."""
-    infos = {}
-    for piece in graph.called_graphs:
-        if piece.name.startswith(_attend_packed.__name__):
-            gradient = addons.autodiff(piece, piece.outputs[:1], piece.inputs[:3])
-            infos[piece] = addons.recompute_graph(gradient).grad_graph_info
-    return infos
-
-
-def _attend_packed(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    segments: Tensor,
-    key_segments: Tensor,
-    window: Tensor,
-    scale: Tensor,
-    seed: Optional[Tensor] = None,
-    rate: float = 0.0,
-    causal: bool = True,
-) -> Tensor:
-    (batch, count), length = segments.shape, key_segments.shape[1]
-    own = segments.reshape((batch, 1, count, 1))
-    visible = ops.equal(own, key_segments.reshape((batch, 1, 1, length)))
-    if causal:  # The queries are those of the last tokens.
-        places = popxl.constant(np.arange(length))
-        distance = places[length - count :].reshape((count, 1)) - places
-        visible = visible & _in_window(distance, window)
-    return _attend([q, k, v], visible, scale, None if seed is None else (seed, rate))
-
-
-def write_cache(
-    cache: Sequence[Tensor], new: Sequence[Tensor], slots: Tensor, positions: Tensor, fused: bool
+def write_pages(
+    cache: Sequence[Tensor], new: Sequence[Tensor], sequences: Sequences, fused: bool
 ) -> Sequence[Tensor]:
     """Write keys and values into `cache`, in place. Read the result, to be ordered after that.
 
-    The cache is keys and values, each (slots, capacity, heads, features). Each sequence names its
-    slot and its consecutive positions. A position of -1 is padding, written to the slot's end.
+    The cache is keys and values, each (pages, page size, heads, features), and the new ones are
+    (tokens, heads, features). The plain form writes padding to the last page, so leave that spare.
     """
     if fused:
-        return _fast().write_cache_(cache, new, slots, positions)
-    (batch, length), (_, capacity, heads, features) = positions.shape, cache[0].shape
-    places = ops.where(
-        ops.greater(positions, popxl.constant(-1)), positions, popxl.constant(capacity - 1)
-    )
-    rows = (slots.reshape((batch, 1)) * capacity + places).reshape((-1, 1))
-    indices = rows + ops.init((batch * length, heads * features), popxl.int32)
-    written = []
-    for stored, added in zip(cache, new):
-        flat = stored.reshape((-1, heads * features))
-        updated = ops.scatter(flat, indices, added.reshape(indices.shape)).reshape(stored.shape)
-        ops.var_updates.copy_var_update_(stored, updated)
-        written.append(updated)
-    return written
+        return _fast().write_pages_(cache, new, *sequences)
+    return plain_attention.write_pages(cache, new, sequences)
 
 
-def read_cache(
+def paged_attention(
     query: Tensor,
     cache: Sequence[Tensor],
-    slots: Tensor,
-    positions: Tensor,
+    sequences: Sequences,
     window: Tensor,
     scale: Tensor,
     fused: bool,
+    bias: Optional[DistanceBias] = None,
 ) -> Tensor:
-    """Attend to the last `window` positions of each slot, up to the query's own."""
+    """Attend from each token to the last `window` positions of its sequence, up to its own."""
     if fused:
-        return _fast().read_cache(query, cache, slots, positions, window, scale)
-    (batch, length), capacity = positions.shape, cache[0].shape[1]
-    held = popxl.constant(np.arange(capacity))
-    # What was never written may be anything, and a weight of zero would not cancel a NaN.
-    filled = ops.greater(ops.max(positions, axis=1, keepdims=True) + 1, held)
-    filled, zero = filled.reshape((batch, capacity, 1, 1)), popxl.constant(0, query.dtype)
-    seen = [ops.where(filled, ops.gather(stored, slots), zero) for stored in cache]
-    visible = _in_window(positions.reshape((batch, 1, length, 1)) - held, window)
-    return _attend([query, *seen], visible, scale, dropout=None)
+        operands = *sequences, window, scale, _bias_operands(bias)
+        return _fast().paged_attention(query, cache, *operands)
+    return plain_attention.over_pages(query, cache, sequences, window, scale, bias)
 
 
-def _in_window(distance: Tensor, window: Tensor) -> Tensor:
-    return ops.greater(distance, popxl.constant(-1)) & ops.greater(window, distance)
+def _bias_operands(bias: Optional[DistanceBias]) -> Sequence[Tensor]:
+    return (bias.table, popxl.constant(np.array(bias.buckets))) if bias else ()
 
 
-def _attend(
-    qkv: Sequence[Tensor], visible: Tensor, scale: Tensor, dropout: Optional[Tuple[Tensor, float]]
-) -> Tensor:
-    q, k, v = (t.transpose((0, 2, 1, 3)) for t in qkv)
-    # In float32, since GPT-Neo's unscaled scores overflow float16.
-    q, k = ops.cast(q, popxl.float32), ops.cast(k, popxl.float32)
-    scores = ops.matmul(q, k.transpose((0, 1, 3, 2)), partials_type="float")
-    weights = ops.softmax(ops.where(visible, scores * scale, popxl.constant(IMPOSSIBLE)), axis=3)
-    if dropout:
-        weights = ops.dropout(weights, *dropout)
-    return (ops.cast(weights, v.dtype) @ v).transpose((0, 2, 1, 3))
+def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, fused: bool) -> Tensor:
+    """Divide the last axis by its root mean square, and multiply it by `weight + offset`."""
+    if fused:
+        return _fast().rms_norm(x, weight, eps, offset)
+    wide, factors = ops.cast(x, popxl.float32), ops.cast(weight, popxl.float32) + offset
+    size = ops.sqrt(ops.mean(wide * wide, axis=x.rank - 1, keepdims=True) + eps)
+    return ops.cast(wide / size * factors, x.dtype)
 
 
 def dequantized(weight: Sequence[Tensor], dtype: popxl.dtype, fused: bool) -> Tensor:

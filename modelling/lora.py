@@ -46,13 +46,15 @@ class LoRA:
 
     def stored(self, weight: Stored, matrix: str) -> Stored:
         """Return where PEFT stores the `down` or `up` matrices that adapt this weight."""
-        modules = [_module(weight.names[index]) for index in self.targeted(weight)]
-        return replace(
-            weight,
-            names=tuple(f"{module}.{_PEFT_NAMES[matrix]}.weight" for module in modules),
-            transposed=True,
-            order=weight.order if matrix == "up" else None,
-        )
+        targeted = self.targeted(weight)
+        modules = [_module(weight.names[index]) for index in targeted]
+        names = tuple(f"{module}.{_PEFT_NAMES[matrix]}.weight" for module in modules)
+        if matrix == "down":
+            return Stored(names, transposed=True)
+        parts = weight.parts
+        if len(parts) == len(weight.names):
+            parts = "".join(parts[index] for index in targeted)
+        return replace(weight, names=names, transposed=True, parts=parts)
 
 
 def is_adapter(parameter: str) -> bool:

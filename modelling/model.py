@@ -1,10 +1,10 @@
 """The whole model as one module."""
 
-from typing import Any, Dict, Optional
+from typing import Any, Dict, Optional, Sequence
 
 import popxl
 from popxl import Tensor
-from popxl_addons import NamedTensors
+from popxl_addons import NamedTensors, NamedVariableFactories
 
 from .config import ModelConfig
 from .layers.embeddings import default_positions
@@ -32,8 +32,9 @@ class GPTJModelTP(Layer):
         return {
             f"{prefix}.{name}": parameter
             for stage in self._stages
-            for prefix in stage.names
-            for name, parameter in stage.parameters().items()
+            for owner in stage.owners()
+            for prefix in owner.names
+            for name, parameter in owner.parameters().items()
         }
 
     def skip_initialisation(self) -> None:
@@ -71,7 +72,7 @@ class GPTJModelTP(Layer):
             stage = self._stages[number]
             traced = stage.create_graph(x, seed=seed, **arguments)
             for index, prefix in enumerate(stage.names):
-                own = self._add_variables(prefix, traced.factories)
+                own = self._add_variables(prefix, traced.factories, stage.shared if index else ())
                 earlier.update({f"{prefix}.{name}": tensor for name, tensor in own.items()})
                 own.update({name: earlier[owner] for name, owner in stage.tied.items()})
                 own_seed, seed = split_seed(seed, 2)
@@ -83,10 +84,12 @@ class GPTJModelTP(Layer):
         y, tokens = run_stages(self._stages, inputs, apply), inputs["tokens"].nelms
         return y[:tokens] if y.shape[0] > tokens else y  # Shares of the tokens may be padded.
 
-    def _add_variables(self, prefix: str, factories: Any) -> Dict[str, Tensor]:
-        if not factories.to_dict():  # all of the stage's parameters are tied
+    def _add_variables(self, prefix: str, factories: Any, but: Sequence[str]) -> Dict[str, Tensor]:
+        own = {name: f for name, f in factories.to_dict().items() if name not in but}
+        if not own:  # all of the stage's parameters are tied
             return {}
-        return self.add_variable_inputs(prefix, factories, overwrite=True).to_dict()
+        tree = NamedVariableFactories.from_dict(own)
+        return self.add_variable_inputs(prefix, tree, overwrite=True).to_dict()
 
 
 class GPTJLMHeadModelTP(GPTJModelTP):

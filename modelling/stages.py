@@ -13,7 +13,7 @@ from .config import ModelConfig
 from .layers.embeddings import GPTJEmbeddingsTP
 from .layers.head import Head
 from .layers.layer import Layer
-from .layers.norm import Norm
+from .layers.norm import Norm, NormWithDropout
 from .parallel.parameter import Parameter
 from .transformer import GPTJDecoderBlockTP
 
@@ -50,8 +50,10 @@ class Stage:
     names: Sequence[str]
     #: Arguments of the layer that differ by repeat, with one value for each.
     scalars: Mapping[str, np.ndarray] = field(default_factory=dict)
-    #: Parameters that an earlier stage owns, and their names in the whole model.
+    #: Parameters that are not each repeat's own, and their names in the whole model.
     tied: Mapping[str, str] = field(default_factory=dict)
+    #: Those of `tied` that the stage's own first repeat owns, and all its repeats use.
+    shared: Sequence[str] = ()
 
     @property
     def repeat(self) -> int:
@@ -71,6 +73,11 @@ class Stage:
         """Return the parameters that each repeat owns: all but the tied ones."""
         return {k: v for k, v in self.layer.parameters().items() if k not in self.tied}
 
+    def owners(self) -> List["Stage"]:
+        """Return stages whose `parameters` are all that this one owns: it, and its first repeat."""
+        others = {name: f"{self.names[0]}.{name}" for name in self.parameters()}
+        return [self, Stage(self.layer, self.names[:1], tied=others)] if self.shared else [self]
+
     def trains(self, parameter: str) -> bool:
         return self.layer.config.trains(f"{self.names[0]}.{parameter}")
 
@@ -88,7 +95,8 @@ class Stage:
         factories, graph = self.layer.create_graph(x, **taken)
         rest = iter(graph.graph.inputs[1:])
         inputs = {name: [next(rest) for _ in _as_list(given)] for name, given in taken.items()}
-        owned = {name: f for name, f in factories.to_dict().items() if name not in self.tied}
+        borrowed = self.tied.keys() - self.shared
+        owned = {name: f for name, f in factories.to_dict().items() if name not in borrowed}
         return StageGraph(NamedVariableFactories.from_dict(owned), graph, inputs)
 
     def _arguments(self) -> List[str]:
@@ -132,10 +140,16 @@ def _stack_stages(config: ModelConfig, prefix: str) -> List[Stage]:
         "window": np.array([config.window(n) for n in layers], np.int32),
         "scale": np.array([config.score_scale(n) for n in layers], np.float32),
     }
+    if config.local_blocks:
+        scalars["is_local"] = np.array([n in config.local_blocks for n in layers], np.float32)
+    blocks = [f"{prefix}blocks.{n}" for n in layers]
+    shared = ["attention.distance_bias"] if config.distance_buckets else []
+    tied = {name: f"{blocks[0]}.{name}" for name in shared}
+    norm = NormWithDropout if config.final_dropout else Norm
     return [
         Stage(GPTJEmbeddingsTP(config), [f"{prefix}embeddings"]),
-        Stage(GPTJDecoderBlockTP(config), [f"{prefix}blocks.{n}" for n in layers], scalars),
-        *([Stage(Norm(config), [f"{prefix}norm"])] if config.final_norm else []),
+        Stage(GPTJDecoderBlockTP(config), blocks, scalars, tied, shared),
+        *([Stage(norm(config), [f"{prefix}norm"])] if config.final_norm else []),
     ]
 
 

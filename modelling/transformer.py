@@ -23,15 +23,16 @@ Dropout masks depend on the order in which seeds are split. Changing it changes 
 
 import functools
 import warnings
-from typing import TYPE_CHECKING, Callable, NamedTuple, Optional, Sequence, Tuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 import popxl
 from popxl import Tensor, TensorByRef, ops
-from popxl_addons.ops.rotary_pos_embed import rotary_pos_embed, trig_tables
 
 from . import kernels
 from .config import ACTIVATIONS, ModelConfig
+from .layers.grouped_heads import separate_heads, zero_padded_heads
 from .layers.layer import (
     Layer,
     check_both_segments,
@@ -40,10 +41,12 @@ from .layers.layer import (
     resolve_segments,
     split_seed,
 )
-from .layers.norm import Norm
+from .layers.norm import Norm, norm_init, rms_norm
+from .layers.positions import distance_buckets, rotate
 from .layers.projection import Projection, split_unit
 from .parallel.arguments import check_sizes
-from .parallel.parameter import COLUMNS, ROWS, Split
+from .parallel.parameter import COLUMNS, ROWS, Parameter, Split, xavier_normal
+from .plain_attention import DistanceBias, Sequences
 
 if TYPE_CHECKING:
     Cache = Optional[Sequence[Tensor]]
@@ -56,13 +59,17 @@ class Context(NamedTuple):
 
     #: (batch, length). By default the tokens are one sequence.
     positions: Optional[Tensor]
-    #: (batch, length). A token attends only to its own segment. With a cache, this is its slot.
+    #: (batch, length). A token attends only to its own segment.
     segments: Optional[Tensor]
     #: Scalars, so that one graph serves blocks that differ in them. By default, the first block's.
     window: Optional[Tensor]
     scale: Optional[Tensor]
-    #: Keys and values, each of `Heads.cache_shape`, written in place.
-    cache: Optional[Sequence[Tensor]]
+    #: Keys and values, each (pages, page size, heads, channels), written in place.
+    cache: Optional[Sequence[Tensor]] = None
+    #: With a cache, whose the tokens are, packed for `Sequences.unpack`.
+    sequences: Optional[Tensor] = None
+    #: A scalar too: 1 in the config's `local_blocks`, and 0 in the others.
+    is_local: Optional[Tensor] = None
 
 
 class Source(NamedTuple):
@@ -70,11 +77,11 @@ class Source(NamedTuple):
 
     #: The encoder's output, inside an open region. None if the cache holds its keys and values.
     memory: Optional[Tensor]
-    #: (batch, length). A token attends to the source with its segment. With a cache, a slot.
-    segments: Tensor
-    #: With a cache: the memory's positions, or without a memory only the last. Padding is -1.
-    positions: Optional[Tensor]
+    #: (batch, length). A token attends to the source with its segment.
+    segments: Optional[Tensor]
     cache: Optional[Sequence[Tensor]]
+    #: With a cache: the source of each of the context's sequences.
+    sequences: Optional[Tensor]
 
 
 class Branch(NamedTuple):
@@ -87,9 +94,12 @@ class Branch(NamedTuple):
         return total if self.bias is None else total + self.bias
 
 
-def _close_branch(layer: Layer, branch: Branch, seed: Optional[Tensor]) -> Tensor:
-    """Close the region with an all-reduce, then apply the bias and the residual dropout."""
+def _close_branch(
+    layer: Layer, branch: Branch, seed: Optional[Tensor], norm: Optional[Norm] = None
+) -> Tensor:
+    """Close the region with an all-reduce, then apply the bias, any norm and the dropout."""
     y = branch.add_bias(layer.close_region(branch.partial))
+    y = norm(y) if norm else y
     return layer.dropout(y, branch.partial.shape[0], seed, layer.config.dropout.residual)
 
 
@@ -104,12 +114,14 @@ class GPTJFeedForwardTP(Layer):
         width, units = config.hidden_size, config.ff_size if ff_size is None else ff_size
         check_sizes(ff_size=units)
         shards, unit = self.group.size, split_unit(config, units)
-        columns, rows = Split(COLUMNS, shards, unit), Split(ROWS, shards, unit)
+        inputs, has_bias = 2 if config.gated else 1, config.feed_forward_bias  # A gate comes first.
+        columns, rows = Split(COLUMNS, shards, unit, inputs), Split(ROWS, shards, unit)
         self.intermediate = Projection(
-            config, "feed_forward.intermediate", width, units, columns, bias=True
+            config, "feed_forward.intermediate", width, inputs * units, columns, has_bias
         )
         self.output = Projection(config, "feed_forward.output", units, width, rows)
-        self.declare_unsplit("bias")
+        if has_bias:
+            self.declare_unsplit("bias")
 
     def build(self, x: Tensor, seed: Optional[Tensor] = None) -> Tensor:
         branch_seed, output_seed = split_seed(seed, 2)
@@ -120,10 +132,14 @@ class GPTJFeedForwardTP(Layer):
         input_seed, hidden_seed, output_seed = split_seed(seed, 3)
         # Sharded: this shard's hidden units.
         hidden = self.intermediate.local(x, input_seed)
-        hidden = ACTIVATIONS[self.config.activation](hidden)
+        if self.config.gated:
+            gate, gated = ops.split(hidden, 2, axis=1)
+            hidden = ACTIVATIONS[self.config.activation](gate) * gated
+        else:
+            hidden = ACTIVATIONS[self.config.activation](hidden)
         if dropout := self.sharded_dropout(hidden_seed, self.config.dropout.activation):
             hidden = ops.dropout(hidden, *dropout)
-        return Branch(self.output.local(hidden, output_seed), self.parameter("bias", x.dtype))
+        return Branch(self.output.local(hidden, output_seed), self.optional("bias", x.dtype))
 
 
 class GPTJSelfAttentionTP(Layer):
@@ -141,11 +157,13 @@ class GPTJSelfAttentionTP(Layer):
         self.output = Projection(config, "attention.output", heads.width("q"), width, rows)
         if config.attention_output_bias:
             self.declare_unsplit("bias")
-
-    @staticmethod
-    def cache_shape(config: ModelConfig, slots: int) -> Tuple[int, ...]:
-        shards = config.execution.tensor_parallel
-        return config.attention_heads.cache_shape(slots, config.max_positions, shards)
+        for name in ("query_norm", "key_norm") if config.head_norms else ():
+            # Each shard applies them to other heads, so their gradients are summed.
+            self.declare(name, Parameter((heads.size,), init=norm_init(config), summed=True))
+        if config.distance_buckets:
+            by_head = replace(rows, axis=COLUMNS, unit=1)
+            shape = config.distance_buckets, heads.query
+            self.declare("distance_bias", Parameter(shape, by_head, xavier_normal))
 
     def build(
         self,
@@ -155,28 +173,34 @@ class GPTJSelfAttentionTP(Layer):
         window: Optional[Tensor] = None,
         scale: Optional[Tensor] = None,
         seed: Optional[Tensor] = None,
-        cache: Cache = None,
+        is_local: Optional[Tensor] = None,
     ) -> Tensor:
         self.check_hidden_states(x)
         branch_seed, output_seed = split_seed(seed, 2)
-        context = Context(positions, segments, window, scale, cache)
+        context = Context(positions, segments, window, scale, is_local=is_local)
         branch = self.branch(self.open_region(x, positions), branch_seed, context)
         return _close_branch(self, branch, output_seed)
 
     def branch(self, x: Tensor, seed: Optional[Tensor], context: Context) -> Branch:
         """Compute this shard's partial sum, inside an open region."""
-        config, heads, fused = self.config, self.config.attention_heads, self.config.execution.fused
-        positions, segments, window, scale = self._fill_defaults(context, tokens=x.shape[0])
+        config, fused = self.config, self.config.execution.fused
+        positions, segments, window, scale, is_local = self._fill_defaults(context, x.shape[0])
         input_seed, score_seed, output_seed = split_seed(seed, 3)
         # Sharded: this shard's heads, as (batch, length, heads, channels).
-        qkv = self.qkv.local(x, input_seed).reshape((*positions.shape, -1, heads.size))
-        query, key, value = ops.split(qkv, heads.per_shard("qkv", self.group.size), axis=2)
-        if heads.rotary_dim:
-            query, key = self._rotate(query, key, positions)
-        if context.cache:
-            slots = segments[:, 0]
-            cache = kernels.write_cache(context.cache, [key, value], slots, positions, fused)
-            y = kernels.read_cache(query, cache, slots, positions, window, scale, fused)
+        qkv = self.qkv.local(x, input_seed)
+        query, key, value = separate_heads(config, qkv, "qkv", positions.shape)
+        if config.head_norms:
+            query = rms_norm(config, query, self.parameter("query_norm", x.dtype))
+            key = rms_norm(config, key, self.parameter("key_norm", x.dtype))
+        if config.rotary_dim:
+            query, key = rotate(config, [query, key], positions, is_local)
+        table = self.optional("distance_bias", x.dtype)
+        bias = None if table is None else DistanceBias(table, distance_buckets(config))
+        if context.cache and context.sequences is not None:
+            query, *new = (t.reshape((-1, *t.shape[2:])) for t in (query, key, value))
+            sequences = Sequences.unpack(context.sequences)
+            cache = kernels.write_pages(context.cache, new, sequences, fused)
+            y = kernels.paged_attention(query, cache, sequences, window, scale, fused, bias)
         else:
             y = kernels.attention(
                 [query, key, value],
@@ -187,24 +211,15 @@ class GPTJSelfAttentionTP(Layer):
                 fused,
                 config.execution.attention_serialisation,
                 key_segments=None if config.causal else segments,
+                bias=bias,
             )
-        partial = self.output.local(y.reshape((x.shape[0], -1)), output_seed)
-        bias = self.parameter("bias", x.dtype) if config.attention_output_bias else None
-        return Branch(partial, bias)
+        y = zero_padded_heads(config, y.reshape((x.shape[0], -1)))
+        return Branch(self.output.local(y, output_seed), self.optional("bias", x.dtype))
 
-    def _rotate(self, query: Tensor, key: Tensor, positions: Tensor) -> Sequence[Tensor]:
-        """Apply rotary position embeddings."""
+    def _fill_defaults(self, context: Context, tokens: int) -> Tuple[Any, ...]:
+        """Return the checked positions and segments, and the block's scalars."""
         config = self.config
-        # In float32 and then cast: the addons' own constants may have float16 angles.
-        exact = trig_tables(config.max_positions, config.rotary_dim, config.rotary_base)
-        tables = [popxl.constant(table, query.dtype) for table in exact]
-        sin, cos = (ops.gather(table, positions, zero_OOR=True) for table in tables)
-        return [rotary_pos_embed(t, sin, cos, config.rotary_dim) for t in (query, key)]
-
-    def _fill_defaults(self, context: Context, tokens: int) -> Tuple[Tensor, ...]:
-        """Return the checked positions, segments, window and scale."""
-        config = self.config
-        positions, segments, window, scale, cache = context
+        positions, segments, window, scale, cache, _, is_local = context
         check_segments_have_positions(positions, segments)
         segments = resolve_segments(tokens, positions, segments)
         if positions is None:
@@ -215,17 +230,23 @@ class GPTJSelfAttentionTP(Layer):
                 )
             positions = popxl.constant(np.arange(tokens)[None])
         longest = config.max_positions if cache else positions.shape[1]
-        windows_differ = len({min(size, longest) for size in config.windows}) > 1
-        scales_differ = config.scores_shrink_with_depth
-        if (window is None and windows_differ) or (scale is None and scales_differ):
+        differ = {
+            "`window`": window is None and len({min(n, longest) for n in config.windows}) > 1,
+            "`scale`": scale is None and config.scores_shrink_with_depth,
+            "`is_local`": is_local is None and 0 < len(config.local_blocks) < config.layers,
+        }
+        if any(differ.values()):
             warnings.warn(
-                "This model's blocks differ in their window or scale, and the first block's are "
-                "assumed. Pass `window` and `scale`, as GPTJModelTP does.",
+                "This model's blocks differ in their window or scale or rotation, and the first "
+                f"block's are assumed. Pass {' and '.join(filter(differ.get, differ))}, "
+                "as GPTJModelTP does.",
                 stacklevel=2,
             )
         window = popxl.constant(config.window(block=0)) if window is None else window
         scale = popxl.constant(config.score_scale(block=0)) if scale is None else scale
-        return positions, segments, window, scale
+        if is_local is None and 0 in config.local_blocks:
+            is_local = popxl.constant(1.0)
+        return positions, segments, window, scale, is_local
 
 
 class _QueryKeyValue(Projection):
@@ -235,6 +256,8 @@ class _QueryKeyValue(Projection):
         It has no effect on the softmax, and Pythia's is large enough to ruin half precision.
         """
         bias, heads = super()._bias(dtype), self.config.attention_heads
+        if self.config.head_norms or heads.sharers(self.group.size) > 1:
+            return bias
         queries, keys, _ = heads.per_shard("qkv", self.group.size)
         kept = np.ones(bias.shape).reshape(-1, heads.size)
         kept[queries : queries + keys, heads.rotary_dim :] = 0
@@ -249,35 +272,39 @@ class CrossAttention(Layer):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         width, heads, shards = config.hidden_size, config.attention_heads, self.group.size
+        has_bias = config.cross_attention_bias
 
         def by_columns(name: str, parts: str) -> Projection:
             columns = heads.column_split(parts, shards)
-            return Projection(config, name, width, heads.width(parts), columns, bias=True)
+            return Projection(config, name, width, heads.width(parts), columns, has_bias)
 
         self.query = by_columns("cross_attention.query", "q")
         self.key_value = by_columns("cross_attention.key_value", "kv")
         rows = heads.row_split(shards)
         self.output = Projection(config, "cross_attention.output", heads.width("q"), width, rows)
-        self.declare_unsplit("bias")
+        if has_bias:
+            self.declare_unsplit("bias")
 
     def branch(self, x: Tensor, seed: Optional[Tensor], context: Context, source: Source) -> Branch:
         """Compute this shard's partial sum, inside an open region."""
-        config, head_size = self.config, self.config.attention_heads.size
+        config = self.config
         segments = resolve_segments(x.shape[0], context.positions, context.segments)
-        if segments.shape[0] != source.segments.shape[0]:
-            raise ValueError(
-                f"The tokens make {segments.shape[0]} rows, but the source makes "
-                f"{source.segments.shape[0]}. Give positions and source_positions equally many."
-            )
         query_seed, memory_seed, score_seed, output_seed = split_seed(seed, 4)
         # Sharded: this shard's heads, as (batch, length, heads, channels).
-        query = self.query.local(x, query_seed).reshape((*segments.shape, -1, head_size))
-        window, scale = popxl.constant(config.max_positions), popxl.constant(head_size**-0.5)
+        (query,) = separate_heads(config, self.query.local(x, query_seed), "q", segments.shape)
+        window, scale = popxl.constant(config.max_positions), popxl.constant(config.score_scale(0))
         if source.cache:
-            y = self._attend_to_cache(query, source, window, scale)
+            y = self._attend_to_cache(query, context, source, window, scale)
         else:
+            assert source.memory is not None and source.segments is not None
+            if segments.shape[0] != source.segments.shape[0]:
+                raise ValueError(
+                    f"The tokens make {segments.shape[0]} rows, but the source makes "
+                    f"{source.segments.shape[0]}. Give positions and source_positions equally many."
+                )
+            both = self.key_value.local(source.memory, memory_seed)
             y = kernels.attention(
-                [query, *self._keys_and_values(source, memory_seed)],
+                [query, *separate_heads(config, both, "kv", source.segments.shape)],
                 segments,
                 window,
                 scale,
@@ -286,27 +313,23 @@ class CrossAttention(Layer):
                 config.execution.attention_serialisation,
                 key_segments=source.segments,
             )
-        partial = self.output.local(y.reshape((x.shape[0], -1)), output_seed)
-        return Branch(partial, self.parameter("bias", x.dtype))
-
-    def _keys_and_values(self, source: Source, seed: Optional[Tensor]) -> Sequence[Tensor]:
-        assert source.memory is not None
-        heads, both = self.config.attention_heads, self.key_value.local(source.memory, seed)
-        both = both.reshape((*source.segments.shape, -1, heads.size))
-        return ops.split(both, heads.per_shard("kv", self.group.size), axis=2)
+        y = zero_padded_heads(config, y.reshape((x.shape[0], -1)))
+        return Branch(self.output.local(y, output_seed), self.optional("bias", x.dtype))
 
     def _attend_to_cache(
-        self, query: Tensor, source: Source, window: Tensor, scale: Tensor
+        self, query: Tensor, context: Context, source: Source, window: Tensor, scale: Tensor
     ) -> Tensor:
-        cache, positions, slots = source.cache, source.positions, source.segments[:, 0]
-        assert cache and positions is not None
-        fused = self.config.execution.fused
+        cache, fused = source.cache, self.config.execution.fused
+        assert cache and source.sequences is not None and context.sequences is not None
+        sources = Sequences.unpack(source.sequences)
         if source.memory is not None:
-            new = self._keys_and_values(source, None)
-            cache = kernels.write_cache(cache, new, slots, positions, fused)
-        # The cache is read causally, so a query at the source's last position sees all of it.
-        last = ops.max(positions, axis=1, keepdims=True)
-        return kernels.read_cache(query, cache, slots, last, window, scale, fused)
+            both = self.key_value.local(source.memory, None)
+            new = separate_heads(self.config, both, "kv", both.shape[:1])
+            cache = kernels.write_pages(cache, new, sources, fused)
+        # Each sequence has one token. Taken for the last of the source, it sees all of that.
+        readers = sources._replace(query_starts=Sequences.unpack(context.sequences).query_starts)
+        query = query.reshape((-1, *query.shape[2:]))
+        return kernels.paged_attention(query, cache, readers, window, scale, fused)
 
 
 class GPTJDecoderBlockTP(Layer):
@@ -327,6 +350,8 @@ class GPTJDecoderBlockTP(Layer):
         if not config.shared_norm:
             self.second_norm = Norm(config)
         self.feed_forward = GPTJFeedForwardTP(config)
+        self.output_norm = Norm(config) if config.output_norms else None
+        self.second_output_norm = Norm(config) if config.output_norms else None
 
     def build(
         self,
@@ -340,27 +365,33 @@ class GPTJDecoderBlockTP(Layer):
         memory: Optional[Tensor] = None,
         source_positions: Optional[Tensor] = None,
         source_segments: Optional[Tensor] = None,
+        is_local: Optional[Tensor] = None,
+        sequences: Optional[Tensor] = None,
+        source_sequences: Optional[Tensor] = None,
     ) -> Tensor:
         """`Context` and `Source` describe the arguments. Without a seed there is no dropout.
 
         `cache` is self-attention's keys and values, followed by cross-attention's.
         """
         self.check_hidden_states(x)
-        seeds = split_seed(seed, 3)
-        context = Context(positions, segments, window, scale, cache and cache[:2])
+        if seed is not None and self.config.dropout.layer:
+            raise ValueError("Dropping whole blocks is not implemented. Set dropout.layer to 0.")
+        seeds, own_cache = split_seed(seed, 3), cache and cache[:2]
+        context = Context(positions, segments, window, scale, own_cache, sequences, is_local)
         if self.config.parallel_block:
             return self._add_parallel_branches(x, context, seeds[0])
 
         attend = functools.partial(self.attention.branch, context=context)
-        x = self._add_branch(x, self.norm, attend, positions, seeds[0])
+        x = self._add_branch(x, self.norm, attend, positions, seeds[0], self.output_norm)
         if self.config.encoder:
-            check_both_segments(segments, source_segments)
-            source = self._source(memory, source_segments, source_positions, cache and cache[2:])
+            source = Source(memory, source_segments, cache and cache[2:], source_sequences)
+            source = self._opened(source, source_positions, segments)
             attend = functools.partial(self.cross_attention.branch, context=context, source=source)
             x = self._add_branch(x, self.cross_norm, attend, positions, seeds[1])
         elif memory is not None:
             raise ValueError("This block has no cross-attention, so it takes no memory.")
-        return self._add_branch(x, self.second_norm, self.feed_forward.branch, positions, seeds[2])
+        feed, last_norm = self.feed_forward.branch, self.second_output_norm
+        return self._add_branch(x, self.second_norm, feed, positions, seeds[2], last_norm)
 
     def _add_parallel_branches(self, x: Tensor, context: Context, seed: Optional[Tensor]) -> Tensor:
         """Add attention and feed-forward of the same input to the residual, as GPT-J does."""
@@ -386,13 +417,14 @@ class GPTJDecoderBlockTP(Layer):
         branch: Callable[[Tensor, Optional[Tensor]], Branch],
         positions: Optional[Tensor],
         seed: Optional[Tensor],
+        output_norm: Optional[Norm] = None,
     ) -> Tensor:
         """Add one branch to the residual, with its norm before the branch or after the sum."""
         branch_seed, output_seed = split_seed(seed, 2)
         # Identical. Opens the region.
         inside = self.open_region(norm(x) if self.config.norm_first else x, positions)
         # Closes it with an all-reduce. Identical from here on.
-        y = x + _close_branch(self, branch(inside, branch_seed), output_seed)
+        y = x + _close_branch(self, branch(inside, branch_seed), output_seed, output_norm)
         return y if self.config.norm_first else norm(y)
 
     def _dropout_before_sum(self, branch: Branch, seed: Optional[Tensor]) -> Branch:
@@ -403,22 +435,23 @@ class GPTJDecoderBlockTP(Layer):
         mask = dropout_mask(partial.shape, partial.dtype, seed, rate)
         return Branch(partial * mask, None if bias is None else bias * self.local_tokens(mask))
 
-    def _source(
-        self,
-        memory: Optional[Tensor],
-        segments: Optional[Tensor],
-        positions: Optional[Tensor],
-        cache: Optional[Sequence[Tensor]],
+    def _opened(
+        self, source: Source, positions: Optional[Tensor], own_segments: Optional[Tensor]
     ) -> Source:
-        if memory is not None:
-            self.check_hidden_states(memory)
-            # Opens cross-attention's region on its second input, whose gradient is also a sum.
-            memory = self.open_region(memory, positions if segments is None else segments)
-            segments = resolve_segments(memory.shape[0], positions, segments, "source_")
-        elif not cache:
-            raise ValueError("A block with cross-attention needs `memory`, the encoder's output.")
-        assert segments is not None  # With a cache they are its slots.
-        return Source(memory, segments, positions, cache)
+        """Open cross-attention's region on its second input, whose gradient is also a sum."""
+        memory, segments = source.memory, source.segments
+        if not source.cache:
+            check_both_segments(own_segments, segments)
+        if memory is None:
+            if not source.cache:
+                raise ValueError(
+                    "A block with cross-attention needs `memory`, the encoder's output."
+                )
+            return source
+        self.check_hidden_states(memory)
+        memory = self.open_region(memory, positions if segments is None else segments)
+        segments = resolve_segments(memory.shape[0], positions, segments, "source_")
+        return source._replace(memory=memory, segments=segments)
 
 
 class EncoderBlockTP(GPTJDecoderBlockTP):

@@ -74,6 +74,18 @@ class Device:
                 f"--offload disk is for cpu and cuda. {self.name} keeps its buffers in memory."
             )
 
+    def suited_to(self, hf_config: Mapping[str, Any], is_auto: bool) -> "Device":
+        """Avoid float16 for a model that it cannot hold, or raise if the user asked for it."""
+        family = self.model_config(hf_config, 1, dropout=0.0).family
+        if self.precision != "float16" or not family.overflows_float16:
+            return self
+        if is_auto:
+            return replace(self, precision="float32")
+        raise InputError(
+            f"The activations of a {family.name} overflow float16. "
+            f"Give --precision {'float32' if self.is_ipu else 'bfloat16 or float32'}."
+        )
+
     def model_config(
         self,
         hf_config: Mapping[str, Any],
@@ -103,6 +115,12 @@ class Device:
             remote_code_load=self.remote_code_load,
         )
         config = replace(config, execution=execution)
+        if dropout is None and config.dropout.layer:
+            raise InputError(
+                "The model's config sets encoder_layerdrop or decoder_layerdrop, but podtune does "
+                f"not drop whole layers. To train without that, give --dropout "
+                f"{config.dropout.residual:g}."
+            )
         if dropout is None:
             return config
         # Only the encoder-decoders have dropout after the activation.

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Callable, Optional, Protocol, Tuple, TypeVar
 
 from modelling import ModelConfig
+from modelling.paging import default_context
 from podtune.atomic import digest
 from podtune.console import printable, stderr, warn
 from podtune.data.columns import NO_FORMATS, Formats
@@ -61,13 +62,17 @@ class Job:
         device = cluster.on_all(lambda: _device_of(settings))
         # Hosts may disagree on the fastest precision, and then the first decides.
         device = replace(device, precision=cluster.gather(device.precision)[0])
-        source, config = cluster.on_all(lambda: _open_model(settings, device))
+        source, device, config = cluster.on_all(lambda: _open_model(settings, device))
         if cluster.count > 1:
             kept = {k: v for k, v in source.hf_config.items() if k not in _INCIDENTAL_CONFIG_KEYS}
             tokens = digest([source.tokenizer.get_vocab(), source.eos_token_ids])
             found = {"the model's config": digest(kept), "the tokenizer": tokens}
             cluster.require_same({"--device": device.name, **found})
         return cls(cluster, source, config, device, settings)
+
+    @property
+    def max_context(self) -> int:
+        return max_context(self.config, getattr(self._settings, "max_context", None))
 
     def read_data(self, path: str, recorded: Formats = NO_FORMATS, flag: str = "--data") -> Corpus:
         """Tokenise the data at `path`. `recorded` has the formats that a tuned model came with."""
@@ -166,6 +171,16 @@ def workload_of(
     return Workload(**{name: value for name, value in given.items() if value is not None})
 
 
+def max_context(config: ModelConfig, asked: Optional[int]) -> int:
+    """Return `--max_context` or its default, and raise if the model cannot take it."""
+    if asked and asked > config.max_positions:
+        raise InputError(
+            f"--max_context {asked} is more than the model can take. "
+            f"Give at most {config.max_positions}."
+        )
+    return asked or default_context(config)
+
+
 def typical_length(config: ModelConfig, new_tokens: Optional[int]) -> int:
     """Estimate the tokens of a prompt and its continuation, before the prompts are known."""
     lengths = (_TYPICAL_PROMPT_TOKENS, new_tokens or DEFAULT_NEW_TOKENS)
@@ -193,9 +208,10 @@ def _device_of(settings: ModelSettings) -> Device:
     )
 
 
-def _open_model(settings: ModelSettings, device: Device) -> Tuple[ModelSource, ModelConfig]:
+def _open_model(settings: ModelSettings, device: Device) -> Tuple[ModelSource, Device, ModelConfig]:
     source = open_model(settings.model, settings.revision, settings.tokenizer, settings.base_model)
     names = ("dp", "dropout", "attention_serialisation", "sequence_parallel", "quantize")
     given = {name: getattr(settings, name) for name in names if hasattr(settings, name)}
     given.setdefault("dropout", 0.0)  # Only training has any.
-    return source, device.model_config(source.hf_config, settings.tp, **given)
+    device = device.suited_to(source.hf_config, is_auto=settings.precision == "auto")
+    return source, device, device.model_config(source.hf_config, settings.tp, **given)

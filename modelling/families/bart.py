@@ -30,9 +30,6 @@ def _translate(
     defaults: Mapping[str, Any], fixed: Mapping[str, Any], given: Mapping[str, Any]
 ) -> Dict[str, Any]:
     options = {**_DEFAULTS, **defaults, **with_aliases(given, d_model="hidden_size")}
-    for side in ("encoder", "decoder"):
-        if options.get(f"{side}_layerdrop"):
-            raise unimplemented(f"{side}_layerdrop", "dropping whole layers")
     if options.get("decoder_vocab_size") not in (None, options["vocab_size"]):
         raise unimplemented("decoder_vocab_size", "a second vocabulary")
     if _SHARING not in defaults and not options.get(_SHARING, True):
@@ -41,6 +38,8 @@ def _translate(
             "Marian. Remove it, and for separate embeddings set tie_word_embeddings to false."
         )
     tied, dropout = options["tie_word_embeddings"], options["dropout"]
+    layerdrop = max(options.get(f"{side}_layerdrop") or 0 for side in ("encoder", "decoder"))
+    within = options["attention_dropout"], dropout, options["activation_dropout"]
     sizes = ("layers", "attention_heads", "ffn_dim")
     return {
         "vocab_size": options["vocab_size"],
@@ -65,7 +64,7 @@ def _translate(
         "padding_id": options["pad_token_id"],
         "decoder_start_id": options["decoder_start_token_id"],
         "vocab_multiple": 8,
-        "dropout": [dropout, options["attention_dropout"], dropout, options["activation_dropout"]],
+        "dropout": [dropout, *within, layerdrop],
         **fixed,
     }
 

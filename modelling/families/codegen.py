@@ -22,8 +22,8 @@ def _translate(options: Mapping[str, Any]) -> Dict[str, Any]:
     return fields
 
 
-def _order(heads: Heads) -> torch.Tensor:
-    query, value, key = torch.arange(heads.width("qkv")).view(_BLOCKS, 3, -1).unbind(1)
+def _order(heads: Heads, parts: str) -> torch.Tensor:
+    query, value, key = torch.arange(heads.width(parts)).view(_BLOCKS, 3, -1).unbind(1)
     return torch.stack([query, key, value]).flatten()
 
 
@@ -35,7 +35,7 @@ CODEGEN = Family(
     tensors={
         **GPTJ.tensors,
         "blocks.#.attention": {
-            "qkv.weight": linear("qkv_proj", order=_order),
+            "qkv.weight": linear("qkv_proj", order=_order, parts="qkv"),
             "output.weight": linear("out_proj"),
         },
     },

@@ -7,19 +7,21 @@ import torch
 
 from ..heads import Heads
 
-#: Returns the checkpoint's row for each of our features, which go [q, k, v][head][channel].
-Order = Callable[[Heads], torch.Tensor]
+#: Returns the checkpoint's row for each of our features, which go [part][head][channel].
+Order = Callable[[Heads, str], torch.Tensor]
 
 
 @dataclass(frozen=True)
 class Stored:
-    """How a checkpoint stores one of our parameters: as one tensor, or as several of equal size."""
+    """How a checkpoint stores one of our parameters: as one tensor, or as several."""
 
     names: Tuple[str, ...]
     #: Our linears are (in, out), and PyTorch's (out, in).
     transposed: bool = False
     order: Optional[Order] = None
-    heads: Optional[Heads] = None  # what `order` is called with
+    #: As in `Heads`: the heads that its rows are. Without them, several tensors are of equal size.
+    parts: str = ""
+    heads: Optional[Heads] = None  # set by `Family.stored`
     #: A vector that is stored as a matrix of one row.
     as_row: bool = False
 
@@ -39,28 +41,33 @@ class Stored:
         whole = parameter.T if self.transposed else parameter
         if self.order:
             whole = whole[self._rows(self.order, whole).argsort()]
-        return dict(zip(self.names, whole.chunk(len(self.names))))
+        return dict(zip(self.names, whole.split(self._sizes(len(whole)))))
 
     def shapes(self, parameter_shape: Sequence[int]) -> Dict[str, Tuple[int, ...]]:
         if self.as_row:
             parameter_shape = (1, *parameter_shape)
         rows, *rest = parameter_shape[::-1] if self.transposed else parameter_shape
-        return dict.fromkeys(self.names, (rows // len(self.names), *rest))
+        return {name: (size, *rest) for name, size in zip(self.names, self._sizes(rows))}
+
+    def _sizes(self, rows: int) -> List[int]:
+        if self.heads and len(self.parts) == len(self.names):
+            return list(self.heads.widths(self.parts))
+        return [rows // len(self.names)] * len(self.names)
 
     def _rows(self, order: Order, whole: torch.Tensor) -> torch.Tensor:
         assert self.heads
-        rows = order(self.heads)
+        rows = order(self.heads, self.parts)
         if len(rows) != len(whole):  # indexing would silently drop the others
             raise ValueError(f"{self.names[0]} should have {len(rows)} rows, not {len(whole)}.")
         return rows
 
 
-def tensor(name: str, order: Optional[Order] = None) -> Stored:
-    return Stored((name,), order=order)
+def tensor(*names: str, order: Optional[Order] = None, parts: str = "") -> Stored:
+    return Stored(names, order=order, parts=parts)
 
 
-def linear(*names: str, order: Optional[Order] = None) -> Stored:
-    return Stored(tuple(f"{name}.weight" for name in names), transposed=True, order=order)
+def linear(*names: str, order: Optional[Order] = None, parts: str = "") -> Stored:
+    return Stored(tuple(f"{name}.weight" for name in names), True, order, parts)
 
 
 def norm(ours: str, theirs: str) -> Dict[str, Stored]:
@@ -86,6 +93,16 @@ class Family:
     zero_if_missing: Tuple[str, ...] = field(default=(), repr=False)
     #: The same family, for a model whose encoder and decoder have embeddings of their own.
     unshared: Optional["Family"] = field(default=None, repr=False, compare=False)
+    #: The same family, for a model with a gated feed-forward, if that changes the names.
+    gated: Optional["Family"] = field(default=None, repr=False, compare=False)
+    #: Which of the options that `options.py` refuses elsewhere `translate` follows.
+    follows: Tuple[str, ...] = field(default=(), repr=False)
+    #: Returns what an export must add to a config, for Transformers 4 to read it as 5 does.
+    older_spelling: Callable[[Mapping[str, Any]], Dict[str, Any]] = field(
+        default=lambda options: {}, repr=False, compare=False
+    )
+    #: Its trained models have activations beyond the range of float16.
+    overflows_float16: bool = field(default=False, repr=False)
     #: Set by `ModelConfig`, through `with_heads`.
     heads: Optional[Heads] = field(default=None, repr=False, compare=False)
 
@@ -104,9 +121,9 @@ class Family:
         return self.stored("head.weight").names[0]
 
     def with_heads(self, heads: Heads) -> "Family":
-        """Return a copy that knows the heads, or the family itself if no `order` needs them."""
-        reorders = any(stored.order for table in self.tensors.values() for stored in table.values())
-        return replace(self, heads=heads) if reorders else self
+        """Return a copy that knows the heads, or the family itself if no tensor needs them."""
+        tensors = (stored for table in self.tensors.values() for stored in table.values())
+        return replace(self, heads=heads) if any(s.order or s.parts for s in tensors) else self
 
     def is_stale(self, name: str) -> bool:
         return any(f".{name}".endswith(f".{ending}") for ending in self.stale)

@@ -42,7 +42,7 @@ def sinusoids(count: int, width: int) -> np.ndarray:
 
 
 class GPTJEmbeddingsTP(Layer):
-    """Token embeddings, split by vocabulary, plus position embeddings unless those are rotary."""
+    """Token embeddings, split by vocabulary, plus position embeddings if the model has any."""
 
     scope = "embeddings"
 
@@ -58,7 +58,7 @@ class GPTJEmbeddingsTP(Layer):
             init_method=vocabulary_init(config),
             dtype=config.dtype,
         )
-        if not config.rotary_dim and not config.sinusoidal_positions:
+        if config.embeds_positions and not config.sinusoidal_positions:
             rows = config.position_offset + config.max_positions
             self.declare("positions", Parameter((rows, width), init=xavier_normal))
         if config.embedding_norm:
@@ -77,7 +77,7 @@ class GPTJEmbeddingsTP(Layer):
         x = self.word(ids.flatten())
         if config.scaled_embeddings:
             x = x * config.hidden_size**0.5
-        if not config.rotary_dim:
+        if config.embeds_positions:
             positions = default_positions(config, ids) if positions is None else positions
             x = x + self._embed_positions(positions.flatten(), x.dtype)
         x = self.local_tokens(x)

@@ -39,6 +39,8 @@ class Head(Layer):
     def build(self, x: Tensor, labels: Optional[Tensor] = None) -> Tensor:
         """Return the logits, gathered and without padding, or with `labels` each token's loss."""
         x = self.open_region(x, labels)
+        if self.config.scaled_output:
+            x = x * self.config.hidden_size**-0.5
         if labels is None:
             return self._logits(x)
         return self._losses(x, _cast(labels, popxl.int32).flatten())
@@ -47,12 +49,12 @@ class Head(Layer):
         config = self.config
         if config.weight_bits:
             x, offset = self._standardise(x)
-            operands = x, quantized_weight(self, 8), self._bias(x.dtype)
+            operands = x, quantized_weight(self, 8), self.optional("bias", x.dtype)
             logits = kernels.quantized_product(*operands, config.execution.fused) + offset
         else:
             # Decoding can pack a weight only if it is stored in the type of the product.
             held = config.dtype if config.tied_head else config.logits_dtype
-            weight, bias = self.parameter("weight", held), self._bias(held)
+            weight, bias = self.parameter("weight", held), self.optional("bias", held)
             x, weight = (_cast(t, config.logits_dtype) for t in (x, weight))
             logits = kernels.linear(x, weight, None if bias is None else _cast(bias, x.dtype))
         return self.group.gather(logits)[:, : config.vocab_size]
@@ -70,12 +72,9 @@ class Head(Layer):
             weight = self.parameter("weight", x.dtype)
             if config.offset_logits and x.dtype != popxl.float32:
                 weight = self._centre(weight)
-        bias = self._bias(x.dtype)
+        bias = self.optional("bias", x.dtype)
         first_class = self.group.shard_index() * weight.shape[0]
         return x, weight, bias, labels, first_class, config.vocab_size, config.execution.fused
-
-    def _bias(self, dtype: popxl.dtype) -> Optional[Tensor]:
-        return self.parameter("bias", dtype) if self.config.head_bias else None
 
     def _standardise(self, x: Tensor) -> Tuple[Tensor, Tensor]:
         """Return `x` scaled for `quantize_head`'s weights, and the offset to add to its logits."""

@@ -58,6 +58,10 @@ class Layer(TPModule):
         summed = self.config.execution.sequence_parallel
         self.declare(name, Parameter((self.config.hidden_size,), init=init, summed=summed))
 
+    def optional(self, name: str, dtype: popxl.dtype) -> Optional[Tensor]:
+        """Return a parameter, or None if this config has no such thing."""
+        return self.parameter(name, dtype) if name in self._declared else None
+
     def check_hidden_states(self, x: Tensor) -> None:
         if x.shape[1:] != (self.config.hidden_size,):
             raise ValueError(

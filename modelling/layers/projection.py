@@ -1,6 +1,7 @@
 """The linear layers of a block, with their quantised weights and LoRA adapters."""
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass, replace
 from typing import Callable, Dict, Optional, Sequence, Tuple
@@ -121,7 +122,10 @@ class Adapter(TPModule):
         split, outputs = projection.split, projection.outputs
         super().__init__(split.shards)
         self._lora, self._by_rows = lora, split.axis == ROWS
-        self._selection = np.eye(tensors)[list(targeted)]  # a one-hot row for each pair
+        widths = [outputs] if self._by_rows else split.widths(outputs)
+        #: For each of this shard's outputs, the number of its tensor.
+        self._tensor_of = np.repeat(np.arange(len(widths)) % tensors, widths)
+        self._targeted = np.array(targeted)
         if tensors > 1:
             sections = tuple(split.sizes(outputs)[index] for index in targeted)
             split, outputs = replace(split, sections=sections), sum(sections)
@@ -132,15 +136,24 @@ class Adapter(TPModule):
         self.declare("up", Parameter((lora.rank, outputs), up, summed=not up))
 
     def build(self, x: Tensor, seed: Optional[Tensor]) -> Tensor:
-        lora, (pairs, tensors) = self._lora, self._selection.shape
+        lora = self._lora
         down, up = self.parameter("down", x.dtype), self.parameter("up", x.dtype)
         if seed is not None and lora.dropout:
             x = ops.dropout(x, self.group.own_seed(seed) if self._by_rows else seed, lora.dropout)
-        # The pairs' `up` matrices go into one block matrix, so that one product serves them all.
-        blocks = up.reshape((lora.rank, pairs, 1, -1)).transpose((1, 0, 2, 3))
-        scales = self._selection.reshape((pairs, 1, tensors, 1)) * lora.alpha / lora.rank
-        joined = (blocks * popxl.constant(scales, x.dtype)).reshape((pairs * lora.rank, -1))
-        return (x @ down) @ joined
+        return (x @ down) @ self._joined(up)
+
+    def _joined(self, up: Tensor) -> Tensor:
+        """Put the pairs' `up` matrices into a block matrix, so that one product serves all."""
+        lora, owns = self._lora, self._targeted[:, None] == self._tensor_of
+        pieces, start = [], 0
+        for is_adapted, outputs in itertools.groupby(owns.any(0)):
+            width = len(list(outputs))
+            zeros = (lora.rank, width), up.dtype
+            pieces.append(up[:, start : start + width] if is_adapted else ops.init(*zeros))
+            start += width * int(is_adapted)
+        wide = ops.concat(pieces, axis=1) if len(pieces) > 1 else up
+        scales = popxl.constant(owns[:, None] * lora.alpha / lora.rank, up.dtype)
+        return (wide * scales).reshape((-1, len(self._tensor_of)))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A parameter's shape and split, from which loading, exporting and initialisation derive."""
 
 from dataclasses import dataclass
-from typing import Callable, List, Optional, Sequence, Tuple, Union
+from typing import Callable, Iterator, List, NamedTuple, Optional, Sequence, Tuple, Union
 
 import numpy as np
 import torch
@@ -15,6 +15,20 @@ ROWS, COLUMNS = 0, 1
 
 def xavier_normal(shape: Shape) -> np.ndarray:
     return np.random.normal(0, np.sqrt(2 / sum(shape)), shape)
+
+
+class Run(NamedTuple):
+    """Consecutive elements of a split axis that a shard holds, and the zeros that follow them."""
+
+    start: int
+    size: int
+    padding: int
+
+    @classmethod
+    def within(cls, start: int, size: int, offset: int, width: int) -> "Run":
+        """Take `width` places, from `offset` on, of the `size` elements that begin at `start`."""
+        real = min(max(size - offset, 0), width)
+        return cls(start + offset if real else 0, real, width - real)
 
 
 @dataclass(frozen=True)
@@ -39,6 +53,13 @@ class Split:
     def widths(self, size: int) -> List[int]:
         """Return the size of each section on one shard, padding included."""
         return [-(-part // (self.unit * self.shards)) * self.unit for part in self.sizes(size)]
+
+    def _runs(self, size: int, index: int) -> Iterator[Run]:
+        """Yield what one shard holds, in its own order."""
+        start = 0
+        for section, width in zip(self.sizes(size), self.widths(size)):
+            yield Run.within(start, section, index * width, width)
+            start += section
 
 
 @dataclass(frozen=True)
@@ -68,27 +89,24 @@ class Parameter:
         """Return one shard, padded with zeros. It is a view of `whole` where possible."""
         if not self.split or (self.shards == 1 and self.shard_shape == self.shape):
             return whole
-        axis, size = self.split.axis, self.shape[self.split.axis]
-        sections, parts = whole.movedim(axis, 0).split(self.split.sizes(size)), []
-        for section, width in zip(sections, self.split.widths(size)):
-            part = section[index * width : (index + 1) * width]
-            parts.append(part)
-            if len(part) < width:
-                parts.append(part.new_zeros((width - len(part), *part.shape[1:])))
+        axis = self.split.axis
+        rows, parts = whole.movedim(axis, 0), []
+        for start, size, padding in self.split._runs(self.shape[axis], index):
+            parts.append(rows[start : start + size])
+            if padding:
+                parts.append(rows.new_zeros((padding, *rows.shape[1:])))
         return (torch.cat(parts) if len(parts) > 1 else parts[0]).movedim(0, axis)
 
     def join(self, shards: Sequence[torch.Tensor]) -> torch.Tensor:
         """Join the shards and drop their padding: the inverse of `shard`."""
         if not self.split or (self.shards == 1 and self.shard_shape == self.shape):
             return shards[0]
-        axis, size = self.split.axis, self.shape[self.split.axis]
-        by_shard = [shard.movedim(axis, 0).split(self.split.widths(size)) for shard in shards]
-        parts = [
-            part[: max(real - index * len(part), 0)]
-            for real, section in zip(self.split.sizes(size), zip(*by_shard))
-            for index, part in enumerate(section)
-        ]
-        return torch.cat(parts).movedim(0, axis)
+        axis, parts = self.split.axis, {}
+        for index, shard in enumerate(shards):
+            runs = list(self.split._runs(self.shape[axis], index))
+            padded = shard.movedim(axis, 0).split([run.size + run.padding for run in runs])
+            parts.update({run.start: t[: run.size] for run, t in zip(runs, padded) if run.size})
+        return torch.cat([parts[start] for start in sorted(parts)]).movedim(0, axis)
 
     def describe(self) -> str:
         """Describe the shape and the split for a message, in PyTorch's layout."""

@@ -44,7 +44,7 @@ def run(settings: GenerateSettings) -> None:
     # A reader wants each text from its start; a script with one question wants the answer.
     echoes = not job.config.encoder and (sys.stdout.isatty() or len(prompts) > 1)
     shows_progress = len(prompts) > 1 and stderr.is_terminal and _stdout_is_a_file()
-    engine = Engine.load(job, builder, options)
+    engine = Engine.load(job, builder, options, requests)
     bar = Progress("Prompts", len(prompts)) if shows_progress else nullcontext()
     with closing(engine), bar as progress:
         for index, (prompt, tokens) in enumerate(engine.stream(requests, options.batch_size)):

@@ -9,7 +9,7 @@ from podtune.console import printable
 from podtune.device import Device, choose_device, scratch_root, sdk_refusal
 from podtune.distributed.cluster import default_instances, require_fit
 from podtune.errors import InputError
-from podtune.job import lora_flags, typical_length, workload_of
+from podtune.job import lora_flags, max_context, typical_length, workload_of
 from podtune.model_files.adapter import with_lora
 from podtune.model_files.repository import open_repository
 from podtune.model_files.source import locate, read_config
@@ -52,12 +52,15 @@ def _device_and_machine(settings: PlanSettings) -> Tuple[Device, Machine]:
 
 def _workload(settings: PlanSettings, device: Device, machine: Machine) -> Workload:
     hf_config, generation_config = _read_configs(settings)
-    config = device.model_config(hf_config, settings.tp, settings.dropout)
+    device = device.suited_to(hf_config, is_auto=settings.precision == "auto")
+    dropout = settings.dropout if settings.job == "finetune" else 0.0
+    config = device.model_config(hf_config, settings.tp, dropout)
+    context = max_context(config, settings.max_context)
     length, beams = settings.row_length(config.max_positions), 1
     if settings.job == "generate":
         asked = settings.num_beams or generation_config.get("num_beams")
         beams = asked if isinstance(asked, int) and asked > 0 else 1
-        length = settings.sequence_length or typical_length(config, None)
+        length = settings.sequence_length or min(context, typical_length(config, None))
     elif settings.job == "finetune" and settings.lora_rank:
         config = with_lora(lora_flags(settings), config)
     # Without GPUs here, the plan is for a GPU for each replica.
@@ -65,7 +68,7 @@ def _workload(settings: PlanSettings, device: Device, machine: Machine) -> Workl
     instances = settings.instances or default_instances(settings.layout, gpus)
     require_fit(settings.layout, instances, local_processes=1)  # The GPUs may be on another host.
     sizes = {"instances": instances, "sequence_length": length, "num_beams": beams}
-    return workload_of(settings.job, settings, config, device, **sizes)
+    return workload_of(settings.job, settings, config, device, max_context=context, **sizes)
 
 
 def _read_configs(settings: PlanSettings) -> Tuple[Dict[str, Any], Dict[str, Any]]:

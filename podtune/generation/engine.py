@@ -14,13 +14,14 @@ from podtune.generation.sampling import Sampler
 from podtune.generation.slots import Slots
 from podtune.generation.text import Continuation, Token
 from podtune.job import Job, typical_length
-from podtune.programs.generation import GenerationProgram
+from podtune.programs.generation import CHUNKS, SEQUENCES_IN_CHUNK, GenerationProgram
 
 
 @dataclass
 class _Running:
     search: Union[Sampler, BeamSearch]
     reserved: List[int]  # A slot for each beam, all on one copy of the model.
+    unread: List[int]  # What is left of its prompt.
     #: For the next step: each live beam's slot and token, and the slots to fork beforehand.
     tokens: Dict[int, int] = field(default_factory=dict)
     parents: Dict[int, int] = field(default_factory=dict)
@@ -38,16 +39,27 @@ class Engine:
         self._running: Dict[Continuation, _Running] = {}
 
     @classmethod
-    def load(cls, job: Job, builder: RequestBuilder, options: Options) -> "Engine":
-        """Load the weights, with slots for `options.batch_size` requests of those options."""
+    def load(
+        cls, job: Job, builder: RequestBuilder, options: Options, requests: Sequence[Request] = ()
+    ) -> "Engine":
+        """Load the weights, with slots for `options.batch_size` requests of those options.
+
+        Given all the `requests` that it will get, it makes the cache no larger than they need.
+        """
         decoding, copies = builder.decoding(options), job.config.execution.data_parallel
-        batch_size = -(-options.batch_size // copies) * copies
+        batch_size, beams = -(-options.batch_size // copies) * copies, decoding.num_beams
         length = typical_length(job.config, decoding.max_new_tokens or decoding.max_length)
+        needs = (max(request.rules.longest, len(request.token_ids)) for request in requests)
+        capacity = max(needs, default=builder.capacity)
         job = job.fit(
-            "generate", batch_size=batch_size, num_beams=decoding.num_beams, sequence_length=length
+            "generate",
+            batch_size=batch_size,
+            num_beams=beams,
+            sequence_length=min(length, capacity),
+            max_context=capacity,
         )
         job.announce()
-        sizes = {"slots": batch_size * decoding.num_beams, "capacity": builder.capacity}
+        sizes = {"slots": batch_size * beams, "capacity": capacity, "beams": beams}
         return cls(job.load(lambda: GenerationProgram(job.config, job.device, **sizes)))
 
     def close(self) -> None:
@@ -61,23 +73,34 @@ class Engine:
                 f"The model was loaded with room for {counted(room, 'beam')}, not {beams}. "
                 f"Pass num_beams={beams} to podtune.load."
             )
+        if not self._slots.could_hold(beams, request.rules.longest):
+            raise InputError(
+                f"The model was loaded with no room for {beams} beams of {request.rules.longest:,} "
+                f"tokens. Pass num_beams={beams} to podtune.load."
+            )
         continuation = Continuation()
         self._waiting[continuation] = request
         return continuation
 
     def step(self) -> None:
-        """Prefill the oldest waiting request if it fits, or else decode every running one.
+        """Start the waiting requests that fit, and take one step of the running ones.
+
+        Those that are decoding get a token each. The others read on in their prompts, the oldest
+        first, as far as one chunk goes.
 
         A request whose logits are not finite ends alone, with an error. If the step itself raises,
         as on Ctrl-C, the cache is in doubt: all running requests end, and the engine stays usable.
         """
         try:
-            if not (self._waiting and self._start_oldest()) and self._running:
-                self._decode()
+            while self._waiting and self._start_oldest():
+                pass
+            if self._running:
+                self._extend()
         except BaseException as cause:
-            for continuation in list(self._running):
+            cut_short, self._running = self._running, {}
+            self._slots = Slots(self._program)
+            for continuation in cut_short:
                 self._end(continuation, RunError(f"Generation was cut short by {cause!r}."))
-            self._slots.release(range(len(self._slots)))  # Also any that had no owner yet.
             raise
 
     def cancel(self, continuation: Continuation) -> None:
@@ -125,27 +148,31 @@ class Engine:
         """Return whether it fitted. No other may overtake it, or a wide search could starve."""
         continuation, request = next(iter(self._waiting.items()))
         beams = request.rules.decoding.num_beams
-        reserved = self._slots.take(beams)
+        reserved = self._slots.take(beams, request.rules.longest)
         if reserved:
-            search = BeamSearch if beams > 1 else Sampler
-            self._running[continuation] = _Running(search(request.rules, request.seed), reserved)
+            search = (BeamSearch if beams > 1 else Sampler)(request.rules, request.seed)
+            unread = self._slots.start(reserved[0], request.token_ids, request.reuses_cache)
+            self._running[continuation] = _Running(search, reserved, unread)
             del self._waiting[continuation]
-            logits = self._slots.prefill(reserved[0], request.token_ids)
-            self._advance(continuation, reserved[:1], [logits])
         return bool(reserved)
 
-    def _decode(self) -> None:
-        tokens: Dict[int, int] = {}
+    def _extend(self) -> None:
+        additions: Dict[int, Union[int, List[int]]] = {}
         parents: Dict[int, int] = {}
         for running in self._running.values():
-            tokens.update(running.tokens)
+            additions.update(running.tokens)
             parents.update(running.parents)
-        if parents:
-            self._slots.fork(parents)
-        logits = self._slots.extend(tokens)
+        room = max(CHUNKS) - min(len(additions), SEQUENCES_IN_CHUNK)
+        for running in self._running.values():
+            if chunk := running.unread[:room]:
+                additions[running.reserved[0]], room = chunk, room - len(chunk)
+                del running.unread[: len(chunk)]
+        self._slots.fork(parents)
+        logits = self._slots.extend(additions)
         for continuation, running in list(self._running.items()):
-            slots = list(running.tokens)
-            self._advance(continuation, slots, [logits[slot] for slot in slots])
+            if not running.unread:
+                slots = list(running.tokens) or running.reserved[:1]
+                self._advance(continuation, slots, [logits[slot] for slot in slots])
 
     def _advance(
         self, continuation: Continuation, slots: List[int], logits: List[np.ndarray]

@@ -84,6 +84,8 @@ class Request(NamedTuple):
     token_ids: List[int]
     rules: Rules
     seed: Tuple[int, ...]
+    #: Start from what the cache keeps of earlier such requests. That may change the rounding.
+    reuses_cache: bool = False
 
 
 class RequestBuilder:
@@ -103,7 +105,7 @@ class RequestBuilder:
         job.cluster.require_same({"the generation config": digest(repr(self._defaults))})
         stored.warn_of_unfollowed(options, self._start_id)
         source.require_embedded_vocabulary(config)
-        self.capacity = config.max_positions  # The tokens that each slot of the cache must hold.
+        self.capacity = job.max_context  # The tokens that each slot of the cache must hold.
         undecodable = np.setdiff1d(np.arange(config.vocab_size), list(source.vocabulary))
         self._limits = Limits(self.capacity, source.eos_token_ids, undecodable)
 
@@ -189,13 +191,15 @@ class RequestBuilder:
         return self._encoder.encode(prompt, label, self.capacity, options.is_chat, options.system)
 
     def _why_too_long(self, length: int, decoding: Decoding) -> Optional[str]:
-        model = self._source.name
+        model, most, advice = self._source.name, self._config.max_positions, "Shorten it."
+        if self.capacity < most:
+            advice = f"Shorten it, or raise --max_context, which can be up to {most:,}."
         if self._config.encoder:
             if length > self.capacity:
-                return f"{model} reads at most {self.capacity:,}. Shorten it."
+                return f"{model} reads at most {self.capacity:,}. {advice}"
             length = 1  # The decoder starts from a token of its own.
         if length >= self.capacity:
-            return f"{model} holds {self.capacity:,}, new ones included. Shorten it."
+            return f"{model} holds {self.capacity:,}, new ones included. {advice}"
         if decoding.max_new_tokens is None and length >= (decoding.max_length or math.inf):
             return (
                 f"the generation config of {model} has a max_length of {decoding.max_length:,}, "

@@ -99,6 +99,7 @@ class Rules:
             limit = decoding.max_length
             most = max(least or 0, limit - len(start) if limit else DEFAULT_NEW_TOKENS)
         self.max_tokens = min(most, limits.capacity - len(start))
+        self.longest = len(start) + self.max_tokens
 
     def apply(self, draft: Draft, scores: np.ndarray) -> np.ndarray:
         """Return the scores after penalties and bans, applied in Transformers' order."""

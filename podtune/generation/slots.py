@@ -1,17 +1,28 @@
 """`Slots`: the host's record of what the key-value cache holds."""
 
-import itertools
-from typing import Dict, Iterable, List, Mapping, Optional, Sequence, Tuple
+import hashlib
+from dataclasses import dataclass, field, replace
+from typing import Dict, Iterable, List, Mapping, Optional, Sequence, Tuple, Union
 
 import numpy as np
 
-from podtune.programs.generation import GenerationProgram, Row, Span
+from modelling.paging import PAGE_SIZE, count_pages
+from podtune.generation.pages import Pages
+from podtune.programs.generation import GenerationProgram, Row, Source
+
+
+@dataclass
+class _Sequence:
+    tokens: List[int] = field(default_factory=list)
+    pages: List[int] = field(default_factory=list)
+    source: Optional[Source] = None
+    keys: Optional[List[bytes]] = None  # Of its full pages, if later sequences may reuse them.
 
 
 class Slots:
-    """The cache's slots, which each hold one sequence of up to `capacity` tokens.
+    """The slots, which each hold one sequence of up to `capacity` tokens in pages of the cache.
 
-    Slot `n` lies on data-parallel copy `n % copies` of the model, where its index is `n // copies`.
+    Slot `n` lies on data-parallel copy `n % copies` of the model.
     """
 
     def __init__(self, program: GenerationProgram) -> None:
@@ -19,75 +30,135 @@ class Slots:
         self.capacity, self.per_copy = program.capacity, program.slots_per_copy
         count = self._copies * self.per_copy
         self._free = [set(range(copy, count, self._copies)) for copy in range(self._copies)]
-        # A stamp for each filled position. Equal stamps mean equal keys and values up to there.
-        self._stamps: List[List[int]] = [[] for _ in range(count)]
-        self._new_stamps = itertools.count()
-        self._sources: List[Optional[Tuple[int, int]]] = [None] * count  # As in `Row.source`.
+        self._pages = [Pages(program.pages_per_copy) for _ in range(self._copies)]
+        self._promised = [0] * count  # The pages that each taken slot may come to need.
+        self._sequences = [_Sequence() for _ in range(count)]
 
     def __len__(self) -> int:
-        return len(self._stamps)
+        return len(self._sequences)
 
-    def take(self, count: int) -> List[int]:
-        """Reserve `count` slots on the copy that has the most free, or none if it has too few."""
-        free = max(self._free, key=len)
-        taken = sorted(free)[:count] if count <= len(free) else []
-        free.difference_update(taken)
-        return taken
+    def could_hold(self, count: int, length: int) -> bool:
+        return count * count_pages(min(length, self.capacity)) <= self._program.pages_per_copy
+
+    def take(self, count: int, length: int) -> List[int]:
+        """Reserve `count` slots and the pages for `length` tokens in each, or return none.
+
+        They lie on one copy of the model: of those with room, the one with the most free slots.
+        """
+        pages, copies = count_pages(min(length, self.capacity)), self._copies
+        for copy in sorted(range(copies), key=lambda copy: -len(self._free[copy])):
+            unpromised = self._program.pages_per_copy - sum(self._promised[copy::copies])
+            if count <= len(self._free[copy]) and count * pages <= unpromised:
+                taken = sorted(self._free[copy])[:count]
+                self._free[copy].difference_update(taken)
+                for slot in taken:
+                    self._promised[slot] = pages
+                return taken
+        return []
 
     def release(self, slots: Iterable[int]) -> None:
         for slot in slots:
-            self._stamps[slot], self._sources[slot] = [], None
+            self._replace(slot, _Sequence())
+            self._promised[slot] = 0
             self._free[slot % self._copies].add(slot)
 
-    def prefill(self, slot: int, prompt: Sequence[int]) -> np.ndarray:
-        """Replace a slot's sequence with a prompt, and return the next token's logits.
+    def start(self, slot: int, prompt: Sequence[int], reuse: bool = False) -> List[int]:
+        """Begin a new sequence in a slot, and return the tokens with which to `extend` it.
 
-        An encoder-decoder takes the prompt as its source, and its sequence is its start token.
+        With `reuse` it starts from the pages of any earlier one that had `reuse` and the same
+        start. An encoder-decoder takes the prompt as its source, and starts from its own token.
         """
-        if not len(prompt):
+        config, tokens = self._program.config, list(prompt)
+        if not tokens:
             raise ValueError("A prompt needs at least one token.")
-        self._stamps[slot], self._sources[slot] = [], None
-        [row] = self._append({slot: prompt})
-        if self._program.config.encoder:
-            del self._stamps[slot][1:]
-            self._sources[slot] = (len(prompt) - 1, row.index_on_copy)
-        return self._program.prefill(row)
+        if config.encoder:
+            assert config.decoder_start_id is not None
+            self._require_room(len(tokens))
+            self._replace(slot, _Sequence(source=Source(slot // self._copies, len(tokens), tokens)))
+            return [config.decoder_start_id]
+        sequence = self._known_start(slot, tokens[:-1]) if reuse else _Sequence()
+        self._replace(slot, sequence)
+        return tokens[len(sequence.tokens) :]
 
-    def extend(self, tokens: Mapping[int, int]) -> Dict[int, np.ndarray]:
-        """Append a token to each of some slots, in one run, and return their next logits."""
-        rows = self._append({slot: (token,) for slot, token in tokens.items()})
-        return dict(zip(tokens, self._program.decode(rows)))
+    def prefill(self, slot: int, prompt: Sequence[int]) -> np.ndarray:
+        """Replace a slot's sequence with a prompt, and return the next token's logits."""
+        return self.extend({slot: self.start(slot, prompt)})[slot]
+
+    def extend(self, additions: Mapping[int, Union[int, Sequence[int]]]) -> Dict[int, np.ndarray]:
+        """Append a token, or several, to each of some slots, and return their next logits."""
+        moves: List[List[Tuple[int, int]]] = [[] for _ in range(self._copies)]
+        rows = [
+            self._append(slot, np.ravel(tokens).tolist(), moves[slot % self._copies])
+            for slot, tokens in additions.items()
+        ]
+        if any(moves):
+            self._program.copy(moves)
+        logits = dict(zip(additions, self._program.extend(rows)))
+        for slot in additions:
+            self._remember(slot)
+        return logits
 
     def fork(self, parents: Mapping[int, int]) -> None:
-        """Give each slot its parent's sequence, copying only the positions in which they differ.
+        """Give each slot its parent's sequence. They share its pages until one writes to them.
 
-        A source is shared, not copied: the slot that took it must not be prefilled meanwhile.
+        A source is shared too: the slot that took it must not start anew meanwhile.
         """
-        copies, spans = self._copies, []
         for slot, parent in parents.items():
-            if slot % copies != parent % copies or parents.get(parent, parent) != parent:
+            if (slot - parent) % self._copies or parents.get(parent, parent) != parent:
                 raise ValueError(
                     f"Slot {slot} cannot fork from slot {parent}, which must lie on the same "
                     "copy of the model and keep its own sequence."
                 )
-            held, wanted = self._stamps[slot], self._stamps[parent]
-            shared = min(len(held), len(wanted))
-            while shared and held[shared - 1] != wanted[shared - 1]:
-                shared -= 1
-            differing = range(shared, len(wanted))
-            spans.append(Span(slot % copies, parent // copies, slot // copies, differing))
-        self._program.copy(spans)
         for slot, parent in parents.items():
-            self._stamps[slot] = list(self._stamps[parent])
-            self._sources[slot] = self._sources[parent]
+            old = self._sequences[parent]
+            keys = None if old.keys is None else list(old.keys)
+            self._replace(slot, replace(old, tokens=old.tokens[:], pages=old.pages[:], keys=keys))
 
-    def _append(self, additions: Mapping[int, Sequence[int]]) -> List[Row]:
-        """Record new tokens at the ends of some slots, and return the rows that write them."""
-        copies, rows = self._copies, []
-        for slot, tokens in additions.items():
-            start, count = len(self._stamps[slot]), len(tokens)
-            if start + count > self.capacity:
-                raise ValueError(f"A slot has {self.capacity} positions, not {start + count}.")
-            self._stamps[slot] += itertools.islice(self._new_stamps, count)
-            rows.append(Row(slot % copies, slot // copies, start, tokens, self._sources[slot]))
-        return rows
+    def _replace(self, slot: int, sequence: _Sequence) -> None:
+        pages = self._pages[slot % self._copies]
+        pages.share(sequence.pages)
+        pages.drop(reversed(self._sequences[slot].pages))  # So that ends go before their starts.
+        self._sequences[slot] = sequence
+
+    def _append(self, slot: int, tokens: List[int], moves: List[Tuple[int, int]]) -> Row:
+        """Record new tokens, and return their row. A page that needs copying joins `moves`."""
+        sequence, pages = self._sequences[slot], self._pages[slot % self._copies]
+        own, start, source = sequence.pages, len(sequence.tokens), sequence.source
+        self._require_room(start + len(tokens))
+        if start % PAGE_SIZE and pages.is_shared(own[-1]):
+            moves.append((own[-1], pages.new()))
+            pages.drop(own[-1:])
+            own[-1] = moves[-1][1]
+        sequence.tokens += tokens
+        own += [pages.new() for _ in range(count_pages(len(sequence.tokens)) - len(own))]
+        sequence.source = source and source._replace(tokens=())
+        return Row(slot % self._copies, own, start, tokens, source)
+
+    def _require_room(self, length: int) -> None:
+        if length > self.capacity:
+            raise ValueError(f"A slot has {self.capacity} positions, not {length}.")
+
+    def _known_start(self, slot: int, tokens: List[int]) -> _Sequence:
+        keys: List[bytes] = []
+        found: List[int] = []
+        while key := _next_key(tokens, keys):
+            page = self._pages[slot % self._copies].find(key)
+            if page is None:
+                break
+            keys.append(key)
+            found.append(page)
+        return _Sequence(tokens[: PAGE_SIZE * len(found)], found, keys=keys)
+
+    def _remember(self, slot: int) -> None:
+        sequence = self._sequences[slot]
+        while sequence.keys is not None and (key := _next_key(sequence.tokens, sequence.keys)):
+            self._pages[slot % self._copies].remember(sequence.pages[len(sequence.keys)], key)
+            sequence.keys.append(key)
+
+
+def _next_key(tokens: List[int], keys: List[bytes]) -> Optional[bytes]:
+    """Return the key of the page after those of `keys`, if the tokens fill it."""
+    page = tokens[PAGE_SIZE * len(keys) : PAGE_SIZE * (len(keys) + 1)]
+    if len(page) < PAGE_SIZE:
+        return None
+    return hashlib.sha256(b"".join(keys[-1:]) + np.array(page, np.int64).tobytes()).digest()

@@ -37,6 +37,7 @@ def export_model(
     Without a `precision`, each tensor keeps its own.
     """
     hf_config = {**source.hf_config, "architectures": [config.family.architecture]}
+    hf_config.update(config.family.older_spelling(hf_config))
     folder.mkdir(parents=True)
     write_generation_config(folder, source, config)
     write_tokenizer(source.tokenizer, folder)
@@ -76,13 +77,17 @@ def export_weights(
 def _with_redundant(
     source: ModelSource, config: ModelConfig, tensors: _NamedTensors
 ) -> _NamedTensors:
-    """Add what Transformers would report as missing: sinusoids, and an unused shared table."""
+    """Add what Transformers would report as missing: sinusoids, and copies of a shared table."""
     is_unused = config.family.is_stale(_SHARED_TABLE)
     is_expected = is_unused and source.hf_config.get("share_encoder_decoder_embeddings", True)
+    older = config.family.older_spelling(source.hf_config)
+    is_untied_in_4 = config.tied_head and older.get("tie_word_embeddings") is False
     for name, tensor in tensors:
         yield name, tensor
         if is_expected and name == config.stored("encoder.embeddings.word.weight").names[0]:
             yield _SHARED_TABLE, tensor.clone()
+        if is_untied_in_4 and name == config.stored("embeddings.word.weight").names[0]:
+            yield config.family.head, tensor.clone()
     for stack in ("encoder.", "") if config.sinusoidal_positions else ():
         table = torch.from_numpy(sinusoids(config.max_positions, config.hidden_size)).float()
         yield config.stored(f"{stack}embeddings.positions").names[0], table

@@ -113,6 +113,7 @@ class Merger:
         for name, shape in self._shapes.items():
             module = name.rpartition(".")[0]
             is_in_block = any(part.isdigit() for part in module.split("."))
+            is_linear = len(shape) == 2 and not module.endswith("relative_attention_bias")
             if name in self._adapted:
                 spellings = (module, self._adapted[name][0])
                 if all(self._options.targets(m, is_in_block) is False for m in spellings):
@@ -120,7 +121,7 @@ class Merger:
                         f"{self._name} has tensors for {module}, which the target_modules in its "
                         f"{FILE} leave out. Use the {FILE} that was saved with these tensors."
                     )
-            elif len(shape) == 2 and is_in_block and self._options.targets(module, True):
+            elif is_linear and is_in_block and self._options.targets(module, True):
                 missing.append(module)
         if missing:
             self._refuse(f"it targets {list_some(missing)}, but has no tensors there")

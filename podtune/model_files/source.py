@@ -20,6 +20,7 @@ from podtune.model_files.chat_templates import open_templates
 from podtune.model_files.record import Record, read_record
 from podtune.model_files.repository import Repository, open_repository
 from podtune.model_files.special_ids import as_ids, as_value, without_stale_ids
+from podtune.model_files.t5_head import with_stored_tie
 from podtune.model_files.tensor_files import (
     DEEPSPEED_FILE,
     PIECES_INDEX,
@@ -249,7 +250,7 @@ def open_model(
     """Read the config and tokenizer of a model or an adapter, but no weights."""
     location = locate(model, revision, base_model)
     _, repository, adapter = location
-    hf_config = location.read_config()
+    hf_config = with_stored_tie(location.read_config(), repository)
     own = adapter.repository if adapter else repository
     record = read_record(own) if own else Record()
     opened = _open_tokenizer(tokenizer) if tokenizer else _own_tokenizer(location, hf_config)

@@ -93,6 +93,7 @@ class Workload:
     save_precision: str = "float32"
     from_scratch: bool = False
     num_beams: int = 1
+    max_context: Optional[int] = None
     quantize: str = "none"
     ipus: Optional[int] = None
     ipu_memory: Optional[float] = None

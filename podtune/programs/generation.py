@@ -1,4 +1,4 @@
-"""The generation program: prefill, decode and copy branches over one key-value cache."""
+"""The generation program: steps of several shapes over one paged key-value cache."""
 
 from dataclasses import replace
 from typing import Any, Callable, Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple
@@ -9,128 +9,155 @@ import torch
 from popxl import Tensor, TensorSpec, ops
 
 from modelling import ModelConfig
-from modelling.stages import SOURCE, TOKEN_FIELDS, Stage, run_stages, stages_of
+from modelling.paging import PAGE_SIZE, count_pages, pool_pages
+from modelling.stages import SOURCE, Stage, run_stages, stages_of
 from podtune.device import Device
 from podtune.programs.control import Switch, for_each, run_stage, trace
 from podtune.programs.program import Program
 from podtune.programs.remote import RemoteTensors
 from podtune.programs.replicas import Replicas
 
-_PREFILL_CHUNKS = (8, 32, 128)
+#: The tokens of the steps that read prompts, and the most sequences that share such a step.
+CHUNKS, SEQUENCES_IN_CHUNK = (8, 32, 128), 16
 _SHORTEST_SOURCE = 16
 _DECODE_BATCHES = (1, 4, 16)
-#: Positions copied in one run: a few where beams part, or many of the prompt that they share.
-_COPY_CHUNKS = (16, 256)
+_FEW_COPIES = 4  # pages
+
+
+class Source(NamedTuple):
+    """An encoder-decoder's source. Each slot has its own room for one."""
+
+    slot: int  # counted on its copy of the model
+    length: int
+    tokens: Sequence[int] = ()  # Given once, when it is to be encoded.
 
 
 class Row(NamedTuple):
-    """Tokens to write into a slot, from position `start` on."""
+    """Tokens to add to a sequence, from position `start` on."""
 
-    copy: int  # The data-parallel copy of the model that has the slot.
-    index_on_copy: int
+    copy: int  # The data-parallel copy of the model that has the sequence.
+    pages: Sequence[int]  # Enough for the new tokens too.
     start: int
     tokens: Sequence[int]
-    #: For an encoder-decoder: the source's last position, and the index of the slot that holds it.
-    source: Optional[Tuple[int, int]]
+    source: Optional[Source] = None
 
 
-class Span(NamedTuple):
-    """Positions to copy between two slots, given by their indices on one copy of the model."""
+class _Step:
+    """A branch that runs the model on some tokens, which belong to up to `sequences` sequences."""
 
-    copy: int
-    origin: int
-    target: int
-    positions: range
-
-
-class _Forward:
-    """A branch that runs the model on `batch` rows of `length` tokens, each with its slot."""
-
-    def __init__(self, graphs: "_Graphs", batch: int, length: int, encodes: bool = False) -> None:
-        """Trace the model for one shape. If it `encodes`, the tokens are an encoder's source."""
-        self._graphs, self._encodes, config = graphs, encodes, graphs.config
-        self._names = [SOURCE * encodes + name for name in TOKEN_FIELDS]
-        if config.encoder and not encodes:
-            self._names += [f"{SOURCE}positions", f"{SOURCE}segments"]
-        self.feed = popxl.h2d_stream((len(self._names), batch, length), popxl.int32, "feed")
-        shape = (graphs.replicas.dp * batch, config.vocab_size)
+    def __init__(self, graphs: "_Graphs", tokens: int, sequences: int, source: int = 0) -> None:
+        """Trace the model for one shape. With room for a `source`, it first encodes that."""
+        self._graphs, self.tokens, self.sequences, config = graphs, tokens, sequences, graphs.config
+        table = sequences, 2 + graphs.table_width  # as `Sequences.unpack` reads it
+        self._shapes = {"tokens": (tokens, 1), "positions": (tokens, 1), "sequences": table}
+        if config.encoder:
+            self._shapes[f"{SOURCE}sequences"] = table
+        for name in ("tokens", "positions", "segments") if source else ():
+            self._shapes[SOURCE + name] = 1, source
+        self._sizes = [rows * columns for rows, columns in self._shapes.values()]
+        self.feed = popxl.h2d_stream((sum(self._sizes),), popxl.int32, "feed")
+        shape = (graphs.replicas.dp * sequences, config.vocab_size)
         self.logits = popxl.d2h_stream(shape, popxl.float32, "logits")
 
-        *self._body, self._head = (s for s in graphs.stages if encodes or not s.encodes)
-        inputs: Dict[str, Any] = dict.fromkeys(TOKEN_FIELDS, TensorSpec((batch, 1), popxl.int32))
-        inputs.update(dict.fromkeys(self._names, TensorSpec((batch, length), popxl.int32)))
+        *self._body, self._head = (s for s in graphs.stages if source or not s.encodes)
+        inputs: Dict[str, Any] = {n: TensorSpec(s, popxl.int32) for n, s in self._shapes.items()}
         inputs["cache"] = [TensorSpec(b.tensor_shape, b.tensor_dtype) for b in graphs.cache]
         self.traced = trace(self._body, inputs)
         self._head.layer.skip_initialisation()
-        last_tokens = TensorSpec((batch, config.hidden_size), config.dtype)
+        last_tokens = TensorSpec((sequences, config.hidden_size), config.dtype)
         self.traced.append(self._head.create_graph(last_tokens))
 
     def __call__(self) -> None:
-        graphs, extent = self._graphs, self.feed.shape[1:]
-        parts = ops.split(graphs.replicas.receive(self.feed), len(self._names))
-        inputs = {name: part.reshape(extent) for name, part in zip(self._names, parts)}
-        if self._encodes:
-            inputs.update({name: inputs[SOURCE + name][:, :1] for name in TOKEN_FIELDS[1:]})
-            inputs["tokens"] = popxl.constant([[graphs.config.decoder_start_id]])
+        graphs = self._graphs
+        parts = ops.split(graphs.replicas.receive(self.feed), self._sizes)
+        inputs = {name: t.reshape(shape) for (name, shape), t in zip(self._shapes.items(), parts)}
 
         def run(number: int, x: Tensor, arguments: Mapping[str, Any]) -> Tensor:
             stage: Stage = [*self._body, self._head][number]
             return run_stage(stage, self.traced[number], graphs.weights, x, arguments, graphs.cache)
 
         x = run_stages(self._body, inputs, run)
-        if x.shape[0] > extent[0]:  # Only the last token needs logits.
-            x = ops.gather(x, ops.argmax(inputs["positions"], dim=1))
+        if self.tokens > 1:  # Only each sequence's last token needs logits.
+            x = ops.gather(x, inputs["sequences"][:, 0] - 1, zero_OOR=True)
         logits = graphs.replicas.gather_from_copies(run(-1, x, {}))
         ops.host_store(self.logits, ops.cast(logits, popxl.float32))
 
+    def feed_for(self, rows: Sequence[Row]) -> np.ndarray:
+        """Lay out the rows of one copy of the model. Zeros are padding, in every field."""
+        fields = {name: np.zeros(shape, np.int32) for name, shape in self._shapes.items()}
+        end, width = 0, self._graphs.table_width
+        for number, (_, pages, start, tokens, source) in enumerate(rows):
+            own, length = slice(end, end + len(tokens)), start + len(tokens)
+            fields["tokens"][own, 0], fields["positions"][own, 0] = tokens, range(start, length)
+            fields["sequences"][number:, 0] = end = own.stop
+            fields["sequences"][number, 1 : 2 + len(pages)] = length, *pages
+            if source:
+                table, new = fields[f"{SOURCE}sequences"], len(source.tokens)
+                table[number, :2], table[number, 2:] = (new, source.length), np.arange(width)
+                table[number, 2:] += source.slot * width
+            if source and source.tokens:
+                fields[f"{SOURCE}tokens"][0, :new] = source.tokens
+                fields[f"{SOURCE}positions"][0, :new] = range(new)
+                fields[f"{SOURCE}segments"][0, :new] = 1
+        return np.concatenate([field.ravel() for field in fields.values()])
+
 
 class _Copy:
-    """A branch that copies `size` positions within the self-attention cache of every layer."""
+    """A branch that copies `size` pages within the self-attention cache of every layer."""
 
     def __init__(self, graphs: "_Graphs", size: int) -> None:
         self._graphs, self._cache = graphs, graphs.cache[:2]
-        self.feed = popxl.h2d_stream((2, size), popxl.int32, "rows")
+        self.feed = popxl.h2d_stream((2, size), popxl.int32, "pages")
 
     def __call__(self) -> None:
         graphs = self._graphs
         origins, targets = (t.flatten() for t in ops.split(graphs.replicas.receive(self.feed), 2))
         *_, heads, features = self._cache[0].tensor_shape
-        zeros = ops.init((targets.nelms, heads * features), popxl.int32)
+        zeros = ops.init((targets.nelms, PAGE_SIZE * heads * features), popxl.int32)
         for_each(graphs.config.layers, self._layer, origins, targets.reshape((-1, 1)) + zeros)
 
     def _layer(self, index: Tensor, origins: Tensor, targets: Tensor) -> List[Tensor]:
         for buffer in self._cache:
-            rows = ops.remote_load(buffer, index).reshape((-1, targets.shape[1]))
-            rows = ops.scatter(rows, targets, ops.gather(rows, origins))
-            ops.remote_store(buffer, index, rows.reshape(buffer.tensor_shape))
+            pages = ops.remote_load(buffer, index).reshape((-1, targets.shape[1]))
+            pages = ops.scatter(pages, targets, ops.gather(pages, origins))
+            ops.remote_store(buffer, index, pages.reshape(buffer.tensor_shape))
         return [origins, targets]
 
 
 class _Graphs:
-    def __init__(self, config: ModelConfig, slots: int, capacity: int) -> None:
+    def __init__(self, config: ModelConfig, slots: int, capacity: int, pages: int) -> None:
         self.config, self.replicas = config, Replicas(config)
+        self.table_width = count_pages(capacity)
         # Packed weights cannot be gathered from, so a tied head gets a copy of its own.
         self.stages = stages_of(replace(config, tied_head=False))
-        shape = config.attention_heads.cache_shape(slots, capacity, self.replicas.tp)
-        count = 4 if config.encoder else 2  # Keys and values, also of cross-attention.
-        self.cache = [popxl.remote_buffer(shape, config.dtype, config.layers) for _ in range(count)]
+        heads = config.attention_heads
+        page = PAGE_SIZE, *heads.per_shard("k", self.replicas.tp), heads.size
+        # Keys and values, also of cross-attention. Padding is written to a further page.
+        counts = [pages] * 2 + [slots * self.table_width] * (2 if config.encoder else 0)
+        self.cache = [
+            popxl.remote_buffer((n + 1, *page), config.dtype, config.layers) for n in counts
+        ]
 
-        encodes = config.encoder is not None
-        lengths = _source_lengths(capacity) if encodes else _PREFILL_CHUNKS
         batches = [batch for batch in _DECODE_BATCHES if batch < slots] + [slots]
-        self.prefills = {length: _Forward(self, 1, length, encodes) for length in lengths}
-        self.decodes = {batch: _Forward(self, batch, 1) for batch in batches}
+        self.decodes = [_Step(self, batch, batch) for batch in batches]
+        self.chunks = [] if config.encoder else [self._chunk(size, slots) for size in CHUNKS]
+        sources = _source_lengths(capacity) if config.encoder else []
+        self.encodes = {length: _Step(self, 1, 1, length) for length in sources}
         self.weights = RemoteTensors("weights", frozen_too=True)
-        for stage, graph in zip(self.stages, self.prefills[lengths[0]].traced):
+        for stage, graph in zip(self.stages, [*self.encodes.values(), *self.decodes][0].traced):
             self.weights.add(stage, graph.factories)
 
-        self.copies = {size: _Copy(self, size) for size in _COPY_CHUNKS if slots > 1}
-        self.branches: List[Callable[[], None]] = [
-            *self.decodes.values(),
-            *self.prefills.values(),
-            *self.copies.values(),
-        ]
+        sizes = sorted({min(_FEW_COPIES, slots), slots}) if slots > 1 else []
+        self.copies = {size: _Copy(self, size) for size in sizes}
+        steps = dict.fromkeys([*self.decodes, *self.chunks, *self.encodes.values()])
+        self.branches: List[Callable[[], None]] = [*steps, *self.copies.values()]
         self.switch = Switch(self.replicas, self.branches)
+
+    def _chunk(self, tokens: int, slots: int) -> _Step:
+        # With several sequences, plain attention would gather a sequence's pages for each token.
+        sequences = min(tokens, slots, SEQUENCES_IN_CHUNK) if self.config.execution.fused else 1
+        same = (step for step in self.decodes if step.tokens == tokens == sequences)
+        return next(same, None) or _Step(self, tokens, sequences)
 
 
 def _source_lengths(longest: int) -> List[int]:
@@ -142,18 +169,22 @@ def _source_lengths(longest: int) -> List[int]:
 
 
 class GenerationProgram(Program):
-    """Prefills and decodes over a cache of at least `slots` sequences of `capacity` tokens.
+    """Extends at least `slots` sequences at a time, each of up to `capacity` tokens.
 
-    It keeps no record of what the cache holds: the caller names the slots and positions.
+    It keeps no record of what the cache holds: the caller names the pages and positions.
     """
 
-    def __init__(self, config: ModelConfig, device: Device, *, slots: int, capacity: int) -> None:
+    def __init__(
+        self, config: ModelConfig, device: Device, *, slots: int, capacity: int, beams: int = 1
+    ) -> None:
+        """On each copy of the model, the cache has room for `beams` sequences of full length."""
         replicas = Replicas(config)
         self.copies, self.capacity = replicas.dp, capacity
         self.slots_per_copy = -(-slots // replicas.dp)
+        self.pages_per_copy = pool_pages(self.slots_per_copy, capacity, beams)
         ir = device.new_ir(replicas.count)
         with ir.main_graph, popxl.in_sequence():
-            self._graphs = _Graphs(config, self.slots_per_copy, capacity)
+            self._graphs = _Graphs(config, self.slots_per_copy, capacity, self.pages_per_copy)
         super().__init__(config, device, device.compile(ir), self._graphs.switch, copies_head=True)
 
     def load(self, read: Callable[[str], torch.Tensor]) -> None:
@@ -161,58 +192,58 @@ class GenerationProgram(Program):
         variables = self._graphs.weights.variables
         self._write(read, {name: [variable] for name, variable in variables.items()})
 
-    def prefill(self, row: Row) -> np.ndarray:
-        """Write a prompt in chunks, or encode a source. Return the next token's logits."""
-        branches = self._graphs.prefills
-        if self.config.encoder:
-            size = min(size for size in branches if size >= len(row.tokens))
-            return self._forward(branches[size], [row])[0]
-        while len(rest := row.tokens):
-            # The largest chunk of which at most a third is padding.
-            size = max(
-                (size for size in branches if size <= 1.5 * len(rest)), default=min(branches)
-            )
-            branch = self._graphs.decodes[1] if len(rest) == 1 else branches[size]
-            [logits] = self._forward(branch, [row._replace(tokens=rest[:size])])
-            row = row._replace(start=row.start + size, tokens=rest[size:])
-        return logits
+    def extend(self, rows: Sequence[Row]) -> List[np.ndarray]:
+        """Write the rows' tokens, in as few runs as hold them. Return each row's next logits."""
+        logits: Dict[int, np.ndarray] = {}
+        waiting = dict(sorted(enumerate(rows), key=lambda item: len(item[1].tokens) == 1))
+        for number, row in enumerate(rows):
+            if row.source and row.source.tokens:
+                encodes = self._graphs.encodes
+                step = encodes[min(size for size in encodes if size >= row.source.length)]
+                logits.update(self._run_step(step, {number: waiting.pop(number)}))
+        while waiting:
+            step = self._step_for(list(waiting.values()))
+            logits.update(self._run_step(step, self._take(waiting, step)))
+        return [logits[number] for number in range(len(rows))]
 
-    def decode(self, rows: Sequence[Row]) -> List[np.ndarray]:
-        """Write one token for each row, and return the logits of each next token."""
-        busiest = max(map([row.copy for row in rows].count, range(self.copies)))
-        branch = next(branch for size, branch in self._graphs.decodes.items() if size >= busiest)
-        return self._forward(branch, rows)
+    def copy(self, moves: Sequence[Sequence[Tuple[int, int]]]) -> None:
+        """Copy pages of self-attention's cache. Each copy of the model has (from, to) pairs."""
+        size = min(size for size in self._graphs.copies if size >= max(map(len, moves)))
+        feed = np.full((self.copies, size, 2), self.pages_per_copy)  # The padding's page.
+        for own_feed, own_moves in zip(feed, moves):
+            own_feed[: len(own_moves)] = np.reshape(own_moves, (-1, 2))
+        branch = self._graphs.copies[size]
+        self._run(self._graphs.branches.index(branch), {branch.feed: feed.transpose(0, 2, 1)})
 
-    def copy(self, spans: Sequence[Span]) -> None:
-        """Copy self-attention's keys and values between slots."""
-        stride = self._graphs.cache[0].tensor_shape[1]
-        moves: List[List[Tuple[int, int]]] = [[] for _ in range(self.copies)]
-        for copy, origin, target, positions in spans:
-            moves[copy] += [(origin * stride + p, target * stride + p) for p in positions]
-        (few, many), done, total = _COPY_CHUNKS, 0, max(map(len, moves))
-        while done < total:
-            size = many if total - done > many // 2 else few
-            # Spare entries copy the first slot's padding position onto itself.
-            feed = np.full((self.copies, size, 2), stride - 1)
-            for own_feed, own_moves in zip(feed, moves):
-                chunk = np.reshape(own_moves[done : done + size], (-1, 2))
-                own_feed[: len(chunk)] = chunk
-            branch = self._graphs.copies[size]
-            self._run(self._graphs.branches.index(branch), {branch.feed: feed.transpose(0, 2, 1)})
-            done += size
+    def _step_for(self, rows: Sequence[Row]) -> _Step:
+        graphs = self._graphs
+        counts = [[len(r.tokens) for r in rows if r.copy == copy] for copy in range(self.copies)]
+        if all(len(row.tokens) == 1 for row in rows):
+            return next(step for step in graphs.decodes if step.tokens >= max(map(len, counts)))
+        for step in reversed(graphs.chunks):  # The largest of which at most a third is padding.
+            if step.tokens <= 1.5 * max(sum(own[: step.sequences]) for own in counts):
+                break
+        return step
 
-    def _forward(self, branch: _Forward, rows: Sequence[Row]) -> List[np.ndarray]:
-        # Its fields are tokens, positions and slots, and then a source's last position and slot.
-        feed = np.full((self.copies, *branch.feed.shape), -1, np.int32)
-        feed[:, 0] = feed[:, 2::2, :, 0] = 0  # Even padding needs a real token and a real slot.
-        batch, filled, places = feed.shape[2], [0] * self.copies, []
-        for copy, index, start, tokens, source in rows:
-            end = start + len(tokens)
-            fields = feed[copy, :, filled[copy], : end - start]
-            fields[0], fields[1], fields[2] = tokens, range(start, end), index
-            if source:
-                fields[3:, 0] = source
-            places.append(copy * batch + filled[copy])
-            filled[copy] += 1
-        logits = self._run(self._graphs.branches.index(branch), {branch.feed: feed})[branch.logits]
-        return [logits[place] for place in places]
+    def _take(self, waiting: Dict[int, Row], step: _Step) -> Dict[int, Row]:
+        """Remove from `waiting`, and return, as many tokens as the step has room for."""
+        taken, room = {}, [(step.tokens, step.sequences)] * self.copies
+        for number, row in list(waiting.items()):
+            tokens, sequences = room[row.copy]
+            if tokens > 0 and sequences:
+                room[row.copy] = tokens - len(row.tokens), sequences - 1
+                taken[number] = row._replace(tokens=row.tokens[:tokens])
+                waiting[number] = row._replace(start=row.start + tokens, tokens=row.tokens[tokens:])
+                if not waiting[number].tokens:
+                    del waiting[number]
+        return taken
+
+    def _run_step(self, step: _Step, rows: Mapping[int, Row]) -> Dict[int, np.ndarray]:
+        by_copy = [[n for n, row in rows.items() if row.copy == c] for c in range(self.copies)]
+        feed = np.stack([step.feed_for([rows[number] for number in own]) for own in by_copy])
+        logits = self._run(self._graphs.branches.index(step), {step.feed: feed})[step.logits]
+        return {
+            number: logits[copy * step.sequences + place]
+            for copy, own in enumerate(by_copy)
+            for place, number in enumerate(own)
+        }

@@ -31,7 +31,8 @@ class Optimiser:
         self, config: ModelConfig, stages: Sequence[Stage], settings: AdamW, device: Device
     ) -> None:
         self._config, self._settings = config, settings
-        self._stages = [stage for stage in stages if any(map(stage.trains, stage.parameters()))]
+        owners = (owner for stage in stages for owner in stage.owners())
+        self._stages = [stage for stage in owners if any(map(stage.trains, stage.parameters()))]
         self._replicas = Replicas(config)
         # Copies of a weight that are rounded at random would drift apart, so then none are kept.
         self._copies_drift = device.rounds_stochastically

@@ -14,7 +14,7 @@ from popxl import Tensor, TensorSpec, ops
 from popxl_addons import GraphWithNamedArgs, NamedTensors
 from popxl_addons.transforms.batch_serialisation import BatchSerialResult, RemoteHandle
 
-from modelling import ModelConfig, kernels
+from modelling import ModelConfig, plain_attention
 from modelling.stages import Stage, StageGraph, run_stages
 from podtune.programs.control import for_each, load_code, trace
 from podtune.programs.micro_batches import MicroBatches
@@ -243,7 +243,7 @@ def _accumulating_gradient(
     would weigh micro-batches equally, however few tokens they supervise, and lose small terms.
     """
     weights = {name: t for name, t in forward.args.to_dict().items() if stage.trains(name)}
-    pieces = kernels.recomputed_attention_pieces(forward.graph)
+    pieces = plain_attention.recomputed_pieces(forward.graph)
     required = [*inputs, *weights.values()]
     backward = addons.autodiff(forward, forward.graph.outputs, required, pieces)
     if pieces:  # or the gradients of keys and values from every piece would be live at once

@@ -47,6 +47,10 @@ class RemoteTensors:
         self.variables: Dict[str, Variable] = {}
 
     def add(self, stage: Stage, factories: NamedVariableFactories) -> None:
+        for owner in stage.owners():
+            self._add(owner, factories)
+
+    def _add(self, stage: Stage, factories: NamedVariableFactories) -> None:
         owners = _owners(stage, tied=False, frozen=self._frozen_too)
         if not owners:
             return
@@ -74,13 +78,11 @@ class RemoteTensors:
 
     def gather(self, stage: Stage, entry: _Entry) -> NamedTensors:
         """Load every tensor that the stage uses, and all-gather those that are sliced."""
-        parts = load_remote(self._buffers_of(stage, tied=True, frozen=True), entry)
-        return NamedTensors.from_dict(
-            {
-                name: gather_replica_sharded_tensor(parts[name], replica_group=self._holders[owner])
-                for name, owner in _owners(stage, tied=True, frozen=True).items()
-            }
-        )
+        gathered = {}
+        for name, owner in sorted(_owners(stage, tied=True, frozen=True).items()):
+            part = ops.remote_load(self._buffers[owner], _entry(stage, name, entry), name)
+            gathered[name] = gather_replica_sharded_tensor(part, replica_group=self._holders[owner])
+        return NamedTensors.from_dict(gathered)
 
     @contextmanager
     def adding(
@@ -91,21 +93,22 @@ class RemoteTensors:
         # With nothing to sum or to slice, the terms go straight into what is stored.
         direct = {n for n in owners if over.group_size == 1 and not buffers[n].meta_shape}
         terms = {
-            name: ops.remote_load(buffer, entry)
+            name: ops.remote_load(buffer, _entry(stage, name, entry))
             if name in direct
             else ops.init(buffer.meta_shape or buffer.tensor_shape, buffer.tensor_dtype)
             for name, buffer in buffers.to_dict().items()
         }
         yield NamedTensors.from_dict(terms)
         for name, total in terms.items():
+            place = _entry(stage, name, entry)
             if name not in direct:
                 part = (
                     reduce_replica_sharded_tensor(total, "add", over, self._holders[owners[name]])
                     if buffers[name].meta_shape
                     else ops.collectives.replicated_all_reduce(total, group=over)
                 )
-                total = ops.var_updates.accumulate_(ops.remote_load(buffers[name], entry), part)
-            ops.remote_store(buffers[name], entry, total)
+                total = ops.var_updates.accumulate_(ops.remote_load(buffers[name], place), part)
+            ops.remote_store(buffers[name], place, total)
 
     def from_first_copy(self, stage: Stage, parts: NamedTensors) -> NamedTensors:
         """Give all the holders of each unsliced tensor the values that the first of them has."""
@@ -115,8 +118,8 @@ class RemoteTensors:
                 shared[name] = Group(self._holders[owner]).broadcast(parts[name])
         return NamedTensors.from_dict(shared)
 
-    def _buffers_of(self, stage: Stage, tied: bool, frozen: bool = False) -> NamedRemoteBuffers:
-        owners = _owners(stage, tied, frozen)
+    def _buffers_of(self, stage: Stage, tied: bool) -> NamedRemoteBuffers:
+        owners = _owners(stage, tied)
         return NamedRemoteBuffers.from_dict({k: self._buffers[v] for k, v in owners.items()})
 
     def _slices(self, stage: Stage, name: str, factory: addons.VariableFactory) -> int:
@@ -135,6 +138,10 @@ class RemoteTensors:
         return addons.VariableFactory(
             zeros, dtype, factory.name, replica_grouping=factory.replica_grouping
         )
+
+
+def _entry(stage: Stage, name: str, repeat: _Entry) -> _Entry:
+    return 0 if name in stage.shared else repeat
 
 
 def _owners(stage: Stage, tied: bool, frozen: bool = False) -> Mapping[str, str]:

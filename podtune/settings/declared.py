@@ -148,6 +148,15 @@ class _Templated(Settings):
 
 
 @dataclass(frozen=True)
+class _Caching(Settings):
+    max_context: Optional[int] = _memory(
+        None,
+        LENGTH,
+        "The most tokens of a prompt and its answer. Default: the model's limit, up to 16,384.",
+    )
+
+
+@dataclass(frozen=True)
 class DataSettings(_Templated):
     """Which files hold the examples, and how their records become tokens."""
 
@@ -345,7 +354,7 @@ class DecodingSettings(Settings):
 
 
 @dataclass(frozen=True)
-class GenerateSettings(ModelSettings, DecodingSettings, _Quantizing, _Templated):
+class GenerateSettings(ModelSettings, DecodingSettings, _Caching, _Quantizing, _Templated):
     """The settings of `podtune generate`."""
 
     prompt: Optional[str] = _prompts(None, TEXT, "One prompt. Default: standard input.")
@@ -365,7 +374,7 @@ class GenerateSettings(ModelSettings, DecodingSettings, _Quantizing, _Templated)
 
 
 @dataclass(frozen=True)
-class PlanSettings(FinetuneSettings, _Quantizing):
+class PlanSettings(FinetuneSettings, _Caching, _Quantizing):
     """The settings of `podtune plan`: those of the job, which needs no data or output yet."""
 
     job: str = _plan(

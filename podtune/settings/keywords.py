@@ -94,6 +94,7 @@ class PlanKeywords(FinetuneKeywords, _Quantizing, total=False):
     job: Literal["finetune", "evaluate", "generate"]
     num_beams: Optional[int]
     shape: Optional[PathLike]
+    max_context: Optional[int]
 
 
 class VerifyKeywords(_Source, _Device, total=False):
@@ -118,3 +119,4 @@ class LoadKeywords(_Origin, _Device, _Quantizing, total=False):
     length_penalty: Optional[float]
     early_stopping: Optional[bool]
     batch_size: int
+    max_context: Optional[int]

@@ -135,7 +135,7 @@ class _Comparison:
         if sample.sources is not None:
             prompts, start, length = sample.sources, 1, min(length, 1 + _DECODED_TOKENS)
         config, device = self._config, self._device
-        sizes = {"slots": count, "capacity": config.max_positions}
+        sizes = {"slots": count, "capacity": max(length, prompts.shape[1]), "beams": count}
         with self._job.load(lambda: GenerationProgram(config, device, **sizes)) as program:
             slots = Slots(program)
             logits = [[slots.prefill(slot, ids)] for slot, ids in enumerate(prompts.tolist())]

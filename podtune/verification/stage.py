@@ -38,7 +38,7 @@ class StageProgram:
         self, stage: Stage, config: ModelConfig, device: Device, x: TensorSpec, sample: Sample
     ) -> None:
         self._config, self._device, self._tied = config, device, stage.tied
-        self._stage = replace(stage, tied={})  # Here it has a copy of what it would borrow.
+        self._stage = replace(stage, tied={}, shared=())  # Here it copies what it would borrow.
         self._stage.layer.skip_initialisation()
         self._replicas, self._repeat, self._scale = Replicas(config), 0, 1.0
         self._inputs: Dict[str, HostToDeviceStream] = {}

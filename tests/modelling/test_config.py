@@ -85,6 +85,7 @@ def test_common_names_stand_for_a_familys_own(model_type):
 @pytest.mark.parametrize("base", [FORK, *({"model_type": kind} for kind in ALL_FAMILIES)])
 def test_unimplemented_options_are_refused_in_every_family(base):
     read = official_config if base is FORK else GPTJConfig.from_hf
+    scaling = "proportional" if base["model_type"] == "gpt_neox" else "linear"
     for option, harmless, value in [
         ("add_cross_attention", False, True),
         ("auto_map", {"AutoTokenizer": ["a.B", None]}, {"AutoModelForCausalLM": "a.B"}),
@@ -92,8 +93,8 @@ def test_unimplemented_options_are_refused_in_every_family(base):
         ("is_encoder_decoder", False, True),
         ("pruned_heads", {}, {"0": [1]}),
         ("quantization_config", None, {"quant_method": "gptq"}),
-        ("rope_parameters", {"rope_type": "default"}, {"rope_type": "yarn", "factor": 2.0}),
-        ("rope_scaling", None, {"type": "linear", "factor": 2.0}),
+        ("rope_parameters", {"rope_type": "default"}, {"rope_type": scaling, "factor": 2.0}),
+        ("rope_scaling", None, {"type": scaling, "factor": 2.0}),
         ("rope_scaling", None, "linear"),
     ]:
         assert read({**base, option: harmless}) == read(base)
@@ -104,7 +105,7 @@ def test_unimplemented_options_are_refused_in_every_family(base):
 @pytest.mark.parametrize(
     "options, tp, message",
     [
-        ({"model_type": "llama"}, 1, "'llama' is not supported"),
+        ({"model_type": "mamba"}, 1, "'mamba' is not supported"),
         ({"model_type": "gptj"}, 17, "from 1 to 16"),
         ({"model_type": "gptj", "layer_norm_epsilon": "1e-5"}, 1, "epsilon must be a number"),
         ({"model_type": "gpt_neo", "attention_dropout": None}, 1, "attention dropout must be"),
@@ -142,4 +143,4 @@ def test_the_weights_and_the_cache_of_a_shard_hold_the_same_whole_heads(tp, held
     parameters = GPTJSelfAttentionTP(config).parameters()
     assert parameters["qkv.weight"].shard_shape == (4096, 3 * held * 256)
     assert parameters["output.weight"].shard_shape == (held * 256, 4096)
-    assert GPTJSelfAttentionTP.cache_shape(config, slots=2) == (2, 2049, held, 256)
+    assert config.attention_heads.per_shard("kv", tp) == [held, held]

@@ -7,6 +7,7 @@ import pytest
 from popxl import ops
 
 from modelling import kernels
+from modelling.plain_attention import DistanceBias, Sequences
 from popxl_torch import fast
 from popxl_torch.engine.backends.protocol import Backend
 from popxl_torch.engine.ops import head
@@ -87,20 +88,73 @@ def test_attention_to_other_keys(pieces):
     assert_forms_agree(build, *qkv, segments, 1, 0.7, keys, differentiate=3)
 
 
-@pytest.mark.parametrize("window", [100, 2])
+BUCKETS = (4, 3, 3, 1, 0, 2, 4)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("pieces", [1, 2])
+def test_attention_with_shared_key_heads_and_a_bias(causal, pieces):
+    segments = np.array([[1] * 20 + [2] * 21, [1] * 41])
+    qkv = [normal(2, 41, heads, 4, seed=seed) for seed, heads in enumerate((6, 2, 2))]
+
+    def build(fused, q, k, v, table, *others):
+        bias, keys = DistanceBias(table, BUCKETS), None if causal else others[0]
+        return kernels.attention([q, k, v], *others, None, fused, pieces, keys, bias)
+
+    assert_forms_agree(build, *qkv, normal(5, 6), segments, 30, 0.7, differentiate=4)
+
+
+@pytest.mark.parametrize("window, biased", [(100, False), (2, False), (100, True)])
+@pytest.mark.parametrize(
+    "tokens, ends, lengths",
+    [(12, [7, 8, 10], [40, 1, 2]), (2, [1, 2], [80, 1]), (2, [1, 1], [4, 0]), (9, [8], [21])],
+    ids=str,
+)
+def test_paged_attention(tokens, ends, lengths, window, biased, threads):
+    pages = np.random.default_rng(0).permutation(15).reshape(3, 5)[: len(ends)]
+    qkv = [normal(tokens, heads, 16, seed=seed) for seed, heads in enumerate((6, 3, 3))]
+    cache = [normal(16, 16, 3, 16, seed=seed) for seed in range(2)]
+
+    def build(fused, q, k, v, keys, values, packed, table, window, scale):
+        sequences, bias = Sequences.unpack(packed), DistanceBias(table, BUCKETS) if biased else None
+        written = kernels.write_pages([keys, values], [k, v], sequences, fused)
+        out = kernels.paged_attention(q, written, sequences, window, scale, fused, bias)
+        return [out[: ends[-1]], keys[:15], values[:15]]
+
+    packed = np.column_stack([ends, lengths, pages])
+    assert_forms_agree(build, *qkv, *cache, packed, normal(5, 6), window, 0.7)
+
+
 @pytest.mark.parametrize("positions", [[[2, 3, 4], [0, 1, -1]], [[150], [0]], [[3], [-1]]], ids=str)
-def test_cached_attention(positions, window, threads):
-    positions = np.array(positions)
-    qkv = [normal(*positions.shape, 3, 16, seed=seed) for seed in range(3)]
-    cache = [normal(3, 160, 3, 16, seed=seed) for seed in range(2)]
+def test_a_cache_with_one_page_for_each_slot(positions):
+    positions, slots = np.array(positions), [2, 0]
+    q, k, v = (normal(*positions.shape, 3, 16, seed=seed) for seed in range(3))
+    keys, values = (normal(3, 160, 3, 16, seed=seed) for seed in range(2))
+    ir = popxl.Ir()
+    with ir.main_graph, popxl.in_sequence():
+        cache = [popxl.variable(t) for t in (keys, values)]
+        query, *new, window, scale = map(popxl.constant, (q, k, v, 3, 0.7))
+        places = popxl.constant(slots), popxl.constant(positions)
+        written = fast.write_cache_(cache, new, *places)
+        stream = addons.host_store(fast.read_cache(query, written, *places, window, scale))
+    with popxl.Session(ir, fast.Device()) as session:
+        found = session.run()[stream]
+    expected = np.zeros_like(q)
+    for row, column in np.argwhere(positions >= 0):
+        slot, end = slots[row], positions[row, column] + 1
+        keys[slot, end - 1], values[slot, end - 1] = k[row, column], v[row, column]
+        seen = slice(max(0, end - 3), end)
+        weights = np.exp(0.7 * (keys[slot, seen] * q[row, column]).sum(-1, keepdims=True))
+        expected[row, column] = (weights * values[slot, seen]).sum(0) / weights.sum(0)
+    np.testing.assert_allclose(found, expected, atol=2e-5)
 
-    def build(fused, *inputs):
-        written = kernels.write_cache(inputs[3:5], inputs[1:3], *inputs[5:7], fused)
-        out = kernels.read_cache(inputs[0], written, *inputs[5:], fused)
-        real = popxl.constant((positions >= 0)[..., None, None], out.dtype)
-        return [out * real, *(written[:, :159] for written in inputs[3:5])]
 
-    assert_forms_agree(build, *qkv, *cache, [2, 0], positions, window, 0.7)
+@pytest.mark.parametrize("offset", [0.0, 1.0])
+def test_rms_norm(offset):
+    def build(fused, x, weight):
+        return kernels.rms_norm(x, weight, 1e-2, offset, fused)
+
+    assert_forms_agree(build, normal(2, 3, 21), normal(21), differentiate=2)
 
 
 @pytest.mark.parametrize("kept", [0, 1000, 10**6], ids="keeping {} logits".format)

@@ -65,15 +65,15 @@ def test_json_lines_follow_the_prompts_file(generate, greedy_reference, tmp_path
 
 
 def test_one_prompt_prints_its_continuation_from_one_slot(generate, repeating, monkeypatch):
-    slot_counts = []
+    built = []
 
-    def build(config, device, slots, capacity):
-        slot_counts.append(slots)
-        return GenerationProgram(config, device, slots=slots, capacity=capacity)
+    def build(config, device, **sizes):
+        built.append(sizes)
+        return GenerationProgram(config, device, **sizes)
 
     monkeypatch.setattr("podtune.generation.engine.GenerationProgram", build)
     assert generate("--prompt", "a", model=repeating(ord("z"))) == (0, "zzzz\n", "")
-    assert slot_counts == [1]
+    assert built == [{"slots": 1, "capacity": 5, "beams": 1}]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

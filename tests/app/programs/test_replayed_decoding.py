@@ -49,7 +49,9 @@ def last_logits(model, source, tokens):
 
 
 @pytest.mark.parametrize("tp", [1, 2])
-@pytest.mark.parametrize("family", [*tiny_models.ALL_FAMILIES, "bart"])
+@pytest.mark.parametrize(
+    "family", [*tiny_models.ALL_FAMILIES, "bart", "llama", "gemma3_text", "t5"]
+)
 def test_slots_forks_and_new_weights(family, tp, repeats):
     random = np.random.default_rng(0)
     sizes = {"hidden_size": 64, **({"decoder_ffn_dim": 128} if family == "bart" else {})}
