@@ -149,7 +149,7 @@ class RequestBuilder:
             assert ids is not None
             start = ids if self._start_id is None else [self._start_id]
             rules = Rules(start, *settled[is_chat], is_reply=is_chat)
-            requests.append(Request(prompt, ids, rules, (options.seed, number)))
+            requests.append(Request(prompt, ids, rules, (options.seed, number), is_chat))
         return requests
 
     def leaves_room(self, messages: Sequence[Any], options: Options) -> bool:
