@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Callable, Optional, Protocol, Tuple, TypeVar
+from typing import Any, Callable, Optional, Protocol, Sequence, Tuple, TypeVar
 
 from modelling import ModelConfig
 from modelling.paging import default_context
@@ -12,6 +12,7 @@ from podtune.console import printable, stderr, warn
 from podtune.data.columns import NO_FORMATS, Formats
 from podtune.data.corpus import Corpus, prepare
 from podtune.data.records import DataOptions
+from podtune.data.splits import TRAINING
 from podtune.data.tally import Event
 from podtune.device import Device, choose_device, scratch_root, sdk_refusal
 from podtune.distributed.cluster import Cluster, join
@@ -74,7 +75,13 @@ class Job:
     def max_context(self) -> int:
         return max_context(self.config, getattr(self._settings, "max_context", None))
 
-    def read_data(self, path: str, recorded: Formats = NO_FORMATS, flag: str = "--data") -> Corpus:
+    def read_data(
+        self,
+        path: str,
+        recorded: Formats = NO_FORMATS,
+        flag: str = "--data",
+        splits: Sequence[str] = TRAINING,
+    ) -> Corpus:
         """Tokenise the data at `path`. `recorded` has the formats that a tuned model came with."""
         settings = self._settings
         assert isinstance(settings, DataSettings)
@@ -83,7 +90,7 @@ class Job:
         options, spec = DataOptions.from_flags(vars(settings)), self.source.token_spec(self.config)
         scratch = scratch_root(settings.scratch_dir)
         corpus = self.cluster.on_all(
-            lambda: prepare(path, options, spec, length, scratch, recorded)
+            lambda: prepare(path, options, spec, length, scratch, recorded, splits)
         )
         self.cluster.require_same({flag: corpus.digest})
         if corpus.tally[Event.CHAT]:

@@ -7,6 +7,7 @@ from typing import Any, Dict
 
 from podtune.console import stderr, warn
 from podtune.data.files import find_files
+from podtune.data.splits import TESTING
 from podtune.distributed.cluster import join
 from podtune.errors import RunError
 from podtune.results import Evaluation
@@ -17,7 +18,7 @@ _PROGRESS_LINES = 5
 
 def run(settings: EvaluateSettings) -> Dict[str, Any]:
     """Return the fields of an `Evaluation`, the same on every process."""
-    join(settings.layout).on_all(lambda: find_files(settings.data))
+    join(settings.layout).on_all(lambda: find_files(settings.data, splits=TESTING))
 
     # Late, so that a mistyped path is reported without waiting for PyTorch.
     from podtune.data import report
@@ -26,7 +27,7 @@ def run(settings: EvaluateSettings) -> Dict[str, Any]:
     from podtune.programs.scoring import ScoringProgram
 
     job = Job.open(settings)
-    corpus = job.read_data(settings.data, job.source.formats)
+    corpus = job.read_data(settings.data, job.source.formats, splits=TESTING)
     job = job.fit("evaluate", sequence_length=corpus.sequence_length)
     stderr.print(report.show_examples(corpus, job.source.tokenizer, long=False))
     job.announce(job.describe(), report.describe(corpus, long=False))

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Optional
 
 from podtune.console import flush_or_discard, printable, stdout
 from podtune.data.records import DataOptions, check_data
+from podtune.data.splits import VALIDATING
 from podtune.distributed.cluster import join
 from podtune.results import Run
 from podtune.settings import FinetuneSettings
@@ -38,7 +39,9 @@ def run(given: FinetuneSettings) -> Dict[str, Any]:
         cluster.on_first(folder.claim)
         options = DataOptions.from_flags(vars(settings))
         records = cluster.on_all(lambda: check_data(settings.data, options))
-        cluster.on_all(lambda: settings.eval_data and check_data(settings.eval_data, options))
+        cluster.on_all(
+            lambda: settings.eval_data and check_data(settings.eval_data, options, VALIDATING)
+        )
 
         # Late, so that those mistakes are reported without waiting for PyTorch.
         from podtune.training import loop, plot, resume, setup, summary

@@ -18,6 +18,7 @@ from podtune.data.cache import Cache, Manifest
 from podtune.data.columns import NO_FORMATS, Formats
 from podtune.data.files import DataFile, find_files
 from podtune.data.records import DataOptions, Reader, Record, no_records, reader_for
+from podtune.data.splits import TRAINING
 from podtune.data.tally import Event, Note, Place, Tally
 from podtune.data.tokenise import Piece, TokenSpec, tokenise
 from podtune.errors import InputError
@@ -137,13 +138,14 @@ def prepare(
     sequence_length: int,
     scratch: Path,
     recorded: Formats = NO_FORMATS,
+    splits: Sequence[str] = TRAINING,
 ) -> Corpus:
     """Return the examples of a file, folder or glob, from the cache in `scratch` if it has them.
 
     `recorded` has a model's own formats, which apply to the files that have their columns.
     """
     found = Tally()
-    files = find_files(path, found)
+    files = find_files(path, found, splits)
     for flag, text in zip(("--prompt_format", "--completion_format"), options.formats):
         if text and "\\n" in text:
             found.add(Event.SPELT_NEWLINE, Place(path), flag)

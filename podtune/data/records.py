@@ -35,7 +35,7 @@ from podtune.data.layouts import (
 )
 from podtune.data.messages import Chat, is_chat, parse_list, to_chat
 from podtune.data.sheets import read_workbook
-from podtune.data.splits import TESTING
+from podtune.data.splits import TESTING, TRAINING
 from podtune.data.tally import Event, Place, Tally
 from podtune.data.yaml_rows import holds_records, read_yaml
 from podtune.errors import InputError
@@ -199,9 +199,9 @@ def reader_for(options: DataOptions, recorded: Formats = NO_FORMATS) -> Reader:
     return Reader(for_examples(options.formats, recorded), options)
 
 
-def check_data(path: str, options: DataOptions) -> List[Record]:
+def check_data(path: str, options: DataOptions, splits: Sequence[str] = TRAINING) -> List[Record]:
     """Check that the files exist and start well, and return the first records."""
-    reader, files = reader_for(options), find_files(path)
+    reader, files = reader_for(options), find_files(path, splits=splits)
     reader.warn = lambda _: None  # The warnings come when all is read.
     records: List[Record] = []
     for file in files[:_CHECKED_FILES]:

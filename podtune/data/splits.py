@@ -12,6 +12,7 @@ from podtune.errors import InputError
 
 # The splits that each use takes, the preferred one first.
 TRAINING = ("train",)
+VALIDATING = ("validation", "test")
 TESTING = ("test", "validation")
 
 _WORDS = {

@@ -7,6 +7,7 @@ from typing import NamedTuple, Optional
 
 from podtune.data.batches import Batches
 from podtune.data.corpus import Corpus
+from podtune.data.splits import VALIDATING
 from podtune.job import Job
 from podtune.planning.needs import require_disk_space
 from podtune.planning.workload import Workload
@@ -53,7 +54,9 @@ def read_data(
     whole = job.read_data(path)
     if eval_fraction:
         return Data(path, eval_path, whole, *whole.hold_out(eval_fraction, seed))
-    validation = job.read_data(eval_path, flag="--eval_data") if eval_path else None
+    validation = (
+        job.read_data(eval_path, flag="--eval_data", splits=VALIDATING) if eval_path else None
+    )
     return Data(path, eval_path, whole, whole, validation)
 
 

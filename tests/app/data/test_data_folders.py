@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from podtune.cli import main
 from podtune.data.files import find_files
 from podtune.data.records import DataOptions, check_data, read_prompts
 from podtune.data.splits import TESTING
@@ -68,6 +69,20 @@ def test_a_folder_with_splits_gives_one_and_says_so(folder, train, test, others,
 def test_other_folders_give_all_their_files(folder, names, capsys):
     fill(folder, names)
     assert (found(folder), capsys.readouterr().err) == (names, "")
+
+
+def test_each_flag_takes_its_own_split(tmp_path, capsys):
+    data = tmp_path / "data"
+    data.mkdir()
+    for split, count in {"train": 5, "dev": 3, "test": 2}.items():
+        (data / f"{split}.jsonl").write_text('{"text": "Some words"}\n' * count)
+    flags = ["--model", "tiny", "--data", str(data), "--scratch_dir", str(tmp_path)]
+    run = ["--eval_data", str(data), "--output", str(tmp_path / "run"), "--dry_run"]
+    main(["finetune", *flags, *run])
+    plan = capsys.readouterr().out
+    assert "Data   5 records" in plan and "Eval   3 records" in plan
+    main(["evaluate", *flags])
+    assert "Data   2 records" in capsys.readouterr().err
 
 
 def test_the_train_split_never_stands_in_for_a_held_out_one(folder):
