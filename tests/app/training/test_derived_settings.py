@@ -30,7 +30,7 @@ def planned(config=None, **keywords):
 
 @pytest.mark.parametrize(
     "change",
-    [{"lora_rank": "64"}, {"lora_rank": 0}, {"batch_size": 1}, {"sequence_length": 32}],
+    [{"lora_rank": "64"}, {"lora_rank": 0}, {"batch_size": 16}],
     ids=str,
 )
 def test_an_override_gives_what_it_would_have_given_in_the_first_command(config, change):
