@@ -38,7 +38,11 @@ class _Quantizing(TypedDict, total=False):
     quantize: Literal["none", "int8", "int4"]
 
 
-class _OnData(_Source, _Device, total=False):
+class _Templated(TypedDict, total=False):
+    chat_template: Optional[PathLike]
+
+
+class _OnData(_Source, _Device, _Templated, total=False):
     data: PathLike
     encoding: Optional[str]
     prompt_format: Optional[str]
@@ -101,12 +105,14 @@ class VerifyKeywords(_Source, _Device, total=False):
     sequence_length: Optional[int]
 
 
-class ConvertKeywords(_Source, _Device, total=False):
+class ConvertKeywords(_Source, _Device, _Templated, total=False):
     output: PathLike
     save_precision: Optional[_Precision]
 
 
-class LoadKeywords(_Origin, _Device, _Quantizing, total=False):
+class LoadKeywords(_Origin, _Device, _Quantizing, _Templated, total=False):
+    chat: bool
+    system: Optional[str]
     max_new_tokens: Optional[int]
     min_new_tokens: Optional[int]
     stop: _Texts

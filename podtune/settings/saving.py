@@ -21,6 +21,8 @@ def as_yaml(settings: FinetuneSettings) -> str:
     for name in values.keys() & {"model", "tokenizer", "base_model"}:
         if os.path.isdir(values[name]):
             values[name] = os.path.abspath(values[name])
+    if os.path.exists(values.get("chat_template", "")):  # Or else it is a name on the Hub.
+        values["chat_template"] = os.path.abspath(values["chat_template"])
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=math.inf)
 
 

@@ -79,9 +79,11 @@ def test_metrics_are_strict_json_as_soon_as_they_are_recorded():
 def test_saved_settings_mean_the_same_from_any_directory(tmp_path):
     Path("m").mkdir()
     odd = {"tokenizer": "org/name", "revision": "0123", "adam_epsilon": 1e-9}
-    run(resume=True, overwrite=True, scratch_dir="scratch", **odd)
+    Path("chat.jinja").touch()
+    run(resume=True, overwrite=True, scratch_dir="scratch", chat_template="chat.jinja", **odd)
     os.chdir(RUN)
     paths = {name: tmp_path / getattr(SETTINGS, name) for name in ("model", "data", "output")}
+    paths["chat_template"] = tmp_path / "chat.jinja"
     expected = replace(SETTINGS, seed=1, scratch_dir=tmp_path / "scratch", **odd, **paths)
     assert resolve(FinetuneSettings, "settings.yaml") == expected
 
