@@ -128,6 +128,11 @@ TEMPLATES = {
         "{{ '<|' + m.role + '|>' + m.content + (eos_token if m.role == 'assistant' else '') }}",
         r"'<|assistant|><think>\n'",
     ),
+    "closes_reasoning": _each(
+        "<|{{ m.role }}|>{% if m.role == 'assistant' %}</think>{{ m.content + eos_token }}"
+        "{% else %}{{ m.content }}{% endif %}",
+        "'<|assistant|><think>'",
+    ),
     # The next role's marker closes a turn.
     "markers": _each(r"{{ '<|' + m.role + '|>\n' + m.content }}", r"'<|assistant|>\n'"),
     "words": _each(r"{{ m.role | upper + ': ' + m.content + '\n' }}", "'ASSISTANT:'"),

@@ -22,6 +22,7 @@ _DEFAULT = (
 _MARK = "\ufdd0{}\ufdd1"  # Unicode sets these two aside, so no text should have them.
 _MARKS = re.compile(_MARK.format(r"(\d+)"))
 _LINE = re.compile(r"\s*[^\n]*\S")
+_HALF_A_TAG = re.compile("<[^<>]*$")
 _PROBE = [
     {"role": role, "content": _MARK.format(number)}
     for number, role in enumerate(["user", "assistant"] * 2)
@@ -104,7 +105,7 @@ class ChatTemplate:
         between, last = (self._after(number, _PROBE) for number in (1, 3))
         added = sorted(filter(str.strip, self._tokenizer.get_added_vocab()), key=len, reverse=True)
         token = re.compile(rf"\s*(?:{'|'.join(map(re.escape, added)) or '(?!)'})")
-        shared = between[: _shared_length(between, last)]
+        shared = _shared_start(between, last)
         first = token.match(between) or _LINE.match(shared if shared.strip() else between)
         final = token.match(last)
         return list(dict.fromkeys([first[0] if first else "", *([final[0]] if final else [])]))
@@ -119,8 +120,9 @@ class ChatTemplate:
         # The user's message may end in space.
         header = self._header.lstrip()
         space = len(turn) - len(turn.lstrip()) if header else 0
-        # A prompt's header may go on, as when it opens a reasoning block.
-        length = space + _shared_length(turn[space:], header or self._header)
+        shared = _shared_start(turn[space:], header or self._header)
+        # A prompt's header may go on with <think>, where an answer has nothing or </think>.
+        length = space + len(shared if shared == header else _HALF_A_TAG.sub("", shared))
         words = content.strip()
         return min(length, len(turn) - len(words)) if turn.endswith(words) else length
 
@@ -180,5 +182,5 @@ def _marked(message: Dict[str, str], number: int) -> Dict[str, str]:
     return message if message["role"] == "system" else {**message, "content": content}
 
 
-def _shared_length(first: str, second: str) -> int:
-    return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(first, second))))
+def _shared_start(first: str, second: str) -> str:
+    return "".join(a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second)))

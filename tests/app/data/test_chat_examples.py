@@ -39,6 +39,7 @@ ANSWERS = {
     "phi3": ["Yes.<|end|>", "Why? <|end|>"],
     "qwen3": ["Yes.<|im_end|>", "<think>\n\n</think>\n\nWhy? <|im_end|>"],
     "opens_reasoning": ["Yes.</s>", "Why? </s>"],
+    "closes_reasoning": ["</think>Yes.</s>", "</think>Why? </s>"],
 }
 
 
@@ -55,7 +56,7 @@ def test_the_answers_and_their_closing_tokens_are_all_that_is_supervised(prepare
     assert learnt(corpus, tokenizer) == ANSWERS[name]
 
 
-@pytest.mark.parametrize("name", sorted(set(TEMPLATES) - {"opens_reasoning"}))
+@pytest.mark.parametrize("name", [name for name in TEMPLATES if "reasoning" not in name])
 @pytest.mark.parametrize("kind", KINDS)
 def test_what_is_given_is_the_prompt_that_generation_sends(prepared, name, kind):
     tokenizer = made_tokenizers.tokenizer(kind, "<s> $A", name)
