@@ -17,10 +17,11 @@ from podtune.atomic import digest
 from podtune.data.cache import Cache, Manifest
 from podtune.data.columns import NO_FORMATS, Formats
 from podtune.data.files import DataFile, find_files
+from podtune.data.pieces import Piece, TokenSpec
 from podtune.data.records import DataOptions, Reader, Record, no_records, reader_for
 from podtune.data.splits import TRAINING
 from podtune.data.tally import Event, Note, Place, Tally
-from podtune.data.tokenise import Piece, TokenSpec, tokenise
+from podtune.data.tokenise import tokenise
 from podtune.errors import InputError
 from podtune.progress import Progress
 

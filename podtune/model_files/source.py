@@ -11,8 +11,8 @@ from modelling.families.finetuneanon import is_finetuneanon, official_config
 from podtune.console import printable, stderr
 from podtune.data.chat import ChatTemplate
 from podtune.data.columns import Formats
+from podtune.data.pieces import TokenSpec
 from podtune.data.token_rules import TOKEN_RULE
-from podtune.data.tokenise import TokenSpec
 from podtune.errors import InputError
 from podtune.model_files import adapter_options, tiny
 from podtune.model_files.adapter import Adapter

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from podtune.data.batches import Batches, EvaluationBatches, Example, pack
+from podtune.data.pieces import Piece
 from podtune.data.report import show_examples
 from podtune.data.tally import Place
-from podtune.data.tokenise import Piece
 from podtune.errors import InputError
 
 

@@ -19,7 +19,7 @@ from tokenizers import (
     trainers,
 )
 
-from podtune.data import long_texts, records, tokenise
+from podtune.data import long_texts, pieces, records
 from podtune.data.tally import Event
 from podtune.errors import InputError
 
@@ -143,7 +143,7 @@ def test_long_text_continues_without_losing_a_token(prepared, texts, length):
 def test_a_file_read_in_parts_has_the_tokens_of_the_whole(prepared, tmp_path, monkeypatch, parts):
     monkeypatch.setattr(records, "_PART_CHARACTERS", 701)
     monkeypatch.setattr(long_texts, "_PART_CHARACTERS", 100)
-    monkeypatch.setattr(tokenise, "_PORTION_CHARACTERS", 1000)
+    monkeypatch.setattr(pieces, "_PORTION_CHARACTERS", 1000)
     tokenizer, text = trained(*parts), "".join(np.random.RandomState(0).choice(WORDS, 5000))
     (tmp_path / "a.txt").write_bytes(text.encode())
     corpus = prepared(tmp_path / "a.txt", 37, tokenizer, append_eos=False)

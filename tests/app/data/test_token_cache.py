@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import tiny_models
 
-from podtune.data import cache, corpus, json_rows, tables, tokenise
+from podtune.data import cache, corpus, json_rows, pieces, tables
 from podtune.data.batches import Batches
 from podtune.data.cache import Cache
 from podtune.data.columns import Formats
@@ -157,7 +157,7 @@ def test_the_longest_unused_entries_and_those_of_killed_builds_go(tmp_path, monk
 @pytest.mark.parametrize("suffix", ["txt", "json"])
 def test_memory_hardly_grows_with_the_data(run, tmp_path, monkeypatch, suffix):
     monkeypatch.setattr(
-        tokenise, "_PORTION_CHARACTERS", 2**12
+        pieces, "_PORTION_CHARACTERS", 2**12
     )  # So that small files fill every buffer.
     monkeypatch.setattr(corpus, "_PIECES_AT_ONCE", 16)
     monkeypatch.setattr(json_rows, "_BLOCK", 2**12)
