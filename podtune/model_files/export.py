@@ -20,7 +20,10 @@ from podtune.model_files.weights import Weights
 
 _SHARD_BYTES = 2**30  # Also the most that an export holds in memory, besides one tensor.
 _SHARED_TABLE = "model.shared.weight"
-_SOURCE_ONLY_KEYS = ("_from_model_config", "_name_or_path", "auto_map", "is_split", "subfolder")
+_SOURCE_ONLY_KEYS = (
+    *("_from_model_config", "_name_or_path", "auto_map"),
+    *("is_split", "subfolder", "transformers_weights"),
+)
 
 _NamedTensors = Iterable[Tuple[str, torch.Tensor]]
 

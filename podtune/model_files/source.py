@@ -1,5 +1,6 @@
 """Open what `--model` names: a config, a tokenizer and, on request, weights."""
 
+import os
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -70,7 +71,7 @@ def locate(
     model: str, revision: Optional[str] = None, base_model: Optional[str] = None
 ) -> Location:
     """Find a model or an adapter. For an adapter in a folder, `revision` applies to its base."""
-    is_local_adapter = Path(model, adapter_options.FILE).expanduser().is_file()
+    is_local_adapter = Path(os.path.expanduser(model), adapter_options.FILE).is_file()
     repository = _open("--model", model, None if is_local_adapter else revision)
     if repository is None or not repository.has(adapter_options.FILE):
         if base_model is not None:

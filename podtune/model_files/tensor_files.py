@@ -11,6 +11,7 @@ from typing import Any, Callable, Dict, List, Mapping, Optional, Tuple
 import torch
 from safetensors import SafetensorError, safe_open
 
+from podtune.console import warn
 from podtune.errors import InputError
 from podtune.model_files.repository import Repository
 from podtune.model_files.utf8_paths import utf8_path
@@ -176,6 +177,8 @@ def has_weights(repository: Repository) -> bool:
 
 def open_tensor_files(repository: Repository) -> List[TensorFile]:
     """Open the first layout found: one file, shards, or `m.pt`. No other is downloaded."""
+    if named := _open_named(repository):
+        return named
     for file, open_file in _FORMATS.items():
         single = repository.find(file)
         paths = [single] if single else _find_shards(repository, f"{file}.index.json")
@@ -191,6 +194,27 @@ def open_tensor_files(repository: Repository) -> List[TensorFile]:
         f"Expected {' or '.join(_FORMATS)}, whole or as shards with an index, "
         f"or {subfolder / PIECES_INDEX} with its pieces.",
     )
+
+
+def _open_named(repository: Repository) -> List[TensorFile]:
+    """Open the file or index that the config's `transformers_weights` names, if any."""
+    name = (repository.read_json("config.json") or {}).get("transformers_weights")
+    if name is None:
+        return []
+    given = f"The config.json of {repository.name} sets transformers_weights to {name}"
+    path = PureWindowsPath(str(name))  # It takes either kind of slash.
+    is_index = path.name.endswith(".safetensors.index.json")
+    is_single = path.suffix == ".safetensors" or name == "adapter_model.bin"
+    if path.anchor or ".." in path.parts or not (is_index or is_single):
+        raise InputError(f"{given}, but it must name a safetensors file or index in that folder.")
+    file = path.as_posix()
+    if not repository.has(file) and repository.is_folder and has_weights(repository):
+        warn(f"{given}, which is missing, so the usual file is read.")  # Old exports kept the key.
+        return []
+    found = _find_listed(repository, file, "config.json, in transformers_weights,")
+    if is_index:
+        return [open_safetensors(shard) for shard in _find_shards(repository, file)]
+    return [PickleFile(found) if path.suffix == ".bin" else open_safetensors(found)]
 
 
 def _find_shards(repository: Repository, index_file: str) -> List[Path]:

@@ -11,6 +11,7 @@ from podtune.data.token_rules import added_tokens
 from podtune.errors import InputError
 from podtune.model_files.chat_templates import read_templates, write_templates
 from podtune.model_files.repository import Repository
+from podtune.model_files.utf8_paths import utf8_path
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedTokenizerBase
@@ -53,12 +54,13 @@ def read_tokenizer(
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            paths[0].parent,
-            config=_minimal_config(hf_config),
-            local_files_only=True,
-            trust_remote_code=False,
-        )
+        with utf8_path(paths[0].parent) as folder:
+            tokenizer = AutoTokenizer.from_pretrained(
+                folder,
+                config=_minimal_config(hf_config),
+                local_files_only=True,
+                trust_remote_code=False,
+            )
     except Exception as error:  # The tokenizers library raises plain Exception.
         reason = " ".join(str(error).split())
         raise InputError(
@@ -91,7 +93,8 @@ def _minimal_config(hf_config: Dict[str, Any]) -> "PretrainedConfig":
 def write_tokenizer(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> None:
     """Save a tokenizer in a form that Transformers 4 and 5 both read."""
     try:
-        tokenizer.save_pretrained(folder)
+        with utf8_path(folder) as alias:
+            tokenizer.save_pretrained(alias)
     except Exception as error:  # On a full disk, the tokenizers library raises plain Exception.
         raise OSError(str(error)) from error
     path = folder / "tokenizer_config.json"

@@ -115,7 +115,7 @@ def _write_manifest(folder: Path, state: RunState) -> None:
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     files = {
         path.relative_to(folder).as_posix(): {"bytes": path.stat().st_size, "sha256": checksum}
-        for path, checksum in zip(paths, _checksums(paths))
+        for path, checksum in zip(paths, checksums(paths))
     }
     content = {"format_version": FORMAT_VERSION, "state": asdict(state), "files": files}
     (folder / MANIFEST).write_text(json.dumps({**content, "sha256": digest(content)}, indent=1))
@@ -152,13 +152,13 @@ def verify(checkpoint: Checkpoint) -> None:
             raise DamagedError(f"{name} is missing")
         if path.stat().st_size != listed["bytes"]:
             raise DamagedError(f"{name} has {path.stat().st_size:,} bytes, not {listed['bytes']:,}")
-    found = _checksums([checkpoint.folder / name for name in checkpoint.files])
+    found = checksums([checkpoint.folder / name for name in checkpoint.files])
     for (name, listed), checksum in zip(checkpoint.files.items(), found):
         if checksum != listed["sha256"]:
             raise DamagedError(f"{name} does not match its checksum")
 
 
-def _checksums(paths: List[Path]) -> List[str]:
+def checksums(paths: List[Path]) -> List[str]:
     abandoned = threading.Event()  # Or a signal would wait for gigabytes to be read.
 
     def checksum(path: Path) -> str:

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from podtune.atomic import DurableFolder
 from podtune.console import warn
 from podtune.errors import RunError
-from podtune.training.checkpoints import _checksums
+from podtune.training.checkpoints import checksums
 
 _RECEIPT = ".podtune-export"
 
@@ -21,8 +21,8 @@ def write_receipt(folder: Path, origin: List[str]) -> None:
     names = sorted(os.listdir(folder))
     # Users edit the configs, so those need only remain JSON.
     summed = [name for name in names if not name.endswith(".json") and (folder / name).is_file()]
-    checksums = dict(zip(summed, _checksums([folder / name for name in summed])))
-    receipt = {"from": origin, "files": names, "sha256": checksums}
+    sums = dict(zip(summed, checksums([folder / name for name in summed])))
+    receipt = {"from": origin, "files": names, "sha256": sums}
     (folder / _RECEIPT).write_text(json.dumps(receipt) + "\n")
 
 
@@ -41,7 +41,7 @@ def is_exported(folder: Path, origin: List[str]) -> bool:
 def _is_whole(path: Path, checksum: Optional[str]) -> bool:
     try:
         if checksum:
-            return _checksums([path]) == [checksum]
+            return checksums([path]) == [checksum]
         if path.suffix == ".json":
             json.loads(path.read_bytes())
         elif path.suffix == ".safetensors":  # The first receipts had no checksums.

@@ -23,7 +23,6 @@ from podtune.model_files.export import export_model, export_weights
 from podtune.model_files.merging import PREFIX, Merger
 from podtune.model_files.tensor_files import ComputedTensors, open_safetensors
 from podtune.model_files.tokenizer import write_tokenizer
-from podtune.model_files.utf8_paths import utf8_path
 from podtune.model_files.weights import Reader
 from podtune.programs.training import TrainingProgram
 from podtune.training.checkpoints import Checkpoint, RunState
@@ -71,9 +70,9 @@ class ModelState:
         """Add a checkpoint. The weights pass through `check`, which may raise."""
 
         def write(weights: Stream, *moments: Stream) -> None:
-            with folder.adding_checkpoint(state) as new, utf8_path(new.parent) as parent:
+            with folder.adding_checkpoint(state) as path:
                 tensors = chain(check(weights), self._untrained.items())
-                write_checkpoint(parent / new.name, self._job, tensors, moments)
+                write_checkpoint(path, self._job, tensors, moments)
 
         state.counters = self.program.counters
         write_on_first(self.program, self._job.cluster, _KINDS, write)
@@ -84,11 +83,11 @@ class ModelState:
         def write(weights: _NamedTensors) -> None:
             if self._job.config.lora:
                 weights = list(weights)
-                with folder.exporting(ADAPTER) as new, utf8_path(new.parent) as parent:
-                    _write_adapter(parent / new.name, self._job, weights)
-            with folder.exporting(MODEL) as new, utf8_path(new.parent) as parent:
+                with folder.exporting(ADAPTER) as path:
+                    _write_adapter(path, self._job, weights)
+            with folder.exporting(MODEL) as path:
                 tensors = chain(weights, self._untrained.items())
-                write_model(parent / new.name, self._job, tensors, folder.options.save_precision)
+                write_model(path, self._job, tensors, folder.options.save_precision)
 
         write_on_first(self.program, self._job.cluster, ["weights"], write)
 

@@ -37,3 +37,10 @@ def test_pickled_weights_are_read():
     torch.save({"a": torch.arange(3)}, "weights.bin")
     os.rename("weights.bin", ODD)
     assert PickleFile(Path(ODD)).read("a").tolist() == [0, 1, 2]
+
+
+def test_a_model_is_converted_tuned_and_run():
+    assert main(["convert", "--model", "tiny", "--output", f"{ODD}/base"]) == 0
+    job = {"config": "tiny", "model": f"{ODD}/base", "output": "run", "steps": 1, "lora_rank": 2}
+    assert main(flags(job)) == 0
+    assert main(["generate", "--model", "run/adapter", "--prompt=a", "--max_new_tokens=1"]) == 0
