@@ -50,7 +50,8 @@ def compare(job: Job, sample: Sample) -> Report:
     with weights.reading("Comparing layers", passes=_READS_OF_EACH_WEIGHT) as read:
         sequences = torch.from_numpy(sample.sequences)
         sources = None if sample.sources is None else torch.from_numpy(sample.sources)
-        reference = Reference(job.source.hf_config, config.family.head, read, sequences, sources)
+        hf_config, head = job.source.hf_config, config.family.head
+        reference = Reference(hf_config, head, read, sequences, sources, config.tied_head)
         comparison = _Comparison(job, sample, reference)
         comparison.layers(read)
     if "generate" not in too_large:

@@ -16,6 +16,7 @@ from podtune.errors import InputError
 from podtune.model_files.weights import LM_HEAD, Reader
 
 _HEAD_BIAS = "final_logits_bias"  # BART keeps it as a buffer, outside its head.
+_T5_BIAS = "relative_attention_bias"
 
 
 class Result(NamedTuple):
@@ -63,9 +64,17 @@ class Reference:
         read: Reader,
         sequences: Tensor,
         sources: Optional[Tensor] = None,
+        is_tied: bool = False,
     ) -> None:
-        """`head` is the file's name for the head's weight. `sources` are for an encoder."""
+        """`head` is the file's name for the head's weight. `sources` are for an encoder.
+
+        `is_tied` says whether the files hold just one table, which a T5's config does not.
+        """
         self._model = _without_weights(hf_config, has_encoder=sources is not None)
+        self._is_t5 = hf_config.get("model_type") == "t5"
+        if self._is_t5:
+            table = self._model.get_input_embeddings().weight
+            self._model.lm_head.weight = table if is_tied else nn.Parameter(table.detach())
         self._read, self._sequences, self._sources = read, sequences, sources
         if hasattr(self._model, _HEAD_BIAS):
             setattr(self._model, _HEAD_BIAS, read(_HEAD_BIAS).float())
@@ -129,15 +138,26 @@ class Reference:
         self.inputs: List[Tensor] = []
         self._replays: List[Callable[[Any], Tensor]] = []
         for stack, ids in stacks.items():
-            blocks = next(part for part in stack.children() if isinstance(part, nn.ModuleList))
+            blocks: Any = next(part for part in stack.children() if isinstance(part, nn.ModuleList))
             later = list(calls)[list(calls).index(blocks[-1]) :]
-            norms = [m for m in stack.children() if isinstance(m, nn.LayerNorm) and m in later]
+            norms = [m for m in stack.children() if "Norm" in type(m).__name__ and m in later]
             self.inputs += [ids, *(calls[layer].x for layer in (*blocks, *norms))]
             self._replays.append(functools.partial(_embed, calls[stack], blocks[0]))
-            self._replays += [calls[layer].again for layer in (*blocks, *norms)]
+            again = [calls[layer].again for layer in (*blocks, *norms)]
+            for index in range(1, len(blocks)) if self._is_t5 else ():
+                given = calls[blocks[index].layer[0]].kwargs["position_bias"]
+                again[index] = functools.partial(_with_bias, again[index], given, blocks[0])
+            self._replays += again
         head, bias = calls[model.get_output_embeddings()], getattr(model, _HEAD_BIAS, 0)
-        self.inputs.append(head.x)
-        self._replays.append(lambda given: _losses(head.again(given) + bias, self._sequences))
+        config = model.config
+        scales = self._is_t5 and getattr(
+            config, "scale_decoder_outputs", config.tie_word_embeddings
+        )
+        factor = config.d_model**-0.5 if scales else 1  # Our head applies it, and theirs gets it.
+        self.inputs.append(x := head.x / factor)
+        self._replays.append(
+            lambda given: _losses(head.module(given[id(x)] * factor) + bias, self._sequences)
+        )
 
     def _backward(self) -> None:
         losses = _losses(self.logits, self._sequences)
@@ -146,6 +166,7 @@ class Reference:
         self.output_gradients = {len(self.inputs) - 1: shares / shares.sum()}
         uses = Counter(id(p) for _, p in self._model.named_parameters(remove_duplicate=False))
         shared: Dict[str, Any] = {self._names[key]: 0 for key in uses if uses[key] > 1}
+        shared.update({name: 0 for name in self._names.values() if _T5_BIAS in name})
         of_memory: Any = 0
         squares = 0.0
         for index in reversed(range(len(self.inputs))):
@@ -193,6 +214,8 @@ def _without_weights(hf_config: Mapping[str, Any], has_encoder: bool) -> Any:
         return parameter if parameter.is_meta or is_computed else nn.Parameter(parameter.to("meta"))
 
     options = {k: v for k, v in hf_config.items() if k not in ("auto_map", "dtype", "torch_dtype")}
+    if options.get("model_type") == "mistral" and "layer_types" in options:
+        options["model_type"] = "ministral"  # As `from_pretrained` has it.
     try:
         with nn.modules.module.register_module_parameter_registration_hook(on_meta):
             return (
@@ -235,6 +258,14 @@ def _embed(stack: _Call, first_block: nn.Module, _: Any) -> Tensor:
             return stack.again({})
     except _ReachedError as reached:
         return reached.args[0]
+
+
+def _with_bias(
+    again: Callable[[Any], Tensor], bias: Tensor, first_block: Any, replacements: Mapping[int, Any]
+) -> Tensor:
+    """Call a T5's later block, with a path from the bias that it is given to the first's table."""
+    fresh = first_block.layer[0].SelfAttention.compute_bias(*bias.shape[-2:])
+    return again({**replacements, id(bias): bias + (fresh - fresh.detach())})
 
 
 def _gradient(leaf: Optional[Tensor]) -> Optional[Tensor]:

@@ -11,6 +11,7 @@ from podtune.model_files.source import ModelSource
 
 _USUAL_LENGTH = 64
 _PAST_THE_WINDOW = 16
+_LONGEST_CROSSED = 1024  # The reference holds all the scores of a layer.
 _PROSE = (  # Model-written.
     "The ferry left at six, while the harbour was still grey. Ines counted 41 passengers, two "
     "bicycles and a crate of hens, then went below to make the coffee. By the time they passed the "
@@ -50,9 +51,10 @@ class Sample(NamedTuple):
 def draw_sample(
     source: ModelSource, config: ModelConfig, length: Optional[int], seed: int
 ) -> Sample:
-    """Draw the tokens to compare on. By default they are enough to cross an attention window."""
+    """Draw the tokens to compare on. By default they are enough to cross a short window."""
     if length is None:
-        crossing = [n + _PAST_THE_WINDOW for n in config.windows if n < config.max_positions]
+        below = min(config.max_positions, _LONGEST_CROSSED + 1)
+        crossing = [n + _PAST_THE_WINDOW for n in config.windows if n < below]
         length = min(config.max_positions, max([_USUAL_LENGTH, *crossing]))
     if length > config.max_positions:
         raise InputError(
