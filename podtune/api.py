@@ -103,7 +103,9 @@ def load(
         if name in keywords:
             raise InputError(f"load takes no {name}. Pass prompts to the model's generate method.")
     named = {} if model is None else {"model": model}
-    settings = resolve(GenerateSettings, config, **named, **keywords)
+    is_fresh = keywords.get("seed", 0) is None
+    given = {name: value for name, value in keywords.items() if name != "seed" or not is_fresh}
+    settings = resolve(GenerateSettings, config, **named, **given)
     if settings.instances is not None and needs_launch(settings.layout):
         raise InputError(
             "load cannot start processes, since the model lives in this one. Leave instances out "
@@ -112,7 +114,7 @@ def load(
         )
     from podtune.commands.generate import load_model  # Imports PyTorch.
 
-    loaded = load_model(settings)
+    loaded = load_model(settings, is_fresh)
     guard_methods(type(loaded))
     return loaded
 

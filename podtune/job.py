@@ -75,6 +75,23 @@ class Job:
     def max_context(self) -> int:
         return max_context(self.config, getattr(self._settings, "max_context", None))
 
+    @property
+    def draft_tokens(self) -> int:
+        """The most tokens that a draft guesses at a time, or 0 without one."""
+        given = vars(self._settings)
+        usual = 3 if given.get("draft_model") else 7 if given.get("draft") else 0
+        return given.get("draft_tokens") or usual
+
+    def open_draft(self) -> Optional["Job"]:
+        """Open `--draft_model`, if there is one, with the same layout."""
+        if not (name := getattr(self._settings, "draft_model", None)):
+            return None
+        alone = dict.fromkeys(MODEL_NAMES)
+        try:
+            return Job.open(replace(self._settings, **{**alone, "model": name}))
+        except InputError as error:
+            raise InputError(f"With --draft_model {name} in place of the model: {error}") from None
+
     def read_data(
         self,
         path: str,

@@ -5,8 +5,8 @@ import inspect
 import os
 import sys
 import threading
-from contextlib import ExitStack, contextmanager
-from typing import Any, Callable, Iterator, TypeVar, cast
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any, Callable, Generator, Iterator, TypeVar, cast
 
 from podtune.console import wording
 from podtune.errors import InputError, RunError
@@ -48,7 +48,8 @@ def _guarded(function: _Function, takes_turns: bool) -> _Function:
                     stack.enter_context(_one_job)
                 if "torch" in sys.modules:  # Or else nobody has changed it, and it can load late.
                     stack.enter_context(_numerical_defaults())
-                return function(*arguments, **keywords)
+                result = function(*arguments, **keywords)
+            return _guarded_items(result) if inspect.isgenerator(result) else result
         except (InputError, RunError) as error:
             error.args = (respell(str(error)),)
             raise
@@ -61,6 +62,13 @@ def _guarded(function: _Function, takes_turns: bool) -> _Function:
 
     vars(call)["_is_guarded"] = True
     return cast(_Function, call)
+
+
+def _guarded_items(items: Generator[Any, Any, Any]) -> Iterator[Any]:
+    """Guard the work on each item, but not what the caller does between two of them."""
+    advance = _guarded(lambda: next(items, None), takes_turns=False)
+    with closing(items):
+        yield from iter(advance, None)
 
 
 @contextmanager

@@ -31,7 +31,8 @@ def run(settings: GenerateSettings) -> None:
     found = job.cluster.on_first(lambda: _read_prompts(settings, job.source))
     prompts, places = [text for text, _ in found], [place for _, place in found]
     _warn_of_likely_mistakes(settings, job.source.formats, prompts)
-    options = replace(_options(settings), batch_size=min(settings.batch_size, len(prompts) or 1))
+    count = max(1, len(prompts)) * settings.num_return_sequences
+    options = replace(_options(settings), batch_size=min(settings.batch_size, count))
     builder = RequestBuilder(job, options)
     if not prompts:
         if options.is_chat:  # Refuse a bad template or model before weights load.
@@ -43,9 +44,9 @@ def run(settings: GenerateSettings) -> None:
     requests = builder.build(prompts, options, places=places)  # It refuses before weights load.
     # A reader wants each text from its start; a script with one question wants the answer.
     echoes = not job.config.encoder and (sys.stdout.isatty() or len(prompts) > 1)
-    shows_progress = len(prompts) > 1 and stderr.is_terminal and _stdout_is_a_file()
+    shows_progress = count > 1 and stderr.is_terminal and _stdout_is_a_file()
     engine = Engine.load(job, builder, options, requests)
-    bar = Progress("Prompts", len(prompts)) if shows_progress else nullcontext()
+    bar = Progress("Prompts", count) if shows_progress else nullcontext()
     with closing(engine), bar as progress:
         for index, (prompt, tokens) in enumerate(engine.stream(requests, options.batch_size)):
             echo = _echo(prompt, options, is_alone=len(prompts) == 1)
@@ -55,8 +56,9 @@ def run(settings: GenerateSettings) -> None:
                 progress.show(index + 1)
 
 
-def load_model(settings: GenerateSettings) -> Model:
+def load_model(settings: GenerateSettings, draws_afresh: bool = False) -> Model:
     job, options = _open(settings), _options(settings)
+    options = replace(options, seed=None) if draws_afresh else options
     builder = RequestBuilder(job, options)
     return Model(Engine.load(job, builder, options), builder, options)
 
@@ -155,8 +157,8 @@ def _converse(
             answered += 1
             if forgotten := (len(asked) - len(kept)) // 2:
                 stderr.print(f"The context is full: forgetting {counted(forgotten, 'exchange')}.")
-            with closing(engine.stream(requests, batch_size=1)) as outputs:
-                answer = _print_output(*next(outputs), cluster, as_json)
+            with closing(engine.stream(requests, options.batch_size)) as outputs:
+                answer, *_ = [_print_output(*output, cluster, as_json) for output in outputs]
             if options.is_chat:
                 history = [*kept, _turn("assistant", answer.strip())]
         except InputError as error:

@@ -7,7 +7,7 @@ from typing import List, NamedTuple, Optional, Sequence, Tuple
 import numpy as np
 
 from podtune.generation.rules import Draft, Rules, Step, log_softmax
-from podtune.generation.sampling import clamped_temperature, top_ids, top_k_top_p
+from podtune.generation.sampling import clamped_temperature, scored, top_ids, top_k_top_p
 from podtune.generation.text import Token
 
 
@@ -19,7 +19,7 @@ class _Beam(NamedTuple):
 class _Candidate(NamedTuple):
     parent: int
     token: int
-    logprob: float
+    logprobs: np.ndarray  # Of every token that could follow the parent.
     score: float
     priority: float  # The score, with noise when sampling.
 
@@ -38,10 +38,11 @@ class BeamSearch:
         candidates = self._candidates(logits)
         self._running = []
         beams: List[Tuple[int, int]] = []
-        for rank, (parent, token, logprob, score, _) in enumerate(candidates):
+        for rank, (parent, token, logprobs, score, _) in enumerate(candidates):
             if len(beams) == width:
                 break
-            beam = _Beam(self._rules.extend(parents[parent].draft, token, logprob), score)
+            chosen = scored(token, logprobs, self._decoding.top_logprobs)
+            beam = _Beam(self._rules.extend(parents[parent].draft, chosen), score)
             if not beam.draft.is_finished:
                 self._running.append(beam)
                 beams.append((parent, token))
@@ -68,10 +69,8 @@ class BeamSearch:
             if decoding.temperature:  # With Gumbel noise, the best are a draw without replacement.
                 priorities = scores - np.log(self._random.standard_exponential(len(scores)))
             ids = top_ids(priorities, count)
-            columns = (
-                values.tolist() for values in (ids, logprobs[ids], scores[ids], priorities[ids])
-            )
-            candidates += [_Candidate(parent, *values) for values in zip(*columns)]
+            columns = (values.tolist() for values in (ids, scores[ids], priorities[ids]))
+            candidates += [_Candidate(parent, id, logprobs, *rest) for id, *rest in zip(*columns)]
         drawn = sorted(candidates, key=lambda candidate: -candidate.priority)[:count]
         return sorted(drawn, key=lambda candidate: -candidate.score)
 

@@ -1,42 +1,55 @@
 """`Engine`: continuous batching of requests over the slots of one loaded model."""
 
+import threading
 from collections import deque
-from dataclasses import dataclass, field
-from typing import Deque, Dict, Generator, Iterator, List, Optional, Sequence, Tuple, Union
+from typing import (
+    Any,
+    Deque,
+    Dict,
+    Generator,
+    Iterator,
+    List,
+    NamedTuple,
+    Optional,
+    Sequence,
+    Tuple,
+)
 
-import numpy as np
-
+from modelling.paging import PAGE_SIZE
 from podtune.console import counted
 from podtune.errors import InputError, RunError
-from podtune.generation.beams import BeamSearch
+from podtune.generation.drafts import Drafter, ModelDrafter, NgramDrafter, Wish
 from podtune.generation.request import Options, Request, RequestBuilder
-from podtune.generation.sampling import Sampler
+from podtune.generation.running import Running
 from podtune.generation.slots import Slots
 from podtune.generation.text import Continuation, Token
 from podtune.job import Job, typical_length
 from podtune.programs.generation import CHUNKS, SEQUENCES_IN_CHUNK, GenerationProgram
 
+_CHEAP_ROWS = 8  # A step of so many tokens takes little longer than a step of one.
 
-@dataclass
-class _Running:
-    search: Union[Sampler, BeamSearch]
-    reserved: List[int]  # A slot for each beam, all on one copy of the model.
-    unread: List[int]  # What is left of its prompt.
-    #: For the next step: each live beam's slot and token, and the slots to fork beforehand.
-    tokens: Dict[int, int] = field(default_factory=dict)
-    parents: Dict[int, int] = field(default_factory=dict)
+
+class Occupancy(NamedTuple):
+    waiting: int
+    running: int
+    free_slots: int
 
 
 class Engine:
     """Requests join and leave between any two steps, and start in the order of their arrival.
 
-    It is not thread-safe. Every process of a job must make the same calls in the same order.
+    Threads may share it through `stream`, or else one thread owns it and calls `step`. Every
+    process of a job must make the same calls in the same order.
     """
 
-    def __init__(self, program: GenerationProgram) -> None:
+    def __init__(
+        self, program: GenerationProgram, drafter: Optional[Drafter] = None, draft_tokens: int = 0
+    ) -> None:
         self._program, self._slots = program, Slots(program)
-        self._waiting: Dict[Continuation, Request] = {}
-        self._running: Dict[Continuation, _Running] = {}
+        self._drafter, self._draft_tokens = drafter, draft_tokens
+        self._waiting: Deque[Tuple[Continuation, Request]] = deque()
+        self._running: Dict[Continuation, Running] = {}
+        self._is_stepping, self._is_closed, self._stepped = False, False, threading.Condition()
 
     @classmethod
     def load(
@@ -51,69 +64,92 @@ class Engine:
         length = typical_length(job.config, decoding.max_new_tokens or decoding.max_length)
         needs = (max(request.rules.longest, len(request.token_ids)) for request in requests)
         capacity = max(needs, default=builder.capacity)
-        job = job.fit(
-            "generate",
-            batch_size=batch_size,
-            num_beams=beams,
-            sequence_length=min(length, capacity),
-            max_context=capacity,
-        )
-        job.announce()
+        work = {"batch_size": batch_size, "num_beams": beams, "max_context": capacity}
+        work["sequence_length"] = min(length, capacity)
         sizes = {"slots": batch_size * beams, "capacity": capacity, "beams": beams}
-        return cls(job.load(lambda: GenerationProgram(job.config, job.device, **sizes)))
+        small, guesses = job.open_draft(), job.draft_tokens
+        drafter: Optional[Drafter] = NgramDrafter() if guesses else None
+        if small:  # First, so that the large model is fitted to the memory that is left.
+            drafter = ModelDrafter(small.fit("generate", **work), job, **sizes)
+        job = job.fit("generate", **work)
+        job.announce()
+        if guesses:
+            sizes["checks"] = max(_CHEAP_ROWS, guesses + 1)
+        program = job.load(lambda: GenerationProgram(job.config, job.device, **sizes))
+        return cls(program, drafter, guesses)
+
+    @property
+    def occupancy(self) -> Occupancy:
+        waiting = sum(not continuation.is_done for continuation, _ in self._waiting.copy())
+        return Occupancy(waiting, len(self._running), self._slots.free)
 
     def close(self) -> None:
-        self._program.__exit__(None, None, None)
+        with self._stepped:
+            self._stepped.wait_for(lambda: not self._is_stepping)
+            self._is_closed = True
+            self._program.__exit__(None, None, None)
+            if self._drafter:
+                self._drafter.close()
 
     def submit(self, request: Request) -> Continuation:
         """Queue a request, and return the continuation to which `step` will add its tokens."""
-        beams, room = request.rules.decoding.num_beams, self._slots.per_copy
+        rules, room = request.rules, self._slots.per_copy
+        beams = rules.decoding.num_beams
         if beams > room:
             raise InputError(
                 f"The model was loaded with room for {counted(room, 'beam')}, not {beams}. "
                 f"Pass num_beams={beams} to podtune.load."
             )
-        if not self._slots.could_hold(beams, request.rules.longest):
+        if not self._slots.could_hold(beams, rules.longest):
             raise InputError(
-                f"The model was loaded with no room for {beams} beams of {request.rules.longest:,} "
+                f"The model was loaded with no room for {beams} beams of {rules.longest:,} "
                 f"tokens. Pass num_beams={beams} to podtune.load."
             )
+        if self._program.config.encoder and request.scores_from == len(rules.initial.ids):
+            raise InputError("An encoder-decoder gives its source no probabilities.")
         continuation = Continuation()
-        self._waiting[continuation] = request
+        self._waiting.append((continuation, request))
         return continuation
 
     def step(self) -> None:
         """Start the waiting requests that fit, and take one step of the running ones.
 
-        Those that are decoding get a token each. The others read on in their prompts, the oldest
-        first, as far as one chunk goes.
+        Those that are decoding get a token each, and more if a guess proves right. The others read
+        on in their prompts, the oldest first, as far as one chunk goes.
 
         A request whose logits are not finite ends alone, with an error. If the step itself raises,
         as on Ctrl-C, the cache is in doubt: all running requests end, and the engine stays usable.
         """
         try:
+            self._release_ended()
             while self._waiting and self._start_oldest():
                 pass
             if self._running:
                 self._extend()
+            self._release_ended()
         except BaseException as cause:
             cut_short, self._running = self._running, {}
             self._slots = Slots(self._program)
+            if self._drafter:
+                self._drafter.forget()
             for continuation in cut_short:
-                self._end(continuation, RunError(f"Generation was cut short by {cause!r}."))
+                continuation.end(RunError(f"Generation was cut short by {cause!r}."))
             raise
 
     def cancel(self, continuation: Continuation) -> None:
-        """End a request and free its slots, unless it has already ended."""
-        if not continuation.is_done:
-            self._end(continuation)
+        """End a request, unless it has already ended. Its slots are free after any running step."""
+        continuation.end()
+        with self._stepped:
+            if not self._is_stepping:
+                self._release_ended()
 
     def stream(
         self, requests: Sequence[Request], batch_size: int
-    ) -> Generator[Tuple[str, Iterator[Token]], None, None]:
+    ) -> Generator[Tuple[Any, Iterator[Token]], None, None]:
         """Yield each request's prompt and tokens, with at most `batch_size` submitted at a time.
 
-        Reading the tokens takes the steps, so read each to its end. Closing cancels the rest.
+        The tokens are any of the prompt that were to be scored, and then the new ones. Reading
+        them takes the steps, so read each to its end. Closing cancels the rest.
         """
         unsent = deque(requests)
         unread: Deque[Continuation] = deque()
@@ -125,14 +161,19 @@ class Engine:
                 unfinished.append(self.submit(unsent.popleft()))
                 unread.append(unfinished[-1])
 
-        def read(continuation: Continuation) -> Iterator[Token]:
-            while continuation.tokens or not continuation.is_done:
-                if continuation.tokens:
-                    yield continuation.tokens.popleft()
-                    continue
+        def wait_for(continuation: Continuation) -> bool:
+            """Return whether it has a token to read."""
+            while not (continuation.is_done or continuation.tokens):
                 if unsent:
                     submit_more()
-                self.step()
+                self._step_for(continuation)
+            return bool(continuation.tokens)
+
+        def read(continuation: Continuation) -> Iterator[Token]:
+            if wait_for(continuation):
+                yield from continuation.prompt_tokens
+            while wait_for(continuation):
+                yield continuation.tokens.popleft()
             if continuation.error:
                 raise continuation.error
 
@@ -144,60 +185,94 @@ class Engine:
             for continuation in unfinished:
                 self.cancel(continuation)
 
+    def _step_for(self, continuation: Continuation) -> None:
+        """Take a step, or wait for the one that another thread is taking, which serves all."""
+        with self._stepped:
+            if self._is_closed:
+                raise RunError("This model is closed. Call podtune.load again.")
+            if continuation.is_done or continuation.tokens:
+                return
+            if self._is_stepping:
+                self._stepped.wait()
+                return
+            self._is_stepping = True
+        try:
+            self.step()
+        finally:
+            with self._stepped:
+                self._is_stepping = False
+                self._stepped.notify_all()
+
+    def _release_ended(self) -> None:
+        for continuation in [each for each in self._running if each.is_done]:
+            reserved = self._running.pop(continuation).reserved
+            self._slots.release(reserved)
+            if self._drafter:
+                self._drafter.forget(reserved)
+
     def _start_oldest(self) -> bool:
-        """Return whether it fitted. No other may overtake it, or a wide search could starve."""
-        continuation, request = next(iter(self._waiting.items()))
-        beams = request.rules.decoding.num_beams
-        reserved = self._slots.take(beams, request.rules.longest)
-        if reserved:
-            search = (BeamSearch if beams > 1 else Sampler)(request.rules, request.seed)
-            unread = self._slots.start(reserved[0], request.token_ids, request.reuses_cache)
-            self._running[continuation] = _Running(search, reserved, unread)
-            del self._waiting[continuation]
-        return bool(reserved)
+        """Return whether it left the queue. None may overtake it, or a wide search could starve."""
+        continuation, request = self._waiting[0]
+        if not continuation.is_done:
+            reserved = self._slots.take(request.rules.decoding.num_beams, request.rules.longest)
+            if not reserved:
+                return False
+            self._running[continuation] = Running(request, continuation, reserved)
+        self._waiting.popleft()
+        return True
 
     def _extend(self) -> None:
-        additions: Dict[int, Union[int, List[int]]] = {}
-        parents: Dict[int, int] = {}
-        for running in self._running.values():
-            additions.update(running.tokens)
-            parents.update(running.parents)
+        everyone = list(self._running.values())
+        decoding = [each for each in everyone if each.tokens]
+        self._slots.fork({slot: old for each in decoding for slot, old in each.parents.items()})
+        additions = {slot: [token] for each in decoding for slot, token in each.tokens.items()}
         room = max(CHUNKS) - min(len(additions), SEQUENCES_IN_CHUNK)
-        for running in self._running.values():
-            if chunk := running.unread[:room]:
-                additions[running.reserved[0]], room = chunk, room - len(chunk)
-                del running.unread[: len(chunk)]
-        self._slots.fork(parents)
-        logits = self._slots.extend(additions)
-        for continuation, running in list(self._running.items()):
-            if not running.unread:
-                slots = list(running.tokens) or running.reserved[:1]
-                self._advance(continuation, slots, [logits[slot] for slot in slots])
+        readers = self._read_prompts([each for each in everyone if not each.tokens], room)
+        additions.update({each.slot: chunk for each, chunk in readers})
+        guesses = {} if readers else self._guess(decoding)
+        for slot, guess in guesses.items():
+            additions[slot] += guess
+        scoring = [each.slot for each, _ in readers if each.is_scoring]
+        logits = self._slots.extend_fully(additions, [*guesses, *scoring])
+        for each, _ in readers:
+            each.have_read(logits[each.slot])
+        for each in decoding:
+            if guess := guesses.get(each.slot, []):
+                wrong = len(guess) - each.check(guess, logits[each.slot])
+                self._slots.truncate(each.slot, len(self._slots.tokens(each.slot)) - wrong)
+            else:
+                each.advance({slot: logits[slot][-1] for slot in each.tokens})
 
-    def _advance(
-        self, continuation: Continuation, slots: List[int], logits: List[np.ndarray]
-    ) -> None:
-        """Choose a request's next tokens from the logits of its beams, which lie in `slots`."""
-        running = self._running[continuation]
-        try:
-            final, beams = running.search.advance(logits)
-        except RunError as error:
-            self._end(continuation, error)
-            return
-        continuation.tokens += final
-        running.tokens, running.parents = {}, {}
-        parents = [slots[row] for row, _ in beams]
-        spare = [slot for slot in running.reserved if slot not in parents]
-        for slot, (_, token) in zip(parents, beams):
-            if slot in running.tokens:  # A beam's first child stays, and the others need a slot.
-                parent, slot = slot, spare.pop(0)
-                running.parents[slot] = parent
-            running.tokens[slot] = token
-        if not beams:
-            self._end(continuation)
+    def _read_prompts(self, readers: List[Running], room: int) -> List[Tuple[Running, List[int]]]:
+        """Share out the room of a step, and return each request that gets some, with its tokens."""
+        chunks: List[Tuple[Running, List[int]]] = []
+        for each in readers:
+            if not room:
+                break
+            if each.position is None:
+                if any(_share_a_page(each.request, other.request) for other, _ in chunks):
+                    continue  # After this step, it need not read that page itself.
+                each.start(self._slots, has_encoder=self._program.config.encoder is not None)
+            chunks.append((each, each.next_chunk(room)))
+            room -= len(chunks[-1][1])
+        return chunks
 
-    def _end(self, continuation: Continuation, error: Optional[RunError] = None) -> None:
-        continuation.error, continuation.is_done = error, True
-        self._waiting.pop(continuation, None)
-        if running := self._running.pop(continuation, None):
-            self._slots.release(running.reserved)
+    def _guess(self, decoding: List[Running]) -> Dict[int, List[int]]:
+        if not self._drafter:
+            return {}
+        rows = max(_CHEAP_ROWS, self._draft_tokens + 1) * self._program.copies
+        most = min(self._draft_tokens, rows // sum(len(each.tokens) for each in decoding) - 1)
+        wishes = {}
+        for each in decoding:
+            if count := each.worth_guessing(most):
+                source = each.request.token_ids if self._program.config.encoder else ()
+                tokens = [*self._slots.tokens(each.slot), each.tokens[each.slot]]
+                wishes[each.slot] = Wish(source, tokens, count)
+        return {slot: guess for slot, guess in self._drafter.guess(wishes).items() if guess}
+
+
+def _share_a_page(*requests: Request) -> bool:
+    """Return whether the first of two requests could reuse the first page of the second."""
+    own, other = (request.rules.initial.ids[: request.scores_from] for request in requests)
+    is_allowed = all(request.reuses_cache for request in requests) and len(own) > PAGE_SIZE
+    return is_allowed and own[:PAGE_SIZE].tolist() == other[:PAGE_SIZE].tolist()

@@ -3,28 +3,51 @@
 import threading
 from contextlib import closing
 from dataclasses import replace
-from typing import Any, Iterable, List, Mapping, NoReturn, Optional, Sequence, Union
+from typing import (
+    Any,
+    Callable,
+    Dict,
+    Generator,
+    Iterable,
+    Iterator,
+    List,
+    Mapping,
+    NoReturn,
+    Optional,
+    Sequence,
+    Tuple,
+    Union,
+)
 
 from podtune.errors import InputError, RunError
 from podtune.generation.engine import Engine
-from podtune.generation.request import OPTION_NAMES, Options, RequestBuilder
-from podtune.generation.text import Result, result_of
-from podtune.settings import suggest
+from podtune.generation.request import OPTION_NAMES, Options, Request, RequestBuilder
+from podtune.generation.text import Result, Token, result_of
+from podtune.settings import PathLike, suggest
 
 Messages = Sequence[Mapping[str, Any]]
+_NO_CONSTRAINT = {"json_schema": None, "regex": None, "choices": ()}
+
+
+class _AsLoaded:
+    def __repr__(self) -> str:
+        return "<as loaded>"
+
+
+_AS_LOADED = _AsLoaded()
 
 
 class Model:
     """A model on its device, as `podtune.load` returns it.
 
-    Use it in a `with` block, or call `close` to free its memory. Threads may share it: their calls
-    take turns.
+    Use it in a `with` block, or call `close` to free its memory. Threads may share it: their
+    prompts are then decoded together.
     """
 
     def __init__(self, engine: Engine, builder: RequestBuilder, options: Options) -> None:
         self._engine: Optional[Engine] = engine
         self._builder, self._options = builder, options
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # A tokenizer is not for several threads.
 
     def __enter__(self) -> "Model":
         return self
@@ -50,11 +73,17 @@ class Model:
         top_k: Optional[int] = None,
         top_p: Optional[float] = None,
         repetition_penalty: Optional[float] = None,
+        presence_penalty: Optional[float] = None,
+        frequency_penalty: Optional[float] = None,
         no_repeat_ngram_size: Optional[int] = None,
         num_beams: Optional[int] = None,
         length_penalty: Optional[float] = None,
         early_stopping: Optional[bool] = None,
-        seed: Optional[int] = None,
+        num_return_sequences: Optional[int] = None,
+        json_schema: Union[PathLike, Mapping[str, Any], None] = None,
+        regex: Optional[str] = None,
+        choices: Union[str, Sequence[str], None] = None,
+        seed: Union[int, _AsLoaded, None] = _AS_LOADED,
         batch_size: Optional[int] = None,
         chat: Optional[bool] = None,
         system: Optional[str] = None,
@@ -62,11 +91,12 @@ class Model:
     ) -> List[Result]:
         """Continue each prompt, or for an encoder-decoder answer it.
 
-        A keyword that is None keeps the value given to `load`, or else the model's default.
+        A keyword that is left out, or except for `seed` is None, keeps the value given to `load`,
+        or else the model's default.
 
         Args:
             prompts: One text or many, each used exactly as given. Any of the many may instead be a
-                chat, as a list of messages.
+                chat, as a list of messages, or a list of token ids.
             max_new_tokens: End after this many tokens.
             min_new_tokens: Forbid end-of-text until this many have come.
             stop: One string or several. The text ends just before the first to appear.
@@ -74,36 +104,35 @@ class Model:
             top_k: Sample from this many likeliest tokens. 0 means all.
             top_p: Sample from the fewest tokens whose probabilities reach this.
             repetition_penalty: Above 1, discourages tokens that have appeared.
+            presence_penalty: Subtracted from the logit of each token already written.
+            frequency_penalty: Subtracted from it again for each time that it was.
             no_repeat_ngram_size: Never repeat a run of this many tokens. 0 allows any.
             num_beams: The width of a beam search. `load` makes room for its own `batch_size`
                 times its own `num_beams`, so a wider search here takes fewer prompts at once.
             length_penalty: Divide a beam's score by its length to this power.
             early_stopping: End a search as soon as `num_beams` beams have ended.
-            seed: With a prompt's place in `prompts`, decides its random draws.
+            num_return_sequences: The samples to draw for each prompt.
+            json_schema: Write only JSON that this schema, or the one in this file, allows.
+            regex: Write only text that matches this as a whole.
+            choices: Write one of these texts.
+            seed: With a prompt's place in `prompts`, decides its random draws. None draws afresh.
             batch_size: The most prompts to decode together, within the room that `load` made.
             chat: Send each text as a user's turn.
             system: The system message of chats that have none. It implies `chat`.
 
         Returns:
-            A list with one result for each prompt, in the same order.
+            A list with one result for each prompt, or for each of its samples, in the same order.
 
         Raises:
             InputError: A prompt or keyword cannot be used. The model stays usable.
             RunError: The model is closed, or its logits are not finite.
         """
         given = {name: value for name, value in locals().items() if name in OPTION_NAMES}
-        for name in unknown:
-            raise InputError(f"generate has no keyword {name}. {suggest(name, OPTION_NAMES)}")
-        chosen = {name: value for name, value in given.items() if value is not None}
-        options = replace(self._options, **chosen)
+        options = self._options_with("generate", {**given, **unknown})
         is_one = isinstance(prompts, (str, bytes, Mapping)) or not isinstance(prompts, Iterable)
         texts: List[Any] = [prompts] if is_one else list(prompts)
-        with self._lock:
-            if self._engine is None:
-                raise RunError("This model is closed. Call podtune.load again.")
-            requests = self._builder.build(texts, options)
-            with closing(self._engine.stream(requests, options.batch_size)) as outputs:
-                return [result_of(prompt, tokens) for prompt, tokens in outputs]
+        with closing(self._run(lambda: self._builder.build(texts, options), options)) as outputs:
+            return [result_of(prompt, tokens) for prompt, tokens in outputs]
 
     def chat(self, messages: Union[str, Messages], **keywords: Any) -> Result:
         """Answer the user's last message. The model remembers nothing between calls.
@@ -112,4 +141,65 @@ class Model:
             messages: A list of `{"role": ..., "content": ...}`, or a text as the user's one turn.
             **keywords: Those of `generate`, which also answers many chats at once.
         """
-        return self.generate([messages], **{**keywords, "chat": True})[0]
+        return self.generate([messages], **{**self._for_one("chat", keywords), "chat": True})[0]
+
+    def stream(self, prompt: Union[str, Messages], **keywords: Any) -> Generator[str, None, None]:
+        """Yield one prompt's continuation, or a chat's answer, in pieces of text as they come.
+
+        The keywords are those of `generate`. Closing the generator stops the work.
+        """
+        options = self._options_with("stream", self._for_one("stream", keywords))
+        outputs = self._run(lambda: self._builder.build([prompt], options), options)
+
+        def pieces() -> Generator[str, None, None]:
+            with closing(outputs):
+                for _, tokens in outputs:
+                    yield from (token.text for token in tokens if token.text)
+
+        return pieces()
+
+    def score(
+        self,
+        prompt: Union[str, Messages],
+        continuations: Union[str, Iterable[str]],
+        *,
+        chat: Optional[bool] = None,
+        system: Optional[str] = None,
+    ) -> List[float]:
+        """Return the log-probability of each continuation: the sum over its tokens, with no end.
+
+        The prompt and the keywords are as in `generate`, and a continuation gets the tokens that
+        training would give it as the answer.
+        """
+        options = self._options_with("score", {"chat": chat, "system": system})
+        is_one = isinstance(continuations, str) or not isinstance(continuations, Iterable)
+        texts: List[Any] = [continuations] if is_one else list(continuations)
+        outputs = self._run(lambda: self._builder.build_scoring(prompt, texts, options), options)
+        with closing(outputs):
+            return [sum(token.logprob for token in list(tokens)[:-1]) for _, tokens in outputs]
+
+    def _options_with(self, method: str, keywords: Mapping[str, Any]) -> Options:
+        for name in keywords.keys() - set(OPTION_NAMES):
+            raise InputError(f"{method} has no keyword {name}. {suggest(name, OPTION_NAMES)}")
+        chosen = {
+            name: value
+            for name, value in keywords.items()
+            if value is not (_AS_LOADED if name == "seed" else None)
+        }
+        if chosen.keys() & _NO_CONSTRAINT.keys():  # One of these replaces any that `load` got.
+            chosen = {**_NO_CONSTRAINT, **chosen}
+        return replace(self._options, **chosen)
+
+    @staticmethod
+    def _for_one(method: str, keywords: Mapping[str, Any]) -> Dict[str, Any]:
+        if keywords.get("num_return_sequences") not in (None, 1):
+            raise InputError(f"{method} gives one text. For several samples, call generate.")
+        return {**keywords, "num_return_sequences": 1}
+
+    def _run(
+        self, build: Callable[[], Sequence[Request]], options: Options
+    ) -> Generator[Tuple[Any, Iterator[Token]], None, None]:
+        with self._lock:
+            if self._engine is None:
+                raise RunError("This model is closed. Call podtune.load again.")
+            return self._engine.stream(build(), options.batch_size)

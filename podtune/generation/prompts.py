@@ -8,7 +8,7 @@ from podtune.console import printable, stderr
 from podtune.data.chat import ChatTemplate, refuse_for_encoder_decoder
 from podtune.data.long_texts import clip
 from podtune.data.messages import to_chat
-from podtune.data.token_rules import added_tokens, with_start
+from podtune.data.token_rules import added_tokens, ids_after, ids_mid_text, with_start
 from podtune.errors import InputError
 from podtune.model_files.source import ModelSource
 
@@ -33,18 +33,14 @@ class PromptEncoder:
     def encode(
         self, prompt: Any, label: str, capacity: int, as_chat: bool, system: Optional[str]
     ) -> Encoded:
-        """Encode a text, or a list of messages. Errors begin with `label`."""
-        if isinstance(prompt, str):
-            try:
-                prompt.encode()
-            except UnicodeEncodeError:
-                raise InputError(f"{label} is not valid text. Convert it to UTF-8.") from None
+        """Encode a text or a list of messages, or check some ids. Errors start with `label`."""
+        if isinstance(prompt, list) and prompt and all(type(item) is int for item in prompt):
+            return Encoded("", self._checked(prompt, label), False)
         is_chat = as_chat or (
             isinstance(prompt, (list, tuple)) and any(isinstance(m, Mapping) for m in prompt[:1])
         )
         text = self._render(prompt, label, system) if is_chat else prompt
-        if not isinstance(text, str):
-            raise InputError(f"{label} must be text, not {type(text).__name__}.")
+        _require_text(text, label)
         if len(clip(text, capacity, self._ids)) < len(text):
             return Encoded(text, None, is_chat)
         if self._config.encoder:
@@ -54,13 +50,28 @@ class PromptEncoder:
         else:
             ids = with_start(self._start, self._ids(text))
             self._notice_bare_prompt(ids[len(self._start) :])
-        ids = ids or [self._source.bos_token_id]
-        if max(ids) >= self._config.vocab_size:
-            token = self._source.tokenizer.convert_ids_to_tokens(max(ids))
-            raise InputError(
-                f"{label} holds {token}, which {self._source.name} cannot read. Remove it."
-            )
-        return Encoded(text, ids, is_chat)
+        return Encoded(text, self._checked(ids or [self._source.bos_token_id], label), is_chat)
+
+    def continuation(self, prompt: Encoded, text: Any, label: str, capacity: int) -> List[int]:
+        """Return the ids that training would give `text` as the prompt's answer, without an end."""
+        _require_text(text, label)
+        text = clip(text, capacity, self._ids)  # Still too long, which the caller then finds.
+        if self._config.encoder:
+            ids = self._source.tokenizer(text_target=text, verbose=False)["input_ids"]
+            ids = ids[: len(ids) - (ids[-1:] == [self._source.eos_token_id])]
+        else:
+            ids = ids_after(prompt.text, text, self._ids) or ids_mid_text(text, self._ids)
+        return self._checked(ids, label)
+
+    def _checked(self, ids: List[int], label: str) -> List[int]:
+        for token in (max(ids, default=0), min(ids, default=0)):
+            if token not in range(self._config.vocab_size):
+                is_known = token in self._source.tokenizer.get_vocab().values()
+                name = self._source.tokenizer.convert_ids_to_tokens(token) if is_known else token
+                raise InputError(
+                    f"{label} holds {name}, which {self._source.name} cannot read. Remove it."
+                )
+        return ids
 
     def _render(self, prompt: Any, label: str, system: Optional[str]) -> str:
         if self._config.encoder:
@@ -86,3 +97,12 @@ class PromptEncoder:
                 "text. To have it answered, add --chat true, or in Python call the chat method."
             )
             stderr.print(printable(notice))
+
+
+def _require_text(text: Any, label: str) -> None:
+    if not isinstance(text, str):
+        raise InputError(f"{label} must be text, not {type(text).__name__}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{label} is not valid text. Convert it to UTF-8.") from None

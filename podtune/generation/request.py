@@ -1,57 +1,26 @@
 """Build requests from prompts, decoding options and the model's generation config."""
 
 import math
+import secrets
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Iterator, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
 from podtune.atomic import digest
 from podtune.console import counted, warn
 from podtune.errors import InputError
+from podtune.generation.grammar import Grammars
 from podtune.generation.prompts import Encoded, PromptEncoder
 from podtune.generation.rules import Decoding, Limits, Rules
+from podtune.generation.stored_defaults import GenerationConfig
 from podtune.generation.text import Detokenizer
 from podtune.job import Job
-from podtune.model_files.source import ModelSource
 from podtune.settings import DEFAULT_NEW_TOKENS, DecodingSettings, GenerateSettings
+from podtune.settings.kinds import COUNT, SEED, Kind
 
-_MAX_BEAMS = 256
-
-#: The generation config's keys that give defaults, each with the flag that validates it.
-_FLAGS = {
-    "max_new_tokens": "max_new_tokens",
-    "min_new_tokens": "min_new_tokens",
-    "max_length": "max_new_tokens",
-    "min_length": "min_new_tokens",
-    "repetition_penalty": "repetition_penalty",
-    "no_repeat_ngram_size": "no_repeat_ngram_size",
-    "num_beams": "num_beams",
-    "length_penalty": "length_penalty",
-    "early_stopping": "early_stopping",
-}
-#: Keys that Transformers follows and we do not, each with the value that has no effect.
-_UNFOLLOWED = {
-    "begin_suppress_tokens": [],
-    "constraints": [],
-    "dola_layers": [],
-    "encoder_no_repeat_ngram_size": 0,
-    "encoder_repetition_penalty": 1,
-    "exponential_decay_length_penalty": [],
-    "force_words_ids": [],
-    "forced_decoder_ids": [],
-    "guidance_scale": 1,
-    "max_time": None,
-    "num_beam_groups": 1,
-    "num_return_sequences": 1,
-    "penalty_alpha": 0,
-    "sequence_bias": [],
-    "stop_strings": [],
-    "token_healing": False,
-    "watermarking_config": None,
-}
-_SAMPLING_FLAGS = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}  # Transformers' defaults.
-_UNFOLLOWED_FILTERS = {"epsilon_cutoff": 0, "eta_cutoff": 0, "min_p": 0, "top_h": 1, "typical_p": 1}
+_MAX_BEAMS, _MAX_SAMPLES = 256, 1024
+_BIASES = Kind(Mapping, "a mapping from token ids to numbers", "")
 
 
 def _declared(name: str) -> Any:
@@ -64,17 +33,25 @@ def _declared(name: str) -> Any:
 class Options(DecodingSettings):
     """The settings that may change from one call to the next, once a model is loaded."""
 
-    seed: int = _declared("seed")
+    seed: Optional[int] = field(default=None, metadata={"kind": SEED})  # None: a fresh one.
     batch_size: int = _declared("batch_size")
     chat: bool = _declared("chat")
     system: Optional[str] = _declared("system")
+    num_return_sequences: int = _declared("num_return_sequences")
+    json_schema: Optional[object] = _declared("json_schema")
+    regex: Optional[str] = _declared("regex")
+    choices: Tuple[str, ...] = _declared("choices")
+    # Only the server's clients can ask for these two.
+    logit_bias: Optional[Mapping[int, float]] = field(default=None, metadata={"kind": _BIASES})
+    top_logprobs: int = field(default=0, metadata={"kind": COUNT})
 
     @property
     def is_chat(self) -> bool:
         return self.chat or self.system is not None
 
 
-OPTION_NAMES = [option.name for option in fields(Options)]
+#: The options that are also flags.
+OPTION_NAMES = [option.name for option in fields(Options) if "help" in option.metadata] + ["seed"]
 
 
 class Request(NamedTuple):
@@ -86,6 +63,8 @@ class Request(NamedTuple):
     seed: Tuple[int, ...]
     #: Start from what the cache keeps of earlier such requests. That may change the rounding.
     reuses_cache: bool = False
+    #: Also score the decoder's first tokens, `rules.initial.ids`, from this index on.
+    scores_from: Optional[int] = None
 
 
 class RequestBuilder:
@@ -99,8 +78,9 @@ class RequestBuilder:
         source, config = job.source, job.config
         self._source, self._config, self._cluster = source, config, job.cluster
         self._start_id = config.decoder_start_id if config.encoder else None
+        self.tokenizer, self._grammars = source.tokenizer, Grammars(source.tokenizer)
         self._encoder = PromptEncoder(source, config)
-        stored = _GenerationConfig(source)
+        stored = GenerationConfig(source)
         self._defaults = job.cluster.on_all(stored.defaults)
         job.cluster.require_same({"the generation config": digest(repr(self._defaults))})
         stored.warn_of_unfollowed(options, self._start_id)
@@ -127,10 +107,10 @@ class RequestBuilder:
         first_number: int = 0,
         places: Sequence[str] = (),
     ) -> List[Request]:
-        """Return a request for each text or list of messages, or raise if any cannot be used.
+        """Return the requests for each text, list of messages or list of ids, one for each sample.
 
-        A prompt's random draws follow from the seed and its number, counted from `first_number`.
-        `places` has the file and line of each, for error messages.
+        It raises if any cannot be used. A prompt's random draws follow from the seed and its
+        number, counted from `first_number`. `places` has each one's file and line, for messages.
         """
         decoding = self.decoding(options)
         encoded = self._cluster.on_all(lambda: self._encode(prompts, options, places))
@@ -141,16 +121,47 @@ class RequestBuilder:
             )
         if not first_number:
             _warn_of_ignored_flags(options, decoding)
-        settled = {
-            is_chat: self._endings(decoding, is_chat) for is_chat in {e.is_chat for e in encoded}
-        }
+        samples = range(_checked_samples(options, decoding))
+        kinds = sorted({each.is_chat for each in encoded})
+        settled = self._cluster.on_all(lambda: {k: self._settle(options, k) for k in kinds})
+        seed = options.seed
+        if seed is None:
+            seed = self._cluster.on_first(lambda: secrets.randbits(32))
         requests = []
         for number, (prompt, (_, ids, is_chat)) in enumerate(zip(prompts, encoded), first_number):
             assert ids is not None
             start = ids if self._start_id is None else [self._start_id]
             rules = Rules(start, *settled[is_chat], is_reply=is_chat)
-            requests.append(Request(prompt, ids, rules, (options.seed, number), is_chat))
+            seeds = [(seed, number, sample) if sample else (seed, number) for sample in samples]
+            requests += [
+                Request(prompt, ids, rules, own, is_chat or len(seeds) > 1) for own in seeds
+            ]
         return requests
+
+    def build_scoring(self, prompt: Any, texts: Sequence[Any], options: Options) -> List[Request]:
+        """Return a request that scores each text as the prompt's continuation."""
+        one_token = Options(max_new_tokens=1, chat=options.chat, system=options.system)
+        rules = Decoding(max_new_tokens=1), self._limits, Detokenizer(self.tokenizer, ())
+
+        def requests() -> Iterator[Request]:
+            [encoded] = self._encode([prompt], one_token, ())
+            assert encoded.ids is not None
+            start = encoded.ids if self._start_id is None else [self._start_id]
+            for number, text in enumerate(texts, 1):
+                label = f"Continuation {number:,}"
+                ids = start + self._encoder.continuation(encoded, text, label, self.capacity)
+                if len(ids) == len(start):
+                    raise InputError(f"{label} has no tokens, so there is nothing to score.")
+                if len(ids) >= self.capacity:
+                    raise InputError(f"{label} is too long: {self._room()}")
+                given = ids if self._start_id is None else encoded.ids
+                yield Request(prompt, given, Rules(ids, *rules), (0,), True, len(start))
+
+        found = self._cluster.on_all(lambda: list(requests()))
+        if self._cluster.count > 1:
+            texts = [(each.token_ids, each.rules.initial.ids.tolist()) for each in found]
+            self._cluster.require_same({"the texts to score": digest(texts)})
+        return found
 
     def leaves_room(self, messages: Sequence[Any], options: Options) -> bool:
         """Return whether a chat leaves room for a whole answer, or at least half the context."""
@@ -158,14 +169,30 @@ class RequestBuilder:
         ids = self._encode_one(messages, "The chat", options).ids
         return ids is not None and len(ids) + min(wanted, self.capacity // 2) <= self.capacity
 
-    def _endings(self, decoding: Decoding, is_chat: bool) -> Tuple[Decoding, Limits, Detokenizer]:
-        """Return what ends a text. An answer in a chat also ends where its turn does."""
-        limits = self._limits
+    def _settle(self, options: Options, is_chat: bool) -> Tuple[Decoding, Limits, Detokenizer]:
+        """Return the rest of a request's rules. An answer in a chat ends where its turn does."""
+        decoding, limits = self.decoding(options), self._limits
         if is_chat:
             template = self._encoder.template
             decoding = replace(decoding, stop=(*decoding.stop, *template.stops))
             limits = limits._replace(eos_ids=self._source.eos_token_ids)
-        return decoding, limits, Detokenizer(self._source.tokenizer, decoding.stop)
+        constraints = options.json_schema, options.regex, options.choices
+        decoding = replace(
+            decoding,
+            grammar=self._grammars.compile(*constraints, limits.eos_ids),
+            logit_bias=self._checked_biases(options.logit_bias or {}),
+            top_logprobs=options.top_logprobs,
+        )
+        return decoding, limits, Detokenizer(self.tokenizer, decoding.stop)
+
+    def _checked_biases(self, biases: Mapping[int, float]) -> Tuple[Tuple[int, float], ...]:
+        for token, bias in biases.items():
+            if token not in range(self._config.vocab_size) or not math.isfinite(bias):
+                raise InputError(
+                    f"logit_bias takes ids from 0 to {self._config.vocab_size - 1} and finite "
+                    f"numbers, unlike {token!r}: {bias!r}."
+                )
+        return tuple(biases.items())
 
     def _encode(
         self, prompts: Sequence[Any], options: Options, places: Sequence[str]
@@ -191,15 +218,13 @@ class RequestBuilder:
         return self._encoder.encode(prompt, label, self.capacity, options.is_chat, options.system)
 
     def _why_too_long(self, length: int, decoding: Decoding) -> Optional[str]:
-        model, most, advice = self._source.name, self._config.max_positions, "Shorten it."
-        if self.capacity < most:
-            advice = f"Shorten it, or raise --max_context, which can be up to {most:,}."
+        model = self._source.name
         if self._config.encoder:
             if length > self.capacity:
-                return f"{model} reads at most {self.capacity:,}. {advice}"
+                return self._room("reads at most {:,}")
             length = 1  # The decoder starts from a token of its own.
         if length >= self.capacity:
-            return f"{model} holds {self.capacity:,}, new ones included. {advice}"
+            return self._room()
         if decoding.max_new_tokens is None and length >= (decoding.max_length or math.inf):
             return (
                 f"the generation config of {model} has a max_length of {decoding.max_length:,}, "
@@ -207,72 +232,30 @@ class RequestBuilder:
             )
         return None
 
+    def _room(self, limit: str = "holds {:,}, new ones included") -> str:
+        most, advice = self._config.max_positions, "Shorten it"
+        if self.capacity < most:
+            advice += f", or raise --max_context, which can be up to {most:,}"
+        return f"{self._source.name} {limit.format(self.capacity)}. {advice}."
 
-def _warn_of_ignored_flags(options: DecodingSettings, decoding: Decoding) -> None:
+
+def _checked_samples(options: Options, decoding: Decoding) -> int:
+    count = options.num_return_sequences
+    if count > _MAX_SAMPLES:
+        raise InputError(f"--num_return_sequences must be at most {_MAX_SAMPLES:,}, not {count:,}.")
+    if count > 1 and decoding.num_beams > 1 and not decoding.temperature:
+        raise InputError(
+            "--num_return_sequences gives samples, not the runners-up of a beam search. "
+            "Set --temperature too."
+        )
+    return count
+
+
+def _warn_of_ignored_flags(options: Options, decoding: Decoding) -> None:
+    if options.temperature == 0 and options.num_return_sequences > 1 == decoding.num_beams:
+        warn("Without sampling, the texts of --num_return_sequences are equal. Set --temperature.")
     if options.temperature == 0 and (options.top_k > 1 or options.top_p < 1):
         warn("--top_k and --top_p have no effect without sampling. Set --temperature too.")
     ranks_beams = options.early_stopping or options.length_penalty not in (None, 1)
     if ranks_beams and decoding.num_beams == 1:
         warn("--length_penalty and --early_stopping have no effect on one beam. Set --num_beams.")
-
-
-class _GenerationConfig:
-    """The defaults that a model's authors stored for Transformers' `generate`."""
-
-    def __init__(self, source: ModelSource) -> None:
-        self._stored = {key: v for key, v in source.generation_config.items() if v is not None}
-        self._source, self._title = source, f"The generation config of {source.name}"
-
-    def defaults(self) -> Decoding:
-        values: Dict[str, Any] = {key: self._flag(key) for key in _FLAGS if key in self._stored}
-        runs = self._stored.get("bad_words_ids", [])
-        bad = [self._ids("bad_words_ids", r) for r in (runs if isinstance(runs, list) else [runs])]
-        endings = [(token,) for token in self._source.eos_token_ids]  # These are never banned.
-        bad = [run for run in bad if run and run not in endings]
-        return Decoding(
-            **values,
-            renormalize_logits=self._stored.get("renormalize_logits") is True,
-            forced_first=self._ids("forced_bos_token_id"),
-            forced_last=self._ids("forced_eos_token_id"),
-            forbidden=(*bad, *zip(self._ids("suppress_tokens"))),
-        )
-
-    def warn_of_unfollowed(self, options: DecodingSettings, start_id: Optional[int]) -> None:
-        stored = self._stored
-        neutral: Mapping[str, Any] = _UNFOLLOWED
-        if options.temperature:
-            neutral = {**neutral, **_UNFOLLOWED_FILTERS}
-        if start_id is not None:
-            neutral = {**neutral, "decoder_start_token_id": start_id}
-        unfollowed = [key for key, value in neutral.items() if stored.get(key, value) != value]
-        if unfollowed:
-            warn(
-                f"{self._title} sets {', '.join(unfollowed)}, which podtune does not follow. "
-                "Transformers may give other text."
-            )
-        if stored.get("do_sample") and not options.temperature:
-            flags = [f"--{key} {stored.get(key, value)}" for key, value in _SAMPLING_FLAGS.items()]
-            warn(
-                f"{self._title} asks for sampling, but only flags turn that on. "
-                f"To sample as it says, pass {' '.join(flags)}."
-            )
-
-    def _flag(self, key: str) -> Any:
-        value = self._stored[key]
-        if (key, value) == ("early_stopping", "never"):
-            return value
-        try:
-            return getattr(DecodingSettings(**{_FLAGS[key]: value}), _FLAGS[key])
-        except InputError as error:
-            raise self._error(key, str(error).partition(" ")[2]) from None
-
-    def _ids(self, key: str, value: Any = None) -> Tuple[int, ...]:
-        value = self._stored.get(key, []) if value is None else value
-        ids = tuple(value) if isinstance(value, list) else (value,)
-        for token in ids:
-            if not isinstance(token, int) or token not in self._source.vocabulary:
-                raise self._error(key, f"must hold ids of the model's tokenizer, not {token!r}.")
-        return ids
-
-    def _error(self, key: str, fault: str) -> InputError:
-        return InputError(f"{self._title} cannot be used: {key} {fault}")

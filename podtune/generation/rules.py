@@ -7,6 +7,7 @@ from typing import List, NamedTuple, Optional, Sequence, Tuple, Union
 import numpy as np
 
 from podtune.errors import RunError
+from podtune.generation.grammar import Grammar
 from podtune.generation.text import Detokenizer, Tail, Token
 from podtune.settings import DEFAULT_NEW_TOKENS
 
@@ -25,6 +26,11 @@ class Decoding:
     top_k: int = 0
     top_p: float = 1.0
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Tuple[Tuple[int, float], ...] = ()
+    grammar: Optional[Grammar] = None
+    top_logprobs: int = 0
     no_repeat_ngram_size: int = 0
     num_beams: int = 1
     length_penalty: float = 1.0
@@ -50,6 +56,7 @@ class Draft(NamedTuple):
     ids: np.ndarray  # The decoder's prompt, and then the new tokens.
     tokens: Tuple[Token, ...]
     tail: Tail
+    grammar: Optional[Grammar] = None
 
     @property
     def is_finished(self) -> bool:
@@ -92,7 +99,8 @@ class Rules:
         is_reply: bool = False,
     ) -> None:
         self.decoding, self.limits, self._detokenizer = decoding, limits, detokenizer
-        self.initial = Draft(np.array(start), (), detokenizer.tail_of(() if is_reply else start))
+        tail = detokenizer.tail_of(() if is_reply else start)
+        self.initial = Draft(np.array(start), (), tail, decoding.grammar)
         least, most = decoding.min_new_tokens, decoding.max_new_tokens
         self._min_tokens = decoding.min_length - len(start) if least is None else least
         if most is None:
@@ -108,17 +116,22 @@ class Rules:
             scores = np.full_like(scores, -np.inf)
             scores[list(forced)] = 0
             return scores
-        penalty = self.decoding.repetition_penalty
+        scores, penalty = self._shifted(draft, scores), self.decoding.repetition_penalty
         if penalty != 1:
             scores, repeats = scores.copy(), scores[draft.ids]
             with np.errstate(all="ignore"):  # An absurd penalty overflows.
                 penalised = np.where(repeats < 0, repeats * penalty, repeats / penalty)
                 scores[draft.ids] = np.nan_to_num(penalised.astype(scores.dtype))
         scores = _without(scores, self.limits.undecodable_ids)
+        if draft.grammar:  # Unlike a ban, this is never lifted.
+            scores = np.where(draft.grammar.allowed(len(scores)), scores, -np.inf)
+            if scores.max() == -np.inf:
+                raise RunError("The constraint allows no token of this model at this point.")
         return _without(scores, self._banned(draft))
 
-    def extend(self, draft: Draft, token: int, logprob: float) -> Draft:
+    def extend(self, draft: Draft, scored: Token) -> Draft:
         """Append a token, with its text and, if it is the last, the reason why."""
+        token = scored.id
         is_eos, is_last = token in self.limits.eos_ids, len(draft.tokens) + 1 == self.max_tokens
         text, tail = ("", draft.tail) if is_eos else self._detokenizer.add(draft.tail, token)
         reason = "stop" if tail.stopped else None
@@ -128,8 +141,23 @@ class Rules:
             # An end-of-text token that was forced means that the text ran out of room.
             has_ended = is_eos and not self._forced(draft)
             reason = "stop" if stopped else "eos" if has_ended else "length"
-        tokens = (*draft.tokens, Token(token, logprob, text, reason))
-        return Draft(np.append(draft.ids, token), tokens, tail)
+        tokens, grammar = (*draft.tokens, scored._replace(text=text, finish_reason=reason)), None
+        if draft.grammar and not reason:
+            grammar = draft.grammar if self._forced(draft) else draft.grammar.after(token)
+        return Draft(np.append(draft.ids, token), tokens, tail, grammar)
+
+    def _shifted(self, draft: Draft, scores: np.ndarray) -> np.ndarray:
+        """Add the biases, and OpenAI's two penalties, which count only the new tokens."""
+        decoding = self.decoding
+        if not (decoding.logit_bias or decoding.presence_penalty or decoding.frequency_penalty):
+            return scores
+        shifts = np.zeros(len(scores))
+        for token, bias in decoding.logit_bias:
+            shifts[token] = bias
+        ids, counts = np.unique(draft.ids[len(self.initial.ids) :], return_counts=True)
+        with np.errstate(over="ignore"):  # An absurd penalty overflows.
+            shifts[ids] -= decoding.presence_penalty + decoding.frequency_penalty * counts
+            return np.nan_to_num((scores + shifts).astype(scores.dtype))
 
     def _forced(self, draft: Draft) -> Sequence[int]:
         if self.decoding.forced_last and len(draft.tokens) + 1 == self.max_tokens:

@@ -5,6 +5,7 @@ from typing import Sequence
 import numpy as np
 
 from podtune.generation.rules import Decoding, Rules, Step, log_softmax
+from podtune.generation.text import Token
 
 _BLOCK = 256
 
@@ -25,8 +26,16 @@ class Sampler:
             )
         else:
             token = int(scores.argmax())
-        self._draft = draft = rules.extend(self._draft, token, float(logprobs[token]))
+        chosen = scored(token, logprobs, rules.decoding.top_logprobs)
+        self._draft = draft = rules.extend(self._draft, chosen)
         return Step(draft.tokens[-1:], [] if draft.is_finished else [(0, token)])
+
+
+def scored(token: int, logprobs: np.ndarray, alternatives: int) -> Token:
+    """Return a token with its log-probability and so many alternatives, but no text yet."""
+    likeliest = top_ids(logprobs, alternatives).tolist() if alternatives else []
+    pairs = tuple((other, float(logprobs[other])) for other in likeliest)
+    return Token(token, float(logprobs[token]), "", None, pairs)
 
 
 def top_k_top_p(scores: np.ndarray, decoding: Decoding, at_least: int = 1) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, field, replace
-from typing import Dict, Iterable, List, Mapping, Optional, Sequence, Tuple, Union
+from typing import Collection, Dict, Iterable, List, Mapping, Optional, Sequence, Tuple, Union
 
 import numpy as np
 
@@ -36,6 +36,10 @@ class Slots:
 
     def __len__(self) -> int:
         return len(self._sequences)
+
+    @property
+    def free(self) -> int:
+        return sum(map(len, self._free))
 
     def could_hold(self, count: int, length: int) -> bool:
         return count * count_pages(min(length, self.capacity)) <= self._program.pages_per_copy
@@ -86,17 +90,40 @@ class Slots:
 
     def extend(self, additions: Mapping[int, Union[int, Sequence[int]]]) -> Dict[int, np.ndarray]:
         """Append a token, or several, to each of some slots, and return their next logits."""
+        return {slot: logits[-1] for slot, logits in self.extend_fully(additions, ()).items()}
+
+    def extend_fully(
+        self, additions: Mapping[int, Union[int, Sequence[int]]], checked: Collection[int]
+    ) -> Dict[int, List[np.ndarray]]:
+        """Like `extend`, but the `checked` slots get the logits after each of their new tokens.
+
+        Only those tokens may be dropped again with `truncate`, if the sequence has `reuse`.
+        """
         moves: List[List[Tuple[int, int]]] = [[] for _ in range(self._copies)]
-        rows = [
-            self._append(slot, np.ravel(tokens).tolist(), moves[slot % self._copies])
-            for slot, tokens in additions.items()
-        ]
+        rows: List[Tuple[int, Row]] = []
+        for slot, given in additions.items():
+            tokens = np.ravel(given).tolist()
+            # Cross-attention takes one token of a sequence at a time.
+            singly = slot in checked or self._program.config.encoder
+            for piece in [[token] for token in tokens] if singly else [tokens]:
+                rows.append((slot, self._append(slot, piece, moves[slot % self._copies])))
         if any(moves):
             self._program.copy(moves)
-        logits = dict(zip(additions, self._program.extend(rows)))
-        for slot in additions:
+        logits: Dict[int, List[np.ndarray]] = {slot: [] for slot in additions}
+        for (slot, _), found in zip(rows, self._program.extend([row for _, row in rows])):
+            logits[slot].append(found)
+        for slot in additions.keys() - set(checked):
             self._remember(slot)
         return logits
+
+    def tokens(self, slot: int) -> Sequence[int]:
+        return self._sequences[slot].tokens
+
+    def truncate(self, slot: int, length: int) -> None:
+        sequence, kept = self._sequences[slot], count_pages(length)
+        self._pages[slot % self._copies].drop(sequence.pages[kept:])
+        del sequence.tokens[length:], sequence.pages[kept:]
+        self._remember(slot)
 
     def fork(self, parents: Mapping[int, int]) -> None:
         """Give each slot its parent's sequence. They share its pages until one writes to them.

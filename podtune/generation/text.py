@@ -28,6 +28,8 @@ class Token(NamedTuple):
     logprob: float  # The model's own, before any penalty, temperature or filter.
     text: str  # What can be shown now that this token has come.
     finish_reason: Optional[str]  # "eos", "stop" or "length" on the last token of a continuation.
+    #: On request, the likeliest ids at this place, each with its log-probability.
+    alternatives: Tuple[Tuple[int, float], ...] = ()
 
 
 @dataclass(eq=False)
@@ -37,6 +39,12 @@ class Continuation:
     tokens: Deque[Token] = field(default_factory=deque)  # A reader may pop those it has seen.
     is_done: bool = False  # It has finished, failed or been cancelled.
     error: Optional[RunError] = None
+    prompt_tokens: List[Token] = field(default_factory=list)  # Those that were to be scored.
+    reused: int = 0  # The prompt's tokens that the cache already held.
+
+    def end(self, error: Optional[RunError] = None) -> None:
+        if not self.is_done:
+            self.error, self.is_done = error, True
 
 
 @dataclass(frozen=True)
@@ -56,7 +64,7 @@ class Result:
 
 
 def result_of(prompt: Any, tokens: Iterable[Token]) -> Result:
-    ids, logprobs, texts, reasons = zip(*tokens)
+    ids, logprobs, texts, reasons, _ = zip(*tokens)
     return Result(prompt, "".join(texts), list(ids), list(logprobs), reasons[-1])
 
 

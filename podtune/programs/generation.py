@@ -21,6 +21,7 @@ from podtune.programs.replicas import Replicas
 CHUNKS, SEQUENCES_IN_CHUNK = (8, 32, 128), 16
 _SHORTEST_SOURCE = 16
 _DECODE_BATCHES = (1, 4, 16)
+_SCORED_AT_ONCE = 32  # tokens
 _FEW_COPIES = 4  # pages
 
 
@@ -125,7 +126,9 @@ class _Copy:
 
 
 class _Graphs:
-    def __init__(self, config: ModelConfig, slots: int, capacity: int, pages: int) -> None:
+    def __init__(
+        self, config: ModelConfig, slots: int, capacity: int, pages: int, checks: int
+    ) -> None:
         self.config, self.replicas = config, Replicas(config)
         self.table_width = count_pages(capacity)
         # Packed weights cannot be gathered from, so a tied head gets a copy of its own.
@@ -138,8 +141,12 @@ class _Graphs:
             popxl.remote_buffer((n + 1, *page), config.dtype, config.layers) for n in counts
         ]
 
-        batches = [batch for batch in _DECODE_BATCHES if batch < slots] + [slots]
-        self.decodes = [_Step(self, batch, batch) for batch in batches]
+        # A sequence gets logits after each of several tokens by passing each as a row of its own.
+        most = max(slots, checks)
+        batches = {slots, checks, *(batch for batch in _DECODE_BATCHES if batch < most)}
+        if config.execution.fused and most < _SCORED_AT_ONCE:
+            batches.add(_SCORED_AT_ONCE)
+        self.decodes = [_Step(self, batch, batch) for batch in sorted(batches)]
         self.chunks = [] if config.encoder else [self._chunk(size, slots) for size in CHUNKS]
         sources = _source_lengths(capacity) if config.encoder else []
         self.encodes = {length: _Step(self, 1, 1, length) for length in sources}
@@ -175,16 +182,28 @@ class GenerationProgram(Program):
     """
 
     def __init__(
-        self, config: ModelConfig, device: Device, *, slots: int, capacity: int, beams: int = 1
+        self,
+        config: ModelConfig,
+        device: Device,
+        *,
+        slots: int,
+        capacity: int,
+        beams: int = 1,
+        checks: int = 1,
     ) -> None:
-        """On each copy of the model, the cache has room for `beams` sequences of full length."""
+        """On each copy of the model, the cache has room for `beams` sequences of full length.
+
+        `checks` is how many tokens a step may have to check, if some are guesses.
+        """
         replicas = Replicas(config)
         self.copies, self.capacity = replicas.dp, capacity
         self.slots_per_copy = -(-slots // replicas.dp)
         self.pages_per_copy = pool_pages(self.slots_per_copy, capacity, beams)
         ir = device.new_ir(replicas.count)
         with ir.main_graph, popxl.in_sequence():
-            self._graphs = _Graphs(config, self.slots_per_copy, capacity, self.pages_per_copy)
+            self._graphs = _Graphs(
+                config, self.slots_per_copy, capacity, self.pages_per_copy, checks
+            )
         super().__init__(config, device, device.compile(ir), self._graphs.switch, copies_head=True)
 
     def load(self, read: Callable[[str], torch.Tensor]) -> None:
@@ -219,7 +238,8 @@ class GenerationProgram(Program):
         graphs = self._graphs
         counts = [[len(r.tokens) for r in rows if r.copy == copy] for copy in range(self.copies)]
         if all(len(row.tokens) == 1 for row in rows):
-            return next(step for step in graphs.decodes if step.tokens >= max(map(len, counts)))
+            enough = (step for step in graphs.decodes if step.tokens >= max(map(len, counts)))
+            return next(enough, graphs.decodes[-1])
         for step in reversed(graphs.chunks):  # The largest of which at most a third is padding.
             if step.tokens <= 1.5 * max(sum(own[: step.sequences]) for own in counts):
                 break

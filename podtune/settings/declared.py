@@ -12,7 +12,9 @@ from .kinds import (
     BELOW_ONE,
     BOOLEAN,
     CELLS,
+    CHOICES,
     COUNT,
+    DRAFT_TOKENS,
     ENCODING,
     EPSILON,
     FORMAT,
@@ -23,6 +25,7 @@ from .kinds import (
     NUMBER,
     PATH,
     POSITIVE,
+    SCHEMA,
     SEED,
     SIZE,
     STOPS,
@@ -37,6 +40,7 @@ _PRECISIONS = ("float32", "bfloat16", "float16")
 _DEVICES = ("cpu", "cuda", "ipu_model", "ipu_hw")
 #: Pairs of which only one may be given.
 EXCLUSIVE = [("steps", "epochs"), ("prompt", "prompts"), ("eval_data", "eval_fraction")]
+EXCLUSIVE += [("draft", "draft_model"), ("data", "tasks")]
 #: Settings that name a model. Its content is compared, between processes and on resume.
 MODEL_NAMES = ("model", "revision", "tokenizer", "base_model", "chat_template")
 #: Settings that may differ between the hosts of a job, and between the starts of a run.
@@ -64,6 +68,7 @@ def _group(title: str) -> Callable[[Any, Kind, str], Any]:
 
 _model, _plan, _data, _prompts, _chat = map(_group, ["Model", "Plan", "Data", "Prompts", "Chat"])
 _decoding, _run, _validation, _lora = map(_group, ["Decoding", "Run", "Validation", "LoRA"])
+_form, _draft, _tasks = map(_group, ["Constraints", "Drafts", "Tasks"])
 _optimiser, _check, _result = map(_group, ["Optimiser (AdamW)", "Check", "Result"])
 _device, _memory, _pod = map(_group, ["Device", "Memory", "IPU pod"])
 
@@ -76,7 +81,7 @@ class Settings:
             if value is not setting.default:
                 object.__setattr__(self, setting.name, convert(setting, value))
         for pair in EXCLUSIVE:
-            if all(getattr(self, name, None) is not None for name in pair):
+            if all(getattr(self, name, None) not in (None, ()) for name in pair):
                 raise InputError("Give either --{} or --{}, not both.".format(*pair))
 
 
@@ -298,17 +303,30 @@ class FinetuneSettings(ModelSettings, DataSettings):
 
 
 @dataclass(frozen=True)
-class EvaluateSettings(ModelSettings, DataSettings, _Quantizing):
+class EvaluateSettings(ModelSettings, DataSettings, _Caching, _Quantizing):
     """The settings of `podtune evaluate`."""
 
     batch_size: int = _memory(4, SIZE, "Rows scored together, and at least one for each --dp.")
     micro_batch_size: Optional[int] = _memory(
         None, SIZE, "Rows computed at once. Default: as many as make about 1,024 tokens."
     )
+    tasks: Tuple[str, ...] = _tasks(
+        (), NAMES, "Tasks of lm-evaluation-harness, in place of --data."
+    )
+    include_path: Optional[str] = _tasks(None, PATH, "A folder with task files of your own.")
+    num_fewshot: Optional[int] = _tasks(
+        None, COUNT, "Solved examples before each question. Default: the task's."
+    )
+    limit: Optional[int] = _tasks(None, SIZE, "Take only this many questions of each task.")
     json: bool = _result(False, BOOLEAN, "Print the result as JSON.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.tasks:
+            return
+        for name in ("include_path", "num_fewshot", "limit"):
+            if getattr(self, name) is not None:
+                raise InputError(f"--{name} does nothing without --tasks.")
         self._require_data()
 
 
@@ -329,6 +347,8 @@ class DecodingSettings(Settings):
     repetition_penalty: Optional[float] = _decoding(
         None, POSITIVE, "Above 1, discourages repeated tokens. Default: the model's, or 1."
     )
+    presence_penalty: float = _decoding(0.0, NUMBER, "Lowers the logit of a token already written.")
+    frequency_penalty: float = _decoding(0.0, NUMBER, "Lowers it again for each time.")
     no_repeat_ngram_size: Optional[int] = _decoding(
         None, COUNT, "Never repeat this many tokens in a row. Default: the model's, or 0 for off."
     )
@@ -354,7 +374,25 @@ class DecodingSettings(Settings):
 
 
 @dataclass(frozen=True)
-class GenerateSettings(ModelSettings, DecodingSettings, _Caching, _Quantizing, _Templated):
+class _Drafting(Settings):
+    """Who guesses the next tokens, so that the model can check several in one step."""
+
+    draft: Optional[str] = _draft(None, one_of("ngram"), "Guess that the text repeats itself.")
+    draft_model: Optional[str] = _draft(None, NAME, "Let a small model with the same tokens guess.")
+    draft_tokens: Optional[int] = _draft(
+        None, DRAFT_TOKENS, "The most tokens in a guess. Default: 7, or 3 from a model."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.draft_tokens and not (self.draft or self.draft_model):
+            raise InputError("--draft_tokens does nothing without --draft or --draft_model.")
+
+
+@dataclass(frozen=True)
+class GenerateSettings(
+    ModelSettings, DecodingSettings, _Drafting, _Caching, _Quantizing, _Templated
+):
     """The settings of `podtune generate`."""
 
     prompt: Optional[str] = _prompts(None, TEXT, "One prompt. Default: standard input.")
@@ -368,6 +406,12 @@ class GenerateSettings(ModelSettings, DecodingSettings, _Caching, _Quantizing, _
     chat: bool = _chat(False, BOOLEAN, "Send each prompt as a user's turn. Typed ones form a chat.")
     system: Optional[str] = _chat(
         None, TEXT, "The system message of chats that have none. Implies --chat."
+    )
+    num_return_sequences: int = _decoding(1, SIZE, "Samples for each prompt.")
+    json_schema: Optional[object] = _form(None, SCHEMA, "Write only JSON that this schema allows.")
+    regex: Optional[str] = _form(None, TEXT, "Write only text that matches this as a whole.")
+    choices: Tuple[str, ...] = _form(
+        (), CHOICES, "Write one of these. To keep commas and spaces, repeat the flag."
     )
     batch_size: int = _prompts(8, SIZE, "Prompts decoded together.")
     json: bool = _prompts(False, BOOLEAN, "Print one line of JSON for each prompt.")
@@ -397,7 +441,7 @@ class VerifySettings(ModelSettings):
 
 
 @dataclass(frozen=True)
-class ConvertSettings(ModelSettings, _Templated):
+class ConvertSettings(ModelSettings, _Quantizing, _Templated):
     """The settings of `podtune convert`. It runs no model, so it ignores the device's."""
 
     output: str = _result(None, PATH, "A new or empty folder for the model.")

@@ -56,7 +56,11 @@ class _OnData(_Source, _Device, _Templated, total=False):
 
 
 class EvaluateKeywords(_OnData, _Quantizing, total=False):
-    pass
+    max_context: Optional[int]
+    tasks: _Texts
+    include_path: Optional[PathLike]
+    num_fewshot: Optional[int]
+    limit: Optional[int]
 
 
 class FinetuneKeywords(_OnData, total=False):
@@ -105,7 +109,7 @@ class VerifyKeywords(_Source, _Device, total=False):
     sequence_length: Optional[int]
 
 
-class ConvertKeywords(_Source, _Device, _Templated, total=False):
+class ConvertKeywords(_Source, _Device, _Templated, _Quantizing, total=False):
     output: PathLike
     save_precision: Optional[_Precision]
 
@@ -126,3 +130,12 @@ class LoadKeywords(_Origin, _Device, _Quantizing, _Templated, total=False):
     early_stopping: Optional[bool]
     batch_size: int
     max_context: Optional[int]
+    presence_penalty: float
+    frequency_penalty: float
+    num_return_sequences: int
+    json_schema: Optional[object]
+    regex: Optional[str]
+    choices: _Texts
+    draft: Optional[Literal["ngram"]]
+    draft_model: Optional[PathLike]
+    draft_tokens: Optional[int]

@@ -5,7 +5,7 @@ import numbers
 import os
 from contextlib import suppress
 from dataclasses import Field
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, Mapping, NamedTuple
 
 from podtune.errors import InputError
 
@@ -38,6 +38,7 @@ BOOLEAN = Kind(bool, "true or false", "true|false")
 COUNT = Kind(int, "a whole number of 0 or more", "N", lambda n: n >= 0)
 SIZE = Kind(int, "a whole number of 1 or more", "N", lambda n: n >= 1)
 LENGTH = Kind(int, "a whole number of 2 or more", "N", lambda n: n >= 2)
+DRAFT_TOKENS = Kind(int, "a whole number from 1 to 31", "N", lambda n: 1 <= n <= 31)
 SEED = Kind(int, f"a whole number from 0 to {2**32 - 1}", "N", lambda n: 0 <= n < 2**32)
 AMOUNT = Kind(float, "a number of 0 or more", "X", lambda x: 0 <= x < math.inf)
 POSITIVE = Kind(float, "a number above 0", "X", lambda x: 0 < x < math.inf)
@@ -51,6 +52,10 @@ ENCODING = Kind(str, "the name of an encoding, such as cp1252 or shift_jis", "NA
 STOPS = Kind(str, "text that is not empty", "TEXT", bool, many=True)
 NAMES = Kind(str, "names with commas between them", "NAME,...", bool, many=True)
 CELLS = Kind(str, "COLUMN=VALUE", "COLUMN=VALUE", lambda text: text.find("=") > 0, many=True)
+CHOICES = STOPS._replace(metavar="TEXT,...")
+SCHEMA = Kind(
+    object, "a file, or in Python a dict", "FILE", lambda x: isinstance(x, (str, Mapping))
+)
 _LARGEST_SIZE = 2**31 - 1
 
 
@@ -62,6 +67,8 @@ def convert(setting: "Field[Any]", given: Any) -> Any:
     values = [_convert_one(setting, item) for item in items]
     if kind is NAMES:
         values = [name for value in values for name in value.replace(",", " ").split()]
+    if kind is CHOICES and len(values) == 1:
+        values = [choice.strip() for choice in values[0].split(",") if choice.strip()] or values
     return tuple(values)
 
 

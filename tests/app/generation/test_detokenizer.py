@@ -7,12 +7,14 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
+from podtune.generation.text import Token
+
 
 def tokens_of(ids, prompt=b"\xc3\xa9", **options):
     ours = rules(prompt, max_new_tokens=len(ids), **options)
     draft = ours.initial
     for token in ids:
-        draft = ours.extend(draft, token, 0.0)
+        draft = ours.extend(draft, Token(token, 0.0, "", None))
         if draft.is_finished:
             break
     return draft.tokens

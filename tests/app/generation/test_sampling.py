@@ -73,7 +73,7 @@ def test_each_step_follows_transformers(options, seed, size):
         assert expected[token.id] > 0 if options["temperature"] else token.id == expected.argmax()
         own = torch.tensor(logits).log_softmax(0)[token.id].item()
         assert token.logprob == pytest.approx(own, abs=1e-5)
-        draft = own_rules.extend(draft, token.id, 0.0)
+        draft = own_rules.extend(draft, token)
 
 
 @pytest.mark.parametrize(
