@@ -264,7 +264,7 @@ def _with_bias(
     again: Callable[[Any], Tensor], bias: Tensor, first_block: Any, replacements: Mapping[int, Any]
 ) -> Tensor:
     """Call a T5's later block, with a path from the bias that it is given to the first's table."""
-    fresh = first_block.layer[0].SelfAttention.compute_bias(*bias.shape[-2:])
+    fresh = first_block.layer[0].SelfAttention.compute_bias(*bias.shape[-2:], bias.device)
     return again({**replacements, id(bias): bias + (fresh - fresh.detach())})
 
 
