@@ -22,6 +22,7 @@ class Run:
     initial_eval_exact_match: Optional[float] = None
     eval_loss: Optional[float] = None  # and after the last.
     eval_exact_match: Optional[float] = None
+    is_chat: bool = False  # The data is chats, and `prompt` is a user's turn.
 
     def _as_json(self) -> Dict[str, Any]:
         paths = {"model": self.model, "adapter": self.adapter}

@@ -64,8 +64,9 @@ def run(given: FinetuneSettings) -> Dict[str, Any]:
         if not is_complete:
             cluster.on_first(lambda: setup.require_space(plan, folder, state.step))
         prompt = summary.trial_prompt(records, plan.job.config.max_positions)
+        is_chat = all(record.chat for record in records)
         if settings.dry_run:
-            return Run(settings, state.steps, prompt)._as_json()
+            return Run(settings, state.steps, prompt, is_chat=is_chat)._as_json()
 
         # Train, and put the results in place.
         settings_yaml = as_yaml(settings) + as_comment(given, settings)
@@ -85,7 +86,7 @@ def run(given: FinetuneSettings) -> Dict[str, Any]:
     model = Path(settings.output, MODEL) if cluster.is_first else None
     adapter = model.with_name(ADAPTER) if model and settings.lora_rank else None
     outcome = (model, state.loss, state.skipped_steps, adapter)
-    return Run(settings, state.steps, prompt, *outcome, **scores)._as_json()
+    return Run(settings, state.steps, prompt, *outcome, **scores, is_chat=is_chat)._as_json()
 
 
 def _plan(settings: FinetuneSettings, earlier: Optional[RunState]) -> "Plan":
@@ -99,7 +100,7 @@ def _plan(settings: FinetuneSettings, earlier: Optional[RunState]) -> "Plan":
 
     opened, start = Job.open(settings), _pick(StartOptions, settings)
     lora, formats = lora_flags(settings), DataOptions.from_flags(vars(settings)).formats
-    job = opened.cluster.on_all(lambda: for_training(opened, start, lora, formats))
+    job = opened.cluster.on_all(lambda: for_training(opened, start, lora, formats, earlier))
 
     data = read_data(job, settings.data, settings.eval_data, settings.eval_fraction, settings.seed)
     rows, length = settings.batch_size, data.sequence_length
@@ -155,7 +156,7 @@ def show(result: Dict[str, Any], settings: FinetuneSettings) -> None:
         command += ["--tp", str(run.settings.tp)]
     if run.settings.device != "cpu":
         command += ["--device", run.settings.device]
-    command += ["--prompt", run.prompt]
+    command += ["--chat", "true"] * run.is_chat + ["--prompt", run.prompt]
     saved = f"the adapter in {run.adapter}, and the merged model" if run.adapter else "the model"
     lines = [*_describe_validation(run), f"Saved {saved} in {run.model}. Try it:"]
     print(printable("\n".join([*lines, shlex.join(command)])), file=stdout().file)

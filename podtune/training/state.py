@@ -19,7 +19,7 @@ from podtune.errors import InputError
 from podtune.job import Job
 from podtune.model_files import adapter, record
 from podtune.model_files.adapter_options import AdapterOptions
-from podtune.model_files.export import export_model, export_weights
+from podtune.model_files.export import export_model, export_weights, write_generation_config
 from podtune.model_files.merging import PREFIX, Merger
 from podtune.model_files.tensor_files import ComputedTensors, open_safetensors
 from podtune.model_files.tokenizer import write_tokenizer
@@ -148,6 +148,7 @@ def _write_adapter(folder: Path, job: Job, tensors: _NamedTensors) -> None:
     folder.mkdir(parents=True)
     adapter.write_adapter_files(folder, _peft_config(job), dict(tensors))
     write_tokenizer(source.tokenizer, folder)
+    write_generation_config(folder, source, job.config)
     record.write_record(folder, record.Record(source.formats, job.fingerprint, source.hf_config))
 
 

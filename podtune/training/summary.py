@@ -115,6 +115,8 @@ def trial_prompt(records: Sequence[Record], max_positions: int) -> str:
     limit = min(_LONGEST_TRIAL_PROMPT, max_positions * 3 // 4)  # In bytes: no token is shorter.
     for record in records:
         prompt = record.prompt or " ".join(record.completion.split()[:3])
+        if record.chat:
+            prompt = next(m["content"] for m in record.chat.messages if m["role"] == "user")
         # A shell takes a pasted tab as a request to complete a word.
         if 0 < len(prompt.encode()) <= limit and prompt.replace("\n", "").isprintable():
             return prompt

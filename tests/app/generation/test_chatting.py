@@ -153,3 +153,28 @@ def test_an_encoder_decoder_takes_no_chats(monkeypatch, capsys):
     for flags in ([], ["--prompt", "a"]):
         assert main(["generate", "--model", "tiny-seq2seq", "--chat", "true", *flags]) == 2
         assert "is an encoder-decoder, which takes no chats" in capsys.readouterr().err
+
+
+def test_an_adapter_keeps_its_template_and_its_end_of_turn(instructed, tmp_path, capsys):
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": CHATS[0]}))
+    template = tmp_path / "own.jinja"
+    template.write_text(made_tokenizers.TEMPLATES["gemma"])
+    flags = [
+        "--model",
+        instructed,
+        "--data",
+        tmp_path / "chats.jsonl",
+        "--output",
+        tmp_path / "run",
+    ]
+    flags += ["--chat_template", template, "--lora_rank", 1, "--steps", 1, "--resume", "true"]
+    assert main(["finetune", *map(str, flags)]) == 0
+    assert capsys.readouterr().out.endswith("--chat true --prompt 'Peru?'\n")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "run/adapter")
+    assert tokenizer.chat_template == template.read_text()
+    ends = transformers.GenerationConfig.from_pretrained(tmp_path / "run/adapter").eos_token_id
+    assert tokenizer.convert_ids_to_tokens(ends) == ["</s>", "<end_of_turn>"]
+
+    template.write_text(made_tokenizers.TEMPLATES["phi3"])
+    assert main(["finetune", *map(str, flags)]) == 2
+    assert "--chat_template, or the model's own, is another" in capsys.readouterr().err

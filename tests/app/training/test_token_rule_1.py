@@ -42,3 +42,19 @@ def test_any_other_model_gets_one(tmp_path):
     )
     with podtune.load(run.model, precision="float32", max_new_tokens=3) as loaded:
         assert loaded.generate("hot is")[0].logprobs == logprobs(base)
+
+
+def test_a_run_resumes_on_its_old_tokens_whatever_is_cached(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    untuned(tmp_path / "base")
+    shutil.copytree(STORED / "step-2", "run/checkpoints/step-2")
+    job = {"model": "base", "data": STORED / "pairs.jsonl", "precision": "float32"}
+    podtune.evaluate(**job)  # It caches the tokens of the newest rule.
+    job.update(output="run", resume=True, batch_size=1, learning_rate=1e-2, dropout=0.0)
+    podtune.finetune(steps=4, **job)
+    lines = Path("run/metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line)["loss"] for line in lines] == pytest.approx(
+        EXPECTED["losses"], abs=2e-5
+    )
+    run = podtune.finetune(steps=5, **job)  # Its new checkpoints keep the rule too.
+    assert transformers.AutoTokenizer.from_pretrained(run.model).encode("a") == [3]
