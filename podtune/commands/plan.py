@@ -61,6 +61,8 @@ def _workload(settings: PlanSettings, device: Device, machine: Machine) -> Workl
         asked = settings.num_beams or generation_config.get("num_beams")
         beams = asked if isinstance(asked, int) and asked > 0 else 1
         length = settings.sequence_length or min(context, typical_length(config, None))
+        context = settings.max_context or max(context, length)
+        length = min(length, context)
     elif settings.job == "finetune" and settings.lora_rank:
         config = with_lora(lora_flags(settings), config)
     # Without GPUs here, the plan is for a GPU for each replica.

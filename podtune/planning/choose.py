@@ -132,8 +132,10 @@ def _kinds(work: Workload, machine: Machine) -> Iterator[List[Change]]:
     elif work.scoring:
         yield _halving("micro_batch_size", resolved.micro_batch_size)
     else:
+        yield _shorter_contexts(work)
         yield _halving("batch_size", work.batch_size)
-    yield list(_more_gpus(work, machine))
+    on_more_gpus = list(_more_gpus(work, machine))
+    yield on_more_gpus
     if work.precision == "float32":
         yield [{"precision": "float16" if work.is_ipu else "bfloat16"}]
     if work.training:
@@ -144,12 +146,19 @@ def _kinds(work: Workload, machine: Machine) -> Iterator[List[Change]]:
     could_adapt = work.training and not (work.shape.config.lora or work.from_scratch)
     yield [{"lora_rank": _ADVISED_LORA_RANK}] if could_adapt else []
     yield _halving("num_beams", work.num_beams)
-    yield list(_more_hosts(work))
+    yield list(_more_hosts(work, on_more_gpus[-1] if on_more_gpus else {}))
 
 
 def _halving(name: str, value: Optional[int], least: int = 1) -> List[Change]:
     halves = ((value or 0) >> shift for shift in range(1, (value or 0).bit_length()))
     return [{name: half} for half in halves if half >= least]
+
+
+def _shorter_contexts(work: Workload) -> List[Change]:
+    """List lower limits, none of which cuts the job's own sequences short."""
+    least = work.sequence_length
+    halves = _halving("max_context", work.context, least + 1)
+    return [*halves, {"max_context": least}] if least < work.context else []
 
 
 def _more_gpus(work: Workload, machine: Machine) -> Iterator[Change]:
@@ -160,12 +169,12 @@ def _more_gpus(work: Workload, machine: Machine) -> Iterator[Change]:
         tp *= 2
 
 
-def _more_hosts(work: Workload) -> Iterator[Change]:
-    """Yield wider splits over further hosts, each of which holds its own shard."""
-    factor = 2
+def _more_hosts(work: Workload, on_all_gpus: Change) -> Iterator[Change]:
+    """Yield wider splits over further hosts, each of which holds as many shards as this one can."""
+    tp, factor = on_all_gpus.get("tp", work.tp), 2
     while work.device in ("cpu", "cuda") and work.hosts * factor <= _MOST_HOSTS:
-        if work.tp * factor <= work.shape.most_shards:
-            yield {"tp": work.tp * factor, "hosts": work.hosts * factor}
+        if tp * factor <= work.shape.most_shards:
+            yield {**on_all_gpus, "tp": tp * factor, "hosts": work.hosts * factor}
         factor *= 2
 
 

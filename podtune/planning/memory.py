@@ -4,10 +4,14 @@ import math
 from typing import Dict, Iterable, Iterator, NamedTuple
 
 from modelling import ModelConfig
+from modelling.paging import PAGE_SIZE, count_pages, pool_pages
 from podtune.device import Device
 from podtune.planning.workload import Shard, StageSize, Workload
 
+CACHE = "key-value cache"
+
 _KEPT_LOGITS = 2**26  # The fused head computes any more again.
+_CHUNK_LOGITS = {"cpu": 2**21, "cuda": 2**25}  # It computes so many at a time.
 _PREFILL_TOKENS = 128
 
 _LINK_DOMAIN = 64  # IPUs, beyond which a tensor's slices cannot spread
@@ -61,7 +65,12 @@ class _Program:
         self.stages, self.item = work.shape.stages(work.tp, work.weight_bits), work.item_size
         self.blocks = [stage for stage in self.stages if stage.is_block]
         self.classes = math.ceil(self.config.vocab_size / work.tp)
-        self.tokens = (work.micro_batch_size or 1) * work.sequence_length
+        self.rows = work.micro_batch_size or 1
+        self.queries = self.keys = work.sequence_length  # of each row
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.queries
 
     def footprint(self) -> Footprint:
         raise NotImplementedError
@@ -69,18 +78,24 @@ class _Program:
     def variable_bytes(self) -> int:
         return self.footprint().buffers["weights"]
 
-    def heads(self, config: ModelConfig) -> int:
-        return math.ceil(config.heads / self.work.tp)
+    def heads(self, config: ModelConfig, part: str = "q") -> int:
+        return config.attention_heads.per_shard(part, self.work.tp)[0]
 
-    def attention_width(self, config: ModelConfig) -> int:
-        return self.heads(config) * config.head_size
+    def width(self, config: ModelConfig, part: str) -> int:
+        """The features of a token's queries, "q", or of its keys, "k"."""
+        return self.heads(config, part) * config.head_size
 
-    def ff_width(self, config: ModelConfig) -> int:
-        return math.ceil(config.ff_size / self.work.tp)
+    def hidden_units(self, config: ModelConfig) -> int:
+        """The inputs and results of the activation, and of any product with a gate."""
+        width = (4 if config.gated else 2) * math.ceil(config.ff_size / self.work.tp)
+        return self.tokens * width * self.item * self.holders.by_both
 
     def weights(self, shards: Iterable[Shard], item: int = 0) -> int:
         """`item` is the bytes of an element that is not quantised, if not the precision's."""
         return sum((s.item or item or self.item) * self.holders.unsliced(s) for s in shards)
+
+    def owned_weights(self, stages: Iterable[StageSize]) -> int:
+        return sum(s.repeat * self.weights([s]) for stage in stages for s in stage.owned)
 
     def whole_stream(self) -> int:
         """One micro-batch of the residual stream, inside a split region."""
@@ -91,7 +106,19 @@ class _Program:
         drops = self.work.training and config.dropout.attention
         if not self.work.is_ipu and not (drops and self.work.device == "cuda"):
             return 0
-        return self.tokens * self.heads(config) * self.work.sequence_length * self.holders.by_both
+        return self.tokens * self.heads(config) * self.keys * self.holders.by_both
+
+    def attention_mask(self, config: ModelConfig) -> int:
+        """What a GPU adds to the scores, with the 64-bit distances that it is made from."""
+        if self.work.device != "cuda":
+            return 0
+        terms = 2 * self.heads(config) if config.distance_buckets else 1
+        return (8 * self.queries + (1 + terms * self.item) * self.tokens) * self.keys
+
+    def block_working(self, config: ModelConfig) -> int:
+        """The temporaries of a forward pass that saves nothing."""
+        attention = 2 * 4 * self.attention_scores(config) + self.attention_mask(config)
+        return 3 * self.whole_stream() + max(self.hidden_units(config), attention)
 
     def float32_copy(self, block: StageSize) -> int:
         """The float32 copy of a weight, through which a CPU may multiply half precision."""
@@ -100,7 +127,9 @@ class _Program:
 
     def head_working(self) -> int:
         logits = self.tokens * self.classes
-        held = 4 * 4 * logits if self.work.is_ipu else self.item * min(logits, _KEPT_LOGITS)
+        held = 4 * 4 * min(logits, _CHUNK_LOGITS.get(self.work.device, logits))
+        if self.work.training and not self.work.is_ipu:
+            held += self.item * min(logits, _KEPT_LOGITS)
         if self.config.offset_logits and self.item == 2:
             # The centred weight, and any gradient of it.
             held += (1 + self.trains_table()) * self.table()
@@ -117,19 +146,21 @@ class _Program:
 class _Training(_Program):
     def footprint(self) -> Footprint:
         work, state = self.work, self.bytes_per_trained_element()
-        buffers = dict.fromkeys(["frozen weights", *state], 0)
+        frozen = {"frozen weights": self.item}
+        buffers = dict.fromkeys([*frozen, *state], 0)
         loaded = 0
         for stage in self.stages:
-            trained = sum(self.sliced(shard) for shard in stage.owned if shard.is_trained)
-            frozen = sum(self.sliced(shard) for shard in stage.owned if not shard.is_trained)
-            held = {name: size * trained for name, size in state.items()}
-            held["frozen weights"] = self.item * frozen
-            loaded = max(loaded, sum(held.values()))
-            for name, size in held.items():
-                buffers[name] += stage.repeat * size
+            of_one_repeat = 0
+            for shard in stage.owned:
+                for name, item in state.items() if shard.is_trained else frozen.items():
+                    of_one_repeat += item * self.sliced(shard)
+                    buffers[name] += item * self.sliced(shard) * shard.repeat
+            loaded = max(loaded, of_one_repeat)
         buffers = {name: size for name, size in buffers.items() if size}
         assert work.micro_batches_per_pass
         within = sum(block.repeat * self.saved_by(block) for block in self.blocks)
+        final_norms = len(self.blocks) * self.config.final_norm
+        within += final_norms * self.saved_by_plain_norm() * self.stream() // self.item
         activations = self.between_stages() + (0 if work.recompute else within)
         buffers["activations"] = work.micro_batches_per_pass * activations
         return Footprint(buffers, max(self.phases()), loaded)
@@ -139,7 +170,7 @@ class _Training(_Program):
             size for name, size in self.bytes_per_trained_element().items() if name != "gradients"
         )
         return sum(
-            stage.repeat * self.weights([shard], trained if shard.is_trained else self.item)
+            shard.repeat * self.weights([shard], trained if shard.is_trained else self.item)
             for stage in self.stages
             for shard in stage.owned
         )
@@ -179,22 +210,36 @@ class _Training(_Program):
 
     def saved_by(self, stage: StageSize) -> int:
         """What a block's backward pass needs from its forward pass, besides its input."""
-        block, item, pieces = stage.config, self.item, self.work.attention_serialisation
+        block = stage.config
         attentions = 2 if block.encoder else 1
         inputs = 1 if block.shared_norm else 2 * attentions  # Cross-attention has two.
         sums = (0 if block.parallel_block else attentions) + (not block.norm_first)
         keeps_masks = block.parallel_block or self.work.sequence_parallel
         masks = (1 + attentions) * bool(block.dropout.residual and keeps_masks)
-        attention, scores = 4 * item, 0  # Queries, keys, values and the result.
-        if self.work.is_ipu and pieces == 1:
-            attention, scores = 2 * 4 + 2 * item, self.attention_scores(block) * (4 + item)
-        elif self.work.is_ipu:  # Each piece keeps its own copy of the keys and values that it sees.
-            attention = (3 + pieces) * item
-        token = 2 * self.ff_width(block) * item
-        token += attentions * self.attention_width(block) * attention
+        # The first norm reads the block's input, which is stored anyway.
+        later_norms, widened = sums + 2 * block.output_norms, self.saved_by_plain_norm()
+        element = (inputs + masks) * self.item + widened + later_norms * (widened or self.item)
+        token = self.saved_by_attention(block, block.causal)
+        token += self.saved_by_attention(block, causal=False) if block.encoder else 0
+        if block.head_norms:
+            token += (self.width(block, "q") + self.width(block, "k")) * (widened or self.item)
         split = self.tokens * token + self.saved_by_adapters(stage)
-        streams = (inputs + sums + masks) * self.stream()
-        return streams + split * self.holders.by_both + attentions * scores
+        streams = element * self.stream() // self.item
+        return streams + self.hidden_units(block) + split * self.holders.by_both
+
+    def saved_by_plain_norm(self) -> int:
+        """The bytes for each element of an IPU's RMSNorm, which saves its steps in float32."""
+        is_plain = self.config.rms_norm and self.work.is_ipu
+        return 4 * (2 if self.config.lora else 3) * is_plain
+
+    def saved_by_attention(self, block: ModelConfig, causal: bool) -> int:
+        """The bytes for each token: its queries, keys, values and result, and any scores."""
+        queries, keys = self.width(block, "q"), self.width(block, "k")
+        pieces = self.work.attention_serialisation if self.work.is_ipu else 1
+        if self.work.is_ipu and pieces == 1:
+            return (queries + keys + self.heads(block) * self.keys) * (4 + self.item) + self.keys
+        # Each piece keeps its own copy of the keys and values that it sees.
+        return (2 * queries + (1 + pieces if causal else 2 * pieces) * keys) * self.item
 
     def saved_by_adapters(self, stage: StageSize) -> int:
         """What LoRA's backward pass needs: its matrices, and their low-rank activations."""
@@ -208,11 +253,10 @@ class _Training(_Program):
         pieces = work.attention_serialisation if work.is_ipu else 1
         elsewhere = work.recompute or work.offload != "none" or work.on_pod
         for block in self.blocks:
-            gradients = 2 * self.tokens * self.ff_width(block.config) * self.item * own
-            gradients += 3 * self.whole_stream()
-            gradients += (
-                (2 if pieces == 1 else 4) * 4 * self.attention_scores(block.config) // pieces
-            )
+            config = block.config
+            scores = (2 if pieces == 1 else 4) * 4 * self.attention_scores(config) // pieces
+            gradients = self.hidden_units(config) + 3 * self.whole_stream()
+            gradients += scores + self.attention_mask(config)
             saved = self.saved_by(block) if elsewhere else 0
             yield self.gathered(block) + saved + gradients + self.float32_copy(block)
         yield self.gathered(self.stages[-1]) + self.head_working()
@@ -227,35 +271,47 @@ class _Training(_Program):
 
 class _Scoring(_Program):
     def footprint(self) -> Footprint:
-        weights = sum(stage.repeat * self.weights(stage.owned) for stage in self.stages)
         loaded = max(self.weights(stage.used) for stage in self.stages)
-        working = max(self.head_working(), *map(self.block_working, self.blocks))
-        return Footprint({"weights": weights}, working, loaded)
-
-    def block_working(self, block: StageSize) -> int:
-        hidden = 2 * self.tokens * self.ff_width(block.config) * self.item * self.holders.by_both
-        scores = 2 * 4 * self.attention_scores(block.config)
-        return 3 * self.whole_stream() + max(hidden, scores) + self.float32_copy(block)
+        blocks = (self.block_working(b.config) + self.float32_copy(b) for b in self.blocks)
+        working = max(self.head_working(), *blocks)
+        return Footprint({"weights": self.owned_weights(self.stages)}, working, loaded)
 
 
 class _Generation(_Program):
+    def __init__(self, work: Workload, holders: Holders) -> None:
+        super().__init__(work, holders)
+        self.slots = work.rows * work.num_beams
+        # A CPU attends only to the positions that are filled. Other devices must allow for all.
+        self.keys = work.sequence_length if work.device == "cpu" else work.context
+        self.rows = 1
+        self.queries = max(self.slots, self.keys if self.config.encoder else _PREFILL_TOKENS)
+
     def footprint(self) -> Footprint:
-        work, config, own = self.work, self.config, self.holders.by_both
-        slots = work.rows * work.num_beams
-        # A CPU's memory commits only the pages that get written.
-        is_lazy = work.device == "cpu" and work.offload != "disk"
-        places = work.sequence_length if is_lazy else config.max_positions + 1
-        # The beams of a prompt read one source, but each has room for its own.
-        sources = 0 if config.encoder is None else work.rows if is_lazy else slots
-        cache = 2 * (slots + sources) * places * self.attention_width(config) * self.item * own
+        work, config, holders = self.work, self.config, self.holders
+        page = PAGE_SIZE * self.width(config, "k") * holders.by_both  # elements
+        cache = 2 * self.pages() * page * self.item  # of one block
         in_float32 = config.offset_logits or work.weight_bits
         head = self.weights(self.stages[-1].used, 4 if in_float32 else 0)  # A copy, even if tied.
-        body = sum(stage.repeat * self.weights(stage.owned) for stage in self.stages[:-1])
-        buffers = {"weights": body + head, "key-value cache": config.layers * cache}
-        tokens = max(slots, work.sequence_length if config.encoder else _PREFILL_TOKENS)
-        widest = max(self.ff_width(block.config) for block in self.blocks)
-        working = 3 * 4 * (tokens * widest + slots * config.vocab_size) * own
-        if work.is_ipu:  # Plain attention gathers the cache, masks it and widens the keys.
-            working += 2 * cache + cache // 2 // self.item * 4
+        weights = self.owned_weights(self.stages[:-1]) + head
+        working = max(self.block_working(block.config) for block in self.blocks)
+        # All replicas gather every slot's logits and widen them. Then each sends them to the host.
+        logits = 4 * work.dp * self.slots * config.vocab_size
+        working += logits * (2 * holders.equal + holders.by_both)
+        if work.is_ipu:
+            # Plain attention writes into a copy of the cache. It gathers a whole context of keys
+            # and of values for each slot, and copies one of them, to mask it or to widen it.
+            working += cache + self.slots * count_pages(work.context) * page * (2 * self.item + 4)
         largest = max(self.weights(stage.used) + cache * stage.is_block for stage in self.stages)
+        buffers = {"weights": weights, CACHE: config.layers * cache}
         return Footprint(buffers, working, max(head, largest))
+
+    def pages(self) -> int:
+        """Count the pages of keys that take memory in each block."""
+        work, has_sources = self.work, self.config.encoder is not None
+        pool = pool_pages(self.slots, work.context, work.num_beams)
+        if work.device == "cpu" and work.offload != "disk":  # Only those that get written.
+            filled = count_pages(work.sequence_length)
+            # The beams of a prompt read one source.
+            return min(pool, self.slots * filled) + has_sources * work.rows * filled
+        # Each cache has a spare page, for padding.
+        return pool + 1 + has_sources * (self.slots * count_pages(work.context) + 1)

@@ -12,7 +12,7 @@ import torch
 
 from podtune.console import counted
 from podtune.errors import InputError
-from podtune.planning.memory import Holders, footprint, variable_bytes
+from podtune.planning.memory import CACHE, Holders, footprint, variable_bytes
 from podtune.planning.workload import Workload
 
 #: By version of cgroups: the folder, the limit, the usage, and the prefix of the statistics.
@@ -101,7 +101,7 @@ _LIBRARIES = 350 * 2**20
 _CUDA_ON_HOST, _CUDA_ON_GPU = 2**30, 2**30
 _EXPORT_SHARD = 2**30
 _OFFLOADED = "offloaded files"
-_USABLE = 0.9  # of memory, since a need is only an estimate
+USABLE = 0.9  # of memory, since a need is only an estimate
 
 
 class Need(NamedTuple):
@@ -131,7 +131,7 @@ def needs(work: Workload, room: Room, checkpoints: Optional[int] = None) -> List
     on_disk = work.offload == "disk"
     found = []
     host = {"libraries": _LIBRARIES * work.instances}
-    working = 0
+    working, transfers = 0, _file_transfers(work)
     if work.is_ipu:  # The SDK copies each variable whole when it is made.
         host["copies of variables"] = variable_bytes(work) * work.instances
     if work.on_pod:
@@ -139,14 +139,15 @@ def needs(work: Workload, room: Room, checkpoints: Optional[int] = None) -> List
     elif work.device == "cuda":
         held = process.buffers if work.offload == "none" else {"loaded": process.loaded}
         gpu = {"libraries": _CUDA_ON_GPU, **held, "working": process.working}
-        found += [Need("gpu", "memory on each GPU", gpu, room.accelerator, _USABLE)]
+        found += [Need("gpu", "memory on each GPU", gpu, room.accelerator, USABLE)]
         host["libraries"] += _CUDA_ON_HOST * work.instances
         host.update(buffers if work.offload == "host" else {})
     else:
         host.update({} if on_disk else buffers)
         working = process.working * work.instances
-    host["working"] = max(working, _file_transfers(work))
-    found += [Need("host", "memory on each host", host, room.host, _USABLE)]
+        transfers -= host.get(CACHE, 0)  # It takes no memory until the weights have loaded.
+    host["working"] = max(working, transfers)
+    found += [Need("host", "memory on each host", host, room.host, USABLE)]
     checkpoints = work.keep_checkpoints + 1 if checkpoints is None else checkpoints
     return found + _disk_needs(work, room, sum(buffers.values()) * on_disk, checkpoints)
 
@@ -169,8 +170,8 @@ def _ipu_needs(work: Workload) -> List[Need]:
     phase = {"loaded": replica.loaded, "working": replica.working}
     chip, remote = _bytes(work.ipu_memory, 10**6), _bytes(work.remote_memory, 10**9)
     return [
-        Need("ipu", "memory on each IPU", phase, chip, _USABLE),
-        Need("remote", "remote memory for each IPU", replica.buffers, remote, _USABLE),
+        Need("ipu", "memory on each IPU", phase, chip, USABLE),
+        Need("remote", "remote memory for each IPU", replica.buffers, remote, USABLE),
     ]
 
 
@@ -226,8 +227,13 @@ def _file_transfers(work: Workload) -> int:
     tensor = 4 * work.shape.largest_tensor
     if work.weight_bits:  # A head is quantised from the whole table.
         return 2 * tensor * work.instances
-    if not work.training:  # The embedding and a tied head load first, while there is still room.
-        later = (shard.size for stage in work.shape.stages(1)[1:] for shard in stage.owned)
-        return 2 * 4 * max(later) * work.instances
+    if not work.training:  # The embedding loads first, while there is still room.
+        _, *between, head = work.shape.stages(1)
+        inner = 2 * 4 * max(shard.size for stage in between for shard in stage.owned)
+        # A head is used as stored, which is usually in half precision, unless it is converted.
+        item = 2 * 4 if work.is_ipu else 2 + 4 * (work.precision == "float32")
+        # Generation reads a tied head again.
+        last = max((shard.size for shard in (head.owned if work.scoring else head.used)), default=0)
+        return max(inner, item * last) * work.instances
     written = min(4 * work.shape.parameters, _EXPORT_SHARD)
     return max(2 * tensor * work.instances, written + tensor)

@@ -55,8 +55,8 @@ def _layouts(work: Workload, counts: List[int]) -> Iterator[Change]:
 
 
 def _pod_size(work: Workload) -> int:
-    """Return `--ipus`, or else as many as the SDK would ask for."""
-    return work.ipus or _rounded_up(work.replicas)
+    """Return `--ipus`. Without it, a job may take any number."""
+    return work.ipus or _MOST_IPUS
 
 
 def _rounded_up(count: int) -> int:

@@ -14,7 +14,7 @@ from podtune.planning.choose import (
     shortages,
 )
 from podtune.planning.memory import Holders, footprint
-from podtune.planning.needs import Machine, amount, needs
+from podtune.planning.needs import USABLE, Machine, amount, needs
 from podtune.planning.workload import Workload
 
 _GROUPS_SHOWN = 4
@@ -24,7 +24,7 @@ _OWN_SETTINGS = {
         *("attention_serialisation", "sequence_parallel"),
     ),
     "evaluate": ("micro_batch_size", "quantize"),
-    "generate": ("num_beams", "quantize"),
+    "generate": ("num_beams", "max_context", "quantize"),
 }
 _SETTINGS = (
     *("device", "precision", "tp", "dp", "instances"),
@@ -100,6 +100,7 @@ def _heading(plan: Mapping[str, Any]) -> Iterator[str]:
     if plan["job"] == "generate":
         beams = f", with {settings['num_beams']} beams each" if settings["num_beams"] > 1 else ""
         yield f"Batch   {counted(rows, 'sequence')} of up to {length}{beams}"
+        yield f"        max_context {settings['max_context']}"
         yield from [f"        quantize {settings['quantize']}"] * (settings["quantize"] != "none")
         return
     yield f"Batch   {counted(rows, 'row')} of {length}, {math.ceil(rows / dp)} for each replica"
@@ -129,7 +130,14 @@ def _sizes(title: str, parts: Mapping[str, int], available: Optional[int]) -> It
 
 def _verdict(plan: Mapping[str, Any]) -> List[str]:
     if plan["fits"] is None:
-        return [f"This machine has no {plan['settings']['device']} device to compare with."]
+        lines = [f"This machine has no {plan['settings']['device']} device to compare with."]
+        if gpu := plan["needs"].get("gpu"):
+            offload = ", or with --offload host" * (plan["settings"]["offload"] == "none")
+            lines += [
+                f"It needs GPUs that each have {amount(gpu['bytes'] / USABLE)} free. "
+                f"For smaller ones, plan with a higher --tp{offload}."
+            ]
+        return lines
     if not plan["fits"]:
         return [*plan["shortages"], plan["advice"]]
     if "ipu" in plan["needs"]:

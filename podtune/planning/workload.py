@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import dataclass, replace
-from itertools import starmap
 from typing import Any, Dict, List, NamedTuple, Optional, Tuple
 
 from modelling import GPTJDecoderBlockTP, LoRA, ModelConfig, checkpoint_shapes, trained_shapes
 from modelling.layers.projection import QuantizedPart
+from modelling.paging import default_context
 from modelling.parallel.parameter import Parameter
 from modelling.quantization import CODES, GROUP
 from modelling.stages import Stage, stages_of
@@ -17,6 +17,7 @@ class Shard(NamedTuple):
     is_split: bool
     is_trained: bool
     item: int  # The bytes of an element, or 0 for those of the precision.
+    repeat: int  # One for each of a stage's repeats, or one that they all share.
 
 
 class StageSize(NamedTuple):
@@ -53,15 +54,16 @@ class Shape:
 
 
 def _size(stage: Stage) -> StageSize:
-    def shard(name: str, parameter: Parameter) -> Shard:
+    def shard(name: str, parameter: Parameter, repeat: int = 1) -> Shard:
         size, item = math.prod(parameter.shard_shape), 0
         if isinstance(parameter, QuantizedPart):
             is_code = name.rpartition(".")[2] == CODES
             item = 1 if is_code and parameter.shape[-1] == GROUP else 2 if parameter.split else 4
-        return Shard(size, parameter.split is not None, stage.trains(name), item)
+        return Shard(size, parameter.split is not None, stage.trains(name), item, repeat)
 
     layer, is_block = stage.layer, isinstance(stage.layer, GPTJDecoderBlockTP)
-    owned, used = (list(starmap(shard, of.parameters().items())) for of in (stage, layer))
+    owned = [shard(*named, of.repeat) for of in stage.owners() for named in of.parameters().items()]
+    used = [shard(*named) for named in layer.parameters().items()]
     return StageSize(layer.config, is_block, stage.repeat, owned, used)
 
 
@@ -108,6 +110,10 @@ class Workload:
     @property
     def weight_bits(self) -> int:
         return 0 if self.training else {"none": 0, "int8": 8, "int4": 4}[self.quantize]
+
+    @property
+    def context(self) -> int:
+        return self.max_context or default_context(self.shape.config)
 
     @property
     def training(self) -> bool:

@@ -64,6 +64,16 @@ CPU, HALF, IPU = Device("cpu", "float32"), Device("cpu", "bfloat16"), Device("ip
         ("bart", CPU, 2, 1, {}),
         ("bart", HALF, 1, 1, {"dropout": 0.1}),
         ("pegasus", HALF, 4, 1, {"sequence_parallel": True}),
+        ("llama", CPU, 1, 1, {}),
+        ("llama", HALF, 3, 1, {"lora": LoRA(1, 2)}),  # a shard of padding
+        ("llama", IPU, 4, 1, {}),  # two shards share each key head
+        ("llama", IPU, 2, 1, {"lora": LoRA(1, 2), "pieces": 2}),
+        ("qwen3", HALF, 2, 1, {"sequence_parallel": True}),
+        ("gemma3_text", HALF, 2, 2, {}),
+        ("gemma3_text", Device("ipu_hw", "float32"), 1, 1, {}),
+        ("t5", CPU, 2, 1, {"dropout": 0.1}),
+        ("t5", IPU, 1, 2, {}),
+        ("flan_t5", IPU, 2, 1, {"pieces": 4}),
     ],
 )
 def test_training_buffers(family, device, tp, dp, options, buffer_bytes):
@@ -99,6 +109,9 @@ def test_a_pod_slices_an_unsplit_weight_over_all_its_holders_or_none(tp, dp, sli
         ("bart", IPU, 2, 2, {"scoring": True}),
         ("gpt_neo", IPU, 2, 2, {"num_beams": 1}),  # a tied head, held twice
         ("gptj", IPU, 2, 1, {"num_beams": 1, "quantize": "int4"}),
+        ("llama", IPU, 4, 1, {"num_beams": 1, "quantize": "int8"}),
+        ("gemma3_text", Device("ipu_hw", "float32"), 3, 1, {}),
+        ("t5", IPU, 2, 2, {}),  # a table that all blocks share
     ],
 )
 def test_each_instance_holds_a_copy_of_every_variable(family, device, tp, dp, options):
@@ -132,7 +145,7 @@ def test_frozen_weights_are_held_once_in_the_compute_precision(gptj_job):
     assert buffers["moments"] == 8 * 28 * 8 * (4 * 2 * 4096 + 2 * 5 * 4096)
 
 
-@pytest.mark.parametrize("family", ["gpt_neo", "bart"])
+@pytest.mark.parametrize("family", ["gpt_neo", "bart", "llama", "gemma3_text", "flan_t5"])
 def test_scoring_buffers(family, buffer_bytes):
     job = job_for(family, HALF, False, tp=2, dp=2, scoring=True)
     ScoringProgram(job.shape.config, HALF, micro_batch_size=2, sequence_length=32)
@@ -140,20 +153,39 @@ def test_scoring_buffers(family, buffer_bytes):
 
 
 @pytest.mark.parametrize(
-    "family, beams, quantize",
-    [("gpt_neo", 1, "none"), ("bart", 3, "none"), ("gpt2", 1, "int8"), ("gptj", 1, "int4")],
+    "family, tp, options",
+    [
+        ("gpt_neo", 2, {}),
+        ("bart", 2, {"num_beams": 3}),
+        ("gpt2", 2, {"quantize": "int8"}),
+        ("gptj", 2, {"quantize": "int4"}),
+        ("llama", 1, {"max_context": 33}),
+        ("llama", 4, {"quantize": "int4"}),
+        ("gemma3_text", 3, {}),
+        ("t5", 2, {"num_beams": 2, "max_context": 2100}),  # longer than a usual request
+    ],
 )
-def test_generation_buffers(family, beams, quantize, buffer_bytes):
+def test_generation_buffers(family, tp, options, buffer_bytes):
     device = Device("cpu", "float16")
-    job = job_for(
-        family, device, False, tp=2, dp=2, num_beams=beams, offload="disk", quantize=quantize
-    )
-    config = replace(job.shape.config, weight_bits=job.weight_bits)
-    GenerationProgram(config, device, slots=job.batch_size * beams, capacity=config.max_positions)
+    job = job_for(family, device, False, tp, dp=2, offload="disk", **options)
+    config, beams = replace(job.shape.config, weight_bits=job.weight_bits), job.num_beams
+    capacity = job.max_context or config.max_positions
+    GenerationProgram(config, device, slots=job.batch_size * beams, capacity=capacity, beams=beams)
     assert sum(footprint(job, Holders()).buffers.values()) == buffer_bytes()
 
 
-@pytest.mark.parametrize("family", tiny_models.ALL_FAMILIES)
+def test_a_cpu_pays_only_for_the_pages_that_get_written(gptj_job):
+    def cached_positions(**changes):
+        job = gptj_job(command="generate", batch_size=3, sequence_length=100, **changes)
+        return footprint(job, Holders()).buffers["key-value cache"] / (28 * 2 * 4096 * 4)
+
+    assert cached_positions() == cached_positions(max_context=200) == 3 * 112
+    assert cached_positions(device="cuda", max_context=200) == 3 * 208 + 16
+
+
+@pytest.mark.parametrize(
+    "family", [*tiny_models.ALL_FAMILIES, *tiny_models.LLAMA_FAMILIES, *tiny_models.T5_FAMILIES]
+)
 def test_parameters_are_counted_as_transformers_counts_them(family):
     job = job_for(family, Device("cpu", "float32"), True, tp=2, dp=1)
     assert job.shape.parameters == tiny_models.build(family).num_parameters()
