@@ -24,6 +24,7 @@ TOLERANCE = 0.2
 MOST_ANONYMOUS_GIB = 6
 MOST_LORA_GIB = 18
 _NEO = {"model": "EleutherAI/gpt-neo-125m", "device": "cpu", "offload": "none"}
+_SMOL = {**_NEO, "model": "HuggingFaceTB/SmolLM2-360M", "precision": "float32"}
 _WIDE = {"model_type": "gptj", "n_layer": 4, "n_embd": 4096, "n_head": 16, "vocab_size": 50400}
 _WIDE_TOKENS = 48
 _RANDOM_VALUES = 1_000_003
@@ -40,13 +41,18 @@ class Result(NamedTuple):
 
 def finetune(folder: Path, **flags: Any) -> Result:
     """The whole command, from loading to the saved model. Texts fill their rows."""
-    data = _write(folder / "data.jsonl", [json.dumps({"text": _text(4096)})])
-    extra = {"data": data, "output": folder / "run", "steps": 2}
+    extra = {"data": _data(folder), "output": folder / "run", "steps": 2}
     return _compared(_planned(flags), _peak(_command, "finetune", {**flags, **extra}))
 
 
+def evaluate(folder: Path, **flags: Any) -> Result:
+    planned = _planned({**flags, "job": "evaluate"})
+    return _compared(planned, _peak(_command, "evaluate", {**flags, "data": _data(folder)}))
+
+
 def generate(folder: Path, prompt_tokens: int, new_tokens: int, **flags: Any) -> Result:
-    texts = [_text(prompt_tokens) for _ in range(flags["batch_size"])]
+    """The prompts differ, since equal ones would share their pages of the cache."""
+    texts = [_text(prompt_tokens, seed) for seed in range(flags["batch_size"])]
     extra = {"prompts": _write(folder / "prompts.txt", texts)}
     extra.update(dict.fromkeys(["min_new_tokens", "max_new_tokens"], new_tokens))
     planned = _planned({**flags, "job": "generate", "sequence_length": prompt_tokens + new_tokens})
@@ -86,6 +92,14 @@ JOBS: Dict[str, Callable[[Path], Result]] = {
         folder, **_NEO, precision="float32", lora_rank=8, batch_size=2, sequence_length=512
     ),
     "lora-6b": lora,
+    "llama": lambda folder: finetune(
+        folder, **_SMOL, recompute=False, batch_size=1, sequence_length=512
+    ),
+    "llama-lora": lambda folder: finetune(
+        folder, **_SMOL, lora_rank=8, recompute=False, batch_size=1, sequence_length=512
+    ),
+    "llama-evaluate": lambda folder: evaluate(folder, **_SMOL, sequence_length=2048),
+    "llama-generate": lambda folder: generate(folder, 496, 16, **_SMOL, batch_size=8),
 }
 
 
@@ -167,8 +181,12 @@ def _words(flags: Flags) -> List[str]:
     return [f"--{name}={value}" for name, value in flags.items()]
 
 
-def _text(tokens: int) -> str:
-    return " ".join(random.Random(tokens).choices(_WORDS, k=tokens))
+def _data(folder: Path) -> Path:
+    return _write(folder / "data.jsonl", [json.dumps({"text": _text(4096)})])
+
+
+def _text(tokens: int, seed: int = 0) -> str:
+    return " ".join(random.Random(seed).choices(_WORDS, k=tokens))
 
 
 def _write(path: Path, lines: List[str]) -> Path:
