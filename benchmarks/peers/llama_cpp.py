@@ -1,12 +1,13 @@
-"""llama.cpp, on a GPT-NeoX written as GGUF and rounded by its own quantiser."""
+"""llama.cpp, on a model written as GGUF and rounded by its own quantiser."""
 
 import ctypes
-import json
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Callable, List
 
 import numpy as np
+
+import podtune
 
 from ..harness import Contender
 from ..models import made_once
@@ -22,48 +23,15 @@ _QUANTISED = {"int8": "Q8_0", "int4": "Q4_0"}
 def prepare(request: "Request", scratch: Path) -> Contender:
     kind = _QUANTISED.get(request.precision)
     floats = "bfloat16" if kind else request.precision
-    write = partial(write_gguf, Path(request.model), floats)
+    write = partial(_convert, request.model, floats)
     path = made_once(scratch, f"{request.model}-{floats}.gguf", write)
     if kind:
         path = made_once(scratch, f"{request.model}-{kind}.gguf", partial(_quantise, path, kind))
     return partial(_decoder, request, path)
 
 
-def write_gguf(model: Path, precision: str, path: Path) -> None:
-    """Without a tokenizer: llama.cpp is given token ids."""
-    import gguf
-    import torch
-    from safetensors.torch import load_file
-
-    config = json.loads((model / "config.json").read_text())
-    width, heads = config["hidden_size"], config["num_attention_heads"]
-    writer = gguf.GGUFWriter(path, "gptneox")
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_embedding_length(width)
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(heads)
-    writer.add_rope_dimension_count(int(width // heads * config["rotary_pct"]))
-    writer.add_layer_norm_eps(config["layer_norm_eps"])
-    writer.add_parallel_residual(True)
-
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GPTNEOX, config["num_hidden_layers"])
-    for file in sorted(model.glob("*.safetensors")):
-        for stored, tensor in load_file(file).items():
-            name = names.get_name(stored, try_suffixes=(".weight", ".bias"))
-            if "query_key_value" in stored:  # From head by head to all queries, keys, values.
-                tensor = tensor.unflatten(0, (heads, 3, -1)).transpose(0, 1).flatten(0, 2)
-            if tensor.dim() == 2 and precision == "bfloat16":
-                raw = tensor.bfloat16().view(torch.uint8).numpy()
-                writer.add_tensor(name, raw, raw_dtype=gguf.GGMLQuantizationType.BF16)
-            else:
-                writer.add_tensor(name, tensor.float().numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+def _convert(model: str, precision: str, path: Path) -> None:
+    podtune.convert(model=model, output=path, save_precision=precision)
 
 
 def _quantise(source: str, kind: str, path: Path) -> None:

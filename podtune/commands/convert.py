@@ -1,8 +1,10 @@
-"""`podtune convert`: any readable model in, a Hugging Face folder out."""
+"""`podtune convert`: any readable model in, a Hugging Face folder or a GGUF file out."""
 
 import os
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Dict
+from typing import Callable, Dict
 
 from safetensors import SafetensorError
 
@@ -27,7 +29,17 @@ def show(result: Dict[str, str], settings: ConvertSettings) -> None:
 def _convert(settings: ConvertSettings) -> str:
     """Write the model, and return a sentence on what was saved."""
     output = Path(settings.output)
-    _require_vacant(output)
+    is_gguf = output.suffix.lower() == ".gguf"
+    _require_vacant(output, is_gguf)
+    if is_gguf and not find_spec("gguf"):
+        raise InputError(
+            'Writing GGUF needs an extra. In podtune\'s folder, run: pip install ".[gguf]"'
+        )
+    if settings.quantize != "none" and not is_gguf:
+        raise InputError(
+            "convert quantises only GGUF files. Give an --output that ends in .gguf, or leave "
+            "--quantize out and give it when you run the model."
+        )
     if settings.precision != "auto" and settings.save_precision is None:
         warn(
             f"--precision does not change what convert writes. To store the weights in "
@@ -37,13 +49,25 @@ def _convert(settings: ConvertSettings) -> str:
     source.take_chat_template(settings.chat_template)
     # Nothing is computed, and this device exists with the SDK and without it.
     config = Device("ipu_model", "float32").model_config(source.hf_config, 1)
-    weights, target = source.weights(config), output.resolve()
+    precision, target = settings.save_precision, output.resolve()
+    write: Callable[[Path], None]
+    if is_gguf:
+        from podtune.model_files.gguf.export import prepare_gguf
+
+        write = prepare_gguf(source, config, precision, settings.quantize)
+    else:
+        weights = source.weights(config)
+        write = partial(
+            export_weights, source=source, config=config, weights=weights, precision=precision
+        )
     # The parent is the user's, and other conversions may be writing there too.
     parent = DurableFolder(target.parent, hidden=f".{target.name}.partial")
     parent.recover()
     try:
-        with parent.building(target.name, overwrite=False) as folder:
-            export_weights(folder, source, config, weights, settings.save_precision)
+        with parent.building(target.name, overwrite=False) as path:
+            write(path)
+            if is_gguf:  # The rename would replace a file that was made meanwhile.
+                _require_vacant(output, is_gguf)
     except (OSError, SafetensorError) as error:
         raise RunError(f"The model could not be written to {output}: {error}") from error
     base, _, adapter = source.location
@@ -51,11 +75,11 @@ def _convert(settings: ConvertSettings) -> str:
     return f"Saved {settings.model}{merged} as {config.family.name} in {output}."
 
 
-def _require_vacant(output: Path) -> None:
-    if os.path.lexists(output) and (not output.is_dir() or any(output.iterdir())):
+def _require_vacant(output: Path, is_file: bool) -> None:
+    if os.path.lexists(output) and (is_file or not output.is_dir() or any(output.iterdir())):
         raise InputError(
             f"--output {output} already exists, and convert overwrites nothing. "
-            "Give a new or empty folder."
+            f"Give a new {'name' if is_file else 'or empty folder'}."
         )
     if output.is_dir() and (os.path.ismount(output) or output.samefile(".")):
         raise InputError(
