@@ -38,7 +38,7 @@ def run(settings: GenerateSettings) -> None:
         if options.is_chat:  # Refuse a bad template or model before weights load.
             job.cluster.on_all(lambda: builder.leaves_room([_turn("user", "Hello")], options))
         with closing(Engine.load(job, builder, options)) as engine:
-            _converse(engine, builder, options, job.cluster, settings.json)
+            _converse(engine, builder, options, job.cluster, settings)
         return
 
     requests = builder.build(prompts, options, places=places)  # It refuses before weights load.
@@ -51,7 +51,7 @@ def run(settings: GenerateSettings) -> None:
         for index, (prompt, tokens) in enumerate(engine.stream(requests, options.batch_size)):
             echo = _echo(prompt, options, is_alone=len(prompts) == 1)
             opening = "\n" * bool(index) + echo if echoes else ""
-            _print_output(prompt, tokens, job.cluster, settings.json, opening)
+            _print_output(prompt, tokens, job.cluster, settings, opening)
             if progress:
                 progress.show(index + 1)
 
@@ -130,7 +130,11 @@ def _stdout_is_a_file() -> bool:
 
 
 def _converse(
-    engine: Engine, builder: RequestBuilder, options: Options, cluster: Cluster, as_json: bool
+    engine: Engine,
+    builder: RequestBuilder,
+    options: Options,
+    cluster: Cluster,
+    settings: GenerateSettings,
 ) -> None:
     """Answer typed prompts until the end of the input. In a chat, each follows the earlier ones.
 
@@ -158,7 +162,7 @@ def _converse(
             if forgotten := (len(asked) - len(kept)) // 2:
                 stderr.print(f"The context is full: forgetting {counted(forgotten, 'exchange')}.")
             with closing(engine.stream(requests, options.batch_size)) as outputs:
-                answer, *_ = [_print_output(*output, cluster, as_json) for output in outputs]
+                answer, *_ = [_print_output(*output, cluster, settings) for output in outputs]
             if options.is_chat:
                 history = [*kept, _turn("assistant", answer.strip())]
         except InputError as error:
@@ -209,17 +213,23 @@ def _read_line(marker: str) -> str:
 
 
 def _print_output(
-    prompt: Any, tokens: Iterable[Token], cluster: Cluster, as_json: bool, opening: str = ""
+    prompt: Any,
+    tokens: Iterable[Token],
+    cluster: Cluster,
+    settings: GenerateSettings,
+    opening: str = "",
 ) -> str:
     """Print a line of JSON, or else `opening` and then the text as it comes. Return the text."""
     tokens, again = itertools.tee(tokens)
-    if cluster.is_first and not as_json:
+    if cluster.is_first and not settings.json:
         encoding = sys.stdout.encoding or "utf-8"
         for piece in itertools.chain([opening], (t.text for t in tokens if t.text), "\n"):
             sys.stdout.write(printable(piece).encode(encoding, "backslashreplace").decode(encoding))
             sys.stdout.flush()
     result = result_of(prompt, again)  # Every process takes part in every step.
-    if cluster.is_first and as_json:
+    if cluster.is_first and settings.json:
         # All but printable ASCII is escaped, so the text is both safe and unaltered.
         print(json.dumps(asdict(result)), flush=True)
+    if result.finish_reason == "length" and (settings.json_schema or settings.regex):
+        warn("The text ran out of tokens, so it may be incomplete. Raise --max_new_tokens.")
     return result.text

@@ -65,7 +65,7 @@ class Engine:
         needs = (max(request.rules.longest, len(request.token_ids)) for request in requests)
         capacity = max(needs, default=builder.capacity)
         work = {"batch_size": batch_size, "num_beams": beams, "max_context": capacity}
-        work["sequence_length"] = min(length, capacity)
+        work["sequence_length"] = capacity if requests else min(length, capacity)
         sizes = {"slots": batch_size * beams, "capacity": capacity, "beams": beams}
         small, guesses = job.open_draft(), job.draft_tokens
         drafter: Optional[Drafter] = NgramDrafter() if guesses else None

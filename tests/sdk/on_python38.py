@@ -59,6 +59,38 @@ def adapt_and_measure(folder):
         assert len(model.generate("abc", min_new_tokens=3, max_new_tokens=3)[0].token_ids) == 3
 
 
+def export_for_transformers_4(folder):
+    """Configs as Transformers 5 writes them become ones that this release reads alike."""
+    from podtune.model_files.tiny import byte_tokenizer
+
+    shared = {
+        "vocab_size": 257,
+        "hidden_size": 32,
+        "num_attention_heads": 4,
+        "num_hidden_layers": 1,
+    }
+    rope = {"rope_type": "linear", "factor": 3.0, "rope_theta": 50.0}
+    newer = {
+        "gpt_neox": {"rope_parameters": {"rope_theta": 50.0, "partial_rotary_factor": 0.5}},
+        "llama": {"rope_parameters": rope, "num_key_value_heads": 2},
+        "t5": {"tie_word_embeddings": True, "scale_decoder_outputs": False, "d_kv": 8},
+    }
+    prompt = list(b"A prompt of a few dozen bytes, to turn by")
+    for kind, options in newer.items():
+        base, run = folder / kind, folder / f"{kind}-run"
+        byte_tokenizer().save_pretrained(base)
+        config = {"model_type": kind, "intermediate_size": 48, "d_ff": 48, **shared, **options}
+        (base / "config.json").write_text(json.dumps({**config, "eos_token_id": 256}))
+        podtune.finetune("tiny", model=base, from_scratch=True, steps=1, output=run, device="cpu")
+        with podtune.load(run / "model", precision="float32", max_context=64) as model:
+            [ours] = model.generate([prompt], max_new_tokens=1)
+        inputs = {"decoder_input_ids": torch.tensor([[0]])} if kind == "t5" else {}
+        loader = transformers.AutoModelForSeq2SeqLM if inputs else transformers.AutoModelForCausalLM
+        logits = loader.from_pretrained(run / "model")(torch.tensor([prompt]), **inputs).logits
+        theirs = logits[0, -1].log_softmax(0)[ours.token_ids[0]].item()
+        assert abs(ours.logprobs[0] - theirs) < 1e-4, (kind, ours.logprobs, theirs)
+
+
 def run_a_plain_program():
     launcher = [sys.executable, "-m", "popxl_torch", str(EXAMPLES / "plain_popxl.py")]
     subprocess.run(launcher, check=True)
@@ -71,5 +103,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         train_and_generate(Path(scratch, "run"))
         adapt_and_measure(Path(scratch))
+        export_for_transformers_4(Path(scratch))
     run_a_plain_program()
     print(f"The tiny models train and generate on ipu_model under Python {sys.version.split()[0]}.")

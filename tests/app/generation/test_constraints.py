@@ -110,6 +110,8 @@ def test_the_command_reads_a_schema_as_people_save_it(folder, tmp_path, capsys, 
     command = ["generate", "--model", str(folder), "--prompt", "a", "--json_schema", str(path)]
     assert main([*command, "--json"]) == 0
     jsonschema.validate(json.loads(json.loads(capsys.readouterr().out)["text"]), SCHEMA)
+    assert main([*command, "--max_new_tokens", "3"]) == 0
+    assert "ran out of tokens" in capsys.readouterr().err
     monkeypatch.setitem(sys.modules, "llguidance", None)
     assert main(command) == 2
     assert '".[constrained]"' in capsys.readouterr().err

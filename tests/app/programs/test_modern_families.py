@@ -59,9 +59,9 @@ def test_t5_drops_out_alike_in_both_modes():
     assert not np.allclose(fast, stepping.train(model, 2)[0], rtol=1e-2)
 
 
-def assert_decodes_alike(model, reference, name, tp, lengths=(37, 1, 9), atol=1e-4, **options):
+def assert_decodes_alike(model, name, tp, lengths=(37, 1, 9)):
     device, random = Device(name, "float32"), np.random.default_rng(0)
-    config = device.model_config(model.config.to_dict(), tp, **options)
+    config = device.model_config(model.config.to_dict(), tp)
     prompts = {slot: random.integers(257, size=n).tolist() for slot, n in enumerate(lengths)}
     added = {slot: [] for slot in prompts}
     with GenerationProgram(
@@ -80,7 +80,7 @@ def assert_decodes_alike(model, reference, name, tp, lengths=(37, 1, 9), atol=1e
                         "decoder_input_ids": target,
                     }
                 np.testing.assert_allclose(
-                    logits, reference(**inputs).logits[0, -1].detach(), atol=atol
+                    logits, model(**inputs).logits[0, -1].detach(), atol=1e-4
                 )
                 tokens[slot] = int(logits.argmax())
                 added[slot].append(tokens[slot])
@@ -90,7 +90,7 @@ def assert_decodes_alike(model, reference, name, tp, lengths=(37, 1, 9), atol=1e
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_decoding_from_prompts_that_share_steps(family, name, tp):
     model = tiny_models.build(family)
-    assert_decodes_alike(model, model, name, tp)
+    assert_decodes_alike(model, name, tp)
 
 
 @pytest.mark.parametrize("name", ["cpu", "ipu_model"])
@@ -98,4 +98,4 @@ def test_scaled_rotation_with_the_cache(name):
     rope = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     rope.update(original_max_position_embeddings=32, rope_theta=500_000.0)
     model = tiny_models.build("llama", rope_parameters=rope, max_position_embeddings=131072)
-    assert_decodes_alike(model, model, name, 2, lengths=(200,))
+    assert_decodes_alike(model, name, 2, lengths=(200,))

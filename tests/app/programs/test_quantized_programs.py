@@ -33,14 +33,16 @@ def with_rounded_weights(model, bits):
         decoded(parts, head.shape, head.shape[1]) * parts[SPREADS] + parts[MEANS]
     )
     for name, module in model.base_model.named_modules():
-        if type(module).__name__ in ("Linear", "Conv1D"):
+        if type(module).__name__ in ("Linear", "Conv1D") and name != "lm_head":
             weight = (
                 module.weight.data.T if type(module).__name__ == "Conv1D" else module.weight.data
             )
-            joins_heads = name.endswith(("out_proj", "attn.c_proj", "attention.dense"))
+            joins_heads = name.endswith(
+                ("out_proj", "attn.c_proj", "attention.dense", "o_proj", ".o")
+            )
             unit = {96: 32, 128: 64}.get(weight.shape[1], weight.shape[1])
             if joins_heads:
-                unit = model.config.hidden_size // model.config.num_attention_heads
+                unit = weight.shape[1] // model.config.num_attention_heads
             weight.copy_(decoded(quantize(weight, bits, unit), weight.shape, unit))
     return model
 
@@ -51,13 +53,19 @@ def with_rounded_weights(model, bits):
     [
         *((family, "cpu", 3) for family in (*tiny_models.ALL_FAMILIES, "bart")),
         ("gptj", "cpu", 1),
+        ("phi3", "cpu", 4),
+        ("gemma3_text", "cpu", 3),
+        ("flan_t5", "cpu", 3),
+        ("qwen2", "ipu_model", 4),
         ("gpt2", "ipu_model", 1),
         ("gptj", "ipu_model", 2),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*four-bit weights in float32")
 def test_generation_and_scores(family, name, tp, bits):
-    model, device = tiny_models.build(family), Device(name, "float32")
+    is_older = family in (*tiny_models.ALL_FAMILIES, "bart")
+    sizes = {} if is_older else {"d_ff" if "t5" in family else "intermediate_size": 96}
+    model, device = tiny_models.build(family, **sizes), Device(name, "float32")
     config = device.model_config(model.config.to_dict(), tp, quantize=f"int{bits}")
     # LinearGQ works out the weights in float16.
     rounded, tolerance = (
