@@ -11,7 +11,7 @@ from typing import Any, Optional, Tuple, Type
 from podtune.distributed.cluster import translating_torch_errors
 from podtune.distributed.launcher import launch, needs_launch
 from podtune.distributed.worker import import_name
-from podtune.settings import declared
+from podtune.settings import ServeSettings, declared
 
 _FORMATS = "--prompt_format '{question} =>' --completion_format ' {answer}'"
 
@@ -79,6 +79,23 @@ _TABLE = [
         memory_advice=(
             "`podtune plan --job generate` with the same model and sizes says what to change."
         ),
+    ),
+    Command(
+        name="serve",
+        settings=ServeSettings,
+        run="podtune.commands.serve.run",
+        show=None,
+        launches=True,
+        summary="Answer requests over HTTP, with OpenAI's API.",
+        examples=(
+            ("For this machine, at http://127.0.0.1:8000/v1", "--model run/model"),
+            (
+                "For a network, with 16 answers at a time",
+                "--model run/model --quantize int8 --batch_size 16\n--host 0.0.0.0 --api_key KEY",
+            ),
+        ),
+        memory_advice="Lower --batch_size or --max_context, or give --quantize int8.",
+        footnote="serve does not use --seed: a request gives its own, or gets a fresh one.",
     ),
     Command(
         name="evaluate",

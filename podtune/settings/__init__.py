@@ -14,6 +14,7 @@ from .declared import (
     VerifySettings,
 )
 from .resolving import PathLike, resolve
+from .serving import ServeSettings
 from .suggestions import suggest
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "ModelSettings",
     "PathLike",
     "PlanSettings",
+    "ServeSettings",
     "SourceSettings",
     "VerifySettings",
     "resolve",

@@ -1,0 +1,1 @@
+"""An HTTP server with OpenAI's API, over the one `Engine`."""
