@@ -105,13 +105,13 @@ def test_the_bytes_of_tokens_join_to_their_text(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["--tp=2", "--dp=2"])
+@pytest.mark.parametrize("layout", ["--tp=2", "--dp=2 --draft=ngram"])
 def test_several_processes_answer_as_one_does(start, server, folder, layout):
     """They are started as torchrun does it. Its own store would listen on every interface."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
     env.update(WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", GLOO_SOCKET_IFNAME="lo")
-    flags = "--model", folder, layout
+    flags = "--model", folder, *layout.split()
     second = start(*flags, env={**env, "RANK": "1", "LOCAL_RANK": "1"}, waits=False)
     split = start(*flags, "--api_key=k", key="k", env={**env, "RANK": "0", "LOCAL_RANK": "0"})
     bodies = [

@@ -53,7 +53,6 @@ def test_2000_mixed_requests_leak_nothing(start, folder):
     assert set(kinds) == set(KINDS)
     statuses = {name.split()[1] for name in server.metrics() if name.startswith("responses_total")}
     assert statuses == {"200", "400"} and "Traceback" not in server.log
-    print(sizes)
     assert sizes[-1] - sizes[0] < 5, sizes
     # The whole queue is free again, or some of these would get 429.
     with ThreadPoolExecutor(3) as clients:
