@@ -2,14 +2,14 @@
 
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Mapping, Optional
+from typing import TYPE_CHECKING, Any, Mapping, Optional, Union
 
 from podtune.commands import COMMANDS
 from podtune.commands.from_python import guard_methods, python_function
 from podtune.distributed.launcher import needs_launch
 from podtune.errors import InputError, RunError
 from podtune.results import Evaluation, Run
-from podtune.settings import GenerateSettings, PathLike, resolve
+from podtune.settings import EvaluateSettings, GenerateSettings, PathLike, resolve
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -39,13 +39,16 @@ def finetune(config: Optional[PathLike] = None, **keywords: "Unpack[FinetuneKeyw
 @python_function
 def evaluate(
     config: Optional[PathLike] = None, **keywords: "Unpack[EvaluateKeywords]"
-) -> Evaluation:
+) -> Union[Evaluation, Any]:
     """Measure a model on data, as `podtune evaluate` does. The keywords are that command's flags.
 
+    With `tasks` it returns, in place of an `Evaluation`, a dictionary of each task's scores.
     `config` is a preset or a YAML file, which the keywords override. Raises `InputError` for
     unusable settings, data or models, and `RunError` if the loss is not finite.
     """
-    return Evaluation(**_execute("evaluate", config, keywords))
+    settings = resolve(EvaluateSettings, config, **keywords)
+    result = COMMANDS["evaluate"].execute(settings)
+    return result if settings.tasks else Evaluation(**result)
 
 
 @python_function

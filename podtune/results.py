@@ -4,7 +4,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Dict, Mapping, Optional
 
+from podtune.errors import RunError
 from podtune.settings import FinetuneSettings
+
+#: For each task or group of lm-eval: `examples`, `num_fewshot`, and its scores by name.
+TaskScores = Dict[str, Dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -43,3 +47,8 @@ class Evaluation:
     loss: float  # The mean over those tokens, in nats.
     perplexity: float
     exact_match: float  # The share of examples whose every such token is the model's first choice.
+
+
+def not_finite(model: str, precision: str) -> RunError:
+    cure = "Its weights are damaged" if precision == "float32" else "Try --precision float32"
+    return RunError(f"The loss of {model} is not finite. {cure}.")

@@ -1,0 +1,1 @@
+"""Run the tasks of lm-evaluation-harness on a `Job`. Its modules need the `harness` extra."""
