@@ -13,13 +13,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Callable, Dict
 
-from . import batching, commands, decoding, finetuning, report
+from . import batching, commands, decoding, drafting, finetuning, report
 from .harness import race
 from .rows import OURS, Row, Setup, Unavailable
 
 ROWS: Dict[str, Callable[[Setup], Row]] = {
     "finetune-float32": partial(finetuning.small, precision="float32"),
     "finetune-bfloat16": partial(finetuning.small, precision="bfloat16"),
+    "finetune-llama-float32": partial(finetuning.llama, precision="float32"),
+    "finetune-llama-bfloat16": partial(finetuning.llama, precision="bfloat16"),
     "finetune-wide": finetuning.wide,
     "lora": finetuning.adapter,
     "epoch": commands.epoch,
@@ -27,6 +29,10 @@ ROWS: Dict[str, Callable[[Setup], Row]] = {
     "decode-int8": partial(decoding.wide, precision="int8"),
     "decode-int4": partial(decoding.wide, precision="int4"),
     "decode-gpt2": decoding.gpt2,
+    "decode-llama-float32": partial(decoding.llama, precision="float32"),
+    "decode-llama-bfloat16": partial(decoding.llama, precision="bfloat16"),
+    "draft-copying": partial(drafting.row, task="copying"),
+    "draft-inventing": partial(drafting.row, task="inventing"),
     "prompts": batching.row,
     "first-token": commands.first_token,
 }

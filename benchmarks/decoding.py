@@ -13,6 +13,7 @@ from .rows import (
     GPT2,
     OURS,
     OURS_SPLIT,
+    SMOLLM2,
     SPLIT_TARGET,
     Agreement,
     Entry,
@@ -29,9 +30,9 @@ _WIDE_TARGETS = {
     "int4": [Target(_LLAMA_CPP, 1)],
 }
 #: For a weight of the blocks and one of the head, with their scales.
-_OUR_BITS = {"bfloat16": (16, 16), "int8": (8.5, 8.5), "int4": (4.5, 8.5)}
+_OUR_BITS = {"float32": (32, 32), "bfloat16": (16, 16), "int8": (8.5, 8.5), "int4": (4.5, 8.5)}
 #: Rounding changes close calls, but a wrong model picks from all over the vocabulary.
-_WORST_RANKS = {"bfloat16": 5, "int8": 25, "int4": 250}
+_WORST_RANKS = {"float32": 1, "bfloat16": 5, "int8": 25, "int4": 250}
 
 
 class Request(NamedTuple):
@@ -74,6 +75,11 @@ def gpt2(setup: Setup) -> Row:
     return _row(setup, "GPT-2", setup.pretrained(GPT2), "Once upon a time", "int8", targets)
 
 
+def llama(setup: Setup, precision: str) -> Row:
+    model, prompt = setup.pretrained(SMOLLM2), "Once upon a time"
+    return _row(setup, "SmolLM2-135M", model, prompt, precision, [Target(EAGER, 2)])
+
+
 def _row(
     setup: Setup, name: str, model: str, prompt: str, precision: str, targets: Sequence[Target]
 ) -> Row:
@@ -85,15 +91,16 @@ def _row(
     def read(block_bits: float, head_bits: float) -> float:
         return count * (shape.block_weights * block_bits + shape.head_weights * head_bits) / 8
 
+    floats = read(*_OUR_BITS["float32" if precision == "float32" else "bfloat16"])
     converted = partial(ctranslate2.prepare, request, setup.scratch)
     entries = {
-        EAGER: ready(partial(transformers.decoder, request, compiled=False), read(16, 16)),
-        COMPILED: ready(partial(transformers.decoder, request, compiled=True), read(16, 16)),
+        EAGER: ready(partial(transformers.decoder, request, compiled=False), floats),
+        COMPILED: ready(partial(transformers.decoder, request, compiled=True), floats),
         _CTRANSLATE2: Entry(converted, read(8, 8), ["ctranslate2"]),
         _WITH_MKL: Entry(partial(converted, mkl=True), read(8, 8), ["ctranslate2"]),
         _LLAMA_CPP: Entry(
             partial(llama_cpp.prepare, request, setup.scratch),
-            read(*llama_cpp.BITS[precision]),
+            read(*llama_cpp.BITS.get(precision, (0, 0))),
             ["llama_cpp", "gguf"],
         ),
         OURS: ready(partial(ours, request, 1), read(*_OUR_BITS[precision])),

@@ -15,6 +15,7 @@ from .rows import (
     GPT_NEO,
     OURS,
     OURS_SPLIT,
+    SMOLLM2,
     SPLIT_TARGET,
     Agreement,
     Row,
@@ -62,6 +63,12 @@ def small(setup: Setup, precision: str) -> Row:
     row = _row(setup, "GPT-Neo 125M", setup.pretrained(GPT_NEO), precision, batch, targets)
     is_slow = precision == "bfloat16" and not setup.has_bfloat16
     return row._replace(title=f"{row.title} (emulated)", rounds=1) if is_slow else row
+
+
+def llama(setup: Setup, precision: str) -> Row:
+    batch = setup.batch if precision == "float32" else setup.bfloat16_batch
+    model = setup.pretrained(SMOLLM2)
+    return _row(setup, "SmolLM2-135M", model, precision, batch, [Target(EAGER, 1.4)])
 
 
 def wide(setup: Setup) -> Row:

@@ -16,19 +16,17 @@ class Shape(NamedTuple):
     layers: int
     width: int
     vocabulary: int
+    block_weights: int
 
     @classmethod
     def of(cls, model: str) -> "Shape":
-        from modelling import ModelConfig
+        from modelling import ModelConfig, checkpoint_shapes
         from podtune.model_files.source import open_model
 
         config = ModelConfig.from_hf(open_model(model).hf_config)
-        return cls(config.layers, config.hidden_size, config.vocab_size)
-
-    @property
-    def block_weights(self) -> int:
-        """With a feed-forward four times as wide, as in every model here."""
-        return 12 * self.layers * self.width**2
+        shapes = checkpoint_shapes(config).items()
+        first_block = sum(math.prod(shape) for name, shape in shapes if ".0." in name)
+        return cls(config.layers, config.hidden_size, config.vocab_size, config.layers * first_block)
 
     @property
     def head_weights(self) -> int:
@@ -47,15 +45,15 @@ def made_once(scratch: Path, name: str, write: Callable[[Path], None]) -> str:
     return str(path)
 
 
-def random_neox(scratch: Path, shape: Shape) -> str:
+def random_neox(scratch: Path, layers: int, width: int, vocabulary: int) -> str:
     """GPT-NeoX is the family nearest to GPT-J that every peer can run."""
     hf_config = {
         "model_type": "gpt_neox",
-        "vocab_size": shape.vocabulary,
-        "hidden_size": shape.width,
-        "intermediate_size": 4 * shape.width,
-        "num_hidden_layers": shape.layers,
-        "num_attention_heads": max(4, shape.width // 256),
+        "vocab_size": vocabulary,
+        "hidden_size": width,
+        "intermediate_size": 4 * width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": max(4, width // 256),
         "max_position_embeddings": 2048,
         "rotary_pct": 0.25,
         "layer_norm_eps": 1e-5,
@@ -63,7 +61,7 @@ def random_neox(scratch: Path, shape: Shape) -> str:
         "bos_token_id": 256,
         "eos_token_id": 256,
     }
-    name = "neox-{}x{}-{}".format(*shape)
+    name = f"neox-{layers}x{width}-{vocabulary}"
     return made_once(scratch, name, lambda path: write_random_model(path, hf_config, "bfloat16"))
 
 

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Callable, Dict, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 from .harness import Contender, Measurement
-from .models import VOCABULARY, Shape, random_neox
+from .models import VOCABULARY, random_neox
 
 OURS, OURS_SPLIT = "podtune", "podtune, tp 2"
 EAGER, COMPILED = "Transformers", "Transformers, compiled"
 GPT2, GPT_NEO = "openai-community/gpt2", "EleutherAI/gpt-neo-125m"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Setup:
         return self.wide(2) if self.tiny else name
 
     def wide(self, layers: int, vocabulary: int = VOCABULARY) -> str:
-        return random_neox(self.scratch, Shape(layers, 128 if self.tiny else 4096, vocabulary))
+        return random_neox(self.scratch, layers, 128 if self.tiny else 4096, vocabulary)
 
 
 class Entry(NamedTuple):

@@ -64,11 +64,11 @@ def main() -> None:
     missed = []
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        small = random_neox(scratch, Shape(1, _WIDTH, _VOCABULARY))
+        small = random_neox(scratch, 1, _WIDTH, _VOCABULARY)
         for name, (job, *sizes) in CASES.items():
             found = []
             for layers, count in sizes:
-                model = random_neox(scratch, Shape(layers, _WIDTH, _VOCABULARY))
+                model = random_neox(scratch, layers, _WIDTH, _VOCABULARY)
                 with ProcessPoolExecutor(1, context) as pool:
                     found.append(pool.submit(_measure, job, small, model, count, scratch).result())
             held = all(large <= FACTOR * little for little, large in zip(*found))

@@ -48,7 +48,7 @@ def test_an_interrupted_conversion_is_not_reused(tmp_path):
 @pytest.fixture(scope="module")
 def asked(tmp_path_factory):
     """With weights large enough that attention and positions decide the tokens."""
-    model = random_neox(tmp_path_factory.mktemp("models"), Shape(2, 128, 512))
+    model = random_neox(tmp_path_factory.mktemp("models"), 2, 128, 512)
     file, draw = f"{model}/model.safetensors", torch.Generator().manual_seed(0)
     weights = {
         name: (tensor + 0.15 * torch.randn(tensor.shape, generator=draw)).bfloat16()
