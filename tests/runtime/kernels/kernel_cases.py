@@ -88,7 +88,7 @@ def packed_matmul(dtype):
 
 
 def quantized_matmul(dtype):
-    sizes = itertools.product([1, 2, 3, 9], [(1, 1), (37, 7), (20, 19)], [4, 8])
+    sizes = itertools.product([1, 2, 3, 4, 9, 134], [(1, 1), (37, 7), (20, 19)], [4, 8])
     for rows, (width, groups), bits in sizes:
         codes = torch.randint(256, (width, groups, 8 * bits), dtype=torch.uint8)
         codes = codes.view(torch.int16) if bits == 4 else codes

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from .library import Call, Library, recorded_calls, words
 
-_THREADED = {"panels", "quantized", "read_tokens"}  # entry points that share out their work
+# The entry points that share out their work.
+_THREADED = {"panels", "panels_in_pairs", "quantized", "read_tokens"}
 
 
 class Replay:

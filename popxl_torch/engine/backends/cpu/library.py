@@ -50,6 +50,9 @@ class Library:
         packed = struct.pack(f"{len(arguments) + 1}q", torch.get_num_threads(), *words(arguments))
         return getattr(self._functions, name)(packed)
 
+    def has(self, name: str) -> bool:
+        return hasattr(self._functions, name)
+
     def address(self, name: str) -> int:
         return ctypes.cast(getattr(self._functions, name), ctypes.c_void_p).value or 0
 

@@ -12,9 +12,10 @@ from ...ops.quantized import GROUP, QUANTIZED_MATMUL
 from ..protocol import Kernel, Operand
 from .allocator import empty_in_huge_pages
 from .library import TYPES, Library
-from .processor import Processor, has_onednn, onednn_linear
+from .processor import Processor, cpuinfo_words, has_onednn, onednn_linear
 
 _BAG_WIDTH = 32  # of the panels that PyTorch reads
+_FEWEST_IN_PAIRS = 4  # rows. Fewer wait for the memory anyway.
 
 
 def kernels(processor: Processor, library: Optional[Library]) -> Iterator[Kernel]:
@@ -30,14 +31,15 @@ def kernels(processor: Processor, library: Optional[Library]) -> Iterator[Kernel
         return x.dtype in TYPES and all(x.shape)
 
     def beats_onednn(x: Operand, *others: Operand) -> bool:
-        """True unless oneDNN has native bfloat16, which is twice as fast on a prompt."""
-        return not (x.dtype is torch.bfloat16 and is_native(x) and suits_onednn(x))
+        """True unless only oneDNN can use AMX, which is far faster on a prompt."""
+        return not (x.dtype is torch.bfloat16 and processor.amx and suits_onednn(x))
 
     if library:
+        in_pairs = "avx512_bf16" in cpuinfo_words() and library.has("panels_in_pairs")
         yield Kernel(
             "panels",
             PACKED_MATMUL,
-            partial(_multiply_panels, library),
+            partial(_multiply_panels, library, in_pairs),
             is_float,
             beats_onednn,
             weight_layout=partial(Panels, width=library.sizes.panel_width),
@@ -89,15 +91,19 @@ def _multiply_blocks(x: Tensor, weight: OneDnnBlocks, bias: Optional[Tensor] = N
 
 
 def _multiply_panels(
-    library: Library, x: Tensor, weight: Panels, bias: Optional[Tensor] = None
+    library: Library, in_pairs: bool, x: Tensor, weight: Panels, bias: Optional[Tensor] = None
 ) -> Tensor:
     rows, depth = x.shape
     assert depth == weight.depth and x.dtype is weight.panels.dtype
     out = x.new_empty((rows, weight.columns))
-    workspace = None if x.dtype is torch.float32 else x.new_empty(x.shape, dtype=torch.float32)
     bias = bias if bias is None else library.contiguous(bias)
     tensors = library.contiguous(x), weight.panels, bias, out
-    library.call("panels", *tensors, rows, depth, weight.columns, TYPES[x.dtype], workspace)
+    product = *tensors, rows, depth, weight.columns, TYPES[x.dtype]
+    if in_pairs and x.dtype is torch.bfloat16 and rows >= _FEWEST_IN_PAIRS and depth % 2 == 0:
+        library.call("panels_in_pairs", *product)
+    else:
+        workspace = None if x.dtype is torch.float32 else x.new_empty(x.shape, dtype=torch.float32)
+        library.call("panels", *product, workspace)
     return out
 
 

@@ -72,6 +72,41 @@ INLINE void multiply(const Product *o, int type) {
     }
 }
 
+#ifdef HAS_DOT_BFLOAT16
+// Like `tile`, for one panel and rows of bfloat16, which multiply twice as fast as floats.
+INLINE void tile_in_pairs(const Product *o, int64_t top, int64_t panel, int rows) {
+  const int64_t pairs = o->depth / 2, bytes = PANEL_WIDTH * size_of(BFLOAT16);
+  const int32_t *x = (const int32_t *)o->x + top * pairs;
+  const char *line = o->panels + panel * o->depth * bytes;
+  Vec sums[PANEL_ROWS * VECTORS] = {0}, results[PANEL_ROWS * VECTORS];
+  for (int64_t k = 0; k < pairs; k++, line += 2 * bytes) {
+    prefetch(line + 2 * PREFETCH_BYTES), prefetch(line + 2 * PREFETCH_BYTES + bytes);
+    const Shorts even = (Shorts)load(line), odd = (Shorts)load(line + bytes);
+    const Ints weights[VECTORS] = {pair_up(even, odd, 0), pair_up(even, odd, 1)};
+#pragma GCC unroll 16
+    for (int i = 0; i < rows * VECTORS; i++)
+      sums[i] = dot_bfloat16(sums[i], weights[i % VECTORS], (Ints){0} + x[i / VECTORS * pairs + k]);
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < rows * VECTORS; i++) results[i] = sums[i];
+  for (int r = 0; r < rows; r++) finish(o, top + r, panel, results + r * VECTORS);
+}
+
+// As `panels`, for bfloat16 and an even depth.
+int panels_in_pairs(const int64_t *args) {
+  ARGUMENTS(Product product;);
+  const Product *o = &a.product;
+#pragma omp parallel for schedule(static) num_threads(a.threads)
+  for (int64_t p = 0; p < (o->width + PANEL_WIDTH - 1) / PANEL_WIDTH; p++)
+    for (int64_t top = 0, left; (left = o->rows - top);) {
+      if (left >= PANEL_ROWS) tile_in_pairs(o, top, p, PANEL_ROWS), top += PANEL_ROWS;
+      else if (left >= 4) tile_in_pairs(o, top, p, 4), top += 4;
+      else tile_in_pairs(o, top++, p, 1);
+    }
+  return 0;
+}
+#endif
+
 // Here x is of `type` too. Unless that is float32, it is widened into the workspace.
 int panels(const int64_t *args) {
   ARGUMENTS(Product product; float *workspace;);

@@ -14,11 +14,13 @@ class Processor(NamedTuple):
     avx512: bool = False
     bfloat16: bool = False
     amd: bool = False
+    amx: bool = False
 
 
 def this_processor() -> Processor:
     avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return Processor(avx512, has_native_bfloat16(), "AuthenticAMD" in cpuinfo_words())
+    words = cpuinfo_words()
+    return Processor(avx512, has_native_bfloat16(), "AuthenticAMD" in words, "amx_bf16" in words)
 
 
 @functools.lru_cache(maxsize=None)

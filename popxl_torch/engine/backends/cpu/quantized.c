@@ -7,6 +7,8 @@
 enum { GROUP = 64, MOST = 4, STREAMS = 4, BLOCK = 16, PREFETCH_BYTES = 1024 };
 enum { PARTS = GROUP / (2 * LANES) };  // vectors of 16-bit integers in a group
 enum { WORTH_THREADS = 128 };          // groups to round
+enum { WIDE = 2 * LANES, TALL = 128 };  // the outputs and rows of a panel
+enum { FEWEST_IN_PANEL = 7 };           // rows
 
 typedef struct {
   const int16_t *integers;  // in the order in which `unpack` gives the codes
@@ -140,6 +142,73 @@ INLINE void block(Rows x, Matrix w, void *out, int64_t first, int64_t rows, int 
   }
 }
 
+// One group of a panel's outputs, turned so that a vector holds the same two inputs of many outputs.
+typedef struct {
+  Vec pairs[GROUP / 2][2], scales[2], offsets[2];
+} Turned;
+
+INLINE void turn(Matrix w, int64_t first, int64_t g, Turned *to, int bits) {
+  const char *ahead = w.codes + ((first + WIDE) * w.groups + g * WIDE) * (bits * GROUP / 8);
+  for (int half = 0; half < 2; half++) {
+    Vec lines[PARTS][LANES];
+    uint16_t scales[LANES], offsets[LANES];
+#pragma GCC unroll 16
+    for (int l = 0; l < LANES; l++) {
+      const int64_t at = MIN(first + half * LANES + l, w.width - 1) * w.groups + g;
+      const char *codes = w.codes + at * (bits * GROUP / 8);
+      // The next panel, in the order of its addresses.
+      prefetch_to_l2(ahead + (half * LANES + l) * (bits * GROUP / 8));
+#pragma GCC unroll 8
+      for (int v = 0; v < PARTS; v++) lines[v][l] = (Vec)unpack(codes, v, bits);
+      scales[l] = w.scales[at], offsets[l] = w.offsets[at];
+    }
+#pragma GCC unroll 8
+    for (int v = 0; v < PARTS; v++)
+      store_transposed((float *)&to->pairs[v * LANES][half], WIDE, lines[v]);
+    to->scales[half] = load_float16(scales), to->offsets[half] = load_float16(offsets);
+  }
+}
+
+// Add that group's part of a few rows' results. `at` is its place in the first of them.
+INLINE void add_group(Rows x, int64_t at, int64_t groups, const Turned *t, Vec *totals, int rows) {
+  const int32_t *own = (const int32_t *)(x.integers + at * GROUP);
+  Ints sums[2 * MOST] = {0};
+#pragma GCC unroll 2
+  for (int p = 0; p < GROUP / 2; p++)
+#pragma GCC unroll 8
+    for (int i = 0; i < 2 * rows; i++) {
+      const Ints inputs = (Ints){0} + own[i / 2 * groups * (GROUP / 2) + p];
+      sums[i] = dot16(sums[i], (Shorts)t->pairs[p][i % 2], (Shorts)inputs);
+    }
+#pragma GCC unroll 8
+  for (int i = 0; i < 2 * rows; i++) {
+    const int64_t place = at + i / 2 * groups;
+    totals[i] += to_floats(sums[i]) * (t->scales[i % 2] * x.units[place]);
+    totals[i] += t->offsets[i % 2] * x.sums[place];
+  }
+}
+
+// WIDE outputs of up to TALL rows. Turning the codes once spares every row the sums across lanes.
+INLINE void panel(Rows x, Matrix w, void *out, int64_t first, int64_t top, int64_t rows, int bits) {
+  Vec totals[2 * TALL];
+  Turned turned;
+  for (int64_t i = 0; i < 2 * rows; i++) totals[i] = splat(0);
+  for (int64_t g = 0; g < w.groups; g++) {
+    turn(w, first, g, &turned, bits);
+    int64_t r = 0;
+    for (; r + MOST <= rows; r += MOST)
+      add_group(x, (top + r) * w.groups + g, w.groups, &turned, totals + 2 * r, MOST);
+    for (; r < rows; r++)
+      add_group(x, (top + r) * w.groups + g, w.groups, &turned, totals + 2 * r, 1);
+  }
+  for (int64_t i = 0; i < 2 * rows; i++) {
+    const int64_t n = first + i % 2 * LANES, left = w.width - n;
+    if (left <= 0) continue;
+    if (w.bias) totals[i] += widen_first(w.bias, n, left, w.type);
+    narrow_first(out, (top + i / 2) * w.width + n, left, w.type, totals[i]);
+  }
+}
+
 // x is (rows, groups * GROUP) and out is (rows, width). The workspace has a float for each element
 // of x. What it has to spare is zeroed where `combine` may read it.
 int quantized(const int64_t *args) {
@@ -163,6 +232,15 @@ int quantized(const int64_t *args) {
     const void *group = a.x + i * GROUP * size_of(w.type);
     if (a.bits == 4) round_group(group, w.type, integers + i * GROUP, units + i, sums + i, 4);
     else round_group(group, w.type, integers + i * GROUP, units + i, sums + i, 8);
+  }
+  if (a.rows >= FEWEST_IN_PANEL) {
+#pragma omp parallel for firstprivate(a, w, rounded) schedule(static) num_threads(a.threads)
+    for (int64_t first = 0; first < w.width; first += WIDE)
+      for (int64_t top = 0; top < a.rows; top += TALL) {
+        if (a.bits == 4) panel(rounded, w, a.out, first, top, MIN(TALL, a.rows - top), 4);
+        else panel(rounded, w, a.out, first, top, MIN(TALL, a.rows - top), 8);
+      }
+    return 0;
   }
 #pragma omp parallel firstprivate(a, w, rounded) num_threads(a.threads)
   {

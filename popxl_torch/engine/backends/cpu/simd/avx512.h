@@ -61,6 +61,20 @@ INLINE Ints dot16(Ints sums, Shorts a, Shorts b) {
 #endif
 }
 
+// Add the products of bfloat16s, two to each lane. Only some processors have the instruction, so
+// the caller must know. It is not an intrinsic, since compilers before 2020 lack that.
+#define HAS_DOT_BFLOAT16
+INLINE Vec dot_bfloat16(Vec sums, Ints a, Ints b) {
+  __asm__("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+
+// Pair up the elements of two vectors of 16-bit words: their first halves, or their second.
+INLINE Ints pair_up(Shorts a, Shorts b, int half) {
+  const Ints order = (LANE_NUMBERS + half * LANES) * 0x10001 + (2 * LANES << 16);
+  return (Ints)_mm512_permutex2var_epi16((__m512i)a, (__m512i)order, (__m512i)b);
+}
+
 // Interleaving the first half of the lines with the second, four times over, transposes them.
 INLINE void store_transposed(float *to, int64_t stride, const Vec *lines) {
   const Ints low = LANE_NUMBERS / 2 + LANE_NUMBERS % 2 * LANES, high = low + LANES / 2;
