@@ -8,14 +8,14 @@ from .harness import Measurement
 from .rows import OURS, SMOLLM2, Agreement, Row, Setup, Target, ready
 
 _DRAFTED = f"{OURS}, ngram"
-_CODE = '''def total_price(items, tax_rate):
+_CODE = """def total_price(items, tax_rate):
     subtotal = 0
     for item in items:
         if item.quantity > 0:
             subtotal += item.price * item.quantity
     tax = round(subtotal * tax_rate, 2)
     return subtotal + tax
-'''
+"""
 #: Each task's prompt, and the least speed that the draft should give on it.
 _TASKS = {
     "copying": (f"Rename `subtotal` to `net` in this function.\n\n```python\n{_CODE}```", 1.5),

@@ -26,7 +26,9 @@ class Shape(NamedTuple):
         config = ModelConfig.from_hf(open_model(model).hf_config)
         shapes = checkpoint_shapes(config).items()
         first_block = sum(math.prod(shape) for name, shape in shapes if ".0." in name)
-        return cls(config.layers, config.hidden_size, config.vocab_size, config.layers * first_block)
+        return cls(
+            config.layers, config.hidden_size, config.vocab_size, config.layers * first_block
+        )
 
     @property
     def head_weights(self) -> int:

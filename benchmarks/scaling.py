@@ -14,7 +14,7 @@ from typing import Callable, Tuple
 import podtune
 
 from .harness import memory_gib
-from .models import Shape, random_neox
+from .models import random_neox
 
 FACTOR = 10
 _WIDTH, _VOCABULARY = 256, 512

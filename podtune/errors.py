@@ -13,6 +13,10 @@ class DivergedError(RunError):
     """Training has blown up, so that going on with the same settings cannot help."""
 
 
+class ConstraintError(RunError):
+    """A text has come to a point at which its constraint allows no token."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped a job. The command line exits with 128 plus the signal's number."""
 

@@ -16,7 +16,7 @@ from podtune.generation.request import Options, RequestBuilder
 from podtune.job import Job
 from podtune.place import Place
 from podtune.settings import ServeSettings
-from podtune.settings.serving import KEY_VARIABLE
+from podtune.settings.declared import KEY_VARIABLE
 
 _LIBRARIES = ("starlette", "uvicorn", "pydantic", "prometheus_client")
 

@@ -7,7 +7,7 @@ from typing import Any, Dict, Mapping, Optional, Sequence, Tuple
 
 import numpy as np
 
-from podtune.errors import InputError, RunError
+from podtune.errors import ConstraintError, InputError
 
 # As `json.dumps` writes it. With free white space, a model may never write anything else.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -23,7 +23,8 @@ class Grammar:
         """Return a mask of the tokens, among the first `count`, that may come next as a whole."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
-            raise RunError(f"The constraint cannot be met: {_cause(self._matcher.get_error())}")
+            cause = _cause(self._matcher.get_error())
+            raise ConstraintError(f"The constraint cannot be met: {cause}")
         return np.unpackbits(bits, count=count, bitorder="little").view(bool)
 
     def after(self, token: int) -> "Grammar":

@@ -94,7 +94,7 @@ class PromptEncoder:
             self._owes_notice = False
             notice = (
                 f"{self._source.name} has a chat template, but will only continue this prompt as "
-                "text. To have it answered, add --chat true, or in Python call the chat method."
+                "text. To have it answered, add --chat true, or send it as a chat's message."
             )
             stderr.print(printable(notice))
 

@@ -6,7 +6,7 @@ from typing import List, NamedTuple, Optional, Sequence, Tuple, Union
 
 import numpy as np
 
-from podtune.errors import RunError
+from podtune.errors import ConstraintError, RunError
 from podtune.generation.grammar import Grammar
 from podtune.generation.text import Detokenizer, Tail, Token
 from podtune.settings import DEFAULT_NEW_TOKENS
@@ -126,7 +126,7 @@ class Rules:
         if draft.grammar:  # Unlike a ban, this is never lifted.
             scores = np.where(draft.grammar.allowed(len(scores)), scores, -np.inf)
             if scores.max() == -np.inf:
-                raise RunError("The constraint allows no token of this model at this point.")
+                raise ConstraintError("The constraint allows no token of this model at this point.")
         return _without(scores, self._banned(draft))
 
     def extend(self, draft: Draft, scored: Token) -> Draft:

@@ -17,14 +17,20 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
-from podtune.errors import InputError, RunError
+from podtune.errors import ConstraintError, InputError, RunError
 from podtune.serving.bodies import Body, ChatBody, CompletionBody, parse
 from podtune.serving.replies import ChatReply, CompletionReply, Json, Reply
 from podtune.serving.scheduler import Call, ClosingError, QueueFullError, Scheduler, Update
 from podtune.serving.spelling import Speller
 
 LARGEST_BODY = 2 * 2**20
-_STATUSES = {InputError: 400, ClientDisconnect: 400, QueueFullError: 429, ClosingError: 503}
+_STATUSES = {
+    InputError: 400,
+    ConstraintError: 400,
+    ClientDisconnect: 400,
+    QueueFullError: 429,
+    ClosingError: 503,
+}
 _FLAGS_OF_FIELDS = re.compile("--(json_schema|regex|choices)")
 _CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
@@ -155,8 +161,7 @@ def _explain(error: BaseException) -> Tuple[int, str]:
     status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
     if not isinstance(error, (InputError, RunError)):
         return status, f"The request failed with {type(error).__name__}."
-    message = _FLAGS_OF_FIELDS.sub(r"\1", str(error))
-    return 400 if message.startswith("The constraint cannot be met") else status, message
+    return status, _FLAGS_OF_FIELDS.sub(r"\1", str(error))
 
 
 def _error(status: int, message: str, param: Optional[str] = None) -> Json:

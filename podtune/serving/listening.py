@@ -12,7 +12,7 @@ from starlette.types import ASGIApp
 
 from podtune.console import warn
 from podtune.errors import InputError
-from podtune.settings.serving import KEY_VARIABLE
+from podtune.settings.declared import KEY_VARIABLE
 
 _TIME_TO_SEND = 10  # Seconds for which a server that has finished waits for slow clients.
 

@@ -10,11 +10,11 @@ from .declared import (
     GenerateSettings,
     ModelSettings,
     PlanSettings,
+    ServeSettings,
     SourceSettings,
     VerifySettings,
 )
 from .resolving import PathLike, resolve
-from .serving import ServeSettings
 from .suggestions import suggest
 
 __all__ = [

@@ -19,11 +19,14 @@ from .kinds import (
     EPSILON,
     FORMAT,
     FRACTION,
+    HOST,
+    KEY,
     LENGTH,
     NAME,
     NAMES,
     NUMBER,
     PATH,
+    PORT,
     POSITIVE,
     SCHEMA,
     SEED,
@@ -52,6 +55,7 @@ LORA_OPTIONS = ("lora_alpha", "lora_targets", "lora_dropout")
 
 _DEFAULT_SEQUENCE_LENGTH = 512
 DEFAULT_NEW_TOKENS = 128
+KEY_VARIABLE = "PODTUNE_API_KEY"
 
 
 #: The sections of `--help`. What a user must give comes first, and what can be left out last.
@@ -68,7 +72,7 @@ def _group(title: str) -> Callable[[Any, Kind, str], Any]:
 
 _model, _plan, _data, _prompts, _chat = map(_group, ["Model", "Plan", "Data", "Prompts", "Chat"])
 _decoding, _run, _validation, _lora = map(_group, ["Decoding", "Run", "Validation", "LoRA"])
-_form, _draft, _tasks = map(_group, ["Constraints", "Drafts", "Tasks"])
+_server, _form, _draft, _tasks = map(_group, ["Server", "Constraints", "Drafts", "Tasks"])
 _optimiser, _check, _result = map(_group, ["Optimiser (AdamW)", "Check", "Result"])
 _device, _memory, _pod = map(_group, ["Device", "Memory", "IPU pod"])
 
@@ -415,6 +419,19 @@ class GenerateSettings(
     )
     batch_size: int = _prompts(8, SIZE, "Prompts decoded together.")
     json: bool = _prompts(False, BOOLEAN, "Print one line of JSON for each prompt.")
+
+
+@dataclass(frozen=True)
+class ServeSettings(ModelSettings, _Drafting, _Caching, _Quantizing, _Templated):
+    """The settings of `podtune serve`."""
+
+    host: str = _server("127.0.0.1", HOST, "Where to listen. 0.0.0.0 is open to the network.")
+    port: int = _server(8000, PORT, "The port to listen on; 0 takes a free one.")
+    api_key: Optional[str] = _server(
+        None, KEY, f"The key that clients must send. Default: ${KEY_VARIABLE}, or none."
+    )
+    batch_size: int = _server(8, SIZE, "Sequences decoded together.")
+    max_queue: int = _server(256, COUNT, "Sequences that may wait. Further requests get 429.")
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,9 @@ ENCODING = Kind(str, "the name of an encoding, such as cp1252 or shift_jis", "NA
 STOPS = Kind(str, "text that is not empty", "TEXT", bool, many=True)
 NAMES = Kind(str, "names with commas between them", "NAME,...", bool, many=True)
 CELLS = Kind(str, "COLUMN=VALUE", "COLUMN=VALUE", lambda text: text.find("=") > 0, many=True)
+HOST = Kind(str, "an address or a host's name", "ADDRESS", lambda text: text.split() == [text])
+PORT = Kind(int, "a whole number from 0 to 65535", "N", lambda n: 0 <= n < 2**16)
+KEY = HOST._replace(description="text without spaces", metavar="KEY")
 CHOICES = STOPS._replace(metavar="TEXT,...")
 SCHEMA = Kind(
     object, "a file, or in Python a dict", "FILE", lambda x: isinstance(x, (str, Mapping))

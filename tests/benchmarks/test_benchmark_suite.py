@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks import decoding, report
 from benchmarks.harness import Measurement
-from benchmarks.models import Shape, made_once, random_neox
+from benchmarks.models import made_once, random_neox
 from benchmarks.peers import ctranslate2, llama_cpp, transformers
 from benchmarks.rows import OURS, Row, Target, close_losses, ready
 

@@ -15,7 +15,7 @@ from podtune.generation.slots import Slots
 from podtune.programs.generation import GenerationProgram
 from popxl_torch.engine.backends.cpu import build, cpu_backend
 from popxl_torch.engine.backends.cpu.library import Library
-from popxl_torch.engine.backends.cpu.processor import Processor, has_native_bfloat16
+from popxl_torch.engine.backends.cpu.processor import Processor, this_processor
 from popxl_torch.engine.compiler import capture
 from popxl_torch.engine.runtime import executable
 
@@ -134,5 +134,5 @@ def test_half_precision_is_captured_where_it_is_widened(precision, tolerance, re
 def test_bfloat16_is_captured_or_says_why_not(repeats):
     _, status = decode_three(tiny_models.build("gpt2"), 1, precision="bfloat16")
     why_not = "not captured: packed_matmul at .+ uses the kernel onednn, which is not capturable"
-    assert re.fullmatch(why_not if has_native_bfloat16() else "captured", status)
+    assert re.fullmatch(why_not if this_processor().amx else "captured", status)
     assert len(repeats) == 2 * (status == "captured")

@@ -1,10 +1,5 @@
-from importlib.util import find_spec
-
 import pytest
 import tiny_models
-
-_NEEDED = ("starlette", "uvicorn", "prometheus_client", "openai", "llguidance")
-collect_ignore_glob = [] if all(map(find_spec, _NEEDED)) else ["*"]
 
 
 @pytest.fixture(scope="session")

@@ -18,6 +18,7 @@ PROCESSORS = {
     "Zen 4": (Processor(avx512=True, bfloat16=True, amd=True), "avx512_vnni"),
     "Haswell": (Processor(), "avx2"),
     "Skylake": (Processor(avx512=True), "avx512"),
+    "Sapphire Rapids": (Processor(avx512=True, bfloat16=True, amx=True), "avx512_vnni"),
 }
 
 
@@ -47,12 +48,12 @@ def adapter_gradient():
 @pytest.mark.parametrize(
     "op, build, expected",
     [
-        ("matmul", product(256, 256, 256), "blocked onednn plain onednn"),
-        ("matmul", product(512, 512, 8), "thin onednn plain onednn"),
-        ("matmul", product(256, 256, 256, bfloat16), "blocked bfloat16 plain onednn"),
-        ("matmul_into", adapter_gradient, "thin_transposed onednn torch_transposed onednn"),
-        ("packed_matmul", product(1, 64, 64), "panels panels panels panels"),
-        ("packed_matmul", product(1, 64, 64, bfloat16), "panels onednn panels panels"),
+        ("matmul", product(256, 256, 256), "blocked onednn plain onednn onednn"),
+        ("matmul", product(512, 512, 8), "thin onednn plain onednn onednn"),
+        ("matmul", product(256, 256, 256, bfloat16), "blocked bfloat16 plain onednn bfloat16"),
+        ("matmul_into", adapter_gradient, "thin_transposed onednn torch_transposed onednn onednn"),
+        ("packed_matmul", product(1, 64, 64), "panels panels panels panels panels"),
+        ("packed_matmul", product(1, 64, 64, bfloat16), "panels panels panels panels onednn"),
     ],
 )
 def test_each_processor_gets_its_fastest_product(op, build, expected, index, name, monkeypatch):
