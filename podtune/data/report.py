@@ -1,7 +1,7 @@
 """Describe a corpus to the user. Text from files is escaped, so it cannot steer the terminal."""
 
 import json
-from typing import Any, Iterator, List
+from typing import Any, Iterable, Iterator, List
 
 import numpy as np
 from rich.text import Text
@@ -64,8 +64,14 @@ def _details(corpus: Corpus) -> Iterator[str]:
 
 
 def _show(example: Example, tokenizer: Any, limit: int) -> Text:
-    def quoted(ids: Any) -> str:
-        text = tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False)
+    def decoded(ids: Iterable[int]) -> str:
+        return str(tokenizer.decode(list(map(int, ids)), clean_up_tokenization_spaces=False))
+
+    def quoted(ids: Any, position: int) -> str:
+        # SentencePiece drops a space at the start of what it decodes, so a token goes before.
+        before = example.tokens[: position if example.source is None else 0][-1:]
+        context, both = decoded(before), decoded([*before, *ids])
+        text = both[len(context) :] if both.startswith(context) else decoded(ids)
         ends = [text] if len(text) <= limit else [text[: limit // 2], text[-limit // 2 :]]
         return " ... ".join(map(_quoted, ends))
 
@@ -75,8 +81,8 @@ def _show(example: Example, tokenizer: Any, limit: int) -> Text:
     for start, end in spans[:_SHOWN_TURNS]:
         is_source = example.source is not None and not shown
         given = example.source if is_source else example.tokens[shown : start + 1]
-        learnt = (quoted(example.labels[start:end]), "bold green")
-        lines.append(Text.assemble("Given  ", quoted(given), "\nLearns ", learnt))
+        learnt = (quoted(example.labels[start:end], start + 1), "bold green")
+        lines.append(Text.assemble("Given  ", quoted(given, shown), "\nLearns ", learnt))
         shown = end + 1
     if len(spans) > _SHOWN_TURNS:
         lines.append(Text(f"       and {counted(len(spans) - _SHOWN_TURNS, 'more answer')}"))

@@ -190,6 +190,17 @@ def test_the_preview_goes_turn_by_turn(prepared):
     assert lines[-1].strip() == "and 2 more answers"
 
 
+@pytest.mark.parametrize("kind", made_tokenizers.KINDS)
+@pytest.mark.parametrize(
+    "sides", [("We walked to the", " harbour"), ("We walked to the har", "bour")]
+)
+def test_the_preview_shows_whether_an_answer_starts_with_a_space(prepared, kind, sides):
+    tokenizer = made_tokenizers.tokenizer(kind)
+    corpus = prepared([dict(zip(("prompt", "completion"), sides))], 40, tokenizer)
+    shown = report.show_examples(corpus, tokenizer, False).plain
+    assert shown == 'Given  "{}"\nLearns "{}</s>"'.format(*sides)
+
+
 def test_an_encoder_decoder_takes_no_chats(prepared):
     with pytest.raises(
         InputError, match="line 1: tiny is an encoder-decoder, which takes no chats"
