@@ -30,10 +30,10 @@ def read_templates(repository: Repository) -> Optional[Templates]:
 def open_templates(name: str) -> Templates:
     """Read what `--chat_template` names: a Jinja file, or a model."""
     path = Path(name).expanduser()
-    if path.suffix == ".json" and path.is_file():
+    if path.suffix.lower() == ".json" and path.is_file():
         content = open_repository("--chat_template", str(path.parent)).read_json(path.name) or {}
         return _parse(content.get("chat_template"), name)
-    if path.suffix == ".jinja" or path.is_file():
+    if path.suffix.lower() == ".jinja" or path.is_file():
         return _parse(_read(path), name)
     repository = open_repository("--chat_template", name)
     templates = read_templates(repository)

@@ -11,6 +11,7 @@ from test_hub_models import NAME, hub  # noqa: F401
 from test_model_source import edit_json
 
 import podtune
+from podtune.model_files.chat_templates import open_templates
 from podtune.model_files.source import open_model
 
 
@@ -130,3 +131,8 @@ def test_the_flag_takes_a_file_or_a_model(model_folder, tmp_path):
     for name, message in faults.items():
         with pytest.raises(podtune.InputError, match=message):
             podtune.convert(model="tiny", chat_template=name, output=tmp_path / "out")
+
+
+def test_a_json_file_is_never_itself_the_template_whatever_the_case_of_its_name(tmp_path):
+    (tmp_path / "TEMPLATE.JSON").write_text('{"chat_template": "{{ messages }}"}')
+    assert open_templates(str(tmp_path / "TEMPLATE.JSON")) == "{{ messages }}"
