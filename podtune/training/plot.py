@@ -1,8 +1,10 @@
 """Plot the training and validation loss in `loss.png`, legibly for one step or a million."""
 
 import io
+import logging
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Dict, Sequence
+from typing import TYPE_CHECKING, Any, Dict, Iterator, Sequence
 
 import numpy as np
 
@@ -36,6 +38,19 @@ def save_plot(run: Path) -> None:
         warn(f"Could not write {run / PLOT}: {getattr(error, 'strerror', None) or error}.")
 
 
+@contextmanager
+def _quiet_matplotlib() -> Iterator[None]:
+    """Hide its advice on its own cache, which it gives wherever the home cannot be written."""
+    log = logging.getLogger("matplotlib")
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
+@_quiet_matplotlib()
 def _as_png(metrics: Sequence[Line]) -> bytes:
     import matplotlib.style
 

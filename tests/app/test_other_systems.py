@@ -38,6 +38,16 @@ def test_an_idle_connection_is_probed_under_either_name(monkeypatch):
     connection.setsockopt.assert_any_call(socket.IPPROTO_TCP, 16, 10)
 
 
+def test_matplotlib_says_nothing_of_its_cache(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "loss": 2.0}\n')
+    program = "import pathlib, podtune.training.plot as p; p.save_plot(pathlib.Path())"
+    env = {**os.environ, "PYTHONPATH": ROOT, "MPLCONFIGDIR": tmp_path / "metrics.jsonl/cache"}
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=tmp_path, env=env, capture_output=True
+    )
+    assert (done.stderr, (tmp_path / "loss.png").exists()) == (b"", True)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("has_home", [True, False])
 def test_finetuning_needs_no_home_to_write_in(tmp_path, has_home):
