@@ -213,9 +213,9 @@ def test_two_processes_validate_and_resume_lora_as_one_does(job):
 
 def test_validation_data_in_the_training_folder_gets_a_warning(tmp_path, capsys):
     (tmp_path / "texts").mkdir()
-    for name in ("train.txt", "test.txt"):
+    for name in ("learnt.txt", "held.txt"):
         (tmp_path / "texts" / name).write_text(f"The words of {name}")
-    job = {"eval_data": tmp_path / "texts/test.txt", "output": tmp_path / "out", "dry_run": True}
-    for data, is_leak in (("texts", True), ("texts/train.txt", False)):
+    job = {"eval_data": tmp_path / "texts/held.txt", "output": tmp_path / "out", "dry_run": True}
+    for data, is_leak in (("texts", True), ("texts/learnt.txt", False)):
         podtune.finetune(model="tiny", data=tmp_path / data, **job)
-        assert ("test.txt too, so the model is validated" in capsys.readouterr().err) == is_leak
+        assert ("held.txt too, so the model is validated" in capsys.readouterr().err) == is_leak
