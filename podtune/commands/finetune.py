@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Optional
 from podtune.console import flush_or_discard, printable, stdout
 from podtune.data.records import DataOptions, check_data
 from podtune.data.splits import VALIDATING
+from podtune.data.token_rules import TOKEN_RULE
 from podtune.distributed.cluster import join
 from podtune.results import Run
 from podtune.settings import FinetuneSettings
@@ -37,10 +38,13 @@ def run(given: FinetuneSettings) -> Dict[str, Any]:
     with RunFolder(_pick(FolderOptions, settings)) as folder:
         # Check the folder and the data.
         cluster.on_first(folder.claim)
+        found = cluster.on_first(lambda: (saved := folder.find_checkpoint()) and vars(saved))
+        earlier = RunState(**found) if found else None
         options = DataOptions.from_flags(vars(settings))
-        records = cluster.on_all(lambda: check_data(settings.data, options))
+        rule = earlier.token_rule if earlier else TOKEN_RULE
+        records = cluster.on_all(lambda: check_data(settings.data, options, rule=rule))
         cluster.on_all(
-            lambda: settings.eval_data and check_data(settings.eval_data, options, VALIDATING)
+            lambda: settings.eval_data and check_data(settings.eval_data, options, VALIDATING, rule)
         )
 
         # Late, so that those mistakes are reported without waiting for PyTorch.
@@ -48,8 +52,6 @@ def run(given: FinetuneSettings) -> Dict[str, Any]:
 
         # Plan the run, and compare it with any that it resumes.
         cluster.require_same({"whether they validate": settings.validates})
-        found = cluster.on_first(lambda: (saved := folder.find_checkpoint()) and vars(saved))
-        earlier = RunState(**found) if found else None
         settings = replace(settings, model=folder.existing_model(settings.model))
         plan = _plan(settings, earlier)
         settings = _resolved(settings, plan)

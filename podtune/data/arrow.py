@@ -6,7 +6,7 @@ import json
 import re
 import shutil
 import tempfile
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import IO, Any, Iterator, List
 
 from podtune.data.columns import Names, Row
@@ -22,7 +22,7 @@ _JSON_TYPE = "extension<arrow.json>"
 _SECONDS = re.compile(r"(:\d\d:\d\d)(\.\d{6})?")
 
 
-def read_columns(file: DataFile, kind: Kind, layouts: Layouts) -> Iterator[Row]:
+def read_columns(file: DataFile, kind: Kind, layouts: Layouts, rule: int) -> Iterator[Row]:
     import pyarrow  # type: ignore[import-untyped]
 
     batches = _parquet_batches if kind is Kind.PARQUET else _arrow_batches
@@ -35,7 +35,7 @@ def read_columns(file: DataFile, kind: Kind, layouts: Layouts) -> Iterator[Row]:
             number = 0
             for batch in batches(stream, layouts):
                 names = tuple(batch.schema.names)
-                for values in zip(*map(_values, batch.columns)):
+                for values in zip(*(_values(column, rule) for column in batch.columns)):
                     number += 1
                     yield Row(Place(file.name, number, "row"), names, values)
         except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
@@ -73,15 +73,16 @@ def _wanted(names: Names, layouts: Layouts) -> List[int]:
     return layouts.used(names) or list(range(len(names)))
 
 
-def _values(column: Any) -> List[Any]:
+def _values(column: Any, rule: int) -> List[Any]:
     from pyarrow import types
 
     if types.is_floating(column.type):  # Arrow spells a float32 0.1 as 0.1, and 2.0 as 2.
         return [None if text == "nan" else text for text in column.cast("string").to_pylist()]
-    if f"content: {_JSON_TYPE}" not in str(column.type):
-        with suppress(ValueError):  # Python's times have no nanoseconds.
-            return list(map(_value, column.to_pylist()))
-    return list(map(_scalar, column))
+    # Arrow's own conversion of nanoseconds, which rule 1 used, depends on whether pandas is there.
+    kind = str(column.type)
+    if f"content: {_JSON_TYPE}" in kind or ("[ns" in kind and rule > 1):
+        return list(map(_scalar, column))
+    return list(map(_value, column.to_pylist()))
 
 
 def _value(value: Any) -> Any:

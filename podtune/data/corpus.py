@@ -146,12 +146,12 @@ def prepare(
     `recorded` has a model's own formats, which apply to the files that have their columns.
     """
     found = Tally()
-    files = find_files(path, found, splits)
+    files = find_files(path, found, splits, spec.rule)
     for flag, text in zip(("--prompt_format", "--completion_format"), options.formats):
         if text and "\\n" in text:
             found.add(Event.SPELT_NEWLINE, Place(path), flag)
     names, stamps = [file.name for file in files], _stamps(files)
-    reader = reader_for(options, recorded)
+    reader = reader_for(options, recorded, spec.rule)
     token_type = "<u2" if spec.vocab_size <= 2**16 else "<i4"
     from_cache = True
 

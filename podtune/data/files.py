@@ -16,6 +16,7 @@ from typing import IO, Iterator, List, Optional, Sequence, Set, Tuple, cast
 from podtune.console import printable, stderr
 from podtune.data.splits import TRAINING, choose_split
 from podtune.data.tally import Event, Place, Tally
+from podtune.data.token_rules import TOKEN_RULE
 from podtune.errors import InputError
 
 RUN_MARK = ".podtune-run"  # Marks a folder as a run's, whose files are never data.
@@ -120,7 +121,10 @@ class DataFile:
 
 
 def find_files(
-    path: str, tally: Optional[Tally] = None, splits: Sequence[str] = TRAINING
+    path: str,
+    tally: Optional[Tally] = None,
+    splits: Sequence[str] = TRAINING,
+    rule: int = TOKEN_RULE,
 ) -> List[DataFile]:
     """Return the file, or the data files of a folder or a glob, sorted by path.
 
@@ -148,7 +152,7 @@ def find_files(
         )
     chosen: Sequence[str] = sorted(names)
     note = ""
-    if os.path.isdir(path):
+    if os.path.isdir(path) and rule > 1:
         texts = [name for name in names if DataFile(name).suffix in TEXT_SUFFIXES]
         chosen, note = choose_split(path, chosen, texts, splits)
     if tally is not None:

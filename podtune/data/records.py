@@ -5,7 +5,7 @@ import re
 import stat
 from contextlib import suppress
 from itertools import chain, islice
-from typing import Any, Callable, Iterator, List, Mapping, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Iterator, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 from podtune.console import warn
 from podtune.data import tables
@@ -37,6 +37,7 @@ from podtune.data.messages import Chat, is_chat, parse_list, to_chat
 from podtune.data.sheets import read_workbook
 from podtune.data.splits import TESTING, TRAINING
 from podtune.data.tally import Event, Place, Tally
+from podtune.data.token_rules import TOKEN_RULE
 from podtune.data.yaml_rows import holds_records, read_yaml
 from podtune.errors import InputError
 
@@ -86,19 +87,23 @@ class Prompt(NamedTuple):
 class Reader:
     """Reads files of any format into records, and counts in `tally` whatever it skips."""
 
-    def __init__(self, layouts: Layouts, options: DataOptions, *, for_prompts: bool = False):
-        self.tally = Tally()
-        self.warn: Callable[[str], None] = warn  # For what `tally` does not count.
-        self._has_yaml_text = False
+    def __init__(
+        self,
+        layouts: Layouts,
+        options: DataOptions,
+        rule: int = TOKEN_RULE,
+        *,
+        for_prompts: bool = False,
+    ):
+        self.tally, self._rule = Tally(), rule
         self._layouts, self._options, self._for_prompts = layouts, options, for_prompts
 
     def read(self, file: DataFile) -> Iterator[Record]:
         kind = file.kind()
         if kind is Kind.WORKBOOK:
-            rows = read_workbook(file, self._layouts, self.tally, self.warn)
-            return self._records(rows, are_cells=True)
+            return self._records(read_workbook(file, self._layouts, self.tally), are_cells=True)
         if kind is not Kind.TEXT:
-            return self._records(read_columns(file, kind, self._layouts))
+            return self._records(read_columns(file, kind, self._layouts, self._rule))
         text = TextFile(file, self.tally, self._options.encoding)
         start = next((block for block in _blocks(text) if block.strip()), "")
         if not start:
@@ -107,10 +112,10 @@ class Reader:
         if self._is_json(text, file.suffix, start):
             return self._records(read_json(text, self._layouts, self.tally))
         fitting = self._layouts.fitting(_PLAIN_COLUMNS)
-        if file.suffix in YAML_SUFFIXES:
+        if file.suffix in YAML_SUFFIXES and self._rule > 1:
             if not fitting or holds_records(text, start, self._layouts):
                 return self._records(read_yaml(text, self._layouts, self.tally))
-            self._note_yaml_text(file)
+            self.tally.add(Event.YAML_TEXT, Place(file.name))
         is_table = file.suffix in TABLE_SUFFIXES + SHEET_SUFFIXES or not fitting
         candidates = tables.headers_in(text, is_sure=is_table)
         header = tables.choose_header(candidates, self._layouts, is_sure=is_table)
@@ -128,15 +133,6 @@ class Reader:
         if self._options.text_split == "paragraph":
             return self._records(_paragraphs(text))
         return _parts(text) if fitting[0] == PLAIN_TEXT else self._records(_whole(text))
-
-    def _note_yaml_text(self, file: DataFile) -> None:
-        if not self._has_yaml_text:
-            self._has_yaml_text = True
-            self.warn(
-                f"{file.name} is read as plain text, since it is no list of records with the "
-                "wanted columns. If it has records, name their columns in --prompt_format and "
-                "--completion_format."
-            )
 
     def _is_json(self, text: TextFile, suffix: str, start: str) -> bool:
         if suffix in JSON_SUFFIXES or not looks_like_json(start):
@@ -173,7 +169,7 @@ class Reader:
         sides = [row.get(name) for name in names if name]
         if len(sides) < len(names):
             return None
-        if layout.is_chat or (are_cells and layout.is_usual_pair):
+        if layout.is_chat or (are_cells and layout.is_usual_pair and self._rule > 1):
             parsed = list(map(parse_list, sides))
             sides = parsed if all(map(is_chat, parsed)) else sides
         if not (layout.is_chat or any(map(is_chat, sides))):
@@ -194,15 +190,18 @@ def _as_turn(role: str, side: Any) -> Any:
     return side if isinstance(side, list) else [{"role": role, "content": side}]
 
 
-def reader_for(options: DataOptions, recorded: Formats = NO_FORMATS) -> Reader:
+def reader_for(
+    options: DataOptions, recorded: Formats = NO_FORMATS, rule: int = TOKEN_RULE
+) -> Reader:
     """`recorded` has a model's own formats, which apply to the files that have their columns."""
-    return Reader(for_examples(options.formats, recorded), options)
+    return Reader(for_examples(options.formats, recorded), options, rule)
 
 
-def check_data(path: str, options: DataOptions, splits: Sequence[str] = TRAINING) -> List[Record]:
+def check_data(
+    path: str, options: DataOptions, splits: Sequence[str] = TRAINING, rule: int = TOKEN_RULE
+) -> List[Record]:
     """Check that the files exist and start well, and return the first records."""
-    reader, files = reader_for(options), find_files(path, splits=splits)
-    reader.warn = lambda _: None  # The warnings come when all is read.
+    reader, files = reader_for(options, rule=rule), find_files(path, splits=splits, rule=rule)
     records: List[Record] = []
     for file in files[:_CHECKED_FILES]:
         records += islice(reader.read(file), max(_CHECKED_RECORDS - len(records), 1))

@@ -4,7 +4,7 @@ import datetime
 import io
 import re
 from decimal import Decimal
-from typing import Any, Callable, Dict, Iterator, List
+from typing import Any, Dict, Iterator, List
 
 from podtune.data import tables
 from podtune.data.columns import Row, excerpt, listed
@@ -19,9 +19,7 @@ _DIGITS = 15  # What spreadsheets keep of a number, so that 0.1 + 0.2 shows as 0
 _LINE_END = re.compile("(?:\r|_x000D_)\n?")  # Older readers leave Excel's escape in.
 
 
-def read_workbook(
-    file: DataFile, layouts: Layouts, tally: Tally, warn: Callable[[str], None]
-) -> Iterator[Row]:
+def read_workbook(file: DataFile, layouts: Layouts, tally: Tally) -> Iterator[Row]:
     """Yield the rows of each visible sheet that has the wanted columns."""
     sheets = _visible_sheets(file)
     if not sheets:
@@ -43,7 +41,7 @@ def read_workbook(
             "Hide those that are not wanted, or save each in a file of its own."
         )
     if others := [name for name in sheets if name not in headers]:
-        warn(f"In {file.name}, sheets without the wanted columns are left out: {listed(others)}.")
+        tally.add(Event.OTHER_SHEETS, Place(file.name), listed(others))
     for name, header in headers.items():
         place = _place(file, name)
         rows = [(place._replace(number=n), cells) for n, cells in enumerate(sheets[name], start=1)]

@@ -43,6 +43,18 @@ class Event(Enum):
         "Guessed the encoding of {count} ({first}) as {detail}. If that is wrong, give --encoding, "
         "such as cp1252 for a Western file from Excel, or save as UTF-8.",
     )
+    OTHER_SHEETS = (
+        _WARN,
+        "workbook",
+        "In {count} ({first}), sheets without the wanted columns are left out: {detail}.",
+    )
+    YAML_TEXT = (
+        _WARN,
+        "file",
+        "The YAML of {count} ({first}) is read as plain text, since it is no list of records with "
+        "the wanted columns. If it has records, name their columns in --prompt_format and "
+        "--completion_format.",
+    )
     SPACED_CELL = (
         _WARN,
         "row",

@@ -3,8 +3,8 @@
 from itertools import takewhile
 from typing import Any, Callable, List, Optional, Sequence, Tuple
 
-#: Rule 1 added no start token, and tokenised a prompt and its completion as one text. A run keeps
-#: the rule that it began with.
+#: Rule 1 added no start token, and tokenised a prompt and its completion as one text. It read all
+#: of a folder's splits, and YAML and a table's cells as text. A run keeps the rule it began with.
 TOKEN_RULE = 2
 
 IdsOf = Callable[[str], List[int]]

@@ -16,6 +16,7 @@ from podtune.data.messages import is_chat
 from podtune.data.shapes import as_rows, unwrapped
 from podtune.data.tally import Place, Tally
 from podtune.errors import InputError
+from podtune.pasted_yaml import pasting_error
 
 _SHAPE = 'Start each record with a dash, as in `- prompt: "..."`, and put its texts in quotes.'
 _KEY = re.compile(r"^[ -]*([^\s#:][^\n:]*):", re.MULTILINE)
@@ -41,7 +42,7 @@ def holds_records(text: TextFile, start: str, layouts: Layouts) -> bool:
 
 def read_yaml(text: TextFile, layouts: Layouts, tally: Tally) -> Iterator[Row]:
     with text.open() as stream:
-        values = _values(text.name, stream)
+        values = _values(text, stream)
         first = list(islice(values, 2))
         inner = unwrapped(*first[0], layouts) if len(first) == 1 else []
         yield from as_rows(inner or chain(first, values), layouts, tally, "a mapping", _SHAPE)
@@ -71,12 +72,16 @@ class _Nodes(CParser, Composer, Resolver):
                 yield self.compose_node(None, 0)
 
 
-def _values(name: str, stream: IO[str]) -> Iterator[Tuple[Place, Any]]:
+def _values(text: TextFile, stream: IO[str]) -> Iterator[Tuple[Place, Any]]:
+    name = text.name
     try:
         for node in _Nodes(stream):
             yield Place(name, node.start_mark.line + 1), _value(node, {})
     except yaml.MarkedYAMLError as error:
-        place = Place(name, error.problem_mark.line + 1 if error.problem_mark else 0)
+        mark = error.problem_mark
+        if mark and (pasted := pasting_error(name, text.lines(), mark)):
+            raise pasted from None
+        place = Place(name, mark.line + 1 if mark else 0)
         problem = " ".join(filter(None, (error.context, error.problem)))
         raise InputError(f"{place}: not valid YAML ({problem}). {_SHAPE}") from None
     except yaml.reader.ReaderError as error:

@@ -1,7 +1,6 @@
 """Settings from a preset or a YAML file, and from the flags that override it."""
 
 import os
-import re
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, Dict, List, Optional, Set, Tuple, Type, TypeVar, Union
@@ -9,6 +8,7 @@ from typing import Any, Dict, List, Optional, Set, Tuple, Type, TypeVar, Union
 import yaml
 
 from podtune.errors import InputError
+from podtune.pasted_yaml import pasting_error
 
 from . import declared, derived
 from .declared import EXCLUSIVE, LORA_OPTIONS, GenerateSettings, Settings
@@ -26,11 +26,6 @@ SETTINGS = {
 }
 _OF_ONE_MODEL = ("shape", "revision", "base_model")
 _SINGLE = {name for name, setting in SETTINGS.items() if not setting.metadata["kind"].many}
-#: What comes along when YAML is copied from a page, by the start of its line.
-_PASTED = {
-    "```": "this is a fence of Markdown. Remove it",
-    r" *([\w-]+:)?\xa0": "this has a no-break space. Type an ordinary one in its place",
-}
 
 
 def resolve(settings_class: Type[S], config: Optional[PathLike] = None, **keywords: Any) -> S:
@@ -145,9 +140,4 @@ def _invalid(path: Path, error: Exception) -> InputError:
 
 
 def _pasted(path: Path, mark: yaml.error.Mark) -> Optional[InputError]:
-    """Name a cause, up to the line where parsing failed, that YAML's own message would hide."""
-    for number, line in enumerate((mark.buffer or "").splitlines()[: mark.line + 1], 1):
-        for pattern, cause in _PASTED.items():
-            if re.match(pattern, line):
-                return InputError(f"{path}, line {number}: {cause}.")
-    return None
+    return pasting_error(path, (mark.buffer or "").splitlines(), mark)

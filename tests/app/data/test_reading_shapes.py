@@ -4,10 +4,12 @@ import io
 import json
 import re
 import shlex
+import shutil
 
 import pyarrow
 import pytest
-from test_records import as_parquet, read, refusal
+from test_reading_sheets import SAMPLES
+from test_records import as_parquet, read, read_all, refusal
 
 PAIRS = [("a", "no"), ("b", "1.50")]
 
@@ -22,10 +24,10 @@ PAIRS = [("a", "no"), ("b", "1.50")]
         "prompt: [a, b]\ncompletion: [no, 1.50]",
     ],
 )
-def test_yaml_gives_records_whose_cells_are_as_typed(content, capsys):
+def test_yaml_gives_records_whose_cells_are_as_typed(content):
     assert read("pairs.yaml", content) == PAIRS
     assert read("pairs.yml", content.replace("\n", "\r\n").encode("utf-16")) == PAIRS
-    assert capsys.readouterr().err == ""
+    assert not read_all("pairs.yaml", content)[1].warnings()
 
 
 @pytest.mark.parametrize(
@@ -37,9 +39,19 @@ def test_yaml_gives_records_whose_cells_are_as_typed(content, capsys):
         "{{ template }}: [",
     ],
 )
-def test_other_yaml_stays_a_text_with_a_warning(content, capsys):
-    assert read("a.yaml", content) == [(None, content)]
-    assert "a.yaml is read as plain text" in capsys.readouterr().err
+def test_other_yaml_stays_a_text_with_a_warning(content):
+    records, tally = read_all("a.yaml", content)
+    assert records == [(None, content)]
+    assert "(a.yaml) is read as plain text" in tally.warnings()[0]
+
+
+def test_a_cache_hit_warns_of_yaml_text_and_of_other_sheets_too(prepared, tmp_path):
+    (tmp_path / "a.yaml").write_text("name: Build")
+    shutil.copy(SAMPLES / "quiz.xlsx", tmp_path)
+    built, cached = prepared(tmp_path), prepared(tmp_path)
+    assert cached.from_cache and cached.tally.warnings() == built.tally.warnings()
+    sheets, yaml, *_ = cached.tally.warnings()
+    assert '"Notes"' in sheets and "is read as plain text" in yaml
 
 
 @pytest.mark.parametrize(
@@ -49,6 +61,8 @@ def test_other_yaml_stays_a_text_with_a_warning(content, capsys):
         ("- text: a\n- text: b\n- text: c\n- text: 'd", "line 4: not valid YAML"),
         ("- text: a\n- prompt: p\n  completion:", 'line 2: "completion" has no value'),
         ("- messages:\n  - content: a\n  - role: ai", 'message 1 has no "role"'),
+        ("```yaml\n- text: a\n```", "line 1: this is a fence of Markdown"),
+        ("- prompt:\xa0p\n  completion: c", "line 1: this has a no-break space"),
         ("- text: a\n  text: b", '"text" appears twice'),
         ("- text: a\n- b", 'line 2: "b" is not a mapping'),
         ("- text: a\n- &a [*a]", "refers to itself"),
@@ -108,7 +122,11 @@ def test_nanoseconds_are_kept_wherever_they_lie(kind, value, text):
         "map": pyarrow.MapArray.from_arrays([0, 1, 2], ["a", "b"], times),
     }
     flags = {"completion_format": "{flat}|{list.0}|{struct.at}|{map.0.1}"}
-    whole = str(times[1].as_py())  # A value that Python can hold is spelt as it is on its own.
+    # A value that Python can hold is spelt as Python does, even where pandas is installed.
+    micro = (
+        pyarrow.timestamp("us", kind.tz) if hasattr(kind, "tz") else str(kind).replace("ns", "us")
+    )
+    whole = str(times[1:].cast(micro)[0].as_py())
     expected = [(None, "|".join([each] * 4)) for each in (text, whole)]
     assert read("a.parquet", as_parquet(columns), **flags) == expected
 

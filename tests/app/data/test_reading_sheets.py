@@ -29,11 +29,11 @@ def sample(name):
 
 
 @pytest.mark.parametrize("name", QUIZZES)
-def test_visible_sheets_with_the_columns_give_their_cells_as_text(name, capsys):
+def test_visible_sheets_with_the_columns_give_their_cells_as_text(name):
     records, tally = read_all(*sample(name))
     assert records == list(QUIZ.items())
     assert tally.omissions() == "1 line above a header, 2 empty rows"
-    assert 'sheets without the wanted columns are left out: "Notes".' in capsys.readouterr().err
+    assert 'sheets without the wanted columns are left out: "Notes".' in tally.warnings()[0]
 
 
 @pytest.mark.parametrize("name", QUIZZES)
