@@ -52,7 +52,7 @@ class Batches:
             self._epoch, (self._occupants, self._row_order) = epoch, self._shuffle(epoch)
         size = self._shape[0]
         rows = self._row_order[number * size : (number + 1) * size]
-        return _fill(self._examples, [self._occupants[self._layout[r]] for r in rows], self._shape)
+        return fill_rows(self._examples, [self._occupants[self._layout[r]] for r in rows], self._shape)
 
     def _shuffle(self, epoch: int) -> Tuple[np.ndarray, np.ndarray]:
         """Return the example that takes each one's slot in the layout, and the order of rows."""
@@ -81,7 +81,7 @@ class EvaluationBatches:
         size, count = self._shape[0], len(self._layout)
         for start in range(0, count, size):
             rows = [self._layout[row] for row in range(start, min(start + size, count))]
-            batch = _fill(self._corpus, rows, self._shape)
+            batch = fill_rows(self._corpus, rows, self._shape)
             records = np.full(self._shape, -1, np.int64)
             for row, indices in enumerate(rows):
                 by_segment = np.concatenate([[-1], self._corpus.record_numbers[indices]])
@@ -95,7 +95,7 @@ def _lengths(examples: Examples) -> np.ndarray:
     return np.array([max(len(part) for part in each if part is not None) for each in examples])
 
 
-def _fill(examples: Examples, rows: Sequence[np.ndarray], shape: Tuple[int, int]) -> Batch:
+def fill_rows(examples: Examples, rows: Sequence[np.ndarray], shape: Tuple[int, int]) -> Batch:
     chosen = [[examples[index] for index in row] for row in rows]
     labels = np.full(shape, UNSUPERVISED, np.int32)
     for row, some in zip(labels, chosen):

@@ -5,7 +5,7 @@ from typing import List, Sequence, Tuple
 import numpy as np
 
 from podtune.atomic import digest
-from podtune.data.batches import _fill, pack
+from podtune.data.batches import fill_rows, pack
 from podtune.data.corpus import Example
 from podtune.errors import InputError
 from podtune.job import Job
@@ -35,7 +35,7 @@ def score_continuations(
     with program, Progress("Scoring batch", len(starts), lines=5) as progress:
         for done, start in enumerate(starts, 1):
             chosen = [rows[row] for row in range(start, min(start + size, len(rows)))]
-            batch = _fill(examples, chosen, (size, length))
+            batch = fill_rows(examples, chosen, (size, length))
             losses, hits = program.score(batch)
             if not np.isfinite(losses).all():
                 raise not_finite(job.source.name, job.device.precision)
