@@ -53,7 +53,7 @@ def evaluate(
 
 @python_function
 def convert(config: Optional[PathLike] = None, **keywords: "Unpack[ConvertKeywords]") -> Path:
-    """Write a model, checkpoint or adapter as a Hugging Face folder, and return that folder.
+    """Write a model, checkpoint or adapter as a Hugging Face folder or GGUF, and return its path.
 
     The keywords are the flags of `podtune convert`. Raises `InputError` for an unusable model or
     an output that is taken, and `RunError` if writing fails.

@@ -141,7 +141,7 @@ _TABLE = [
         run="podtune.commands.convert.run",
         show="podtune.commands.convert.show",
         launches=False,
-        summary="Write any readable model or checkpoint as a Hugging Face folder.",
+        summary="Write any readable model or checkpoint as a Hugging Face folder or GGUF file.",
         examples=(
             ("An older layout", "--model old-download --output gpt-j"),
             ("Merge an adapter into its base", "--model run/adapter --output merged"),

@@ -461,7 +461,7 @@ class VerifySettings(ModelSettings):
 class ConvertSettings(ModelSettings, _Quantizing, _Templated):
     """The settings of `podtune convert`. It runs no model, so it ignores the device's."""
 
-    output: str = _result(None, PATH, "A new or empty folder for the model.")
+    output: str = _result(None, PATH, "A new or empty folder for the model, or NAME.gguf.")
     save_precision: Optional[str] = _result(
         None, one_of(*_PRECISIONS), "Precision of the new model. Default: the source's."
     )
