@@ -55,6 +55,8 @@ def parse_flags(command: str, words: List[str]) -> Optional[Dict[str, Any]]:
             advice = _SINGLE_INPUTS[name]
             warn(f"Only the last {flag} counts, so {flags[name]!r} is left out. {advice}")
         flags[name] = [*flags.get(name, []), *values] if kind.many else (*values, "true")[0]
+    if len(flags.get("choices", ())) == 1:  # Alone, it has commas between its values.
+        [flags["choices"]] = flags["choices"]
     return flags
 
 

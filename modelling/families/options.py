@@ -11,6 +11,7 @@ _UNIMPLEMENTED = {
     "quantization_config": "quantised weights",
 }
 ROTATION, WINDOW, LAYER_TYPES = "rope_scaling", "sliding_window", "layer_types"
+OWN_CODE = "auto_map"
 FULL, SLIDING = "full_attention", "sliding_attention"
 _MODEL_CLASSES = ("AutoModel", "AutoModelForCausalLM", "AutoModelForSeq2SeqLM")
 
@@ -33,8 +34,9 @@ def refuse_unimplemented(
             raise unimplemented(option, feature)
     if options.get("is_causal") is False:
         raise unimplemented("is_causal to false", "attention to later tokens")
-    if any(name in (options.get("auto_map") or ()) for name in _MODEL_CLASSES):
-        raise unimplemented("auto_map", "a network that a repository's own code defines")
+    has_own_code = any(name in (options.get(OWN_CODE) or ()) for name in _MODEL_CLASSES)
+    if has_own_code and OWN_CODE not in followed:
+        raise unimplemented(OWN_CODE, "a network that a repository's own code defines")
     for option in ("rope_scaling", "rope_parameters"):
         rope = options.get(option) or {}
         if not isinstance(rope, Mapping):

@@ -5,7 +5,7 @@ from typing import Any, Dict, Mapping
 
 from . import llama
 from .family import linear
-from .options import ROTATION, WINDOW
+from .options import OWN_CODE, ROTATION, WINDOW
 from .rotation import ORIGINAL, by_halves, read_rope
 
 _DEFAULTS = {
@@ -49,5 +49,6 @@ PHI3 = replace(
             "output.weight": linear("down_proj"),
         },
     },
-    follows=(ROTATION, WINDOW),
+    # The published models name code of their own, which Transformers has since taken in.
+    follows=(ROTATION, WINDOW, OWN_CODE),
 )

@@ -230,6 +230,7 @@ def _print_output(
     if cluster.is_first and settings.json:
         # All but printable ASCII is escaped, so the text is both safe and unaltered.
         print(json.dumps(asdict(result)), flush=True)
-    if result.finish_reason == "length" and (settings.json_schema or settings.regex):
+    is_constrained = settings.json_schema or settings.regex or settings.choices
+    if result.finish_reason == "length" and is_constrained:
         warn("The text ran out of tokens, so it may be incomplete. Raise --max_new_tokens.")
     return result.text

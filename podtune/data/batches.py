@@ -52,7 +52,9 @@ class Batches:
             self._epoch, (self._occupants, self._row_order) = epoch, self._shuffle(epoch)
         size = self._shape[0]
         rows = self._row_order[number * size : (number + 1) * size]
-        return fill_rows(self._examples, [self._occupants[self._layout[r]] for r in rows], self._shape)
+        return fill_rows(
+            self._examples, [self._occupants[self._layout[r]] for r in rows], self._shape
+        )
 
     def _shuffle(self, epoch: int) -> Tuple[np.ndarray, np.ndarray]:
         """Return the example that takes each one's slot in the layout, and the order of rows."""

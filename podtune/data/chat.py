@@ -88,6 +88,13 @@ class ChatTemplate:
         return [*texts, whole[done:]]
 
     @cached_property
+    def gap(self) -> str:
+        """What an answer has between a prompt's header and its own first word, such as a space."""
+        prompt, whole = self.prompt(_PROBE[:3], self._model), self._render(_PROBE, self._model)
+        rest = whole[len(prompt) :] if whole.startswith(prompt) else ""
+        return rest.rpartition(_PROBE[3]["content"])[0]
+
+    @cached_property
     def end_ids(self) -> List[int]:
         """The tokens that close an answer. There are none if ordinary text does."""
         added = self._tokenizer.get_added_vocab()

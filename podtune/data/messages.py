@@ -113,6 +113,10 @@ def _fields(item: Any) -> Optional[Dict[str, Any]]:
     return {str(pair[0]).strip().lower(): pair[-1] for pair in item if pair[-1] is not None}
 
 
+def role_of(name: str) -> Optional[str]:
+    return _ROLES.get(folded(name))
+
+
 def _role(fields: Dict[str, Any], where: str) -> str:
     name = next((str(fields[key]) for key in _ROLE_KEYS if key in fields), None)
     if name is None:
@@ -122,7 +126,7 @@ def _role(fields: Dict[str, Any], where: str) -> str:
     for key in ("tool_calls", "function_call"):
         if fields.get(key):
             raise InputError(f'{where} has "{key}". {_NO_TOOLS}')
-    role = _ROLES.get(folded(name))
+    role = role_of(name)
     if role is None:
         raise InputError(
             f"{where} has the unknown role {excerpt(name)}. Use system, user or assistant."

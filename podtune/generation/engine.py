@@ -15,7 +15,6 @@ from typing import (
     Tuple,
 )
 
-from modelling.paging import PAGE_SIZE
 from podtune.console import counted
 from podtune.errors import InputError, RunError
 from podtune.generation.drafts import Drafter, ModelDrafter, NgramDrafter, Wish
@@ -36,7 +35,7 @@ class Occupancy(NamedTuple):
 
 
 class Engine:
-    """Requests join and leave between any two steps, and start in the order of their arrival.
+    """Requests join and leave between any two steps.
 
     Threads may share it through `stream`, or else one thread owns it and calls `step`. Every
     process of a job must make the same calls in the same order.
@@ -100,7 +99,7 @@ class Engine:
                 f"The model was loaded with room for {counted(room, 'beam')}, not {beams}. "
                 f"Pass num_beams={beams} to podtune.load."
             )
-        if not self._slots.could_hold(beams, rules.longest):
+        if not self._slots.could_hold(_need(request)):
             raise InputError(
                 f"The model was loaded with no room for {beams} beams of {rules.longest:,} "
                 f"tokens. Pass num_beams={beams} to podtune.load."
@@ -115,15 +114,14 @@ class Engine:
         """Start the waiting requests that fit, and take one step of the running ones.
 
         Those that are decoding get a token each, and more if a guess proves right. The others read
-        on in their prompts, the oldest first, as far as one chunk goes.
+        on in their prompts, as far as one chunk goes.
 
         A request whose logits are not finite ends alone, with an error. If the step itself raises,
         as on Ctrl-C, the cache is in doubt: all running requests end, and the engine stays usable.
         """
         try:
             self._release_ended()
-            while self._waiting and self._start_oldest():
-                pass
+            self._start_waiting()
             if self._running:
                 self._extend()
             self._release_ended()
@@ -210,16 +208,31 @@ class Engine:
             if self._drafter:
                 self._drafter.forget(reserved)
 
-    def _start_oldest(self) -> bool:
-        """Return whether it left the queue. None may overtake it, or a wide search could starve."""
-        continuation, request = self._waiting[0]
-        if not continuation.is_done:
-            reserved = self._slots.take(request.rules.decoding.num_beams, request.rules.longest)
-            if not reserved:
-                return False
-            self._running[continuation] = Running(request, continuation, reserved)
-        self._waiting.popleft()
-        return True
+    def _start_waiting(self) -> None:
+        """Start requests in the order of their arrival, as far as they fit.
+
+        Later ones may overtake one that does not fit, but all who have done so must leave it room.
+        So it starts as soon as those that came before it have ended.
+        """
+        blocked: Optional[Request] = None
+        for entry in self._waiting.copy() if self._slots.free else ():
+            continuation, request = entry
+            if not continuation.is_done:
+                reserved = []
+                if blocked is None or self._leaves_room(request, blocked):
+                    reserved = self._slots.take(*_need(request))
+                if not reserved:
+                    blocked = blocked or request
+                    continue
+                self._running[continuation] = Running(request, continuation, reserved)
+                self._running[continuation].has_overtaken = blocked is not None
+            self._waiting.remove(entry)
+            if not self._slots.free:
+                return
+
+    def _leaves_room(self, request: Request, blocked: Request) -> bool:
+        others = (each.request for each in self._running.values() if each.has_overtaken)
+        return self._slots.could_hold(*map(_need, (request, blocked, *others)))
 
     def _extend(self) -> None:
         everyone = list(self._running.values())
@@ -244,16 +257,21 @@ class Engine:
                 each.advance({slot: logits[slot][-1] for slot in each.tokens})
 
     def _read_prompts(self, readers: List[Running], room: int) -> List[Tuple[Running, List[int]]]:
-        """Share out the room of a step, and return each request that gets some, with its tokens."""
+        """Share out the room of a step, and return each request that gets some, with its tokens.
+
+        The shortest go first, but some room is kept for the oldest, so that it cannot starve.
+        """
         chunks: List[Tuple[Running, List[int]]] = []
-        for each in readers:
-            if not room:
-                break
+        kept = room // 4
+        for each in sorted(readers, key=lambda each: each.unread):
+            kept *= each is not readers[0]
+            if room <= kept:
+                continue
             if each.position is None:
-                if any(_share_a_page(each.request, other.request) for other, _ in chunks):
-                    continue  # After this step, it need not read that page itself.
+                if any(map(each.could_reuse_next_page, readers)):
+                    continue
                 each.start(self._slots, has_encoder=self._program.config.encoder is not None)
-            chunks.append((each, each.next_chunk(room)))
+            chunks.append((each, each.next_chunk(room - kept)))
             room -= len(chunks[-1][1])
         return chunks
 
@@ -271,8 +289,6 @@ class Engine:
         return {slot: guess for slot, guess in self._drafter.guess(wishes).items() if guess}
 
 
-def _share_a_page(*requests: Request) -> bool:
-    """Return whether the first of two requests could reuse the first page of the second."""
-    own, other = (request.rules.initial.ids[: request.scores_from] for request in requests)
-    is_allowed = all(request.reuses_cache for request in requests) and len(own) > PAGE_SIZE
-    return is_allowed and own[:PAGE_SIZE].tolist() == other[:PAGE_SIZE].tolist()
+def _need(request: Request) -> Tuple[int, int]:
+    """Return how many sequences a request may come to have, and how long they may get."""
+    return request.rules.decoding.num_beams, request.rules.longest

@@ -186,6 +186,8 @@ class Model:
             for name, value in keywords.items()
             if value is not (_AS_LOADED if name == "seed" else None)
         }
+        if isinstance(chosen.get("choices"), (list, tuple)) and not chosen["choices"]:
+            raise InputError("choices is empty, so nothing could be written.")
         if chosen.keys() & _NO_CONSTRAINT.keys():  # One of these replaces any that `load` got.
             chosen = {**_NO_CONSTRAINT, **chosen}
         return replace(self._options, **chosen)

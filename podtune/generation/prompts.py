@@ -60,6 +60,7 @@ class PromptEncoder:
             ids = self._source.tokenizer(text_target=text, verbose=False)["input_ids"]
             ids = ids[: len(ids) - (ids[-1:] == [self._source.eos_token_id])]
         else:
+            text = self.template.gap + text if prompt.is_chat and text else text
             ids = ids_after(prompt.text, text, self._ids) or ids_mid_text(text, self._ids)
         return self._checked(ids, label)
 

@@ -141,7 +141,9 @@ class RequestBuilder:
     def build_scoring(self, prompt: Any, texts: Sequence[Any], options: Options) -> List[Request]:
         """Return a request that scores each text as the prompt's continuation."""
         one_token = Options(max_new_tokens=1, chat=options.chat, system=options.system)
-        rules = Decoding(max_new_tokens=1), self._limits, Detokenizer(self.tokenizer, ())
+        # A request ends with a new token. It is never written, so it needs no room.
+        limits = self._limits._replace(capacity=self.capacity + 1)
+        rules = Decoding(max_new_tokens=1), limits, Detokenizer(self.tokenizer, ())
 
         def requests() -> Iterator[Request]:
             [encoded] = self._encode([prompt], one_token, ())
@@ -152,7 +154,7 @@ class RequestBuilder:
                 ids = start + self._encoder.continuation(encoded, text, label, self.capacity)
                 if len(ids) == len(start):
                     raise InputError(f"{label} has no tokens, so there is nothing to score.")
-                if len(ids) >= self.capacity:
+                if len(ids) > self.capacity:
                     raise InputError(f"{label} is too long: {self._room()}")
                 given = ids if self._start_id is None else encoded.ids
                 yield Request(prompt, given, Rules(ids, *rules), (0,), True, len(start))
@@ -176,10 +178,11 @@ class RequestBuilder:
             template = self._encoder.template
             decoding = replace(decoding, stop=(*decoding.stop, *template.stops))
             limits = limits._replace(eos_ids=self._source.eos_token_ids)
+        starts_text = is_chat or self._start_id is not None
         constraints = options.json_schema, options.regex, options.choices
         decoding = replace(
             decoding,
-            grammar=self._grammars.compile(*constraints, limits.eos_ids),
+            grammar=self._grammars.compile(*constraints, limits.eos_ids, starts_text),
             logit_bias=self._checked_biases(options.logit_bias or {}),
             top_logprobs=options.top_logprobs,
         )

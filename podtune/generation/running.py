@@ -4,6 +4,7 @@ from typing import Dict, List, Mapping, Optional, Sequence
 
 import numpy as np
 
+from modelling.paging import PAGE_SIZE
 from podtune.errors import RunError
 from podtune.generation.beams import BeamSearch
 from podtune.generation.request import Request
@@ -23,6 +24,7 @@ class Running:
         self._search = (BeamSearch if reserved[1:] else Sampler)(request.rules, request.seed)
         #: The tokens of the decoder's prompt that earlier steps have read, once it has started.
         self.position: Optional[int] = None
+        self.has_overtaken = False
         self._chunk_end = self._written = self._pause = self._misses = 0
         #: For the next step: each live beam's slot and token, and the slots to fork beforehand.
         self.tokens: Dict[int, int] = {}
@@ -33,6 +35,18 @@ class Running:
         """Whether its chunk needs the logits after every token."""
         first = self.request.scores_from
         return first is not None and self._chunk_end >= first
+
+    @property
+    def unread(self) -> int:
+        return len(self._prompt) - (self.position or 0)
+
+    def could_reuse_next_page(self, other: "Running") -> bool:
+        """Return whether the page that another is reading would spare this one reading it."""
+        if other.position is None or not (self.request.reuses_cache and other.request.reuses_cache):
+            return False
+        end = (other.position // PAGE_SIZE + 1) * PAGE_SIZE
+        is_within = end < (self.request.scores_from or len(self._prompt))
+        return is_within and self._prompt[:end] == other._prompt[:end]
 
     def start(self, slots: Slots, has_encoder: bool) -> None:
         request = self.request

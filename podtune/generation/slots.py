@@ -41,8 +41,11 @@ class Slots:
     def free(self) -> int:
         return sum(map(len, self._free))
 
-    def could_hold(self, count: int, length: int) -> bool:
-        return count * count_pages(min(length, self.capacity)) <= self._program.pages_per_copy
+    def could_hold(self, *needs: Tuple[int, int]) -> bool:
+        """Return whether one empty copy could hold so many sequences of such lengths."""
+        pages = sum(count * count_pages(min(length, self.capacity)) for count, length in needs)
+        slots = sum(count for count, _ in needs)
+        return slots <= self.per_copy and pages <= self._program.pages_per_copy
 
     def take(self, count: int, length: int) -> List[int]:
         """Reserve `count` slots and the pages for `length` tokens in each, or return none.

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from pydantic_core import from_json
 from typing_extensions import Annotated
 
+from podtune.data.messages import role_of
 from podtune.errors import InputError
 from podtune.serving.orders import Order
 
@@ -108,11 +109,10 @@ class Body(_Object):
             "num_return_sequences": self.n,
             "seed": self.seed % 2**32,
             "top_logprobs": alternatives,
+            "choices": self.choices,
             "json_schema": self.response_format.as_schema(),
             "top_p": max(self.top_p, sys.float_info.min),
         }
-        if self.choices:  # A lone choice would be split at its commas, as a flag is.
-            options["choices"] = [*self.choices, self.choices[0]]
         return {name: value for name, value in options.items() if value is not None}
 
 
@@ -152,7 +152,7 @@ class ChatBody(Body):
     top_logprobs: int = Field(0, ge=0, le=_MOST_ALTERNATIVES)
 
     def order(self) -> Order:
-        if self.messages[-1].get("role") == "assistant":  # A prompt from a file would drop it.
+        if role_of(str(self.messages[-1].get("role"))) == "assistant":  # It would be dropped.
             raise FieldError("messages", "The last message should be the user's.")
         if self.top_logprobs and not self.logprobs:
             raise FieldError("top_logprobs", "This needs logprobs to be true.")

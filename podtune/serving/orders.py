@@ -15,6 +15,10 @@ class Order(NamedTuple):
         """The number of sequences."""
         return len(self.prompts) * self.options.get("num_return_sequences", 1)
 
+    @property
+    def has_grammar(self) -> bool:
+        return bool(self.options.keys() & {"json_schema", "regex", "choices"})
+
     def build(self, builder: RequestBuilder) -> List[Request]:
         """Tokenise the prompts and compile any grammar, or raise InputError."""
         # The keys of a JSON object are text.

@@ -18,7 +18,7 @@ from podtune.generation.text import Continuation, Token
 from podtune.serving.metrics import Metrics
 from podtune.serving.orders import Order
 
-_BUILDING_THREADS = 4
+_BUILDING_THREADS = 2
 #: Seconds for which an idle first process keeps the others waiting, and the same during a build.
 _HEARTBEAT, _POLL = 0.5, 0.002
 
@@ -65,7 +65,8 @@ class Scheduler:
     ) -> None:
         """`builder` must not use the cluster, whose calls belong to the thread that steps."""
         self._engine, self._builder, self._cluster = engine, builder, cluster
-        self._threads = ThreadPoolExecutor(_BUILDING_THREADS)
+        # By whether the order has a grammar, which may take seconds, and must delay no other.
+        self._threads = {kind: ThreadPoolExecutor(_BUILDING_THREADS) for kind in (False, True)}
         self._building: Dict[int, Call] = {}
         self._submitted: Dict[int, Call] = {}
         self._outbox: List[Tuple[Call, Update]] = []
@@ -124,10 +125,13 @@ class Scheduler:
             self._building.update({call.number: call for call in self._arrived})
             self._end_all(ClosingError("The server has stopped."))
             self._publish()
-            self._threads.shutdown(wait=False)
+            for threads in self._threads.values():
+                threads.shutdown(wait=False)
 
     def _begin(self, number: int, order: Order) -> Call:
-        return Call(number, order, self._threads.submit(order.build, self._builder))
+        return Call(
+            number, order, self._threads[order.has_grammar].submit(order.build, self._builder)
+        )
 
     def _share_news(self) -> bool:
         """Submit and cancel the same calls on every process, and return whether to go on."""

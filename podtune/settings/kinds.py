@@ -70,7 +70,7 @@ def convert(setting: "Field[Any]", given: Any) -> Any:
     values = [_convert_one(setting, item) for item in items]
     if kind is NAMES:
         values = [name for value in values for name in value.replace(",", " ").split()]
-    if kind is CHOICES and len(values) == 1:
+    if kind is CHOICES and isinstance(given, str):
         values = [choice.strip() for choice in values[0].split(",") if choice.strip()] or values
     return tuple(values)
 

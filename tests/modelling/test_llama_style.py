@@ -126,6 +126,11 @@ def test_absent_keys_mean_what_they_do_in_transformers(family):
     assert {**vars(ours), "key_value_heads": 0} == {**vars(theirs), "key_value_heads": 0}
 
 
+def test_phi3s_own_code_is_the_network_that_transformers_has():
+    published = {"model_type": "phi3", "auto_map": {"AutoModelForCausalLM": "a.Phi3ForCausalLM"}}
+    assert ModelConfig.from_hf(published) == ModelConfig.from_hf({"model_type": "phi3"})
+
+
 def test_rotations_that_change_with_the_length_hold_up_to_where_they_change():
     rope = {"type": "longrope", "short_factor": [1] * 48, "long_factor": [2] * 48}
     phi = {"model_type": "phi3", "max_position_embeddings": 131072, "rope_scaling": rope}

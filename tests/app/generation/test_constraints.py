@@ -5,6 +5,7 @@ import re
 import sys
 
 import jsonschema
+import made_tokenizers
 import numpy as np
 import pytest
 import tiny_models
@@ -79,6 +80,38 @@ def test_every_choice_can_come(model):
     assert {result.text for result in results} == {"no", "not", "yes"}
 
 
+def test_a_list_of_one_choice_keeps_its_commas_and_digits_are_ascii(model):
+    assert model.generate("a", choices=["Hello, world"])[0].text == "Hello, world"
+    samples = model.generate("a", regex=r"\d{3}\w", temperature=9.0, num_return_sequences=8)
+    assert all(result.text.isascii() for result in samples)
+
+
+@pytest.mark.parametrize("kind", made_tokenizers.KINDS)
+def test_a_reply_may_start_with_the_space_that_decoding_drops(kind, tmp_path):
+    tokenizer = made_tokenizers.tokenizer(kind, template="mistral")
+    natural = tokenizer.encode("the harbour" if kind == "bytes" else "harbour")[-1]
+    folder = made_tokenizers.save_model(tmp_path, tokenizer)
+    with podtune.load(folder, precision="float32", chat=True) as model:
+        for choices in ([" the", " harbour"], ["the", "harbour"]):
+            samples = model.generate("a", choices=choices, temperature=9.0, num_return_sequences=16)
+            assert {result.text for result in samples} == {*choices}
+        [scoring] = model._builder.build_scoring("a", ["harbour"], model._options)
+        assert scoring.token_ids[scoring.scores_from :] == [natural]
+        [result] = biased(model, {natural: 50.0}, chat=True, choices=["the", "harbour"])[:1]
+        assert kind == "bytes" or (result.token_ids[0], result.text) == (natural, "harbour")
+
+
+@pytest.mark.slow
+def test_flan_t5_chooses(downloaded):
+    with podtune.load(downloaded("google/flan-t5-small"), precision="float32") as model:
+        prompts = [
+            f"Review: {text}. Is it positive or negative?" for text in ("I love it", "Awful")
+        ]
+        results = model.generate(prompts, choices="positive,negative")
+    assert [result.text for result in results] == ["positive", "negative"]
+    assert [len(result.token_ids) for result in results] == [2, 2]
+
+
 def test_a_model_that_lacks_every_allowed_token_says_so():
     grammar = Grammars(tiny_models.tokenizer()).compile(None, "a", (), [tiny_models.EOS])
     own = rules([0], undecodable=[ord("a")], grammar=grammar)
@@ -94,10 +127,14 @@ def test_a_model_that_lacks_every_allowed_token_says_so():
         ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "json_schema cannot"),
         ({"json_schema": {"const": {1}}}, "json_schema cannot be used"),
         ({"json_schema": "no-such.json"}, "no-such.json: No such file"),
+        ({"json_schema": {"$ref": "#"}}, "json_schema cannot be used"),
+        ({"json_schema": "{oops"}, "not valid JSON"),
+        ({"regex": "a?" * 1001}, "2,002 characters, and the limit is 2,000"),
+        ({"choices": []}, "choices is empty"),
         ({"json_schema": 3}, "json_schema must be"),
         ({"regex": "a", "choices": "b"}, "either regex or choices"),
     ],
-    ids=str,
+    ids=lambda value: str(value)[:40],
 )
 def test_a_bad_constraint_is_named(model, options, message):
     with pytest.raises(podtune.InputError, match=message):
@@ -112,6 +149,9 @@ def test_the_command_reads_a_schema_as_people_save_it(folder, tmp_path, capsys, 
     jsonschema.validate(json.loads(json.loads(capsys.readouterr().out)["text"]), SCHEMA)
     assert main([*command, "--max_new_tokens", "3"]) == 0
     assert "ran out of tokens" in capsys.readouterr().err
+    for flags, texts in ((["a,b"], "ab"), (["a,b", "--choices", "a,b"], ["a,b"])):
+        assert main([*command[:-2], "--choices", *flags]) == 0
+        assert capsys.readouterr().out.splitlines()[-1] in list(texts)
     monkeypatch.setitem(sys.modules, "llguidance", None)
     assert main(command) == 2
     assert '".[constrained]"' in capsys.readouterr().err

@@ -96,8 +96,34 @@ def test_a_long_prompt_is_read_in_chunks_between_the_tokens_of_others():
     engine.step()
     long, short = engine.submit(request(3, length=300)), engine.submit(request(2, length=5))
     take_steps(engine, 3)
-    assert program.sizes == [[1], [1, 127], [1, 127], [1, 46, 5]]
-    assert [ids_of(each.tokens) for each in (decoding, long, short)] == [[8, 7, 6, 5], [2], [1]]
+    assert program.sizes == [[1], [1, 5, 122], [1, 1, 126], [1, 52]]
+    assert [ids_of(each.tokens) for each in (decoding, long, short)] == [[8, 7, 6, 5], [2], [1, 0]]
+
+
+def test_short_prompts_never_take_all_of_a_step_from_the_oldest():
+    program = Countdown(8)
+    engine = Engine(program)
+    for length in (300, *[60] * 7):
+        engine.submit(request(1, length=length))
+    engine.step()
+    assert program.sizes == [[60, 36, 32]]
+
+
+def test_small_requests_overtake_a_large_one_only_as_far_as_they_leave_it_room():
+    program = Countdown(8, pages=12)
+    engine = Engine(program)
+    first, large = (engine.submit(request(start, length=100)) for start in (3, 9))  # 8 pages each
+    small = [engine.submit(request(8)) for _ in range(3)]  # 2 pages each
+    engine.step()
+    assert [bool(each.tokens) for each in (first, large, *small)] == [
+        True,
+        False,
+        True,
+        True,
+        False,
+    ]
+    take_steps(engine, 3)
+    assert first.is_done and large.tokens and not small[2].tokens
 
 
 def test_a_request_waits_until_the_cache_has_room_for_all_that_it_may_write():

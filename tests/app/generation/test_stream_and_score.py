@@ -66,6 +66,7 @@ def test_a_whole_prompt_is_scored_with_its_alternatives(model, reference):
 
 
 def test_what_cannot_be_scored_is_named(model):
+    assert model.score("a" * 500, "b" * 12)[0] < 0  # It fills the context.
     for texts, message in [([""], "no tokens"), (["a", 3], "2 must be text"), ("a" * 10**6, "512")]:
         with pytest.raises(podtune.InputError, match=message):
             model.score("a", texts)

@@ -66,12 +66,12 @@ def test_a_slow_build_holds_up_no_other_request(server, monkeypatch):
         return build(builder, prompts, options, **more)
 
     monkeypatch.setattr(RequestBuilder, "build", stall)
-    slow = server.send(COMPLETIONS, {**GREEDY, "regex": "abc"})
+    slow = [server.send(COMPLETIONS, {**GREEDY, "regex": "abc"}) for _ in range(5)]
     assert has_begun.wait(PATIENCE)
     server.whole(COMPLETIONS, **GREEDY)
     assert server.metrics()["running_sequences"] == 0
     may_end.set()
-    assert json.loads(read(slow)[1])["choices"][0]["text"] == "abc"
+    assert [json.loads(read(each)[1])["choices"][0]["text"] for each in slow] == ["abc"] * 5
 
 
 def test_nothing_keeps_a_call_that_has_ended(server):
