@@ -3,13 +3,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 INSTALLING := .venv/.installing
+PEERS := .venv/.peers
 PY38 := .venv-py38
+PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 # The models are tiny, so processes use the cores better than threads do.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
 
-.PHONY: install test test-slow test-py38 soak lint demo bench bench-memory
+.PHONY: install install-peers test test-slow test-py38 soak lint demo bench bench-memory
 
 install: $(READY)
+
+install-peers: $(PEERS)
 
 test: $(READY)
 	$(PYTEST) -m "not slow and not soak" --dist worksteal
@@ -32,11 +36,10 @@ lint: $(READY)
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
-bench: $(READY)
-	$(BIN)/python -m pip install --disable-pip-version-check --no-binary llama-cpp-python \
-		--editable ".[bench]"
+bench: $(PEERS)
 	$(BIN)/python -m benchmarks $(ARGS)
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.serving
 
 bench-memory: $(READY)
 	$(BIN)/python -m benchmarks.memory
@@ -44,18 +47,23 @@ bench-memory: $(READY)
 	$(BIN)/python -m benchmarks.loading --quantize int4 --tp 1
 
 # An interrupted install can leave half a package that pip takes for whole, so start afresh then.
-$(READY): requirements.txt pyproject.toml
+$(READY): requirements.txt requirements-harness.txt pyproject.toml
 	@if [ -e $(INSTALLING) ] || ! $(BIN)/python -m pip --version >/dev/null 2>&1; then \
 		$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("requirements.txt needs Python 3.11 or later. Try: make PYTHON=python3.11")' \
 		&& echo "Making .venv" && $(PYTHON) -m venv --clear .venv; \
 	fi
 	@rm -f $(READY) && touch $(INSTALLING)
-	$(BIN)/python -m pip install --disable-pip-version-check -r requirements.txt
-	$(BIN)/python -m pip install --disable-pip-version-check --no-deps --editable .
+	$(PIP_INSTALL) -r requirements.txt
+	$(PIP_INSTALL) -r requirements-harness.txt
+	$(PIP_INSTALL) --no-deps -r requirements.txt --editable .
 	@rm $(INSTALLING) && touch $(READY)
 
+$(PEERS): $(READY) requirements-bench.txt
+	$(PIP_INSTALL) -r requirements-bench.txt
+	@touch $@
+
 # The versions that go with the Poplar SDK. PyPI's torch 2.4 would bring gigabytes of CUDA.
-$(PY38)/.ready: pyproject.toml
+$(PY38)/.ready: pyproject.toml Makefile
 	@command -v micromamba >/dev/null || { \
 		echo "make test-py38 needs micromamba, to fetch Python 3.8 and PyTorch 2.4 from conda-forge." \
 			"Install it and put it on PATH." >&2; exit 1; }
@@ -63,5 +71,5 @@ $(PY38)/.ready: pyproject.toml
 	micromamba create --yes --quiet --prefix "$(CURDIR)/$(PY38)" --override-channels \
 		--channel conda-forge python=3.8 'pytorch=2.4.*=cpu*' 'numpy<2' pip
 	$(PY38)/bin/python -m pip install --disable-pip-version-check --quiet \
-		--editable . 'transformers==4.46.*'
+		--editable '.[serve]' 'transformers==4.46.*'
 	@touch $@
