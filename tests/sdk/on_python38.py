@@ -16,6 +16,8 @@ import podtune
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PACKAGES = ["podtune", "modelling", "popxl_torch", "popxl", "popxl_addons", "popart", "popdist"]
+# These packages need a library that has no suitable release for Python 3.8.
+LACKING = {"podtune.harness": "lm_eval", "podtune.model_files.gguf": "gguf"}
 
 
 def check_versions():
@@ -24,11 +26,22 @@ def check_versions():
         assert library.__version__.startswith(release), (library.__name__, library.__version__)
 
 
+def compile_every_file():
+    for name in PACKAGES:
+        for file in Path(importlib.import_module(name).__file__).parent.rglob("*.py"):
+            compile(file.read_bytes(), file, "exec")
+
+
 def import_every_module():
     for name in PACKAGES:
         for module in pkgutil.walk_packages(importlib.import_module(name).__path__, f"{name}."):
-            if not module.name.endswith("__main__"):
+            if module.name.endswith("__main__"):
+                continue
+            try:
                 importlib.import_module(module.name)
+            except ModuleNotFoundError as error:
+                if error.name != LACKING.get(module.name.rpartition(".")[0]):
+                    raise
 
 
 def command(*words):
@@ -70,10 +83,11 @@ def export_for_transformers_4(folder):
         "num_hidden_layers": 1,
     }
     rope = {"rope_type": "linear", "factor": 3.0, "rope_theta": 50.0}
+    t5 = {"d_kv": 8, "num_decoder_layers": 1}
     newer = {
         "gpt_neox": {"rope_parameters": {"rope_theta": 50.0, "partial_rotary_factor": 0.5}},
         "llama": {"rope_parameters": rope, "num_key_value_heads": 2},
-        "t5": {"tie_word_embeddings": True, "scale_decoder_outputs": False, "d_kv": 8},
+        "t5": {"tie_word_embeddings": True, "scale_decoder_outputs": False, **t5},
     }
     prompt = list(b"A prompt of a few dozen bytes, to turn by")
     for kind, options in newer.items():
@@ -98,6 +112,7 @@ def run_a_plain_program():
 
 if __name__ == "__main__":
     check_versions()
+    compile_every_file()
     import_every_module()
     assert json.loads(command("plan", "--config", "pod64", "--json"))["fits"]
     with tempfile.TemporaryDirectory() as scratch:
