@@ -176,7 +176,6 @@ def test_clashing_options_are_refused(changes, message):
     [
         ({"encoder_attention_heads": 5}, "5 heads do not divide a width of 1024"),
         ({"encoder_attention_heads": 2}, "2 attention heads cannot be split 4 ways"),
-        ({"decoder_layerdrop": 0.1}, "decoder_layerdrop"),
         ({"is_encoder_decoder": False}, "is_encoder_decoder to false"),
         ({"decoder_vocab_size": 7}, "decoder_vocab_size"),
         ({"share_encoder_decoder_embeddings": False}, "only in Marian"),

@@ -175,9 +175,9 @@ def test_loading_after_a_step_loses_no_update():
     [
         (("ipu_hw", "auto", "none", 3), "powers of two"),
         (("ipu_hw", "auto", "none", 12), "powers of two"),
-        (("ipu_hw", "float32", "int4", 4), "--precision float16"),
-        (("ipu_model", "float16", "int4", 1), "--device ipu_hw"),
-        (("ipu_model", "auto", "none", 2), "--tp 1 --dp 1"),
+        (("ipu_hw", "float32", "int4", 4), "precision='float16'"),
+        (("ipu_model", "float16", "int4", 1), "device='ipu_hw'"),
+        (("ipu_model", "auto", "none", 2), "tp=1, dp=1"),
     ],
 )
 def test_with_the_sdk_a_job_that_cannot_run_stops_early(job, reason, with_the_sdk):

@@ -42,8 +42,8 @@ def added_to_scores(
 ) -> Tensor:
     """Return the bias, or zeros, as (..., heads, queries, keys). Unseen keys get minus infinity."""
     added = seen.new_zeros((), dtype=dtype)
-    if bias:
-        added = bias[0].T[:, buckets_at(bias[1], keys - queries[:, None])].to(dtype)
+    if bias:  # In float32, in which its gradient is then summed.
+        added = bias[0].float().T[:, buckets_at(bias[1], keys - queries[:, None])].to(dtype)
     return torch.where(seen, added, float("-inf"))
 
 

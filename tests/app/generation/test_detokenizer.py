@@ -85,7 +85,7 @@ def test_any_bytes_give_the_text_that_decoding_them_at_once_gives(chunks):
 
 def test_the_closing_token_is_not_shown_but_releases_what_was_withheld():
     tokens = tokens_of(b"ab\nc", eos=[ord("\n")], stop=["bc"])
-    assert [token[2:] for token in tokens] == [("a", None), ("", None), ("b", "eos")]
+    assert [token[2:4] for token in tokens] == [("a", None), ("", None), ("b", "eos")]
 
 
 @pytest.mark.parametrize(

@@ -86,11 +86,14 @@ def test_each_greedy_token_as_the_end(pair, end, monkeypatch):
 )
 def test_poor_drafts_change_no_token(family, layout, model_folder, tmp_path):
     poor = tiny_models.build(family)
+    torch.manual_seed(0)
     for parameter in poor.parameters():
         parameter.data += 0.02 * torch.randn(parameter.shape)
     prompts, found = [PROMPT, "a", "abababababab"], []
     for draft in ({}, {"draft": "ngram"}, {"draft_model": tiny_models.save(poor, tmp_path)}):
-        with podtune.load(model_folder(family), batch_size=4, **EXACT, **layout, **draft) as model:
+        with podtune.load(
+            model_folder(family), batch_size=4, max_context=60, **EXACT, **layout, **draft
+        ) as model:
             sampled = model.generate(prompts, temperature=0.5, top_k=3)
             found.append(model.generate(prompts) + sampled + model.generate("a", num_beams=2))
             assert model._engine.occupancy == (0, 0, 4)

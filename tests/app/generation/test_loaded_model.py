@@ -141,4 +141,7 @@ def test_generate_names_and_documents_every_keyword(model):
 def test_threads_may_share_a_model(model):
     expected = [model.generate(prompt) for prompt in PROMPTS]
     with ThreadPoolExecutor(len(PROMPTS)) as threads:
-        assert list(threads.map(model.generate, PROMPTS)) == expected
+        found = list(threads.map(model.generate, PROMPTS))
+    for [ours], [alone] in zip(found, expected):  # They share steps, and so round otherwise.
+        assert (ours.text, ours.token_ids) == (alone.text, alone.token_ids)
+        assert ours.logprobs == pytest.approx(alone.logprobs, abs=1e-5)

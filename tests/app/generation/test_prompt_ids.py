@@ -13,6 +13,7 @@ from generation_rules import rules
 
 import podtune
 from podtune.cli import main
+from podtune.generation.text import Token
 
 PAIRS = {
     "We walked to the": " harbour",
@@ -54,7 +55,8 @@ def test_what_evaluate_calls_a_match_is_generated(tmp_path, capsys, greedy_refer
 def test_the_space_after_a_special_token_is_kept():
     tokenizer = made_tokenizers.tokenizer("metaspace")
     ours = rules(tokenizer.encode("We</s>"), tokenizer=tokenizer)
-    assert ours.extend(ours.initial, tokenizer.encode("the")[0], 0.0).tokens[0].text == " the"
+    the = Token(tokenizer.encode("the")[0], 0.0, "", None)
+    assert ours.extend(ours.initial, the).tokens[0].text == " the"
 
 
 @pytest.mark.parametrize("adds", ["$A", "<s> $A"])

@@ -78,11 +78,11 @@ def test_encoder_decoders_pass(verify, tmp_path, family, precision, options):
 
 
 def test_a_lost_gradient_of_the_encoders_output(verify, model_folder, monkeypatch, little_memory):
-    def unsummed(self, memory, *rest):
-        return source(self, memory, *rest)._replace(memory=memory)
+    def unsummed(self, source, *rest):
+        return opened(self, source, *rest)._replace(memory=source.memory)
 
-    source = GPTJDecoderBlockTP._source
-    monkeypatch.setattr(GPTJDecoderBlockTP, "_source", unsummed)
+    opened = GPTJDecoderBlockTP._opened
+    monkeypatch.setattr(GPTJDecoderBlockTP, "_opened", unsummed)
     status, report, err = verify(model_folder("bart"), tp=2, sequence_length=8)
     assert (status, parts(report, passed=False)) == (1, ["blocks.0", "blocks.1"])
     assert "at its input gradient (the encoder's output)" in err
@@ -167,11 +167,11 @@ def test_a_model_across_processes_passes(verify, model_folder, family, tp, dp):
 
 
 def test_a_fault_in_decoding_alone(verify, model_folder, monkeypatch):
-    def without_window(query, cache, slots, positions, window, *rest):
-        return read_cache(query, cache, slots, positions, window + 64, *rest)
+    def without_window(query, cache, sequences, window, *rest):
+        return paged_attention(query, cache, sequences, window + 64, *rest)
 
-    read_cache = kernels.read_cache
-    monkeypatch.setattr(kernels, "read_cache", without_window)
+    paged_attention = kernels.paged_attention
+    monkeypatch.setattr(kernels, "paged_attention", without_window)
     status, report, _ = verify(model_folder("gpt_neo"))
     assert (status, parts(report, passed=False)) == (1, ["generate"])
 

@@ -88,8 +88,13 @@ def packed_matmul(dtype):
 
 
 def quantized_matmul(dtype):
-    sizes = itertools.product([1, 2, 3, 4, 9, 134], [(1, 1), (37, 7), (20, 19)], [4, 8])
-    for rows, (width, groups), bits in sizes:
+    yield from quantized_products(dtype, [1, 2, 3, 9], [(1, 1), (37, 7), (20, 19)])
+    with torch.random.fork_rng():  # Rows for one panel, and for more.
+        yield from quantized_products(dtype, [7, 8, 134], [(3, 1), (70, 3)])
+
+
+def quantized_products(dtype, row_counts, shapes):
+    for rows, (width, groups), bits in itertools.product(row_counts, shapes, [4, 8]):
         codes = torch.randint(256, (width, groups, 8 * bits), dtype=torch.uint8)
         codes = codes.view(torch.int16) if bits == 4 else codes
         factors = normal(torch.float16, 2, width, groups, 1) / 2**bits
