@@ -23,3 +23,7 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
         self.signal_number = signal_number
+
+
+def missing_extra(what: str, extra: str) -> InputError:
+    return InputError(f'{what} needs an extra. In podtune\'s folder, run: pip install ".[{extra}]"')

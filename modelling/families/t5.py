@@ -26,7 +26,7 @@ def _translate(given: Mapping[str, Any]) -> Dict[str, Any]:
         "vocab_size": options.get("vocab_size", 32128),
         "hidden_size": options.get("d_model", 512),
         "encoder": sizes,
-        "layers": options.get("num_decoder_layers") or sizes[0],
+        "layers": options.get("num_decoder_layers") or given.get("num_layers", 6),  # Not its alias.
         "heads": sizes[1],
         "ff_size": sizes[2],
         "head_dim": options.get("d_kv", 64),

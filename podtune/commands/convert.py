@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from podtune.atomic import DurableFolder
 from podtune.console import printable, warn
 from podtune.device import Device
-from podtune.errors import InputError, RunError
+from podtune.errors import InputError, RunError, missing_extra
 from podtune.model_files.export import export_weights
 from podtune.model_files.source import open_model
 from podtune.place import is_first_process
@@ -32,9 +32,7 @@ def _convert(settings: ConvertSettings) -> str:
     is_gguf = output.suffix.lower() == ".gguf"
     _require_vacant(output, is_gguf)
     if is_gguf and not find_spec("gguf"):
-        raise InputError(
-            'Writing GGUF needs an extra. In podtune\'s folder, run: pip install ".[gguf]"'
-        )
+        raise missing_extra("Writing GGUF", "gguf")
     if settings.quantize != "none" and not is_gguf:
         raise InputError(
             "convert quantises only GGUF files. Give an --output that ends in .gguf, or leave "

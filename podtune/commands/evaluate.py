@@ -11,7 +11,7 @@ from podtune.console import printable, stderr, warn
 from podtune.data.files import find_files
 from podtune.data.splits import TESTING
 from podtune.distributed.cluster import join
-from podtune.errors import InputError
+from podtune.errors import InputError, missing_extra
 from podtune.results import Evaluation, TaskScores, not_finite
 from podtune.settings import EvaluateSettings
 
@@ -50,9 +50,7 @@ def _run_tasks(settings: EvaluateSettings) -> TaskScores:
 
 def _check_for_tasks(settings: EvaluateSettings) -> None:
     if not find_spec("lm_eval"):
-        raise InputError(
-            '--tasks needs an extra. In podtune\'s folder, run: pip install ".[harness]"'
-        )
+        raise missing_extra("--tasks", "harness")
     if settings.include_path is not None and not Path(settings.include_path).is_dir():
         raise InputError(f"--include_path {settings.include_path} is not a folder.")
     if settings.data is not None:  # No error, since it may come from --config.

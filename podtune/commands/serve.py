@@ -10,7 +10,7 @@ from typing import Callable, List
 from podtune.console import printable, stderr
 from podtune.distributed.cluster import Cluster
 from podtune.distributed.signals import STOPPING, handling
-from podtune.errors import InputError, Interrupted, RunError
+from podtune.errors import InputError, Interrupted, RunError, missing_extra
 from podtune.generation.engine import Engine
 from podtune.generation.request import Options, RequestBuilder
 from podtune.job import Job
@@ -24,7 +24,7 @@ _LIBRARIES = ("starlette", "uvicorn", "pydantic", "prometheus_client")
 def run(settings: ServeSettings) -> None:
     """Serve until a signal, finish the accepted requests, and raise `Interrupted`."""
     if not all(map(find_spec, _LIBRARIES)):
-        raise InputError('serve needs more libraries. Install them: pip install ".[serve]"')
+        raise missing_extra("serve", "serve")
     from podtune.serving.app import App
     from podtune.serving.listening import answering, listen, url_of
     from podtune.serving.scheduler import Scheduler

@@ -9,7 +9,7 @@ from typing import Any, Dict, Mapping, Optional, Sequence, Tuple
 import numpy as np
 
 from podtune.data.token_rules import ids_mid_text
-from podtune.errors import ConstraintError, InputError
+from podtune.errors import ConstraintError, InputError, missing_extra
 
 # As `json.dumps` writes it. With free white space, a model may never write anything else.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -71,9 +71,7 @@ class Grammars:
         try:
             from llguidance import LLMatcher
         except ImportError:
-            raise InputError(
-                f'{flags[0]} needs llguidance (Python 3.10 or later): pip install ".[constrained]"'
-            ) from None
+            raise missing_extra(flags[0], "constrained") from None
         try:
             body, trie = _in_lark(json_schema, regex, choices), self._trie(tuple(eos_ids))
             matcher = LLMatcher(trie, f"start: text\ntext: {body}", log_level=0)

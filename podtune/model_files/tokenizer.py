@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Dict, Optional
 from tokenizers import processors
 
 from podtune.data.token_rules import added_tokens
-from podtune.errors import InputError
+from podtune.errors import InputError, missing_extra
 from podtune.model_files.chat_templates import read_templates, write_templates
 from podtune.model_files.repository import Repository
 from podtune.model_files.utf8_paths import utf8_path
@@ -45,11 +45,8 @@ def read_tokenizer(
         repository.find(file)
     hf_config = hf_config or repository.read_json("config.json") or {}
     templates = read_templates(repository)
-    if files in _SENTENCEPIECE and not find_spec("sentencepiece"):
-        raise InputError(
-            f"The tokenizer of {repository.name} needs an extra. In podtune's folder, run: "
-            'pip install ".[sentencepiece]"'
-        )
+    if files in _SENTENCEPIECE and not _has_sentencepiece(with_protobuf=len(files) == 1):
+        raise missing_extra(f"The tokenizer of {repository.name}", "sentencepiece")
 
     from transformers import AutoTokenizer
 
@@ -79,6 +76,12 @@ def remove_start_token(tokenizer: "PreTrainedTokenizerBase") -> bool:
     if had_one and tokenizer.is_fast:
         tokenizer.backend_tokenizer.post_processor = processors.Sequence([])
     return had_one
+
+
+def _has_sentencepiece(with_protobuf: bool) -> bool:
+    """Transformers needs protobuf to convert a lone model file, though not to run Marian's."""
+    names = ("sentencepiece", "google", "google.protobuf") if with_protobuf else ("sentencepiece",)
+    return all(map(find_spec, names))
 
 
 def _minimal_config(hf_config: Dict[str, Any]) -> "PretrainedConfig":

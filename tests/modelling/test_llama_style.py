@@ -126,6 +126,15 @@ def test_absent_keys_mean_what_they_do_in_transformers(family):
     assert {**vars(ours), "key_value_heads": 0} == {**vars(theirs), "key_value_heads": 0}
 
 
+@pytest.mark.parametrize("key", ["num_layers", "num_hidden_layers"])
+def test_a_t5s_decoder_is_as_deep_as_transformers_makes_it(key):
+    theirs, ours = (
+        transformers.T5Config(**{key: 2}),
+        ModelConfig.from_hf({"model_type": "t5", key: 2}),
+    )
+    assert (ours.encoder.layers, ours.layers) == (theirs.num_layers, theirs.num_decoder_layers)
+
+
 def test_phi3s_own_code_is_the_network_that_transformers_has():
     published = {"model_type": "phi3", "auto_map": {"AutoModelForCausalLM": "a.Phi3ForCausalLM"}}
     assert ModelConfig.from_hf(published) == ModelConfig.from_hf({"model_type": "phi3"})
