@@ -5,11 +5,11 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Mapping, Optional, Union
 
 from podtune.commands import COMMANDS
-from podtune.commands.from_python import guard_methods, python_function
-from podtune.distributed.launcher import needs_launch
-from podtune.errors import InputError, RunError
+from podtune.commands.from_python import python_function
+from podtune.commands.load import load_from_python
+from podtune.errors import RunError
 from podtune.results import Evaluation, Run
-from podtune.settings import EvaluateSettings, GenerateSettings, PathLike, resolve
+from podtune.settings import EvaluateSettings, PathLike, resolve
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -102,24 +102,7 @@ def load(
     Raises:
         InputError: A setting or the model cannot be used.
     """
-    for name in ("prompt", "prompts", "prompt_format", "json"):
-        if name in keywords:
-            raise InputError(f"load takes no {name}. Pass prompts to the model's generate method.")
-    named = {} if model is None else {"model": model}
-    is_fresh = keywords.get("seed", 0) is None
-    given = {name: value for name, value in keywords.items() if name != "seed" or not is_fresh}
-    settings = resolve(GenerateSettings, config, **named, **given)
-    if settings.instances is not None and needs_launch(settings.layout):
-        raise InputError(
-            "load cannot start processes, since the model lives in this one. Leave instances out "
-            f"and run the script with `torchrun --nproc-per-node {settings.instances}`, or use "
-            f"`podtune generate --instances {settings.instances}`."
-        )
-    from podtune.commands.generate import load_model  # Imports PyTorch.
-
-    loaded = load_model(settings, is_fresh)
-    guard_methods(type(loaded))
-    return loaded
+    return load_from_python(model, config, keywords)
 
 
 def _execute(name: str, config: Optional[PathLike], keywords: Mapping[str, Any]) -> Any:

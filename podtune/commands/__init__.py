@@ -1,6 +1,6 @@
 """The table of commands, from which the command line, `--help` and the Python functions work.
 
-To add a command, declare its flags in `settings/declared.py`, write its module here, and give it a
+To add a command, declare its flags in `settings/declared/`, write its module here, and give it a
 row. For a Python function too, add one to `api.py`, with its keywords in `settings/keywords.py`.
 A module is imported only when its command runs, since most bring in PyTorch.
 """

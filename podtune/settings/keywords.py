@@ -26,6 +26,7 @@ class _Device(TypedDict, total=False):
     precision: Literal["auto", _Precision]
     offload: Literal["auto", "none", "host", "disk"]
     scratch_dir: Optional[PathLike]
+    kernels: Literal["auto", "plain"]
     seed: int
     ipus: Optional[int]
     ipu_memory: float
@@ -49,6 +50,7 @@ class _OnData(_Source, _Device, _Templated, total=False):
     completion_format: Optional[str]
     text_split: Literal["file", "paragraph", "line"]
     skip_rows: _Texts
+    max_examples: Optional[int]
     append_eos: bool
     sequence_length: Optional[int]
     batch_size: int
@@ -63,9 +65,10 @@ class EvaluateKeywords(_OnData, _Quantizing, total=False):
     limit: Optional[int]
 
 
-class FinetuneKeywords(_OnData, total=False):
+class FinetuneKeywords(_OnData, _Quantizing, total=False):
     from_scratch: bool
     word_vectors: Optional[PathLike]
+    add_tokens: _Texts
     output: PathLike
     overwrite: bool
     resume: bool
@@ -80,9 +83,12 @@ class FinetuneKeywords(_OnData, total=False):
     save_precision: _Precision
     tensorboard: bool
     dry_run: bool
+    quiet: bool
     eval_data: Optional[PathLike]
     eval_fraction: Optional[float]
     eval_every: Optional[int]
+    keep_best: bool
+    patience: Optional[int]
     lora_rank: int
     lora_alpha: Optional[float]
     lora_targets: _Texts
@@ -93,12 +99,13 @@ class FinetuneKeywords(_OnData, total=False):
     weight_decay: float
     max_grad_norm: float
     dropout: Optional[float]
+    dpo_beta: float
     adam_beta1: float
     adam_beta2: float
     adam_epsilon: float
 
 
-class PlanKeywords(FinetuneKeywords, _Quantizing, total=False):
+class PlanKeywords(FinetuneKeywords, total=False):
     job: Literal["finetune", "evaluate", "generate"]
     num_beams: Optional[int]
     shape: Optional[PathLike]

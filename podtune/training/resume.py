@@ -26,6 +26,7 @@ _MAY_CHANGE = (
     *("tp", "dp", "device", "precision", "offload", "recompute", "attention_serialisation"),
     *("micro_batch_size", "micro_batches_per_pass", "sequence_parallel", "steps", "epochs"),
     *("save_every", "keep_checkpoints", "save_precision", "dry_run", "eval_every"),
+    *("kernels", "quiet", "keep_best", "patience"),
     *("ipus", "ipu_memory", "remote_memory", "half_partials", "remote_code_load"),
 )
 
