@@ -1,6 +1,6 @@
 """What `podtune.finetune` and `podtune.evaluate` return."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Dict, Mapping, Optional
 
@@ -47,6 +47,7 @@ class Evaluation:
     loss: float  # The mean over those tokens, in nats.
     perplexity: float
     exact_match: float  # The share of examples whose every such token is the model's first choice.
+    metrics: Dict[str, float] = field(default_factory=dict)  # Those that `--metrics` names.
 
 
 def not_finite(model: str, precision: str) -> RunError:
