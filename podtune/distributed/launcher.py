@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from subprocess import Popen
-from typing import Any, ContextManager, Dict, Iterator, List, Optional
+from typing import Any, Callable, ContextManager, Dict, Iterator, List, Optional
 
 from podtune.console import stderr
 from podtune.distributed import worker
@@ -27,6 +27,8 @@ from podtune.place import Layout, find_place
 
 _TIME_TO_FOLLOW = 15.0  # Seconds between one worker's failure and the end of the others.
 _POLL = 0.05
+
+_Pause = Callable[[float], None]
 
 
 def needs_launch(layout: Layout) -> bool:
@@ -41,17 +43,18 @@ def _instances(layout: Layout) -> int:
     return default_instances(layout, count_gpus(layout.device) if layout.replicas > 1 else 0)
 
 
-def launch(function: str, settings: Any, layout: Layout) -> Any:
+def launch(function: str, settings: Any, layout: Layout, pause: _Pause = time.sleep) -> Any:
     """Call the function of that dotted name in each worker, with the dataclass `settings`.
 
     Returns the first worker's result, through JSON, or raises the error that ended the job.
+    Meanwhile it calls `pause` again and again, with the seconds for which that may wait.
     """
     signals: List[int] = []
     with tempfile.TemporaryDirectory(prefix="podtune-") as name, _collecting(signals):
         folder = Path(name)
         worker.write_job(folder, function, settings, layout)
         with _started(folder, _instances(layout)) as workers:
-            _wait(workers, folder, signals)
+            _wait(workers, folder, signals, pause)
             statuses = [each.poll() for each in workers]
         reports = [worker.read_report(folder, rank) for rank in range(len(workers))]
     if not all(reports):
@@ -71,7 +74,7 @@ def launch(function: str, settings: Any, layout: Layout) -> Any:
     return reports[0] and reports[0].result
 
 
-def _wait(workers: List[Popen], folder: Path, signals: List[int]) -> None:
+def _wait(workers: List[Popen], folder: Path, signals: List[int], pause: _Pause) -> None:
     """Wait until all have ended, or for a second signal. The first is passed on to them."""
     forwarded = False
     failed_at: Optional[float] = None
@@ -88,7 +91,7 @@ def _wait(workers: List[Popen], folder: Path, signals: List[int]) -> None:
                 failed_at = time.monotonic()
         elif time.monotonic() > failed_at + _TIME_TO_FOLLOW:
             return
-        time.sleep(_POLL)
+        pause(_POLL)
 
 
 def _has_failed(report: Optional[worker.Report]) -> bool:

@@ -92,6 +92,7 @@ class Workload:
     attention_serialisation: int = 1
     sequence_parallel: bool = False
     keep_checkpoints: int = 2
+    keeps_best: bool = False
     save_precision: str = "float32"
     from_scratch: bool = False
     num_beams: int = 1

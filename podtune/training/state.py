@@ -91,6 +91,19 @@ class ModelState:
 
         write_on_first(self.program, self._job.cluster, ["weights"], write)
 
+    def export_best(self, folder: RunFolder, check: Callable[[Stream], Stream]) -> None:
+        """Write `best/`: a model, or with LoRA an adapter. The weights pass through `check`."""
+
+        def write(weights: Stream) -> None:
+            with folder.exporting_best() as path:
+                tensors = chain(check(weights), self._untrained.items())
+                if self._job.config.lora:
+                    _write_adapter(path, self._job, tensors)
+                else:
+                    write_model(path, self._job, tensors, folder.options.save_precision)
+
+        write_on_first(self.program, self._job.cluster, ["weights"], write)
+
 
 def write_on_first(
     program: TrainingProgram, cluster: Cluster, kinds: Sequence[str], write: Callable[..., None]
