@@ -9,7 +9,7 @@ import sys
 from contextlib import closing, nullcontext, suppress
 from dataclasses import asdict, replace
 from importlib import import_module
-from typing import Any, Dict, Iterable, List, Optional
+from typing import Any, Callable, Dict, Iterable, List, Optional
 
 from podtune.console import counted, printable, report_error, stderr, warn
 from podtune.data.columns import Formats
@@ -56,11 +56,15 @@ def run(settings: GenerateSettings) -> None:
                 progress.show(index + 1)
 
 
-def load_model(settings: GenerateSettings, draws_afresh: bool = False) -> Model:
+def load_model(
+    settings: GenerateSettings,
+    draws_afresh: bool = False,
+    load_engine: Callable[[Job, RequestBuilder, Options], Engine] = Engine.load,
+) -> Model:
     job, options = _open(settings), _options(settings)
     options = replace(options, seed=None) if draws_afresh else options
     builder = RequestBuilder(job, options)
-    return Model(Engine.load(job, builder, options), builder, options)
+    return Model(load_engine(job, builder, options), builder, options)
 
 
 def _open(settings: GenerateSettings) -> Job:
