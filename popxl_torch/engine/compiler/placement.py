@@ -5,7 +5,7 @@ for all the work before it.
 """
 
 import math
-from typing import Dict, Iterable, List, Set, Union
+from typing import Callable, Dict, Iterable, List, Optional, Set, Union
 
 import torch
 
@@ -42,8 +42,11 @@ def place(program: Block, held: Iterable[Buffer], device: torch.device) -> Set[B
 
 
 def _is_small(register: Register) -> bool:
-    limit = _MOST_FLOATS if register.spec.dtype.is_floating_point else _MOST_INTEGERS
-    return math.prod(register.spec.shape) <= limit
+    """A matrix of floats is data at any size, so a step is placed alike for one row and many."""
+    shape = register.spec.shape
+    if register.spec.dtype.is_floating_point:
+        return len(shape) < 2 and math.prod(shape) <= _MOST_FLOATS
+    return math.prod(shape) <= _MOST_INTEGERS
 
 
 def _placed_together(step: Step) -> List[List[_Placed]]:
@@ -61,14 +64,22 @@ def _placed_together(step: Step) -> List[List[_Placed]]:
 
 
 def _insert_transfers(
-    block: Block, outputs: List[Register], remote: Set[_Placed], device: torch.device
+    block: Block,
+    outputs: List[Register],
+    remote: Set[_Placed],
+    device: torch.device,
+    before_loop: Optional[Callable[[Register], Register]] = None,
 ) -> None:
+    """A loop's body leaves to `before_loop` what it reads from outside, which then moves once."""
     steps: List[Step] = []
     moved: Dict[Register, Register] = {}
+    own = {*block.parameters, *(output for step in block.steps for output in step.outputs)}
 
     def on_device(register: Register) -> Register:
         if register in remote:
             return register
+        if before_loop and register not in own:
+            return before_loop(register)
         if register not in moved:
             constant = None if register.constant is None else register.constant.to(device)
             moved[register] = Register(register.spec, constant)
@@ -81,7 +92,8 @@ def _insert_transfers(
             if _needs_on_device(step, index, remote):
                 step.inputs[index] = on_device(register)
         for body in step.bodies:
-            _insert_transfers(body, step.outputs, remote, device)
+            hoist = on_device if step.op is control.REPEAT else None
+            _insert_transfers(body, step.outputs, remote, device, hoist)
         steps.append(step)
     block.results = [on_device(r) if o in remote else r for r, o in zip(block.results, outputs)]
     block.steps = steps

@@ -15,7 +15,6 @@ from popxl_torch.engine.backends.protocol import Operand
 from popxl_torch.engine.ops.attention import ATTENTION, ATTENTION_GRADIENTS
 from popxl_torch.engine.ops.quantized import QUANTIZED_MATMUL
 from popxl_torch.engine.ops.random import DROPOUT
-from popxl_torch.engine.runtime.executable import backend_for
 
 pytestmark = pytest.mark.usefixtures("threads")
 
@@ -80,7 +79,7 @@ def check(kernel, backend, library, operands, attrs, dtype):
 def test_a_kernel_gives_what_the_plain_form_does(name, library):
     """Whatever the strides, and if it claims to be capturable, also when it is replayed."""
     backend = cpu_backend(Processor(), library)
-    listed = [*backend.kernels, *backend_for(torch.device("meta")).kernels]
+    listed = backend.kernels
     assert {kernel.op.name for kernel in listed} <= set(CASES)
     for kernel in (kernel for kernel in listed if kernel.op.name == name):
         torch.manual_seed(0)

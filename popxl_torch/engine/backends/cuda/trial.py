@@ -1,0 +1,147 @@
+"""Compare each kernel with its plain form on a small input, before any program relies on it.
+
+The trial comes while a program is compiled, so that a step whose kernel fails is placed and
+captured as its plain form needs.
+"""
+
+import functools
+import warnings
+from dataclasses import replace
+from typing import Any, Callable, Dict, Hashable, List, NamedTuple, Optional, Sequence, Set
+
+import torch
+from torch import Tensor
+
+from ..protocol import Kernel, Operand
+
+# Of a result's largest element. A trial looks for faults, and must pass with TF32 products too.
+_TOLERANCES = {torch.bfloat16: 4e-2, torch.float16: 1e-2, torch.float32: 4e-3}
+
+
+class KernelWarning(UserWarning):
+    """A kernel failed its trial, so a slower form runs in its place."""
+
+
+class Sample:
+    """Draws a trial's operands on the host, and leaves PyTorch's own generator alone."""
+
+    def __init__(self) -> None:
+        self._generator = torch.Generator().manual_seed(0)
+
+    def normal(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(dtype)
+
+    def integers(self, low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(low, high, shape, generator=self._generator, dtype=torch.int32)
+
+    def order(self, count: int) -> Tensor:
+        return torch.randperm(count, generator=self._generator, dtype=torch.int32)
+
+    def like(self, operand: Operand, rows: int = 19) -> Tensor:
+        """Return a random tensor with the operand's last axis, and few rows on each other."""
+        leading = [min(size, rows) for size in operand.shape[:-1]]
+        return self.normal(operand.dtype, *leading, *operand.shape[-1:])
+
+
+class Case(NamedTuple):
+    """A trial. `plain` and `own` replace the op's function and the kernel's."""
+
+    operands: Sequence[Tensor]
+    attrs: Dict[str, Any]
+    plain: Optional[Callable[..., Any]] = None
+    own: Optional[Callable[..., Any]] = None
+    host_operands: Sequence[int] = ()  # of `own`
+
+
+class Candidate(NamedTuple):
+    kernel: Kernel
+    #: `case(sample, *operands, **attrs)` shrinks a step, but keeps what its code is compiled for.
+    case: Callable[..., Case]
+    #: Kernels that depend on each other's results share this, and fail together.
+    family: str = ""
+
+
+def few_rows(sample: Sample, *operands: Operand, **attrs: Any) -> Case:
+    """The case for an op that treats all rows alike."""
+    return Case([sample.like(operand) for operand in operands], attrs)
+
+
+class Trials:
+    """The verdicts on one device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._passed: Set[Hashable] = set()
+        self._failed: Set[str] = set()
+        self._reported: Set[str] = set()
+
+    @staticmethod
+    @functools.lru_cache(maxsize=None)
+    def on(device: torch.device) -> "Trials":
+        return Trials(device)
+
+    def guard(self, candidate: Candidate) -> Kernel:
+        """Return the kernel, accepting only operands for whose kind it has passed."""
+        kernel = candidate.kernel
+        if self._device.type == "meta":  # It has no values to compare.
+            return kernel
+
+        def accepts(*operands: Operand, **attrs: Any) -> bool:
+            return kernel.accepts(*operands, **attrs) and self._passes(candidate, operands, attrs)
+
+        return replace(kernel, accepts=accepts)
+
+    def _passes(self, candidate: Candidate, operands: Sequence[Operand], attrs: Dict) -> bool:
+        kernel, case = candidate.kernel, candidate.case(Sample(), *operands, **attrs)
+        name = f"{kernel.name} for {candidate.family or kernel.op.name}"
+        key = name, repr(case.attrs), *((t.shape, t.dtype) for t in case.operands)
+        if key not in self._passed and name not in self._failed:
+            if fault := self._fault(kernel, case):
+                self._failed.add(name)
+                self._report(name, fault)
+            else:
+                self._passed.add(key)
+        return key in self._passed
+
+    def _fault(self, kernel: Kernel, case: Case) -> Optional[Exception]:
+        on_host = case.host_operands if case.own else kernel.host_operands
+        given = [
+            t.clone() if place in on_host else t.to(self._device, copy=True)
+            for place, t in enumerate(case.operands)
+        ]
+        plain = case.plain or kernel.op.run
+        assert plain
+        tolerance = max(_TOLERANCES.get(t.dtype, 0.0) for t in case.operands)
+        expected = _listed(plain(*case.operands, **case.attrs))
+        try:
+            found = _listed((case.own or kernel.run)(*given, **case.attrs))
+            _compare([t.cpu() for t in found], expected, tolerance)
+        except Exception as error:  # Drivers and compilers raise errors of every kind.
+            return error
+        return None
+
+    def _report(self, name: str, fault: Exception) -> None:
+        if isinstance(fault, ModuleNotFoundError) and fault.name == "triton":
+            message = "Triton is not installed, so most ops run in their plain forms"
+        else:
+            reason = (str(fault).strip().splitlines() or [""])[-1]
+            message = (
+                f"The kernel {name} failed its trial on {self._device} "
+                f"({type(fault).__name__}: {reason}), so another form runs in its place"
+            )
+        if message not in self._reported:
+            self._reported.add(message)
+            warnings.warn(f"{message}. That is slower, and as correct.", KernelWarning, 2)
+
+
+def _listed(results: Any) -> List[Tensor]:
+    return [results] if isinstance(results, Tensor) else list(results)
+
+
+def _compare(found: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> None:
+    if [(t.shape, t.dtype) for t in found] != [(t.shape, t.dtype) for t in expected]:
+        raise ValueError("its results have other shapes or types than the plain form's")
+    for own, plain in zip(found, expected):
+        error, size = (float(t.abs().max()) for t in (own.double() - plain, plain))
+        if not error <= tolerance * size * plain.is_floating_point():  # also if it is NaN
+            raise ValueError(f"it is {error:.2g} from the plain form, in values up to {size:.2g}")
