@@ -1,5 +1,6 @@
 """`podtune.load`: a model that stays on its device, for a Python program to use."""
 
+import functools
 from typing import TYPE_CHECKING, Any, Mapping, Optional
 
 from podtune.commands.from_python import guard_methods
@@ -21,14 +22,12 @@ def load_from_python(
     is_fresh = keywords.get("seed", 0) is None
     given = {name: value for name, value in keywords.items() if name != "seed" or not is_fresh}
     settings = resolve(GenerateSettings, config, **named, **given)
-    if settings.instances is not None and needs_launch(settings.layout):
-        raise InputError(
-            "load cannot start processes, since the model lives in this one. Leave instances out "
-            f"and run the script with `torchrun --nproc-per-node {settings.instances}`, or use "
-            f"`podtune generate --instances {settings.instances}`."
-        )
+    is_spread = needs_launch(settings.layout)
     from podtune.commands.generate import load_model  # Imports PyTorch.
+    from podtune.generation.driven import load_in_workers
+    from podtune.generation.engine import Engine
 
-    loaded = load_model(settings, is_fresh)
+    load_engine = functools.partial(load_in_workers, settings) if is_spread else Engine.load
+    loaded = load_model(settings, is_fresh, load_engine)
     guard_methods(type(loaded))
     return loaded

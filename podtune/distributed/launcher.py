@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from subprocess import Popen
-from typing import Any, Callable, ContextManager, Dict, Iterator, List, Optional
+from typing import Any, Callable, ContextManager, Dict, Iterator, List, Optional, Sequence
 
 from podtune.console import stderr
 from podtune.distributed import worker
@@ -25,18 +25,18 @@ from podtune.distributed.signals import handling
 from podtune.errors import Interrupted, RunError
 from podtune.place import Layout, find_place
 
-_TIME_TO_FOLLOW = 15.0  # Seconds between one worker's failure and the end of the others.
-_POLL = 0.05
+TIME_TO_FOLLOW = 15.0  # Seconds between one worker's failure and the end of the others.
+POLL = 0.05
 
 _Pause = Callable[[float], None]
 
 
 def needs_launch(layout: Layout) -> bool:
     """Whether the job has several processes, of which this is not already one."""
-    return find_place().launcher is None and _instances(layout) > 1
+    return find_place().launcher is None and count_instances(layout) > 1
 
 
-def _instances(layout: Layout) -> int:
+def count_instances(layout: Layout) -> int:
     if layout.instances is not None:
         require_fit(layout, layout.instances, layout.instances)
         return layout.instances
@@ -53,10 +53,17 @@ def launch(function: str, settings: Any, layout: Layout, pause: _Pause = time.sl
     with tempfile.TemporaryDirectory(prefix="podtune-") as name, _collecting(signals):
         folder = Path(name)
         worker.write_job(folder, function, settings, layout)
-        with _started(folder, _instances(layout)) as workers:
+        with started(folder, count_instances(layout)) as workers:
             _wait(workers, folder, signals, pause)
             statuses = [each.poll() for each in workers]
-        reports = [worker.read_report(folder, rank) for rank in range(len(workers))]
+        return outcome(folder, workers, statuses, signals)
+
+
+def outcome(
+    folder: Path, workers: List[Popen], statuses: List[Optional[int]], signals: Sequence[int] = ()
+) -> Any:
+    """Return the first worker's result, or raise what ended the job. None is a running status."""
+    reports = [worker.read_report(folder, rank) for rank in range(len(workers))]
     if not all(reports):
         stderr.show_cursor()  # A progress bar may have hidden it.
 
@@ -89,9 +96,9 @@ def _wait(workers: List[Popen], folder: Path, signals: List[int], pause: _Pause)
         if failed_at is None:
             if any(_has_failed(worker.read_report(folder, rank)) for rank in ended):
                 failed_at = time.monotonic()
-        elif time.monotonic() > failed_at + _TIME_TO_FOLLOW:
+        elif time.monotonic() > failed_at + TIME_TO_FOLLOW:
             return
-        pause(_POLL)
+        pause(POLL)
 
 
 def _has_failed(report: Optional[worker.Report]) -> bool:
@@ -118,7 +125,7 @@ def _collecting(signals: List[int]) -> ContextManager[None]:
 
 
 @contextmanager
-def _started(folder: Path, count: int) -> Iterator[List[Popen]]:
+def started(folder: Path, count: int) -> Iterator[List[Popen]]:
     """Start the workers, each in its own session, so that Ctrl-C reaches only the launcher."""
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
@@ -133,15 +140,24 @@ def _started(folder: Path, count: int) -> Iterator[List[Popen]]:
         logs = DefaultLogsSpecs(str(folder))
         return start_processes("podtune", sys.executable, arguments, environments, logs)
 
-    logger = logging.getLogger("torch.distributed.elastic.multiprocessing.api")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    with ThreadPoolExecutor(1) as thread:  # In the main thread, torch would take over the signals.
+    # In the main thread, torch would take over the signals.
+    with _silencing_torchrun(), ThreadPoolExecutor(1) as thread:
         context = thread.submit(start).result()
     try:
         yield [handler.proc for handler in context.subprocess_handlers.values()]
     finally:
-        context.close(signal.SIGKILL)
+        with _silencing_torchrun():
+            context.close(signal.SIGKILL)
+
+
+@contextmanager
+def _silencing_torchrun() -> Iterator[None]:
+    logger = logging.getLogger("torch.distributed.elastic.multiprocessing.api")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
         logger.setLevel(level)
 
 

@@ -42,6 +42,8 @@ def open_store(place: Place) -> Tuple[dist.Store, str]:
     interface = _interface_towards(first_host)
     if interface:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    if os.environ.get("GLOO_SOCKET_IFNAME"):  # Without "=", NCCL takes a name as a prefix.
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={os.environ['GLOO_SOCKET_IFNAME']}")
     return dist.PrefixStore("podtune", store), first_host
 
 

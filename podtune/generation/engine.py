@@ -34,6 +34,40 @@ class Occupancy(NamedTuple):
     free_slots: int
 
 
+class Room(NamedTuple):
+    """What a model is loaded for, in the words of a `Workload`."""
+
+    batch_size: int
+    num_beams: int
+    max_context: int
+    sequence_length: int
+
+    @classmethod
+    def for_requests(
+        cls, job: Job, builder: RequestBuilder, options: Options, requests: Sequence[Request] = ()
+    ) -> "Room":
+        decoding, copies = builder.decoding(options), job.config.execution.data_parallel
+        length = typical_length(job.config, decoding.max_new_tokens or decoding.max_length)
+        needs = (max(request.rules.longest, len(request.token_ids)) for request in requests)
+        capacity = max(needs, default=builder.capacity)
+        length = capacity if requests else min(length, capacity)
+        return cls(-(-options.batch_size // copies) * copies, decoding.num_beams, capacity, length)
+
+
+def load_programs(job: Job, room: Room) -> Tuple[GenerationProgram, Optional[Drafter]]:
+    work, beams = room._asdict(), room.num_beams
+    sizes = {"slots": room.batch_size * beams, "capacity": room.max_context, "beams": beams}
+    small, guesses = job.open_draft(), job.draft_tokens
+    drafter: Optional[Drafter] = NgramDrafter() if guesses else None
+    if small:  # First, so that the large model is fitted to the memory that is left.
+        drafter = ModelDrafter(small.fit("generate", **work), job, **sizes)
+    job = job.fit("generate", **work)
+    job.announce()
+    if guesses:
+        sizes["checks"] = max(_CHEAP_ROWS, guesses + 1)
+    return job.load(lambda: GenerationProgram(job.config, job.device, **sizes)), drafter
+
+
 class Engine:
     """Requests join and leave between any two steps.
 
@@ -58,24 +92,8 @@ class Engine:
 
         Given all the `requests` that it will get, it makes the cache no larger than they need.
         """
-        decoding, copies = builder.decoding(options), job.config.execution.data_parallel
-        batch_size, beams = -(-options.batch_size // copies) * copies, decoding.num_beams
-        length = typical_length(job.config, decoding.max_new_tokens or decoding.max_length)
-        needs = (max(request.rules.longest, len(request.token_ids)) for request in requests)
-        capacity = max(needs, default=builder.capacity)
-        work = {"batch_size": batch_size, "num_beams": beams, "max_context": capacity}
-        work["sequence_length"] = capacity if requests else min(length, capacity)
-        sizes = {"slots": batch_size * beams, "capacity": capacity, "beams": beams}
-        small, guesses = job.open_draft(), job.draft_tokens
-        drafter: Optional[Drafter] = NgramDrafter() if guesses else None
-        if small:  # First, so that the large model is fitted to the memory that is left.
-            drafter = ModelDrafter(small.fit("generate", **work), job, **sizes)
-        job = job.fit("generate", **work)
-        job.announce()
-        if guesses:
-            sizes["checks"] = max(_CHEAP_ROWS, guesses + 1)
-        program = job.load(lambda: GenerationProgram(job.config, job.device, **sizes))
-        return cls(program, drafter, guesses)
+        room = Room.for_requests(job, builder, options, requests)
+        return cls(*load_programs(job, room), job.draft_tokens)
 
     @property
     def occupancy(self) -> Occupancy:

@@ -1,5 +1,6 @@
 """The cluster alone, under a stand-in for poprun, and its lifelines."""
 
+import os
 import queue
 import socket
 import sys
@@ -57,10 +58,25 @@ def test_instances_of_poprun_meet_through_mpi(monkeypatch):
     mpi = SimpleNamespace(COMM_WORLD=SimpleNamespace(Bcast=broadcast))
     monkeypatch.setitem(sys.modules, "mpi4py", SimpleNamespace(MPI=mpi))
     monkeypatch.setattr(socket, "gethostname", lambda: "127.0.0.1")
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(os, "environ", {})
     (first, _), (second, host) = (rendezvous.open_store(Place("poprun", i, 2)) for i in range(2))
     first.set("key", "value")
     assert (second.get("key"), host) == (b"value", "127.0.0.1")
+
+
+@pytest.mark.parametrize(
+    "given, gloo, nccl",
+    [
+        ({}, "lo", "=lo"),
+        ({"GLOO_SOCKET_IFNAME": "ib0,ib1"}, "ib0,ib1", "=ib0,ib1"),
+        ({"NCCL_SOCKET_IFNAME": "^docker"}, "lo", "^docker"),
+    ],
+)
+@pytest.mark.skipif(sys.platform != "linux", reason="Loopback has another name.")
+def test_nccl_takes_the_interface_that_gloo_does(monkeypatch, tmp_path, given, gloo, nccl):
+    monkeypatch.setattr(os, "environ", {rendezvous.FILE_VARIABLE: str(tmp_path / "store"), **given})
+    rendezvous.open_store(Place("torchrun", 0, 2))
+    assert [os.environ[f"{name}_SOCKET_IFNAME"] for name in ("GLOO", "NCCL")] == [gloo, nccl]
 
 
 @pytest.fixture

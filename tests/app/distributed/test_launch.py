@@ -31,7 +31,7 @@ LOOPBACK = "0100007F"
 def test_how_many_processes_start(monkeypatch, gpus, flags, instances):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     layout = ModelSettings(model="tiny", **flags).layout
-    assert launcher._instances(layout) == instances
+    assert launcher.count_instances(layout) == instances
     assert launcher.needs_launch(layout) == (instances > 1)
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "1")  # as many container platforms set them
@@ -54,9 +54,9 @@ def test_impossible_counts_are_refused(monkeypatch, capsys, gpus, flags, message
     assert message in capsys.readouterr().err
 
 
-def test_load_cannot_start_processes():
-    with pytest.raises(podtune.InputError, match="torchrun --nproc-per-node 2"):
-        podtune.load("tiny", tp=2, instances=2)
+def test_load_refuses_them_too():
+    with pytest.raises(podtune.InputError, match="multiple of 2"):
+        podtune.load("tiny", tp=3, instances=2)
 
 
 def test_workers_cooperate_and_bad_input_gets_one_message(start, tmp_path):
