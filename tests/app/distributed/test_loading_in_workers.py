@@ -79,7 +79,9 @@ def test_two_workers_decode_as_transformers_does(loaded):
     reference = tiny_models.build("gptj")
     for result in model.generate(PROMPTS):
         prompt = list(result.prompt.encode())
-        logits = reference(torch.tensor([prompt + result.token_ids])).logits[0, len(prompt) - 1 : -1]
+        logits = reference(torch.tensor([prompt + result.token_ids])).logits[
+            0, len(prompt) - 1 : -1
+        ]
         logprobs, tokens = logits.log_softmax(1).max(1)
         assert result.token_ids == tokens.tolist()
         assert result.logprobs == pytest.approx(logprobs.tolist(), abs=1e-4)
