@@ -148,7 +148,7 @@ class ModelConfig:
     causal: bool = True
     #: If set, only the adapters are trained.
     lora: Optional[LoRA] = None
-    #: 4 or 8 quantises the linears of the blocks to that many bits, and the head to 8.
+    #: 4 or 8 quantises the linears of the blocks to that many bits. See `rounds_head`.
     weight_bits: int = 0
     dropout: Dropout = Dropout()
     dtype: popxl.dtype = popxl.float32
@@ -217,6 +217,11 @@ class ModelConfig:
         if self.encoder is None:
             raise ValueError(f"This {self.family.name} has no encoder.")
         return replace(self, **vars(self.encoder), encoder=None, causal=False)
+
+    @property
+    def rounds_head(self) -> bool:
+        """Whether the head has 8 bits. Under adapters it stays whole, and so may stay tied."""
+        return bool(self.weight_bits) and self.lora is None
 
     def trains(self, parameter: str) -> bool:
         """Return whether a parameter, named by its path in the whole model, is trained."""

@@ -89,7 +89,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, fused: bool) 
 def dequantized(weight: Sequence[Tensor], dtype: popxl.dtype, fused: bool) -> Tensor:
     """Decode an (outputs, inputs) weight. The plain form takes only 8 bits; 4 use LinearGQ."""
     if fused:
-        return ops.cast(_fast().dequantize(weight), dtype)
+        return _fast().dequantize(weight, dtype)
     codes, scales, offsets = (ops.cast(part, dtype) for part in weight)
     return (codes * scales + offsets).reshape((codes.shape[0], -1))
 

@@ -1,6 +1,6 @@
 """Quantise weights to 4 or 8 bits, in groups of 64 inputs that share a scale and an offset."""
 
-from typing import Dict, Tuple
+from typing import Dict, Iterator, Tuple
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,10 @@ CODES, SCALES, OFFSETS = (
     "weight_decompression_bias",
 )
 MEANS, SPREADS = "input_means", "input_spreads"
+
+#: Adapters are tuned to one rounding, and record this. A new way to round needs a new number, and
+#: the old one must stay.
+ROUNDING_RULE = 1
 
 _CHUNK = 1 << 17  # weights quantised at a time, few enough to stay in the CPU's cache
 _REFITS = 3
@@ -27,12 +31,17 @@ def quantize(weight: torch.Tensor, bits: int, unit: int) -> Dict[str, torch.Tens
 
     No group spans two `unit`s of inputs, such as heads.
     """
-    step = max(1, _CHUNK // weight.shape[1])
-    pieces = [
-        _round_groups(_split_into_groups(rows.float().contiguous(), unit), bits)
-        for rows in weight.split(step)
-    ]
+    pieces = [(_packed(codes, bits), *rest) for codes, *rest in _round_rows(weight, bits, unit)]
     return dict(zip((CODES, SCALES, OFFSETS), map(torch.cat, zip(*pieces))))
+
+
+def rounded(weight: torch.Tensor, bits: int, unit: int) -> torch.Tensor:
+    """Return the float32 values that `quantize`'s result stands for."""
+    pieces = [
+        c.mul_(scales).add_(offsets) for c, scales, offsets in _round_rows(weight, bits, unit)
+    ]
+    by_unit = torch.cat(pieces).view(len(weight), -1, count_groups(unit) * GROUP)
+    return by_unit[..., :unit].flatten(1)[:, : weight.shape[1]]
 
 
 def quantize_head(weight: torch.Tensor) -> Dict[str, torch.Tensor]:
@@ -48,6 +57,11 @@ def quantize_head(weight: torch.Tensor) -> Dict[str, torch.Tensor]:
     pieces = [quantize((rows - means) / spreads, 8, weight.shape[1]) for rows in blocks]
     parts = {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
     return {**parts, MEANS: means, SPREADS: spreads}
+
+
+def _round_rows(weight: torch.Tensor, bits: int, unit: int) -> Iterator[Tuple[torch.Tensor, ...]]:
+    for rows in weight.split(max(1, _CHUNK // weight.shape[1])):
+        yield _round_groups(_split_into_groups(rows.float().contiguous(), unit), bits)
 
 
 def _split_into_groups(rows: torch.Tensor, unit: int) -> torch.Tensor:
@@ -78,8 +92,11 @@ def _round_groups(groups: torch.Tensor, bits: int) -> Tuple[torch.Tensor, ...]:
     scales, offsets = scales.half(), offsets.half()
     if not (scales.isfinite().all() and offsets.isfinite().all()):
         raise ValueError("it holds a weight that is not finite, or beyond the range of float16")
-    codes = nearest_codes()
+    return nearest_codes(), scales, offsets
+
+
+def _packed(codes: torch.Tensor, bits: int) -> torch.Tensor:
     if bits == 8:
-        return codes.to(torch.uint8), scales, offsets
+        return codes.to(torch.uint8)
     words = codes.view(-1, 4) @ codes.new_tensor([4096, 256, 16, 1])
-    return words.to(torch.int32).view(*codes.shape[:2], -1), scales, offsets
+    return words.to(torch.int32).view(*codes.shape[:2], -1)

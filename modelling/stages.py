@@ -110,7 +110,7 @@ def stages_of(config: ModelConfig, head: Type[Head] = Head) -> List[Stage]:
     if encoder and config.shared_embeddings:
         table = f"encoder.{table}"
         decoder[0] = replace(decoder[0], tied={"word.weight": table})
-    tied = {"weight": table} if config.tied_head and not config.weight_bits else {}
+    tied = {"weight": table} if config.tied_head and not config.rounds_head else {}
     return [*encoder, *decoder, Stage(head(config), ["head"], tied=tied)]
 
 

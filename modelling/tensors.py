@@ -13,6 +13,7 @@ from .layers.projection import QuantizedPart
 from .lora import is_adapter
 from .model import GPTJLMHeadModelTP
 from .parallel.parameter import Parameter
+from .quantization import rounded
 from .stages import stages_of
 
 Shapes = Dict[str, Tuple[int, ...]]
@@ -78,6 +79,28 @@ def read_parameters(
                 raise FloatingPointError(f"{module} cannot be quantised: {error}.") from None
             del weight
         yield name, parts.pop(name)
+
+
+def block_rounding(config: ModelConfig, bits: int) -> Callable[[str, torch.Tensor], torch.Tensor]:
+    """Return a function that gives a checkpoint's tensor the values that it has when quantised.
+
+    It changes only the linears of the blocks.
+    """
+    linears = {}
+    for name, parameter in (
+        GPTJLMHeadModelTP(replace(config, weight_bits=bits)).parameters().items()
+    ):
+        if isinstance(parameter, QuantizedPart) and parameter.unit:
+            stored = config.stored(f"{name.rpartition('.')[0]}.weight")
+            linears.update(dict.fromkeys(stored.names, (stored.transposed, parameter.unit)))
+
+    def change(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        if name not in linears:
+            return tensor
+        has_outputs_first, unit = linears[name]
+        return rounded(tensor, bits, unit) if has_outputs_first else rounded(tensor.T, bits, unit).T
+
+    return change
 
 
 def _unquantized_parameters(config: ModelConfig) -> Dict[str, Parameter]:

@@ -34,6 +34,9 @@ def _fast() -> ModuleType:
     return fast
 
 
+QUANTIZED_BITS = {"none": 0, "int8": 8, "int4": 4}
+
+
 @dataclass(frozen=True)
 class Device:
     name: str
@@ -100,7 +103,7 @@ class Device:
         dtype = getattr(_fast() if self.precision == "bfloat16" else popxl, self.precision)
         try:
             config = ModelConfig.from_hf(hf_config, tp, dtype, fused=not self.is_ipu)
-            config = replace(config, weight_bits={"none": 0, "int8": 8, "int4": 4}[quantize])
+            config = replace(config, weight_bits=QUANTIZED_BITS[quantize])
         except ValueError as error:
             raise InputError(str(error)) from None
         except (TypeError, ZeroDivisionError) as error:

@@ -148,10 +148,11 @@ class Job:
         return self.cluster.on_all(self.open_weights)
 
     def open_weights(self) -> Weights:
-        """Open the weights anew, on this process alone. With LoRA, they are the base model's."""
+        """Open the weights anew, on this process alone. To train LoRA, they are the base's."""
         if self.draw_weights:
             return self.draw_weights()
-        read = self.source.base_weights if self.config.lora else self.source.weights
+        trains_adapter = self.config.lora and isinstance(self._settings, FinetuneSettings)
+        read = self.source.base_weights if trains_adapter else self.source.weights
         return read(self.config)
 
     def offloaded(self, offload: str) -> "Job":
@@ -217,7 +218,9 @@ def lora_flags(settings: FinetuneSettings) -> LoRAFlags:
 
 def _device_of(settings: ModelSettings) -> Device:
     quantize, replicas = getattr(settings, "quantize", "none"), settings.layout.replicas
-    device = choose_device(settings.device, settings.precision, quantize)
+    # The backward pass multiplies by decoded weights, so training suits the usual precision.
+    is_training = isinstance(settings, FinetuneSettings)
+    device = choose_device(settings.device, settings.precision, "none" if is_training else quantize)
     if not device.is_ipu:
         return device
     if device.name == "ipu_hw" and replicas > (settings.ipus or replicas):
@@ -238,4 +241,6 @@ def _open_model(settings: ModelSettings, device: Device) -> Tuple[ModelSource, D
     given = {name: getattr(settings, name) for name in names if hasattr(settings, name)}
     given.setdefault("dropout", 0.0)  # Only training has any.
     device = device.suited_to(source.hf_config, is_auto=settings.precision == "auto")
-    return source, device, device.model_config(source.hf_config, settings.tp, **given)
+    config = device.model_config(source.hf_config, settings.tp, **given)
+    is_training = isinstance(settings, FinetuneSettings)
+    return source, device, config if is_training else source.quantized(config)

@@ -194,17 +194,17 @@ def head_scores(
     return tuple(apply_many(head.HEAD_SCORES, *operands, classes=classes))
 
 
-def dequantize(weight: Sequence[Tensor]) -> Tensor:
-    """Return the float32 (outputs, inputs) matrix of some codes, scales and offsets.
+def dequantize(weight: Sequence[Tensor], dtype: popxl.dtype = popxl.float32) -> Tensor:
+    """Return the (outputs, inputs) matrix of some codes, scales and offsets.
 
     Codes are uint8 (outputs, groups, 64), or int16 (outputs, groups, 16) with four in each, the
     first in the top bits. Scales and offsets are float16 (outputs, groups, 1).
     """
-    return apply_many(quantized.DEQUANTIZE, *weight)[0]
+    return apply_many(quantized.DEQUANTIZE, *weight, to=dtype)[0]
 
 
 def quantized_matmul(x: Tensor, weight: Sequence[Tensor], bias: Optional[Tensor] = None) -> Tensor:
-    """Return `x @ dequantize(weight).T + bias`, without forming the matrix."""
+    """Return `x @ dequantize(weight).T + bias`, without forming the matrix, which is frozen."""
     return apply_many(quantized.QUANTIZED_MATMUL, x, *weight, *([] if bias is None else [bias]))[0]
 
 

@@ -25,7 +25,7 @@ class Head(Layer):
         super().__init__(config)
         shape, multiple = (config.vocab_size, config.hidden_size), config.vocab_multiple
         table = vocabulary_table(*shape, self.group.size, multiple, vocabulary_init(config))
-        if config.weight_bits:
+        if config.rounds_head:
             assert table.split
             in_groups = config.vocab_size, count_groups(config.hidden_size)
             declare_quantized(self, in_groups, table.split, 8, quantize_head)
@@ -47,7 +47,7 @@ class Head(Layer):
 
     def _logits(self, x: Tensor) -> Tensor:
         config = self.config
-        if config.weight_bits:
+        if config.rounds_head:
             x, offset = self._standardise(x)
             operands = x, quantized_weight(self, 8), self.optional("bias", x.dtype)
             logits = kernels.quantized_product(*operands, config.execution.fused) + offset
@@ -65,7 +65,7 @@ class Head(Layer):
 
     def _kernel_arguments(self, x: Tensor, labels: Tensor) -> Tuple[Any, ...]:
         config = self.config
-        if config.weight_bits:
+        if config.rounds_head:
             weight = kernels.dequantized(quantized_weight(self, 8), x.dtype, config.execution.fused)
             x = _cast(self._standardise(x)[0], x.dtype)
         else:

@@ -31,7 +31,7 @@ class Projection(TPModule):
     partial sum. Padding needs no mask, since attention and every activation map 0 to 0.
 
     `name` is its path within a block. The config decides its `bits` and whether it has an
-    `adapter`. It may have both, for the forward pass: the fused quantised product has no gradient.
+    `adapter`. With both, only the adapter can be trained.
     """
 
     def __init__(
@@ -90,7 +90,7 @@ class Projection(TPModule):
             split = replace(split, axis=0)
         shape = self.outputs, self.inputs // unit * groups
         quantizer = functools.partial(_quantize_transposed, self.bits, unit)
-        declare_quantized(self, shape, split, self.bits, quantizer)
+        declare_quantized(self, shape, split, self.bits, quantizer, unit)
 
     def _quantized_product(self, x: Tensor) -> Tensor:
         bias = self._bias(x.dtype) if self.has_bias else None
@@ -162,6 +162,8 @@ class QuantizedPart(Parameter):
 
     #: Computes all of those tensors, by name, from the whole weight.
     quantizer: Optional[Quantizer] = None
+    #: The run of inputs that no group crosses, in a block's linear.
+    unit: int = 0
 
 
 def split_unit(config: ModelConfig, features: int) -> int:
@@ -170,11 +172,16 @@ def split_unit(config: ModelConfig, features: int) -> int:
 
 
 def declare_quantized(
-    module: TPModule, shape: Sequence[int], split: Split, bits: int, quantizer: Quantizer
+    module: TPModule,
+    shape: Sequence[int],
+    split: Split,
+    bits: int,
+    quantizer: Quantizer,
+    unit: int = 0,
 ) -> None:
     """Declare a weight's codes, scales and offsets. `shape` and `split` are (outputs, groups)."""
     for name, size in ((CODES, GROUP if bits == 8 else GROUP // 4), (SCALES, 1), (OFFSETS, 1)):
-        module.declare(name, QuantizedPart((*shape, size), split, quantizer=quantizer))
+        module.declare(name, QuantizedPart((*shape, size), split, quantizer=quantizer, unit=unit))
 
 
 def quantized_weight(module: TPModule, bits: int) -> Sequence[Tensor]:

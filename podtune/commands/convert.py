@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 
 from podtune.atomic import DurableFolder
 from podtune.console import printable, warn
-from podtune.device import Device
+from podtune.device import QUANTIZED_BITS, Device
 from podtune.errors import InputError, RunError, missing_extra
 from podtune.model_files.export import export_weights
 from podtune.model_files.source import open_model
@@ -52,6 +52,7 @@ def _convert(settings: ConvertSettings) -> str:
     if is_gguf:
         from podtune.model_files.gguf.export import prepare_gguf
 
+        source.warn_of_rounding(QUANTIZED_BITS[settings.quantize])
         write = prepare_gguf(source, config, precision, settings.quantize)
     else:
         weights = source.weights(config)

@@ -34,7 +34,9 @@ def show(result: Dict[str, Any], settings: PlanSettings) -> None:
 
 def _device_and_machine(settings: PlanSettings) -> Tuple[Device, Machine]:
     try:
-        device = choose_device(settings.device, "auto", settings.quantize)
+        device = choose_device(
+            settings.device, "auto", "none" if settings.job == "finetune" else settings.quantize
+        )
     except InputError:  # The job will run elsewhere, so this machine's memory says nothing.
         device = Device(settings.device, _USUAL_PRECISIONS[settings.device])
         machine = UNKNOWN_MACHINE

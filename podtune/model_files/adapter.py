@@ -141,7 +141,7 @@ def continued_lora(flags: LoRAFlags, adapter: Adapter, config: ModelConfig) -> M
         f"To train a new adapter on top, first merge this one: podtune convert --model "
         f"{adapter.name} --output FOLDER."
     )
-    own = _own_lora(adapter, config, flags.dropout)
+    own = own_lora(adapter, config, flags.dropout)
     if own is None or own.lora is None:
         raise InputError(
             f"{adapter.name} can be run, but not trained further: podtune trains plain LoRA, of "
@@ -167,7 +167,7 @@ def adapted_modules(config: ModelConfig) -> List[str]:
     return sorted({name.partition(".lora_")[0] for name in adapter_shapes(config)})
 
 
-def _own_lora(adapter: Adapter, config: ModelConfig, dropout: float) -> Optional[ModelConfig]:
+def own_lora(adapter: Adapter, config: ModelConfig, dropout: float) -> Optional[ModelConfig]:
     """Add the adapter's LoRA to a config, or return None if our layers cannot express it."""
     modules, options = sorted(adapter.merger(config).plain_modules() or []), adapter.options
     kinds = {(options.rank(module), float(options.alpha(module))) for module in modules}

@@ -44,7 +44,7 @@ def export_model(
     folder.mkdir(parents=True)
     write_generation_config(folder, source, config)
     write_tokenizer(source.tokenizer, folder)
-    write_record(folder, Record(source.formats))
+    write_record(folder, Record(source.formats, base_bits=source.base_bits))
     dtype = _write_weights(
         folder, _group_in_shards(_with_redundant(source, config, tensors), precision)
     )

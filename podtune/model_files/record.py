@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, Dict, NamedTuple, Optional
 
+from modelling.quantization import GROUP, ROUNDING_RULE
 from podtune.data.columns import Formats
 from podtune.data.token_rules import TOKEN_RULE
 from podtune.errors import InputError
@@ -21,6 +22,8 @@ class Record(NamedTuple):
     base_config: Optional[Dict[str, Any]] = None
     #: That of the podtune which wrote the folder. Under 1, the tokenizer's start token was unused.
     token_rule: int = TOKEN_RULE
+    #: The bits to which the base was rounded while the adapter, perhaps merged since, was trained.
+    base_bits: Optional[int] = None
 
 
 _KINDS = {
@@ -30,11 +33,16 @@ _KINDS = {
     "base_fingerprint": str,
     "base_config": dict,
     "token_rule": int,
+    "base_rounding": dict,
 }
 
 
 def write_record(folder: Path, record: Record) -> None:
-    values = (*record.formats, *record[1:])
+    values = (
+        *record.formats,
+        *record[1:-1],
+        _rounding(record.base_bits) if record.base_bits else None,
+    )
     content = {key: value for key, value in zip(_KINDS, values) if value not in (None, ())}
     text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2)
     (folder / FILE).write_text(text + "\n")
@@ -58,7 +66,15 @@ def read_record(repository: Repository) -> Record:
                 f"The {FILE} of {repository.name} has a {key} of the wrong kind. "
                 "Mend that, or remove the file."
             )
-    prompt, completion, skip_rows, fingerprint, config, rule = values
-    return Record(
-        Formats(prompt, completion, tuple(skip_rows or ())), fingerprint, config, rule or 1
-    )
+    prompt, completion, skip_rows, fingerprint, config, rule, rounding = values
+    if rounding not in (None, _rounding(4), _rounding(8)):
+        raise InputError(
+            f"The {FILE} of {repository.name} has a base_rounding that this podtune does not "
+            "know. Upgrade podtune."
+        )
+    formats = Formats(prompt, completion, tuple(skip_rows or ()))
+    return Record(formats, fingerprint, config, rule or 1, rounding and rounding["bits"])
+
+
+def _rounding(bits: int) -> Dict[str, int]:
+    return {"bits": bits, "group": GROUP, "rule": ROUNDING_RULE}

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, Dict, FrozenSet, List, NamedTuple, Option
 from modelling import ModelConfig, checkpoint_shapes
 from modelling.families import family_of
 from modelling.families.finetuneanon import is_finetuneanon, official_config
-from podtune.console import printable, stderr
+from podtune.console import printable, stderr, warn
 from podtune.data.chat import ChatTemplate
 from podtune.data.columns import Formats
 from podtune.data.pieces import TokenSpec
 from podtune.data.token_rules import TOKEN_RULE
 from podtune.errors import InputError
 from podtune.model_files import adapter_options, tiny
-from podtune.model_files.adapter import Adapter
+from podtune.model_files.adapter import Adapter, own_lora
 from podtune.model_files.chat_templates import open_templates
 from podtune.model_files.record import Record, read_record
 from podtune.model_files.repository import Repository, open_repository
@@ -146,6 +146,7 @@ class ModelSource:
     location: Location
     formats: Formats
     token_rule: int = TOKEN_RULE  # By which data becomes tokens.
+    base_bits: Optional[int] = None  # As in `Record`.
 
     @property
     def eos_token_ids(self) -> List[int]:
@@ -216,13 +217,38 @@ class ModelSource:
         return template
 
     def weights(self, config: ModelConfig) -> Weights:
-        """Download the weights if need be, check them, and merge in any adapter."""
+        """Download the weights if need be, check them, and add any adapter.
+
+        That is merged, unless the config has layers for it.
+        """
         adapter = self.location.adapter
         if adapter is None:
             return self.base_weights(config)
         merger, weights = adapter.merger(config), self.base_weights(config)
         adapter.require_own_base(weights.fingerprint)
-        return weights.changed(merger.merge)
+        if config.lora:
+            return weights.beside(merger.factor)
+        return weights.on_grid(self.base_bits).changed(merger.merge)
+
+    def quantized(self, config: ModelConfig) -> ModelConfig:
+        """Return the config with which to run the model, if the one given has quantised weights.
+
+        An adapter that was trained on those very weights stays beside them.
+        """
+        adapter = self.location.adapter
+        is_own = adapter and config.weight_bits == self.base_bits
+        if adapter and is_own and (beside := own_lora(adapter, config, dropout=0.0)):
+            return beside
+        self.warn_of_rounding(config.weight_bits)
+        return config
+
+    def warn_of_rounding(self, bits: int) -> None:
+        if bits and self.base_bits:
+            warn(
+                f"{self.name} was tuned beside int{self.base_bits} weights. Rounding their sum "
+                f"to int{bits} gives another model than the run validated. For that one, leave "
+                f"--quantize out, or run the adapter with --quantize int{self.base_bits}."
+            )
 
     def base_weights(self, config: ModelConfig) -> Weights:
         """Download the weights if need be and check them, ignoring any adapter."""
@@ -258,7 +284,9 @@ def open_model(
     if record.token_rule == 1 and not _has_encoder(hf_config) and remove_start_token(opened):
         stderr.print(printable(f"{model} was tuned without a start token, so it gets none."))
     configs = without_stale_ids(model, opened, hf_config, location.read_generation_config())
-    return ModelSource(model, *configs, opened, location, record.formats)
+    return ModelSource(
+        model, *configs, opened, location, record.formats, base_bits=record.base_bits
+    )
 
 
 def _has_encoder(hf_config: Dict[str, Any]) -> bool:

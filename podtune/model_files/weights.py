@@ -13,6 +13,7 @@ from modelling import ModelConfig, checkpoint_shapes
 from modelling.families import FINETUNEANON
 from modelling.families.finetuneanon import official_name
 from modelling.families.gptj import GPTJ
+from modelling.tensors import block_rounding
 from podtune.errors import InputError
 from podtune.model_files.tensor_files import ComputedTensors, TensorFile
 from podtune.progress import Progress
@@ -47,12 +48,23 @@ class Weights:
         self._stored: Dict[str, _Stored] = {}
         self._copies: Dict[str, List[_Stored]] = {}  # Of shared tensors, until they are compared.
         self._changes: Tuple[Change, ...] = ()
+        self._others: Optional[Reader] = None
         self._match()
 
     def changed(self, change: Change) -> "Weights":
         """Return a copy that applies `change` to each tensor as it is read."""
         weights = copy.copy(self)
         weights._changes += (change,)
+        return weights
+
+    def on_grid(self, bits: Optional[int]) -> "Weights":
+        """Return a copy with the blocks' linears rounded to these bits, if any, and widened."""
+        return self.changed(block_rounding(self._config, bits)) if bits else self
+
+    def beside(self, others: Reader) -> "Weights":
+        """Return a copy that asks `others` for the tensors that are not the model's own."""
+        weights = copy.copy(self)
+        weights._others = others
         return weights
 
     def load_into(self, program: _Program) -> None:
@@ -75,6 +87,8 @@ class Weights:
         with Progress(description, total, as_percent=True, longest_silence=math.inf) as progress:
 
             def read(name: str) -> torch.Tensor:
+                if self._others and name not in self._stored:
+                    return self._others(name)
                 progress.update(next(counts))
                 return self._read(name)
 

@@ -140,7 +140,7 @@ def _kinds(work: Workload, machine: Machine) -> Iterator[List[Change]]:
         yield [{"precision": "float16" if work.is_ipu else "bfloat16"}]
     if work.training:
         yield _halving("sequence_length", work.sequence_length, _SHORTEST_SEQUENCE)
-    else:
+    if work.shape.config.lora or not work.training:
         coarser = (bits for bits in (8, 4) if bits < (work.weight_bits or 16))
         yield [{"quantize": f"int{bits}"} for bits in coarser]
     could_adapt = work.training and not (work.shape.config.lora or work.from_scratch)

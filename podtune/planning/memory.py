@@ -1,7 +1,7 @@
 """Estimate what the programs hold, in bytes. docs/planning.md explains it."""
 
 import math
-from typing import Dict, Iterable, Iterator, NamedTuple
+from typing import Dict, Iterable, Iterator, List, NamedTuple
 
 from modelling import ModelConfig
 from modelling.paging import PAGE_SIZE, count_pages, pool_pages
@@ -63,6 +63,7 @@ class _Program:
     def __init__(self, work: Workload, holders: Holders) -> None:
         self.work, self.holders, self.config = work, holders, work.shape.config
         self.stages, self.item = work.shape.stages(work.tp, work.weight_bits), work.item_size
+        self.rounds_head = self.stages[-1].config.rounds_head
         self.blocks = [stage for stage in self.stages if stage.is_block]
         self.classes = math.ceil(self.config.vocab_size / work.tp)
         self.rows = work.micro_batch_size or 1
@@ -133,7 +134,7 @@ class _Program:
         if self.config.offset_logits and self.item == 2:
             # The centred weight, and any gradient of it.
             held += (1 + self.trains_table()) * self.table()
-        held += self.table() if self.work.weight_bits else 0  # It is decoded whole.
+        held += self.table() if self.rounds_head else 0  # It is decoded whole.
         return (held + 4 * self.tokens * self.config.hidden_size) * self.holders.by_both
 
     def table(self) -> int:
@@ -146,12 +147,12 @@ class _Program:
 class _Training(_Program):
     def footprint(self) -> Footprint:
         work, state = self.work, self.bytes_per_trained_element()
-        frozen = {"frozen weights": self.item}
-        buffers = dict.fromkeys([*frozen, *state], 0)
+        buffers = dict.fromkeys(["frozen weights", *state], 0)
         loaded = 0
         for stage in self.stages:
             of_one_repeat = 0
             for shard in stage.owned:
+                frozen = {"frozen weights": shard.item or self.item}
                 for name, item in state.items() if shard.is_trained else frozen.items():
                     of_one_repeat += item * self.sliced(shard)
                     buffers[name] += item * self.sliced(shard) * shard.repeat
@@ -224,8 +225,14 @@ class _Training(_Program):
         if block.head_norms:
             token += (self.width(block, "q") + self.width(block, "k")) * (widened or self.item)
         split = self.tokens * token + self.saved_by_adapters(stage)
+        if self.work.is_ipu:  # There the decoded weights are activations like any other.
+            split += sum(self.decoded(stage))
         streams = element * self.stream() // self.item
         return streams + self.hidden_units(block) + split * self.holders.by_both
+
+    def decoded(self, block: StageSize) -> List[int]:
+        """The bytes of each of a block's quantised weights, once it is decoded."""
+        return [shard.codes * self.item for shard in block.used]
 
     def saved_by_plain_norm(self) -> int:
         """The bytes for each element of an IPU's RMSNorm, which saves its steps in float32."""
@@ -258,7 +265,8 @@ class _Training(_Program):
             gradients = self.hidden_units(config) + 3 * self.whole_stream()
             gradients += scores + self.attention_mask(config)
             saved = self.saved_by(block) if elsewhere else 0
-            yield self.gathered(block) + saved + gradients + self.float32_copy(block)
+            copy = max(self.decoded(block)) if work.weight_bits else self.float32_copy(block)
+            yield self.gathered(block) + saved + gradients + copy
         yield self.gathered(self.stages[-1]) + self.head_working()
 
     def gathered(self, stage: StageSize) -> int:
@@ -290,7 +298,7 @@ class _Generation(_Program):
         work, config, holders = self.work, self.config, self.holders
         page = PAGE_SIZE * self.width(config, "k") * holders.by_both  # elements
         cache = 2 * self.pages() * page * self.item  # of one block
-        in_float32 = config.offset_logits or work.weight_bits
+        in_float32 = config.offset_logits or self.rounds_head
         head = self.weights(self.stages[-1].used, 4 if in_float32 else 0)  # A copy, even if tied.
         weights = self.owned_weights(self.stages[:-1]) + head
         working = max(self.block_working(block.config) for block in self.blocks)

@@ -225,7 +225,7 @@ def _model_bytes(work: Workload) -> int:
 def _file_transfers(work: Workload) -> int:
     """Estimate the memory for model files: a tensor and its copy, and in writing a whole file."""
     tensor = 4 * work.shape.largest_tensor
-    if work.weight_bits:  # A head is quantised from the whole table.
+    if work.weight_bits and not work.training:  # A head is quantised from the whole table.
         return 2 * tensor * work.instances
     if not work.training:  # The embedding loads first, while there is still room.
         _, *between, head = work.shape.stages(1)

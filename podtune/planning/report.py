@@ -21,7 +21,7 @@ _GROUPS_SHOWN = 4
 _OWN_SETTINGS = {
     "finetune": (
         *("micro_batch_size", "micro_batches_per_pass", "recompute"),
-        *("attention_serialisation", "sequence_parallel"),
+        *("attention_serialisation", "sequence_parallel", "quantize"),
     ),
     "evaluate": ("micro_batch_size", "quantize"),
     "generate": ("num_beams", "max_context", "quantize"),

@@ -10,6 +10,7 @@ from modelling.paging import default_context
 from modelling.parallel.parameter import Parameter
 from modelling.quantization import CODES, GROUP
 from modelling.stages import Stage, stages_of
+from podtune.device import QUANTIZED_BITS
 
 
 class Shard(NamedTuple):
@@ -18,6 +19,7 @@ class Shard(NamedTuple):
     is_trained: bool
     item: int  # The bytes of an element, or 0 for those of the precision.
     repeat: int  # One for each of a stage's repeats, or one that they all share.
+    codes: int  # The quantised weights that it holds.
 
 
 class StageSize(NamedTuple):
@@ -55,11 +57,12 @@ class Shape:
 
 def _size(stage: Stage) -> StageSize:
     def shard(name: str, parameter: Parameter, repeat: int = 1) -> Shard:
-        size, item = math.prod(parameter.shard_shape), 0
+        size, item, codes = math.prod(parameter.shard_shape), 0, 0
         if isinstance(parameter, QuantizedPart):
             is_code = name.rpartition(".")[2] == CODES
             item = 1 if is_code and parameter.shape[-1] == GROUP else 2 if parameter.split else 4
-        return Shard(size, parameter.split is not None, stage.trains(name), item, repeat)
+            codes = is_code * size * GROUP // parameter.shape[-1]
+        return Shard(size, parameter.split is not None, stage.trains(name), item, repeat, codes)
 
     layer, is_block = stage.layer, isinstance(stage.layer, GPTJDecoderBlockTP)
     owned = [shard(*named, of.repeat) for of in stage.owners() for named in of.parameters().items()]
@@ -110,7 +113,7 @@ class Workload:
 
     @property
     def weight_bits(self) -> int:
-        return 0 if self.training else {"none": 0, "int8": 8, "int4": 4}[self.quantize]
+        return 0 if self.training and not self.shape.config.lora else QUANTIZED_BITS[self.quantize]
 
     @property
     def context(self) -> int:

@@ -47,10 +47,16 @@ def resolve(settings_class: Type[S], config: Optional[PathLike] = None, **keywor
         saved = {name: value for name, value in saved.items() if name not in LORA_OPTIONS}
     if keywords.get("job", saved.get("job")) == "generate":
         saved.setdefault("batch_size", GenerateSettings.batch_size)
+    if settings_class is declared.FinetuneSettings and not _has_lora({**saved, **keywords}):
+        saved.pop("quantize", None)  # It is there for the commands that run the result.
     kept = {name: saved[name] for name in known if name in saved and name not in keywords}
     settings = settings_class(**kept, **keywords)
     derived.mark(settings, inherited.intersection(kept))
     return settings
+
+
+def _has_lora(values: Dict[str, Any]) -> bool:
+    return values.get("lora_rank") not in (None, 0, "0")
 
 
 def _changed(saved: Dict[str, Any], keywords: Dict[str, Any]) -> Set[str]:

@@ -168,7 +168,7 @@ def _changed_model(job: Job, settings: _Settings, checkpoint: Checkpoint, run: P
     model, saved = settings["model"], checkpoint.state
     # Compared once translated, since the keys of config.json vary with Transformers' version.
     config = job.device.model_config(saved_config(checkpoint), 1, settings["dropout"])
-    now = vars(replace(job.config, execution=config.execution, lora=None))
+    now = vars(replace(job.config, execution=config.execution, lora=None, weight_bits=0))
     changed = [name for name, value in vars(config).items() if value != now[name]]
     if changed:
         return [f"--model {model} differs in {', '.join(changed)}"]

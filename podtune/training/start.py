@@ -13,7 +13,7 @@ from modelling import (
     initial_tensors,
 )
 from podtune.atomic import digest
-from podtune.console import counted, printable, stderr
+from podtune.console import counted, printable, stderr, warn
 from podtune.data.columns import Formats
 from podtune.errors import InputError
 from podtune.job import Job
@@ -47,7 +47,16 @@ def for_training(
 
     A run that resumes from `earlier` keeps the token rule that it began with.
     """
-    source, config = replace(job.source, formats=formats), job.config
+    config, bits = job.config, job.source.base_bits
+    if lora.rank and job.source.location.adapter and (bits or 0) != config.weight_bits:
+        kind, flag = (f"int{bits}", f"int{bits}") if bits else ("unrounded", "none")
+        warn(
+            f"{job.source.name} was trained beside {kind} weights, so this run starts from "
+            f"another model. To start from that one, give --quantize {flag}."
+        )
+    # A full run needs the old rounding to merge its starting adapter.
+    bits = (config.weight_bits or None) if lora.rank else bits
+    source = replace(job.source, formats=formats, base_bits=bits)
     if earlier:
         source = source.under_rule(earlier.token_rule)
     if start.word_vectors and not start.resume:  # A checkpoint has no need of them.

@@ -7,6 +7,7 @@ processes, but only the first has the files.
 import fnmatch
 import json
 import math
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, Callable, Dict, Iterable, Iterator, Mapping, Optional, Sequence, Tuple
@@ -144,7 +145,7 @@ def write_model(folder: Path, job: Job, tensors: _NamedTensors, precision: str) 
     """Write a whole model. With LoRA, `tensors` are the adapter's, to be merged into the base."""
     source, config = job.source, job.config
     if config.lora is None:
-        export_model(folder, source, config, tensors, precision)
+        export_model(folder, replace(source, base_bits=None), config, tensors, precision)
         return
     factors = {PREFIX + name: tensor for name, tensor in tensors}
     file = ComputedTensors({n: tuple(t.shape) for n, t in factors.items()}, factors.__getitem__)
@@ -153,7 +154,8 @@ def write_model(folder: Path, job: Job, tensors: _NamedTensors, precision: str) 
     base = job.open_weights()
     if base.fingerprint() != job.fingerprint:  # Days may have passed since the run read them.
         raise InputError(f"the weights of {source.location.name} have changed since the run began")
-    export_weights(folder, source, config, base.changed(merger.merge), precision)
+    merged = base.on_grid(source.base_bits).changed(merger.merge)
+    export_weights(folder, source, config, merged, precision)
 
 
 def _write_adapter(folder: Path, job: Job, tensors: _NamedTensors) -> None:
@@ -162,7 +164,8 @@ def _write_adapter(folder: Path, job: Job, tensors: _NamedTensors) -> None:
     adapter.write_adapter_files(folder, _peft_config(job), dict(tensors))
     write_tokenizer(source.tokenizer, folder)
     write_generation_config(folder, source, job.config)
-    record.write_record(folder, record.Record(source.formats, job.fingerprint, source.hf_config))
+    base = record.Record(source.formats, job.fingerprint, source.hf_config)
+    record.write_record(folder, base._replace(base_bits=source.base_bits))
 
 
 def _peft_config(job: Job) -> Dict[str, Any]:

@@ -128,6 +128,10 @@ class FinetuneSettings(Quantizing, ModelSettings, DataSettings):
     def validates(self) -> bool:
         return self.eval_data is not None or self.eval_fraction is not None
 
+    @property
+    def _trains(self) -> bool:
+        return True
+
     def _require_paths(self) -> None:
         self._require_data()
         if is_first_process():
@@ -137,6 +141,11 @@ class FinetuneSettings(Quantizing, ModelSettings, DataSettings):
         for name in LORA_OPTIONS:
             if getattr(self, name) and not self.lora_rank:
                 raise InputError(f"--{name} does nothing without LoRA. Add --lora_rank 8, say.")
+        if self.quantize != "none" and not self.lora_rank and self._trains:
+            raise InputError(
+                "Quantised weights cannot be trained. Add --lora_rank 8, say, to train an adapter "
+                "beside them."
+            )
         if self.eval_every and not self.validates:
             raise InputError(
                 "--eval_every has nothing to score. Add --eval_data or --eval_fraction."
@@ -163,6 +172,11 @@ class PlanSettings(FinetuneSettings, Caching):
         None, PATH, "A config.json to plan from, in place of --model's."
     )
     json: bool = flags.plan(False, BOOLEAN, "Print the plan as JSON.")
+
+    @property
+    def _trains(self) -> bool:
+        """Without LoRA, a plan to train ignores --quantize."""
+        return False
 
     def _require_paths(self) -> None:
         """Skip the check: `plan` needs no --data or --output."""

@@ -5,23 +5,26 @@ uint8 (outputs, groups, 64), or int16 (outputs, groups, 16) with four in a word 
 top bits, as the addons' LinearGQ has them. Scales and offsets are float16 (outputs, groups, 1).
 """
 
-from typing import List, Optional
+from typing import Any, List, Optional
 
 import torch
 from torch import Tensor
 
 from ..ir import dtypes
-from ..ir.graph import Flow, Op, ProgramError, Spec
+from ..ir.graph import Flow, Node, Op, ProgramError, Spec, Value
+from .products import MATMUL
 
 GROUP = 64
 _DECODED_AT_ONCE = 1 << 20  # weights
 
 
-def decode(codes: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
-    """Return the (outputs, inputs) matrix, in float32."""
+def decode(
+    codes: Tensor, scales: Tensor, offsets: Tensor, to: dtypes.dtype = dtypes.float32
+) -> Tensor:
+    """Return the (outputs, inputs) matrix."""
     if codes.dtype is torch.int16:
         codes = torch.stack([(codes >> shift) & 15 for shift in (12, 8, 4, 0)], -1).flatten(2)
-    return codes.float().mul_(scales).add_(offsets).flatten(1)
+    return codes.float().mul_(scales).add_(offsets).flatten(1).to(to.storage)
 
 
 def _multiply(
@@ -34,22 +37,33 @@ def _multiply(
     return (out if bias is None else out + bias).to(x.dtype)
 
 
-def _decoded_specs(codes: Spec, scales: Spec, offsets: Spec) -> List[Spec]:
+def _decoded_specs(codes: Spec, scales: Spec, offsets: Spec, to: dtypes.dtype) -> List[Spec]:
     words = {dtypes.uint8: GROUP, dtypes.int16: GROUP // 4}.get(codes.dtype)
     factors = Spec((*codes.shape[:2], 1), dtypes.float16)
     if codes.shape[2:] != (words,) or scales != factors or offsets != factors:
         raise ProgramError(f"{codes}, {scales} and {offsets} do not make a quantised matrix.")
-    return [Spec((codes.shape[0], codes.shape[1] * GROUP), dtypes.float32)]
+    return [Spec((codes.shape[0], codes.shape[1] * GROUP), to)]
 
 
 def _quantized_product_specs(x: Spec, *others: Spec) -> List[Spec]:
-    ((outputs, inputs),) = (spec.shape for spec in _decoded_specs(*others[:3]))
+    ((outputs, inputs),) = (
+        spec.shape for spec in _decoded_specs(others[0], others[1], others[2], x.dtype)
+    )
     if x.shape[1:] != (inputs,) or any(bias != Spec((outputs,), x.dtype) for bias in others[3:]):
         raise ProgramError(f"{x} and its bias do not fit a matrix of {inputs} by {outputs}.")
     return [Spec((x.shape[0], outputs), x.dtype)]
 
 
+def _input_gradient(tape: Any, node: Node, grad: Value) -> List[Optional[Value]]:
+    """Decode the matrix again, so that only its codes last from the forward pass to this one."""
+    x, *matrix = node.inputs[:4]
+    if any(map(tape.needs, matrix)):
+        raise ProgramError("The codes, scales and offsets of a quantised matrix have no gradient.")
+    of_x = tape(MATMUL, grad, tape(DEQUANTIZE, *matrix, to=x.dtype), to=x.dtype)
+    return [of_x, None, None, None, grad]
+
+
 DEQUANTIZE = Op("dequantize", decode, Flow.REFUSED, _decoded_specs, fast_only=True)
 QUANTIZED_MATMUL = Op(
-    "quantized_matmul", _multiply, Flow.REFUSED, _quantized_product_specs, fast_only=True
+    "quantized_matmul", _multiply, _input_gradient, _quantized_product_specs, fast_only=True
 )

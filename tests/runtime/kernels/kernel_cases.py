@@ -93,6 +93,11 @@ def quantized_matmul(dtype):
         yield from quantized_products(dtype, [7, 8, 134], [(3, 1), (70, 3)])
 
 
+def dequantize(dtype):
+    for (_, *matrix), _ in quantized_products(dtype, [2], [(1, 1), (37, 7), (300, 4)]):
+        yield matrix, {"to": float_type(torch.empty(0, dtype=dtype))}
+
+
 def quantized_products(dtype, row_counts, shapes):
     for rows, (width, groups), bits in itertools.product(row_counts, shapes, [4, 8]):
         codes = torch.randint(256, (width, groups, 8 * bits), dtype=torch.uint8)
@@ -202,6 +207,7 @@ CASES = {
     "attention_gradients": attention_gradients,
     "concat": concat,
     "dropout": dropout,
+    "dequantize": dequantize,
     "frozen_head_gradients": head_gradients,
     "gelu": elementwise({}, {"approximate": "tanh"}),
     "gelu_gradient": gelu_gradient,

@@ -7,10 +7,11 @@ from typing import Iterator, Optional, Tuple
 import torch
 from torch import Tensor
 
+from ...ir.dtypes import dtype
 from ...ops.products import PACKED_MATMUL
-from ...ops.quantized import GROUP, QUANTIZED_MATMUL
+from ...ops.quantized import DEQUANTIZE, GROUP, QUANTIZED_MATMUL
 from ..protocol import Kernel, Operand
-from .allocator import empty_in_huge_pages
+from .allocator import empty_in_huge_pages, recycled
 from .library import TYPES, Library
 from .processor import Processor, cpuinfo_words, has_onednn, onednn_linear
 
@@ -47,6 +48,7 @@ def kernels(processor: Processor, library: Optional[Library]) -> Iterator[Kernel
         )
         multiply = partial(_multiply_quantized, library)
         yield Kernel("integer", QUANTIZED_MATMUL, multiply, is_float, capturable=True)
+        yield Kernel("decode", DEQUANTIZE, partial(_decode, library))
     if has_onednn(torch.float32):
         yield Kernel(
             "onednn",
@@ -144,4 +146,12 @@ def _multiply_quantized(
     parts = [t if t is None else library.contiguous(t) for t in (codes, scales, offsets, bias)]
     matrix, bits = (*parts, groups, width, TYPES[x.dtype]), 8 if words == GROUP else 4
     library.call("quantized", *matrix, library.contiguous(x), out, workspace, rows, bits)
+    return out
+
+
+def _decode(library: Library, codes: Tensor, scales: Tensor, offsets: Tensor, to: dtype) -> Tensor:
+    width, groups, words = codes.shape
+    out = recycled(width * groups * GROUP, to.storage).view(width, groups * GROUP)
+    parts, bits = map(library.contiguous, (codes, scales, offsets)), 8 if words == GROUP else 4
+    library.call("decode", *parts, out, width * groups, bits, TYPES[out.dtype])
     return out

@@ -257,3 +257,36 @@ int quantized(const int64_t *args) {
   }
   return 0;
 }
+
+INLINE void decode_group(const char *codes, float scale, float offset, void *out, int bits, int type) {
+#pragma GCC unroll 16
+  for (int v = 0; v < GROUP / LANES; v++) {
+    Ints whole;
+    if (bits == 8) {
+      uint16_t wide[LANES];
+      for (int l = 0; l < LANES; l++) wide[l] = (uint8_t)codes[v * LANES + l];
+      whole = load_shorts(wide);
+    } else {
+      uint32_t pairs[(LANES + 7) / 8] = {0};  // of words
+      __builtin_memcpy(pairs, codes + v * LANES / 2, LANES / 2);
+      whole = (Ints){0} + (int32_t)pairs[0];
+      if (LANES > 8) whole ^= (LANE_NUMBERS > 7) & (int32_t)(pairs[0] ^ pairs[LANES > 8]);
+      whole = whole >> ((LANE_NUMBERS % 8 ^ 3) * 4) & 15;
+    }
+    narrow(out, v * LANES, type, to_floats(whole) * scale + offset);
+  }
+}
+
+// Write out the weights of `count` groups.
+int decode(const int64_t *args) {
+  ARGUMENTS(const char *codes; const uint16_t *scales, *offsets; void *out;
+            int64_t count, bits, type;);
+#pragma omp parallel for firstprivate(a) num_threads(a.threads) if (a.count > 8 * WORTH_THREADS)
+  for (int64_t g = 0; g < a.count; g++) {
+    const float scale = from_float16(a.scales[g]), offset = from_float16(a.offsets[g]);
+    void *out = a.out + g * GROUP * size_of(a.type);
+    if (a.bits == 4) decode_group(a.codes + g * GROUP / 2, scale, offset, out, 4, a.type);
+    else decode_group(a.codes + g * GROUP, scale, offset, out, 8, a.type);
+  }
+  return 0;
+}
