@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Callable, Dict
 
-from . import batching, commands, decoding, drafting, finetuning, report
+from . import batching, commands, decoding, drafting, finetuning, preferences, report
 from .harness import race
 from .rows import OURS, Row, Setup, Unavailable
 
@@ -24,6 +24,8 @@ ROWS: Dict[str, Callable[[Setup], Row]] = {
     "finetune-llama-bfloat16": partial(finetuning.llama, precision="bfloat16"),
     "finetune-wide": finetuning.wide,
     "lora": finetuning.adapter,
+    "qlora": finetuning.quantized_adapter,
+    "dpo": preferences.row,
     "epoch": commands.epoch,
     "decode-bfloat16": partial(decoding.wide, precision="bfloat16"),
     "decode-int8": partial(decoding.wide, precision="int8"),

@@ -95,6 +95,27 @@ def adapter(setup: Setup) -> Row:
     return Row(title, entries, [Target("PEFT", 1.4)], check, rounds=3, tokens=rows * length)
 
 
+def quantized_adapter(setup: Setup) -> Row:
+    if setup.device != "cpu":
+        raise Unavailable("it runs on a CPU only")
+    precision, (rows, length) = setup.fastest_precision, setup.batch
+    work = lora.Work(setup.pretrained(SMOLLM2), precision, 8, lora.full_rows(rows, length, 49000))
+    kinds = {OURS: "none", f"{OURS}, int8": "int8", f"{OURS}, int4": "int4"}
+
+    def check(found: Mapping[str, Measurement]) -> Dict[str, Agreement]:
+        """Rounding changes the model, and so its loss a little."""
+        return close_losses({name: [own.first_result] for name, own in found.items()}, 0.05)
+
+    return Row(
+        f"QLoRA on SmolLM2-135M, {rows} x {length}, {precision}",
+        {name: ready(partial(lora.ours, work, 1, bits)) for name, bits in kinds.items()},
+        [Target(OURS, 0.7, program=name) for name in kinds if name != OURS],
+        check,
+        rounds=3,
+        tokens=rows * length,
+    )
+
+
 def _row(
     setup: Setup,
     name: str,

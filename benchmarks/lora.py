@@ -25,9 +25,9 @@ class Work(NamedTuple):
     rows: List[List[Example]]  # What each packed row holds. They are all full.
 
 
-def full_rows(count: int, length: int) -> List[List[Example]]:
+def full_rows(count: int, length: int, words: int = 50000) -> List[List[Example]]:
     """One example a row, supervised throughout, so that PEFT has nothing to pad."""
-    return [[(row, 1)] for row in np.random.default_rng(0).integers(50000, size=(count, length))]
+    return [[(row, 1)] for row in np.random.default_rng(0).integers(words, size=(count, length))]
 
 
 def unequal_examples(count: int, length: int) -> List[List[Example]]:
@@ -40,7 +40,7 @@ def unequal_examples(count: int, length: int) -> List[List[Example]]:
     return rows
 
 
-def ours(work: Work, tp: int) -> Callable[[], float]:
+def ours(work: Work, tp: int, quantize: str = "none") -> Callable[[], float]:
     from dataclasses import replace
 
     from modelling import LoRA, initial_tensors
@@ -58,12 +58,12 @@ def ours(work: Work, tp: int) -> Callable[[], float]:
     batch = Batch(*np.stack(rows, axis=1))
     count, length = batch.tokens.shape
     device, source = choose_device("cpu", work.precision), open_model(work.model)
-    config = device.model_config(source.hf_config, tp, dropout=0.0)
+    config = device.model_config(source.hf_config, tp, dropout=0.0, quantize=quantize)
     config = replace(config, lora=LoRA(work.rank, 2 * work.rank))
     program = TrainingProgram(
         config, device, AdamW(), micro_batch_size=count, sequence_length=length, seed=0
     ).__enter__()
-    with source.weights(config).reading("Loading weights") as read:
+    with source.base_weights(config).reading("Loading weights") as read:
         program.load(read, kind="frozen")
     program.load(initial_tensors(config, 0), kind="weights")
     return lambda: program.step(batch, 1, LEARNING_RATE).loss

@@ -23,6 +23,7 @@ from .loading import GPTJ_6B
 TOLERANCE = 0.2
 MOST_ANONYMOUS_GIB = 6
 MOST_LORA_GIB = 18
+MOST_QLORA_GIB = 8
 _NEO = {"model": "EleutherAI/gpt-neo-125m", "device": "cpu", "offload": "none"}
 _SMOL = {**_NEO, "model": "HuggingFaceTB/SmolLM2-360M", "precision": "float32"}
 _WIDE = {"model_type": "gptj", "n_layer": 4, "n_embd": 4096, "n_head": 16, "vocab_size": 50400}
@@ -72,6 +73,13 @@ def lora(folder: Path, hf_config: Flags = GPTJ_6B) -> Result:
     return Result(planned, measured, measured < MOST_LORA_GIB)
 
 
+def qlora(folder: Path) -> Result:
+    flags = {"precision": "bfloat16", "offload": "none", "lora_rank": 8, "quantize": "int4"}
+    flags.update(sequence_length=512, recompute=False)
+    planned, measured = _random_model(folder, GPTJ_6B, flags, "VmHWM")
+    return Result(planned, measured, measured < MOST_QLORA_GIB and _compared(planned, measured).passed)
+
+
 JOBS: Dict[str, Callable[[Path], Result]] = {
     "float32": lambda folder: finetune(
         folder, **_NEO, precision="float32", recompute=False, batch_size=2, sequence_length=512
@@ -92,6 +100,7 @@ JOBS: Dict[str, Callable[[Path], Result]] = {
         folder, **_NEO, precision="float32", lora_rank=8, batch_size=2, sequence_length=512
     ),
     "lora-6b": lora,
+    "qlora-6b": qlora,
     "llama": lambda folder: finetune(
         folder, **_SMOL, recompute=False, batch_size=1, sequence_length=512
     ),
@@ -105,8 +114,8 @@ JOBS: Dict[str, Callable[[Path], Result]] = {
 
 def _random_model(folder: Path, hf_config: Flags, flags: Flags, field: str) -> Tuple[float, float]:
     shape = _write(folder / "config.json", [json.dumps(hf_config)])
-    extent = {"batch_size": 1, "sequence_length": _WIDE_TOKENS}
-    planned = _planned({**_NEO, **flags, **extent, "shape": shape})
+    flags = {"batch_size": 1, "sequence_length": _WIDE_TOKENS, "quantize": "none", **flags}
+    planned = _planned({**_NEO, **flags, "shape": shape})
     return planned, _peak(_train_random_model, hf_config, flags, field=field)
 
 
@@ -121,12 +130,12 @@ def _train_random_model(hf_config: Flags, flags: Flags) -> None:
     from podtune.programs.training import AdamW, TrainingProgram
 
     device = choose_device("cpu", flags["precision"]).with_offload(flags["offload"], None)
-    rank = flags["lora_rank"]
-    config = device.model_config(hf_config, tp=1)
+    rank, length = flags["lora_rank"], flags["sequence_length"]
+    config = device.model_config(hf_config, tp=1, quantize=flags["quantize"])
     config = replace(config, lora=LoRA(rank, 2 * rank)) if rank else config
     shapes = checkpoint_shapes(config)
-    tokens = np.random.default_rng(0).integers(config.vocab_size, size=(1, _WIDE_TOKENS + 1))
-    positions = np.arange(_WIDE_TOKENS)[None]
+    tokens = np.random.default_rng(0).integers(config.vocab_size, size=(1, length + 1))
+    positions = np.arange(length)[None]
     batch = Batch(tokens[:, :-1], tokens[:, 1:], positions, np.ones_like(positions))
     torch.manual_seed(0)
 
@@ -137,7 +146,7 @@ def _train_random_model(hf_config: Flags, flags: Flags) -> None:
         return block.repeat(math.ceil(count / len(block)))[:count].view(shapes[name])
 
     with TrainingProgram(
-        config, device, AdamW(), micro_batch_size=1, sequence_length=_WIDE_TOKENS, seed=0
+        config, device, AdamW(), micro_batch_size=1, sequence_length=length, seed=0
     ) as program:
         program.load(random_tensor, kind="frozen")
         program.load(initial_tensors(config, 0) if rank else random_tensor)

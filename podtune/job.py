@@ -112,6 +112,9 @@ class Job:
         self.cluster.require_same({flag: corpus.digest})
         if corpus.tally[Event.CHAT]:
             self.source.begin_chats()
+        if corpus.is_paired and not isinstance(settings, FinetuneSettings):
+            stderr.print(printable(f"{path} holds preferences, so only its chosen answers count."))
+            return corpus.without_rejected()
         return corpus
 
     def fit(self, command: str, **sizes: Any) -> "Job":

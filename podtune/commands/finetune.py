@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _DEFAULT_EPOCHS = 3
 _CHOSEN = (
     *("device", "precision", "offload", "recompute"),
-    *("sequence_length", "micro_batch_size", "micro_batches_per_pass"),
+    *("micro_batch_size", "micro_batches_per_pass"),
 )
 _DEFAULTS = {setting.name: setting.default for setting in fields(FinetuneSettings)}
 
@@ -53,6 +53,8 @@ def run(given: FinetuneSettings) -> Dict[str, Any]:
         # Plan the run, and compare it with any that it resumes.
         cluster.require_same({"whether they validate": settings.validates})
         settings = replace(settings, model=folder.existing_model(settings.model))
+        if any(record.rejected for record in records):
+            settings = settings._for_preferences()
         plan = _plan(settings, earlier)
         settings = _resolved(settings, plan)
         values = asdict(settings)
@@ -93,11 +95,11 @@ def run(given: FinetuneSettings) -> Dict[str, Any]:
 
 def _plan(settings: FinetuneSettings, earlier: Optional[RunState]) -> "Plan":
     """Open the model, read the data, and fit the job to the machine."""
-    from podtune.data.batches import Batches
+    from podtune.data.pair_batches import PairBatches
     from podtune.job import Job, lora_flags
     from podtune.programs.training import AdamW
     from podtune.training.resume import earlier_micro_batches
-    from podtune.training.setup import Plan, Schedule, read_data
+    from podtune.training.setup import Plan, Schedule, batches_of, read_data
     from podtune.training.start import StartOptions, for_training
 
     opened, start = Job.open(settings), _pick(StartOptions, settings)
@@ -105,14 +107,15 @@ def _plan(settings: FinetuneSettings, earlier: Optional[RunState]) -> "Plan":
     job = opened.cluster.on_all(lambda: for_training(opened, start, lora, formats, earlier))
 
     data = read_data(job, settings.data, settings.eval_data, settings.eval_fraction, settings.seed)
-    rows, length = settings.batch_size, data.sequence_length
-    batches = Batches(data.training, batch_size=rows, sequence_length=length, seed=settings.seed)
+    batches = batches_of(data, settings.batch_size, settings.seed, settings.attention_serialisation)
     steps = settings.steps or (settings.epochs or _DEFAULT_EPOCHS) * batches.steps_per_epoch
 
     wanted = {**asdict(settings), "device": job.device.name}
     kept = earlier_micro_batches(wanted, earlier) if earlier else {}
+    if isinstance(batches, PairBatches):
+        kept = {**batches.sizes(job.device.name == "cpu" and not settings.micro_batch_size), **kept}
     return Plan(
-        job.fit("finetune", sequence_length=length, **kept),
+        job.fit("finetune", sequence_length=batches.row_length, **kept),
         start,
         data,
         batches,
@@ -127,6 +130,7 @@ def _plan(settings: FinetuneSettings, earlier: Optional[RunState]) -> "Plan":
         ),
         settings.save_every,
         settings.eval_every,
+        settings.dpo_beta,
     )
 
 
@@ -136,6 +140,7 @@ def _resolved(settings: FinetuneSettings, plan: "Plan") -> FinetuneSettings:
     return replace(
         settings,
         **{name: getattr(plan.workload, name) for name in _CHOSEN},
+        sequence_length=plan.data.sequence_length,
         learning_rate=plan.schedule.peak,
         epochs=None if settings.steps else settings.epochs or _DEFAULT_EPOCHS,
         lora_alpha=lora.alpha if lora else None,

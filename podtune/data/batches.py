@@ -42,7 +42,7 @@ class Batches:
         self._layout = pack(self._lengths, sequence_length)
         self._epoch = 0
         self._occupants, self._row_order = self._shuffle(0)
-        self.rows = len(self._layout)
+        self.rows, self.row_length = len(self._layout), sequence_length
         self.steps_per_epoch = math.ceil(self.rows / batch_size)
 
     def at(self, step: int) -> Batch:

@@ -2,9 +2,10 @@
 
 import re
 from functools import cached_property
-from itertools import product, takewhile
+from itertools import product
 from typing import Any, Dict, List, Sequence, Tuple
 
+from podtune.data.columns import shared_start
 from podtune.data.messages import Chat
 from podtune.data.token_rules import added_tokens
 from podtune.errors import InputError
@@ -112,7 +113,7 @@ class ChatTemplate:
         between, last = (self._after(number, _PROBE) for number in (1, 3))
         added = sorted(filter(str.strip, self._tokenizer.get_added_vocab()), key=len, reverse=True)
         token = re.compile(rf"\s*(?:{'|'.join(map(re.escape, added)) or '(?!)'})")
-        shared = _shared_start(between, last)
+        shared = shared_start(between, last)
         first = token.match(between) or _LINE.match(shared if shared.strip() else between)
         final = token.match(last)
         return list(dict.fromkeys([first[0] if first else "", *([final[0]] if final else [])]))
@@ -127,7 +128,7 @@ class ChatTemplate:
         # The user's message may end in space.
         header = self._header.lstrip()
         space = len(turn) - len(turn.lstrip()) if header else 0
-        shared = _shared_start(turn[space:], header or self._header)
+        shared = shared_start(turn[space:], header or self._header)
         # A prompt's header may go on with <think>, where an answer has nothing or </think>.
         length = space + len(shared if shared == header else _HALF_A_TAG.sub("", shared))
         words = content.strip()
@@ -187,7 +188,3 @@ def _marked(message: Dict[str, str], number: int) -> Dict[str, str]:
     words = message["content"].rstrip()
     content = words + _MARK.format(number) + message["content"][len(words) :]
     return message if message["role"] == "system" else {**message, "content": content}
-
-
-def _shared_start(first: str, second: str) -> str:
-    return "".join(a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second)))

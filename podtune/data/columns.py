@@ -4,6 +4,7 @@ import functools
 import json
 import re
 import unicodedata
+from itertools import takewhile
 from typing import Any, List, NamedTuple, Optional, Sequence, Tuple
 
 from podtune.data.tally import Place
@@ -68,6 +69,10 @@ def listed(names: Sequence[str]) -> str:
 
 def excerpt(text: str) -> str:
     return json.dumps(text if len(text) <= 40 else f"{text[:40]}...", ensure_ascii=False)
+
+
+def shared_start(first: str, second: str) -> str:
+    return "".join(a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second)))
 
 
 _BRACES = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")

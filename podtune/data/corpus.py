@@ -65,6 +65,7 @@ class Corpus:
     files: Sequence[str]
     from_cache: bool
     _arrays: Dict[str, np.ndarray]
+    is_paired: bool = False  # Each record is a chosen example, and then a rejected one.
     _chosen: Optional[np.ndarray] = None  # The stored examples that belong to it, if not all.
 
     def __len__(self) -> int:
@@ -119,6 +120,9 @@ class Corpus:
         last = np.abs(np.cumsum(sizes[:-1]) - fraction * len(self)).argmin()
         is_held = keys <= groups[last]
         return self._subset(~is_held, self.tally), self._subset(is_held, Tally())
+
+    def without_rejected(self) -> "Corpus":
+        return replace(self._subset(np.arange(len(self)) % 2 == 0, self.tally), is_paired=False)
 
     def _subset(self, is_chosen: np.ndarray, tally: Tally) -> "Corpus":
         chosen = np.flatnonzero(is_chosen) if self._chosen is None else self._chosen[is_chosen]
@@ -177,7 +181,10 @@ def prepare(
             found.notes[Event[event]] = Note(times, Place(names[file], *within), detail)
         types = {"tokens": token_type, "mask": "u1", **_COLUMNS}
         arrays = {name: np.asarray(np.memmap(folder / name, types[name], "r")) for name in types}
-        return Corpus(manifest["digest"], sequence_length, found, names, from_cache, arrays)
+        is_paired = bool(found[Event.PREFERENCE])
+        return Corpus(
+            manifest["digest"], sequence_length, found, names, from_cache, arrays, is_paired
+        )
 
     contents = [(file.suffix, file.digest()) for file in files]
     key = digest([_VERSION, contents, options, recorded, sequence_length, _describe(spec)])

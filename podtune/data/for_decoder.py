@@ -1,6 +1,6 @@
 """Turn texts, pairs and chats into the pieces that a decoder-only model learns."""
 
-from typing import Any, Iterable, Iterator, List, Optional
+from typing import Any, Iterable, Iterator, List, NamedTuple, Optional
 
 from tokenizers import Tokenizer, processors
 
@@ -19,6 +19,16 @@ from podtune.data.token_rules import (
 from podtune.errors import InputError
 
 
+class _Answered(NamedTuple):
+    """A prompt and all that follows it, before any cut."""
+
+    ids: List[int]
+    mask: bytearray
+    start: int  # These count the start tokens, the whole prompt, and the first answer.
+    given: int
+    first_answer: int
+
+
 class ForDecoder(Tokeniser):
     def __init__(self, spec: TokenSpec, length: int, append_eos: bool, tally: Tally) -> None:
         super().__init__(spec, length, append_eos, tally)
@@ -28,12 +38,12 @@ class ForDecoder(Tokeniser):
         self._waiting: Optional[List[int]] = None  # An unfinished text's ids, short of a row.
 
     def pieces(self, records: Iterable[Record]) -> Iterator[Piece]:
-        items = map(self._item, split_long_texts(records, self._ids))
+        items = self._items(split_long_texts(records, self._ids))
         for item, ids_of in encode_ahead(items, self._encode):
             to_pieces = self._text_pieces if len(item.texts) == 1 else self._answer_pieces
             pieces = to_pieces(item, ids_of)
             yield from pieces
-            self._rows += len(pieces)
+            self._rows += len(pieces) // len(item.sides)
             if not item.record.continues:
                 if self._rows != 1:
                     event = Event.CONTINUED_TEXT if self._rows else Event.NOTHING_TO_LEARN
@@ -66,7 +76,7 @@ class ForDecoder(Tokeniser):
     def _encode(self, portion: List[Item]) -> List[IdsOf]:
         """Tokenise in one batch all that is sure to be needed."""
         wanted: List[str] = []
-        for _, texts, *_ in portion:
+        for texts in (side.texts for item in portion for side in item.sides):
             wanted += [*(texts[:-1] or texts), *map("".join, zip(texts, texts[1:]))]
         known = dict(zip(wanted, (each.ids for each in self._backend.encode_batch_fast(wanted))))
         return [lambda text: known[text] if text in known else self._ids(text)] * len(portion)
@@ -89,11 +99,29 @@ class ForDecoder(Tokeniser):
         return pieces
 
     def _answer_pieces(self, item: Item, ids_of: IdsOf) -> List[Piece]:
-        """Return a pair or a chat as one piece, or none if it has nothing to learn."""
+        """Return a piece for each side of a record, or none if one has nothing to learn."""
         record, length = item.record, self._length
+        sides = [self._uncut(side, ids_of) for side in item.sides]
+        dropped = self._overflow(sides, is_chat=bool(record.chat))
+        for ids, mask, start, *_ in sides:
+            del ids[start : start + dropped], mask[:dropped]
+        if not all(side.given and any(side.mask[:length]) for side in sides):
+            return []
+        if dropped or item.lost_prompt:
+            self._tally.add(Event.CUT_PROMPT, record.place)
+        is_clipped = any(side.lost_answer for side in item.sides)
+        if is_clipped or any(any(side.mask[length:]) for side in sides):
+            self._tally.add(Event.CUT_CHAT if record.chat else Event.CUT_ANSWER, record.place)
+        origin = self._number, record.place, _opening(record.chat) if record.chat else record.prompt
+        return [
+            Piece(ids[:length], bytes(mask[:length]), min(len(ids), length), *origin)
+            for ids, mask, *_ in sides
+        ]
+
+    def _uncut(self, item: Item, ids_of: IdsOf) -> _Answered:
         prompt, *rest = self._parts(item, ids_of)
         start, ending = self._start, self._ending
-        if record.chat:  # The template decides both.
+        if item.record.chat:  # The template decides both.
             start = prompt[:1] if prompt[:1] == [self._spec.tokenizer.bos_token_id] else []
             ending = [] if self._template.end_ids else ending
         # The answer's first token must be predicted from something.
@@ -103,21 +131,17 @@ class ForDecoder(Tokeniser):
             ids += part
             mask += bytes([index % 2 == 0]) * len(part)
         self._note_unknown(item, ids)
-        ids, mask = ids + ending, mask + b"\1" * len(ending)
+        return _Answered(ids + ending, mask + b"\1" * len(ending), len(start), given, len(rest[0]))
 
-        needed = len(ids)
-        if record.chat:  # It keeps its start, unless no answer would be left.
-            needed = given + len(rest[0]) if given >= length else 0
-        dropped = max(min(needed - length, given - max(len(start), 1)), 0)
-        del ids[len(start) : len(start) + dropped], mask[:dropped]
-        if not given or not any(mask[:length]):
-            return []
-        if dropped or item.lost_prompt:
-            self._tally.add(Event.CUT_PROMPT, record.place)
-        if any(mask[length:]) or item.lost_answer:
-            self._tally.add(Event.CUT_CHAT if record.chat else Event.CUT_ANSWER, record.place)
-        ids, group = ids[:length], _opening(record.chat) if record.chat else record.prompt
-        return [Piece(ids, bytes(mask[:length]), len(ids), self._number, record.place, group)]
+    def _overflow(self, sides: List[_Answered], is_chat: bool) -> int:
+        """Count the tokens to drop from the start of the prompt, which all sides share."""
+        (ids, _, start, given, first_answer), length = sides[0], self._length
+        needed, kept = len(ids), max(start, 1)
+        if len(sides) > 1:  # A preference means nothing without its prompt.
+            needed, kept = max(len(side.ids) for side in sides), max(kept, length // 2)
+        elif is_chat:  # It keeps its start, unless no answer would be left.
+            needed = given + first_answer if given >= length else 0
+        return max(min(needed - length, min(side.given for side in sides) - kept), 0)
 
     def _parts(self, item: Item, ids_of: IdsOf) -> List[List[int]]:
         """Return the ids of each text. What follows a text never changes its ids."""

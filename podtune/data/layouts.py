@@ -11,6 +11,7 @@ from podtune.errors import InputError
 SYSTEM_COLUMN = "system"  # Where ShareGPT's files may keep a chat's system message.
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
 _PROMPT, _COMPLETION, _TEXT = map(Template, ("{prompt}", "{completion}", "{text}"))
+_CHOSEN, _REJECTED = Template("{chosen}"), Template("{rejected}")
 
 
 class Skip(NamedTuple):
@@ -39,6 +40,7 @@ class Layout(NamedTuple):
     completion: Template
     skips: Tuple[Skip, ...] = ()
     is_chat: bool = False  # The completion's one column holds a whole chat.
+    rejected: Optional[Template] = None  # An answer to which the completion is preferred.
 
     @property
     def is_usual_pair(self) -> bool:
@@ -47,10 +49,14 @@ class Layout(NamedTuple):
 
     @property
     def columns(self) -> List[str]:
-        return [*(self.prompt.columns if self.prompt else ()), *self.completion.columns]
+        return [column for template in self._templates for column in template.columns]
+
+    @property
+    def _templates(self) -> List[Template]:
+        return [each for each in (self.prompt, self.completion, self.rejected) if each]
 
     def fits(self, names: Names) -> bool:
-        return self.completion.fits(names) and (self.prompt is None or self.prompt.fits(names))
+        return all(template.fits(names) for template in self._templates)
 
 
 PLAIN_TEXT = Layout(None, _TEXT)
@@ -91,7 +97,7 @@ class Layouts:
         """Return the indices of the columns that will be read."""
         columns = []
         for layout in self.fitting(names):
-            columns += layout.columns + [SYSTEM_COLUMN] * layout.is_chat
+            columns += layout.columns + [SYSTEM_COLUMN] * (layout.is_chat or bool(layout.rejected))
             columns += [skip.column for skip in layout.skips]
         return sorted({index for column in columns for index in locate(names, column)[0]})
 
@@ -113,6 +119,7 @@ class Layouts:
                     f'{row.place}: --skip_rows needs the column "{column}", but the columns are '
                     f"{listed(row.names)}."
                 )
+        others = [layout for layout in others if not layout.rejected]
         if first[:2] != (_PROMPT, _COMPLETION) or not others:
             return first
         # A table that mixes both kinds of record leaves the other kind's cells empty.
@@ -135,6 +142,7 @@ class Layouts:
         wanted = dict.fromkeys(
             " and ".join(f'"{column}"' for column in dict.fromkeys(layout.columns))
             for layout in self._choices + self._chats[:1]
+            if not layout.rejected or locate(row.names, "chosen")[0]
         )
         return InputError(
             f"{row.place}: the columns are {listed(row.names)}, but a record needs "
@@ -195,11 +203,14 @@ def _layouts_of(formats: Formats) -> List[Layout]:
     skips = tuple(map(Skip.parse, formats.skip_rows))
     answer = _COMPLETION if completion is None else Template(completion, "--completion_format")
     if prompt is not None:
-        return [Layout(Template(prompt, "--prompt_format"), answer, skips)]
+        question = Template(prompt, "--prompt_format")
+        preference = Layout(question, _CHOSEN, skips, rejected=_REJECTED)
+        return [Layout(question, answer, skips), *[preference] * (completion is None)]
     if completion is None:
         return [
             Layout(_PROMPT, _COMPLETION, skips),
             Layout(None, _TEXT, skips),
+            *(Layout(each, _CHOSEN, skips, rejected=_REJECTED) for each in (_PROMPT, None)),
             *_chat_layouts(skips),
         ]
     text = Layout(None, answer, skips)

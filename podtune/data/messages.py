@@ -82,6 +82,16 @@ def is_chat(value: Any) -> bool:
     return any(key in (_fields(item) or ()) for item in items for key in _ROLE_KEYS)
 
 
+def opening_role(items: Sequence[Any]) -> Optional[str]:
+    fields = (items and _fields(items[0])) or {}
+    return next((role_of(str(fields[key])) for key in _ROLE_KEYS if key in fields), None)
+
+
+def as_turn(role: str, side: Any) -> Any:
+    """One side of a pair may be text, though the other is a list of messages."""
+    return side if isinstance(side, list) else [{"role": role, "content": side}]
+
+
 def parse_list(value: Any) -> Any:
     """Return the list of objects that a text spells in JSON or Python. Other values stay."""
     if isinstance(value, str) and _LIST_OF_OBJECTS.match(value):

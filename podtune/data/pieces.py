@@ -46,6 +46,11 @@ class Item(NamedTuple):
     texts: List[str]  # Given and learnt in turn, or else one plain text.
     lost_prompt: bool = False  # These say what was clipped, for being far longer than a row.
     lost_answer: bool = False
+    rejected: Optional["Item"] = None
+
+    @property
+    def sides(self) -> List["Item"]:
+        return [self, self.rejected] if self.rejected else [self]
 
 
 class Tokeniser:
@@ -58,6 +63,15 @@ class Tokeniser:
 
     def _ids(self, text: str) -> List[int]:
         return list(self._spec.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _items(self, records: Iterable[Record]) -> Iterator[Item]:
+        for record in records:
+            yield self._item(record)._replace(
+                rejected=record.rejected and self._item(record.rejected)
+            )
+
+    def _item(self, record: Record) -> Item:
+        raise NotImplementedError
 
     def _note_unknown(self, item: Item, ids: List[int]) -> None:
         """Count a record in which characters became the unknown token, and name the first."""
@@ -93,7 +107,7 @@ def _portions(items: Iterable[Item]) -> Iterator[List[Item]]:
     size = 0
     for item in items:
         portion.append(item)
-        size += sum(map(len, item.texts)) + _RECORD_OVERHEAD
+        size += sum(len(text) for side in item.sides for text in side.texts) + _RECORD_OVERHEAD
         if size >= _PORTION_CHARACTERS:
             yield portion
             portion, size = [], 0

@@ -33,7 +33,8 @@ from podtune.data.layouts import (
     for_examples,
     for_prompts,
 )
-from podtune.data.messages import Chat, is_chat, parse_list, to_chat
+from podtune.data.messages import Chat, as_turn, is_chat, parse_list, to_chat
+from podtune.data.preferences import read_preference
 from podtune.data.sheets import read_workbook
 from podtune.data.splits import TESTING, TRAINING
 from podtune.data.tally import Event, Place, Tally
@@ -77,6 +78,7 @@ class Record(NamedTuple):
     place: Place = Place("")
     continues: bool = False  # A long text comes in parts, and this is not its last.
     chat: Optional[Chat] = None  # Then there is no prompt, and the completion is empty.
+    rejected: Optional["Record"] = None  # The same with a worse answer, in preference data.
 
 
 class Prompt(NamedTuple):
@@ -154,6 +156,9 @@ class Reader:
             if len(empty) == len(layout.columns):
                 self.tally.add(Event.EMPTY_ROW, row.place)
                 continue
+            if layout.rejected:
+                yield _preference(row, layout, are_cells)
+                continue
             chat = self._chat(row, layout, are_cells)
             if chat:
                 yield _within_limits(Record(None, "", row.place, chat=chat))
@@ -176,7 +181,7 @@ class Reader:
             return None
         context, value = sides if layout.prompt else (None, sides[0])
         if layout.prompt:
-            context, value = _as_turn("user", context), _as_turn("assistant", value or [])
+            context, value = as_turn("user", context), as_turn("assistant", value or [])
         chat = to_chat(value, row.place, needs_answer=not self._for_prompts, context=context)
         system = row.get(SYSTEM_COLUMN) if layout.is_chat else None
         if system and chat.messages[0]["role"] != "system":
@@ -185,9 +190,13 @@ class Reader:
         return chat
 
 
-def _as_turn(role: str, side: Any) -> Any:
-    """One side of a pair may be text, though the other is a list of messages."""
-    return side if isinstance(side, list) else [{"role": role, "content": side}]
+def _preference(row: Row, layout: Layout, are_cells: bool) -> Record:
+    sides = read_preference(row, layout, are_cells)
+    chosen, rejected = (
+        _within_limits(Record(prompt, answer, row.place, chat=chat))
+        for prompt, answer, chat in sides
+    )
+    return chosen._replace(rejected=rejected)
 
 
 def reader_for(

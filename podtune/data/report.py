@@ -18,15 +18,23 @@ _SHOWN_TURNS = 8
 
 def show_examples(corpus: Corpus, tokenizer: Any, long: bool) -> Text:
     """Show the first example as the model will see it, and if `long` the middle and last too."""
-    indices = sorted({0, len(corpus) // 2, len(corpus) - 1}) if long else [0]
+    count = corpus.records if corpus.is_paired else len(corpus)
+    indices = sorted({0, count // 2, count - 1}) if long else [0]
     limit = _LONG_CHARACTERS if long else _SHORT_CHARACTERS
-    return Text("\n\n").join(_show(corpus[index], tokenizer, limit) for index in indices)
+
+    def show(index: int) -> Text:
+        if not corpus.is_paired:
+            return _show(corpus[index], tokenizer, limit)
+        rejected = _show(corpus[2 * index + 1], tokenizer, limit, "Avoids", "red").split()[1:]
+        return Text("\n").join([_show(corpus[2 * index], tokenizer, limit), *rejected])
+
+    return Text("\n\n").join(map(show, indices))
 
 
 def describe(corpus: Corpus, long: bool, title: str = "Data") -> str:
     """Summarise the records, the tokens and what was skipped."""
-    records = counted(corpus.records, "record")
-    if len(corpus) > corpus.records:
+    records = counted(corpus.records, "preference" if corpus.is_paired else "record")
+    if len(corpus) > corpus.records and not corpus.is_paired:
         records += f" in {len(corpus):,} pieces"
     lines = [
         f"{title:<7}{records}: {counted(corpus.tokens, 'token')}, "
@@ -63,7 +71,9 @@ def _details(corpus: Corpus) -> Iterator[str]:
     yield f"{cuts}; {counted(continued, 'text')} continued in further rows" if continued else cuts
 
 
-def _show(example: Example, tokenizer: Any, limit: int) -> Text:
+def _show(
+    example: Example, tokenizer: Any, limit: int, verb: str = "Learns", colour: str = "green"
+) -> Text:
     def decoded(ids: Iterable[int]) -> str:
         return str(tokenizer.decode(list(map(int, ids)), clean_up_tokenization_spaces=False))
 
@@ -81,8 +91,8 @@ def _show(example: Example, tokenizer: Any, limit: int) -> Text:
     for start, end in spans[:_SHOWN_TURNS]:
         is_source = example.source is not None and not shown
         given = example.source if is_source else example.tokens[shown : start + 1]
-        learnt = (quoted(example.labels[start:end], start + 1), "bold green")
-        lines.append(Text.assemble("Given  ", quoted(given, shown), "\nLearns ", learnt))
+        learnt = (quoted(example.labels[start:end], start + 1), f"bold {colour}")
+        lines.append(Text.assemble("Given  ", quoted(given, shown), f"\n{verb} ", learnt))
         shown = end + 1
     if len(spans) > _SHOWN_TURNS:
         lines.append(Text(f"       and {counted(len(spans) - _SHOWN_TURNS, 'more answer')}"))

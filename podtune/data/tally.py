@@ -31,6 +31,7 @@ class Event(Enum):
     NOTHING_TO_LEARN = _SKIP, "record", "{count} with no token to learn ({first})"
     CONTINUED_TEXT = _COUNT, "text", ""
     CHAT = _COUNT, "chat", ""
+    PREFERENCE = _COUNT, "pair", ""
     SPELT_NEWLINE = (
         _WARN,
         "format",

@@ -20,7 +20,7 @@ def tokenise(
     """Yield pieces of at most `length` inputs, and count in `tally` what is cut or dropped."""
     kind = ForDecoder if spec.decoder_start is None else _ForEncoderDecoder
     may_overflow = max(spec.tokenizer.get_vocab().values()) >= spec.vocab_size
-    for piece in kind(spec, length, append_eos, tally).pieces(records):
+    for piece in kind(spec, length, append_eos, tally).pieces(_of_one_kind(records, tally)):
         if may_overflow and (largest := max([*piece.ids, *piece.source])) >= spec.vocab_size:
             raise InputError(
                 f"{piece.place}: {spec.tokenizer.decode([largest])!r} is token {largest}, but "
@@ -28,6 +28,21 @@ def tokenise(
                 "that the model was trained with."
             )
         yield piece
+
+
+def _of_one_kind(records: Iterable[Record], tally: Tally) -> Iterator[Record]:
+    first = None
+    for record in records:
+        first = first or record
+        if bool(record.rejected) != bool(first.rejected):
+            preference, other = (record, first) if record.rejected else (first, record)
+            raise InputError(
+                f'{preference.place} has "chosen" and "rejected", but {other.place} is an '
+                "ordinary example. A run learns from one kind: train on each in turn."
+            )
+        if record.rejected:
+            tally.add(Event.PREFERENCE, record.place)
+        yield record
 
 
 class _ForEncoderDecoder(Tokeniser):
@@ -39,24 +54,25 @@ class _ForEncoderDecoder(Tokeniser):
         spec, length, closing = self._spec, self._length, len(self._closing)
         assert spec.decoder_start is not None
         adds_eos = spec.tokenizer(text_target="a")["input_ids"][-1:] == [spec.eos]
-        pairs = encode_ahead(map(self._item, records), self._encode)
-        for number, (item, (source, target)) in enumerate(pairs):
+        encoded = encode_ahead(self._items(records), self._encode)
+        for number, (item, (source, whole_targets)) in enumerate(encoded):
             record = item.record
-            self._note_unknown(item, source + target)
-            target = target[: len(target) - adds_eos] + self._ending
-            if not target:
+            for side, target in zip(item.sides, whole_targets):
+                self._note_unknown(side, source + target)
+            targets = [ids[: len(ids) - adds_eos] + self._ending for ids in whole_targets]
+            if not all(targets):
                 self._tally.add(Event.NOTHING_TO_LEARN, record.place)
                 continue
             if len(source) > length or item.lost_prompt:
                 self._tally.add(Event.CUT_SOURCE, record.place)
             if len(source) > length:  # Keep the closing tokens, as Transformers does.
                 source = source[: length - closing] + source[len(source) - closing :]
-            if len(target) > length or item.lost_answer:
+            if max(map(len, targets)) > length or any(side.lost_answer for side in item.sides):
                 self._tally.add(Event.CUT_ANSWER, record.place)
-            ids, source = [spec.decoder_start, *target[:length]], source or [spec.bos]
-            yield Piece(
-                ids, mask_after(ids), len(ids) - 1, number, record.place, record.prompt, source
-            )
+            origin = number, record.place, record.prompt, source or [spec.bos]
+            for target in targets:
+                ids = [spec.decoder_start, *target[:length]]
+                yield Piece(ids, mask_after(ids), len(ids) - 1, *origin)
 
     def _ids(self, text: str) -> List[int]:
         with self._lock:
@@ -73,12 +89,12 @@ class _ForEncoderDecoder(Tokeniser):
             )
         sides = (record.prompt, record.completion)
         texts = [clip(side, self._length, self._ids) for side in sides]
-        return Item(record, texts, *(len(text) < len(side) for text, side in zip(texts, sides)))
+        return Item(record, texts, len(texts[0]) < len(sides[0]), len(texts[1]) < len(sides[1]))
 
-    def _encode(self, portion: List[Item]) -> Iterable[Tuple[List[int], List[int]]]:
+    def _encode(self, portion: List[Item]) -> Iterable[Tuple[List[int], List[List[int]]]]:
+        """Return each item's source, and a target for each of its sides."""
+        answers = [side.texts[1] for item in portion for side in item.sides]
         with self._lock:
             sources = self._spec.tokenizer([item.texts[0] for item in portion], **_ONLY_IDS)
-            targets = self._spec.tokenizer(
-                text_target=[item.texts[1] for item in portion], **_ONLY_IDS
-            )
-        return zip(sources["input_ids"], targets["input_ids"])
+            targets = iter(self._spec.tokenizer(text_target=answers, **_ONLY_IDS)["input_ids"])
+        return zip(sources["input_ids"], ([next(targets) for _ in item.sides] for item in portion))

@@ -15,12 +15,20 @@ from podtune.programs.replicas import Replicas
 class MicroBatches:
     """One stream carries all the fields of a micro-batch. Make it inside a graph."""
 
-    def __init__(self, config: ModelConfig, steps: int, rows: int, length: int) -> None:
-        """Declare the input stream of a pass, which takes `steps` micro-batches for each copy."""
+    def __init__(
+        self, config: ModelConfig, steps: int, rows: int, length: int, pairs: int = 0
+    ) -> None:
+        """Declare the input stream of a pass, which takes `steps` micro-batches for each copy.
+
+        If a row holds up to `pairs` preferences, a second stream has their reference margins.
+        """
         sources = [SOURCE + name for name in TOKEN_FIELDS] if config.encoder else []
         self.names = ("labels", *TOKEN_FIELDS, *sources)
         self.specs = dict.fromkeys(self.names, TensorSpec((rows, length), popxl.int32))
         self.stream = popxl.h2d_stream((len(self.names), rows, length), popxl.int32, "batches")
+        self.reference = (
+            popxl.h2d_stream((rows, pairs), popxl.float32, "reference") if pairs else None
+        )
         self.steps, self._replicas = steps, Replicas(config)
 
     def fields(self, streamed: Tensor) -> Dict[str, Tensor]:
@@ -36,3 +44,10 @@ class MicroBatches:
         padding[:, self.names.index("labels")] = -1
         shape = (-1, self.steps, dp, size, count, length)
         return labelled, np.concatenate([rows, padding]).reshape(shape).swapaxes(3, 4)
+
+    def cut_reference(self, margins: np.ndarray) -> np.ndarray:
+        """Return (rows, pairs) margins as (runs, steps, dp, rows, pairs), to go with `cut`."""
+        assert self.reference
+        (size, pairs), dp = self.reference.shape, self._replicas.dp
+        padding = (0, -len(margins) % (self.steps * dp * size)), (0, pairs - margins.shape[1])
+        return np.pad(margins, padding).reshape(-1, self.steps, dp, size, pairs)

@@ -18,6 +18,7 @@ from modelling import ModelConfig, plain_attention
 from modelling.stages import Stage, StageGraph, run_stages
 from podtune.programs.control import for_each, load_code, trace
 from podtune.programs.micro_batches import MicroBatches
+from podtune.programs.preference import Preference
 from podtune.programs.remote import RemoteTensors
 from podtune.programs.replicas import Replicas
 
@@ -50,14 +51,16 @@ class Pass:
         gradients: RemoteTensors,
         batches: MicroBatches,
         recompute: bool,
+        preference: Optional[Preference] = None,
     ) -> None:
+        """With `preference`, `loss` has the three sums of `Preference.weigh`."""
         self._config, self._replicas, self._head = config, Replicas(config), stages[-1]
         self._weights, self._gradients = weights, gradients
         self.seed = popxl.h2d_stream(_SEED.shape, _SEED.dtype, "seed")
         self.loss_weight = popxl.h2d_stream((), popxl.float32, "loss_weight")
-        self.loss = popxl.d2h_stream((), popxl.float32, "loss")
+        self.loss = popxl.d2h_stream((3 if preference else 1,), popxl.float32, "loss")
         self.traced = trace(stages, batches.specs, seed=_SEED if config.has_dropout else None)
-        self._loops = _Loops(config, stages, self.traced, batches, recompute)
+        self._loops = _Loops(config, stages, self.traced, batches, recompute, preference)
 
     def branch(self) -> None:
         """Record a pass: it adds up gradients, weighted by `loss_weight`, and stores the loss."""
@@ -65,7 +68,7 @@ class Pass:
         self._loops.receive.graph.call(0)
         for phase in self._loops.phases:
             (seed,) = for_each(phase.stage.repeat, functools.partial(self._forward, phase), seed)
-        loss, zero = ops.init((), popxl.float32), popxl.constant(0)
+        loss, zero = ops.init(self.loss.shape, popxl.float32), popxl.constant(0)
         weight = self._replicas.receive(self.loss_weight)
         self._add_gradients(self._head, self._loops.head, zero, weight, loss)
         ops.host_store(self.loss, self._replicas.sum_over_copies(loss))
@@ -108,9 +111,10 @@ class _Loops:
         traced: Sequence[StageGraph],
         batches: MicroBatches,
         recompute: bool,
+        preference: Optional[Preference],
     ) -> None:
         self._stages, self._traced, self._batches = stages, traced, batches
-        self._recompute = recompute
+        self._recompute, self._preference, self._replicas = recompute, preference, Replicas(config)
         self._io_mode = "io" if popxl.gir()._pb_ir.getSessionOptions().numIOTiles else "compute"
 
         hidden = traced[0].graph.graph.outputs[0]
@@ -119,7 +123,7 @@ class _Loops:
         # mode holds them once anyway.
         tp, execution = config.execution.tensor_parallel, config.execution
         is_sliced = not (execution.fused or execution.sequence_parallel or hidden.nelms % tp)
-        self._shards = Replicas(config).shards if is_sliced and tp > 1 else None
+        self._shards = self._replicas.shards if is_sliced and tp > 1 else None
         rows = sum(stage.repeat for stage in stages[:-1])
         self._activations = addons.batch_serial_buffer(hidden, batches.steps, rows, self._shards)
         self.receive, fields = self._serialise_receiving()
@@ -160,7 +164,7 @@ class _Loops:
         """Build a stage's loops, from the tokens' handle or the `_Output` of the stage before."""
         stage, traced, memory = self._stages[number], self._traced[number], arguments["memory"]
         if stage is self._stages[-1]:
-            return self._serialise_head(traced, source, arguments["labels"], memory)
+            return self._serialise_head(traced, source, arguments, memory)
         forward, row = traced.graph, sum(earlier.repeat for earlier in self._stages[:number])
         x, y = forward.graph.inputs[0], forward.graph.outputs[0]
         loads = {t: arguments[name] for name, (t,) in traced.inputs.items() if name in arguments}
@@ -211,25 +215,34 @@ class _Loops:
         return _Output(row + stage.repeat - 1, gradient, learns)
 
     def _serialise_head(
-        self, traced: StageGraph, source: _Output, labels: RemoteHandle, memory: Optional[_Output]
+        self, traced: StageGraph, source: _Output, fields: Dict[str, Any], memory: Optional[_Output]
     ) -> BatchSerialResult:
         """Build one loop for both directions, so that no micro-batch's logits are ever stored."""
-        forward = traced.graph
+        forward, preference, streamed = traced.graph, self._preference, self._batches.reference
         backward = _accumulating_gradient(self._stages[-1], forward, forward.graph.inputs[:1])
         with popxl.gir().create_empty_graph("head") as graph:
             x, targets = (popxl.graph_input(**t.spec) for t in forward.graph.inputs[:2])
+            loads = {x: self._rows_from(source.row), targets: fields["labels"]}
+            if streamed:
+                segments = popxl.graph_input(**targets.spec)
+                reference = popxl.graph_input(**streamed.spec)
+                loads.update({segments: fields["segments"], reference: streamed})
             weight = popxl.graph_input((), popxl.float32, "loss_weight")
-            loss = popxl.graph_input((), popxl.float32, "loss", by_ref=True)
+            loss = popxl.graph_input((3 if preference else 1,), popxl.float32, "loss", by_ref=True)
             named = forward.args.map(lambda t: popxl.graph_input(**t.spec))
             named.update(backward.args.map(lambda t: popxl.graph_input(**t.spec, by_ref=True)))
             call = forward.bind(named).call_with_info(x, targets)
             losses, saved = call.outputs[0], backward.grad_graph_info.inputs_dict(call)
-            ops.add_(loss, ops.sum(losses))
-            weights = ops.init(losses.shape, losses.dtype) + weight
+            if preference:
+                reference = self._replicas.mark_replicated(reference)
+                sums, slopes = preference.weigh(losses, segments, reference)
+                weights = slopes * weight
+            else:
+                sums, weights = ops.sum(losses), ops.init(losses.shape, losses.dtype) + weight
+            ops.add_(loss, sums)
             popxl.graph_output(backward.bind(named).call(weights, args=saved)[0])
             if memory:  # The backward pass starts here, and so does the memory's gradient.
                 popxl.graph_output(ops.init(x.shape, x.dtype))
-        loads = {x: self._rows_from(source.row), targets: labels}
         stores = dict(zip(graph.outputs, [source.gradient, memory and memory.gradient]))
         return self._serialise(GraphWithNamedArgs(graph, named), loads, stores)
 

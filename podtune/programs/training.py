@@ -3,7 +3,7 @@
 import enum
 import functools
 import math
-from typing import Any, Callable, Dict, Iterator, Mapping, NamedTuple, Tuple
+from typing import Any, Callable, Dict, Iterator, List, Mapping, NamedTuple, Optional, Tuple
 
 import numpy as np
 import popxl
@@ -17,6 +17,7 @@ from podtune.programs.control import Switch
 from podtune.programs.micro_batches import MicroBatches
 from podtune.programs.optimiser import AdamW, Optimiser
 from podtune.programs.passes import Pass
+from podtune.programs.preference import Preference
 from podtune.programs.program import Program
 from podtune.programs.remote import RemoteTensors
 from podtune.programs.replicas import Replicas
@@ -33,9 +34,11 @@ class _Mode(enum.IntEnum):
 
 
 class StepResult(NamedTuple):
-    loss: float  # the mean over the supervised tokens, before the update
+    loss: float  # the mean over the supervised tokens or the pairs, before the update
     grad_norm: float  # before clipping
     skipped: bool  # not finite, so the weights and moments are untouched
+    margin: Optional[float] = None  # These two are means over pairs.
+    accuracy: Optional[float] = None
 
 
 class TrainingProgram(Program):
@@ -51,6 +54,7 @@ class TrainingProgram(Program):
         recompute: bool = False,
         micro_batches_per_pass: int = 1,
         scores: bool = False,
+        preference: Optional[Preference] = None,
     ) -> None:
         """Build and compile the training program.
 
@@ -69,9 +73,10 @@ class TrainingProgram(Program):
         ir.num_host_transfers = micro_batches_per_pass
         with ir.main_graph, popxl.in_sequence():
             self._optimiser = state = Optimiser(config, stages, optimiser, device)
-            self._batches = MicroBatches(config, micro_batches_per_pass, *extent)
+            pairs = preference.pairs_per_row if preference else 0
+            self._batches = MicroBatches(config, micro_batches_per_pass, *extent, pairs)
             self._pass = Pass(
-                config, stages, state.weights, state.gradients, self._batches, recompute
+                config, stages, state.weights, state.gradients, self._batches, recompute, preference
             )
             for stage, traced in zip(stages, self._pass.traced):
                 for tensors in state.tensors:
@@ -110,15 +115,24 @@ class TrainingProgram(Program):
         if self._scales_loss:
             self._loss_scale = saved["loss_scale"]
 
-    def step(self, batch: Batch, number: int, learning_rate: float) -> StepResult:
-        """Make one update from any number of rows. `number` seeds the dropout masks."""
-        loss, norm = self._gradients(batch, number)
+    def step(
+        self,
+        batch: Batch,
+        number: int,
+        learning_rate: float,
+        reference: Optional[np.ndarray] = None,
+    ) -> StepResult:
+        """Make one update from any number of rows. `number` seeds the dropout masks.
+
+        Preferences need a `reference`, as `Preference.weigh` takes it.
+        """
+        (loss, *of_pairs), norm = self._gradients(batch, number, reference)
         while math.isfinite(loss) and not math.isfinite(norm) and self._loss_scale > 1:
             # Only the scale overflowed, so the batch is tried again rather than lost.
             self._loss_scale, self._steady_steps = self._loss_scale / 2, 0
-            loss, norm = self._gradients(batch, number)
+            (loss, *of_pairs), norm = self._gradients(batch, number, reference)
         if not math.isfinite(loss + norm):
-            return StepResult(loss, norm, skipped=True)
+            return StepResult(loss, norm, True, *of_pairs)
 
         clipping = max(1.0, (norm + 1e-6) / self._max_norm) if self._max_norm else 1.0
         self._updates += 1
@@ -128,7 +142,7 @@ class TrainingProgram(Program):
         self._steady_steps += 1
         if self._scales_loss and self._steady_steps % _STEPS_BEFORE_DOUBLING == 0:
             self._loss_scale *= 2
-        return StepResult(loss, norm, skipped=False)
+        return StepResult(loss, norm, False, *of_pairs)
 
     def score(self, batch: Batch) -> Scores:
         return self._scorer.score(batch, functools.partial(self._run, _Mode.SCORE))
@@ -144,23 +158,29 @@ class TrainingProgram(Program):
     def _remote(self, kind: str) -> RemoteTensors:
         return self._optimiser.masters if kind == "weights" else self._optimiser.moments[kind]
 
-    def _gradients(self, batch: Batch, number: int) -> Tuple[float, float]:
-        """Accumulate the gradient of the batch's mean loss. Return that loss, and the norm."""
+    def _gradients(
+        self, batch: Batch, number: int, reference: Optional[np.ndarray]
+    ) -> Tuple[List[float], float]:
+        """Accumulate the gradient of the batch's mean loss. Return the means, and the norm."""
         if not self._gradients_are_zero:
             self._run(_Mode.DISCARD, {})
         self._gradients_are_zero = False
         count = max(1, int((batch.labels >= 0).sum()))
-        total = 0.0
-        for index, micro_batches in enumerate(self._batches.cut(batch)[1]):
+        streamed = {self._batches.stream: self._batches.cut(batch)[1]}
+        if reference is not None:
+            count = int(batch.segments.max(axis=1).sum()) // 2
+            streamed[self._batches.reference] = self._batches.cut_reference(reference)
+        totals = np.zeros(self._pass.loss.shape)
+        for index, micro_batches in enumerate(zip(*streamed.values())):
             seeds = [
                 np.random.SeedSequence([self._seed, number, index, copy]).generate_state(2)
                 for copy in range(self._replicas.dp)
             ]
             inputs = {
-                self._batches.stream: micro_batches,
+                **dict(zip(streamed, micro_batches)),
                 self._pass.seed: seeds,
                 self._pass.loss_weight: self._loss_scale / count,
             }
-            total += float(self._run(_Mode.ACCUMULATE, inputs)[self._pass.loss])
+            totals += self._run(_Mode.ACCUMULATE, inputs)[self._pass.loss]
         squared_norm = self._run(_Mode.MEASURE, {})[self._optimiser.squared_norm]
-        return total / count, math.sqrt(squared_norm) / self._loss_scale
+        return (totals / count).tolist(), math.sqrt(squared_norm) / self._loss_scale

@@ -16,7 +16,8 @@ _SOURCES = {
     "device": (),
     "precision": ("device", "quantize"),
     "sequence_length": ("model", "revision", "base_model"),
-    "learning_rate": ("lora_rank",),
+    "learning_rate": ("lora_rank", "data"),  # Preferences have defaults of their own.
+    "dropout": ("data",),
     "lora_alpha": ("model", "revision", "lora_rank"),  # An adapter brings its alpha and targets.
     "lora_targets": ("model", "revision"),
     **dict.fromkeys(_MEMORY, _WORKLOAD + _MEMORY),

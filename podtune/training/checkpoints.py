@@ -35,7 +35,7 @@ class RunState:
     loss: Optional[float] = None  # Of the last step that was not skipped.
     skipped_steps: int = 0
     streak: int = 0  # Skipped steps in a row.
-    counters: Dict[str, Any] = field(default_factory=dict)  # `TrainingProgram.counters`.
+    counters: Dict[str, Any] = field(default_factory=dict)  # The program's, and DPO's reference.
 
     @property
     def token_rule(self) -> int:

@@ -6,19 +6,19 @@ import signal
 import sys
 import time
 from contextlib import contextmanager, suppress
-from typing import Iterator, NoReturn, Optional
+from typing import Callable, Iterator, List, NoReturn, Optional
 
 import numpy as np
 
 from podtune.console import counted, printable, stderr, warn
 from podtune.data.batches import Batch
 from podtune.distributed.signals import STOPPING, handling
-from podtune.errors import DivergedError, Interrupted
-from podtune.evaluation import Evaluator
+from podtune.errors import DivergedError, InputError, Interrupted
 from podtune.programs.training import TrainingProgram
 from podtune.progress import Progress
 from podtune.training.checkpoints import RunState
 from podtune.training.metrics import Line, read_metrics
+from podtune.training.objectives import objective_of
 from podtune.training.plot import save_plot
 from podtune.training.run_folder import RunFolder
 from podtune.training.setup import Plan
@@ -39,10 +39,9 @@ class Trainer:
         """Build the program, and load the starting weights or the checkpoint."""
         self._plan, self._folder, self._state = plan, folder, state
         self._cluster = plan.job.cluster
+        self._objective = objective_of(plan, state)
         self._model = self._load()
         self._program = self._model.program
-        held_out = plan.data.validation
-        self._evaluator = None if held_out is None else Evaluator(held_out, plan.batch_size)
         self._signals = _DeferredSignals(announce=self._cluster.is_first)
         self._initial_scores: Line = {}
 
@@ -71,8 +70,9 @@ class Trainer:
         state = self._state
         started = time.perf_counter()
         state.step += 1
-        batch, rate = self._plan.batches.at(state.step), self._plan.schedule.rate(state.step)
-        result = self._program.step(batch, state.step, rate)
+        rate = self._plan.schedule.rate(state.step)
+        batch, result = self._objective.step(self._program, state.step, rate)
+        of_pairs = {"margin": result.margin, "accuracy": result.accuracy}
         state.loss = state.loss if result.skipped else result.loss
         state.streak = state.streak + 1 if result.skipped else 0
         state.skipped_steps += result.skipped
@@ -81,6 +81,7 @@ class Trainer:
         return {
             "step": state.step,
             "loss": result.loss,
+            **(of_pairs if self._objective.preference else {}),
             "grad_norm": result.grad_norm,
             "learning_rate": rate,
             "tokens": tokens,
@@ -98,22 +99,35 @@ class Trainer:
                 job.device,
                 self._plan.optimiser,
                 micro_batch_size=job.choices.micro_batch_size,
-                sequence_length=self._plan.data.sequence_length,
+                sequence_length=self._plan.batches.row_length,
                 seed=seed,
                 recompute=job.choices.recompute,
                 micro_batches_per_pass=job.choices.micro_batches_per_pass,
                 scores=True,
+                preference=self._objective.preference,
             )
             return ModelState(job, program)
 
-        if state.step > 0:  # A full run's checkpoint has every weight, but a LoRA run's does not.
+        if state.step == 0 or self._objective.needs_starting_model:
+            model = self._load_start(build)
+            self._objective.study(model.program)
+        else:  # A full run's checkpoint has every weight, but a LoRA run's does not.
             model = job.load(build) if job.config.lora else build()
+        if state.step > 0:
             model.restore(self._folder.checkpoint, state)
-            return model
+        return model
+
+    def _load_start(self, build: Callable[[], ModelState]) -> ModelState:
+        job, base = self._plan.job, self._state.fingerprints["weights"]
+        if self._state.step > 0 and job.source.location.repository and job.fingerprint != base:
+            raise InputError(
+                "The run has pairs that its reference has not yet scored, and that reference is "
+                f"the model that it began with, which {job.source.name} is not. Give that one as "
+                "--model, or keep the run's length and --eval_data as they were."
+            )
         if job.config.lora is None:
             return job.load(build)
-        base = state.fingerprints["weights"]
-        adapter = self._cluster.on_all(lambda: initial_adapter(job, seed, base))
+        adapter = self._cluster.on_all(lambda: initial_adapter(job, self._plan.start.seed, base))
         model = job.load(build)
         self._cluster.on_all(lambda: model.program.load(adapter))
         return model
@@ -124,7 +138,7 @@ class Trainer:
         on_first(lambda: self._folder.begin(settings_yaml))
         if state.step == state.steps:  # A longer run may have been cut back to this checkpoint.
             self._check_divergence()
-        if self._evaluator is not None and state.step == 0:
+        if self._objective.validation_batches and state.step == 0:
             scores = self._validate()
             self._initial_scores = {f"initial_{name}": value for name, value in scores.items()}
             self._show_validation(scores)
@@ -141,24 +155,22 @@ class Trainer:
         Inside the loop, which passes `progress`, a signal ends this with no scores: its sender may
         not wait long for the checkpoint.
         """
-        evaluator = self._evaluator
-        assert evaluator is not None
+        count = self._objective.validation_batches
+        if progress is None:
+            with Progress("Scoring batch", count) as own:
+                return self._objective.validate(self._program, own.show)
 
         def before_batch(done: int) -> None:
-            if progress and done < len(evaluator):
+            if done < count:
                 if self._signal():
                     raise _Abandoned
-                progress.update(self._state.step, f"validating, batch {done + 1}/{len(evaluator)}")
+                progress.update(self._state.step, f"validating, batch {done + 1}/{count}")
 
         try:
-            if progress:
-                before_batch(0)
-                scores = evaluator.score(self._program, before_batch)
-            else:
-                scores = evaluator.score_with_progress(self._program)
+            before_batch(0)
+            return self._objective.validate(self._program, before_batch)
         except _Abandoned:
             return {}
-        return {"eval_loss": scores.loss, "eval_exact_match": scores.exact_match}
 
     def _record(self, metrics: Line) -> bool:
         """Write a step's metrics, and return whether a checkpoint is due."""
@@ -175,7 +187,8 @@ class Trainer:
     def _show(self, metrics: Line, progress: Progress) -> None:
         step = self._state.step
         speed = f"{metrics['tokens_per_second']:,.0f} tokens/s"
-        progress.show(step, f"loss {metrics['loss']:.4f}  {speed}")
+        figures = [f"loss {metrics['loss']:.4f}", *_of_pairs(metrics), speed]
+        progress.show(step, "  ".join(figures))
         self._show_validation(metrics)
         if self._state.streak == 1:
             warn(f"Skipped step {step}, whose loss or gradients were not finite.")
@@ -185,9 +198,11 @@ class Trainer:
 
     def _show_validation(self, metrics: Line) -> None:
         if "eval_loss" in metrics:
-            loss, matches = metrics["eval_loss"], metrics["eval_exact_match"]
+            others = _of_pairs(metrics, "eval_") or [
+                f"exact match {metrics['eval_exact_match']:.1%}"
+            ]
             when = f"after step {self._state.step}" if self._state.step else "before training"
-            stderr.print(f"Validation {when}: loss {loss:.4f}, exact match {matches:.1%}")
+            stderr.print(f"Validation {when}: loss {metrics['eval_loss']:.4f}, {', '.join(others)}")
 
     def _signal(self) -> int:
         """Return the number of a signal that any process has received, or 0."""
@@ -233,6 +248,15 @@ class Trainer:
             f"Stopped at step {self._state.step} without saving a model: {cause}. "
             f"Lower --learning_rate or {cure}. To use the same --output, add --overwrite true."
         )
+
+
+def _of_pairs(metrics: Line, prefix: str = "") -> List[str]:
+    if f"{prefix}margin" not in metrics:
+        return []
+    return [
+        f"margin {metrics[f'{prefix}margin']:.3f}",
+        f"accuracy {metrics[f'{prefix}accuracy']:.0%}",
+    ]
 
 
 def is_complete(plan: Plan, folder: RunFolder, state: RunState) -> bool:

@@ -24,7 +24,11 @@ _TAGS = {
     "grad_norm": "train/grad_norm",
     "learning_rate": "train/learning_rate",
     "tokens_per_second": "train/tokens_per_second",
+    "margin": "train/margin",
+    "accuracy": "train/accuracy",
     "eval_loss": "eval/loss",
+    "eval_margin": "eval/margin",
+    "eval_accuracy": "eval/accuracy",
     "eval_exact_match": "eval/exact_match",
 }
 

@@ -3,11 +3,13 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Optional
+from typing import NamedTuple, Optional, Union
 
 from podtune.data.batches import Batches
 from podtune.data.corpus import Corpus
+from podtune.data.pair_batches import PairBatches, row_length
 from podtune.data.splits import VALIDATING
+from podtune.errors import InputError
 from podtune.job import Job
 from podtune.planning.needs import require_disk_space
 from podtune.planning.workload import Workload
@@ -57,7 +59,24 @@ def read_data(
     validation = (
         job.read_data(eval_path, flag="--eval_data", splits=VALIDATING) if eval_path else None
     )
+    if validation is not None and validation.is_paired != whole.is_paired:
+        paired, other = ("--data", "--eval_data") if whole.is_paired else ("--eval_data", "--data")
+        raise InputError(
+            f'{paired} has "chosen" and "rejected" answers, but {other} has not. A run validates '
+            "on the kind of data that it learns from."
+        )
     return Data(path, eval_path, whole, whole, validation)
+
+
+def batches_of(data: Data, batch_size: int, seed: int, pieces: int) -> Union[Batches, PairBatches]:
+    """`batch_size` counts rows, or else pairs. Attention splits each row into `pieces`."""
+    corpus = data.training
+    if not corpus.is_paired:
+        return Batches(
+            corpus, batch_size=batch_size, sequence_length=data.sequence_length, seed=seed
+        )
+    length = row_length([corpus] if data.validation is None else [corpus, data.validation], pieces)
+    return PairBatches(corpus, batch_size=batch_size, row_length=length, seed=seed)
 
 
 @dataclass(frozen=True)
@@ -65,12 +84,13 @@ class Plan:
     job: Job
     start: StartOptions
     data: Data
-    batches: Batches
+    batches: Union[Batches, PairBatches]
     batch_size: int
     schedule: Schedule
     optimiser: AdamW
     save_every: Optional[int]  # None: by the clock.
     eval_every: Optional[int]  # None: see `validation_interval`.
+    dpo_beta: float = 0.1
 
     @cached_property
     def workload(self) -> Workload:
@@ -78,7 +98,7 @@ class Plan:
         choices = self.job.choices
         return self.job.workload(
             "finetune",
-            sequence_length=self.data.sequence_length,
+            sequence_length=self.batches.row_length,
             offload=choices.offload,
             recompute=choices.recompute,
             micro_batch_size=choices.micro_batch_size,

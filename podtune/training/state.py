@@ -75,7 +75,7 @@ class ModelState:
                 tensors = chain(check(weights), self._untrained.items())
                 write_checkpoint(path, self._job, tensors, moments)
 
-        state.counters = self.program.counters
+        state.counters.update(self.program.counters)
         write_on_first(self.program, self._job.cluster, _KINDS, write)
 
     def export(self, folder: RunFolder) -> None:

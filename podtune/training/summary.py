@@ -7,6 +7,7 @@ from typing import Iterator, Sequence, Set
 from podtune.console import counted, printable, stderr, stdout, warn
 from podtune.data import report
 from podtune.data.corpus import Corpus
+from podtune.data.pair_batches import PairBatches
 from podtune.data.records import Record
 from podtune.training.checkpoints import Checkpoint
 from podtune.training.run_folder import RunFolder
@@ -34,11 +35,15 @@ def _describe(plan: Plan, long: bool) -> Iterator[str]:
     yield report.describe(data.training, long)
     if data.validation is not None:
         yield report.describe(data.validation, long=False, title="Eval")
-    fill = data.training.lengths.sum() / (batches.rows * data.sequence_length)
-    yield f"Rows   {batches.rows:,} of {data.sequence_length:,} tokens, {fill:.0%} full"
+    if isinstance(batches, PairBatches):
+        yield f"DPO    beta {plan.dpo_beta:g}, with the model at the start as the reference"
+    else:
+        fill = data.training.lengths.sum() / (batches.rows * data.sequence_length)
+        yield f"Rows   {batches.rows:,} of {data.sequence_length:,} tokens, {fill:.0%} full"
+    unit = "pair" if data.training.is_paired else "row"
     epochs = f"{steps / batches.steps_per_epoch:,.2f}".rstrip("0").rstrip(".")
     yield (
-        f"Run    {counted(steps, 'update')} of {counted(plan.batch_size, 'row')} "
+        f"Run    {counted(steps, 'update')} of {counted(plan.batch_size, unit)} "
         f"({epochs} epoch{'' if epochs == '1' else 's'}) at a learning rate of "
         f"{plan.schedule.peak:g}"
     )

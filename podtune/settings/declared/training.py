@@ -1,6 +1,6 @@
 """The settings of `finetune`, and of `plan`, which takes them all."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Optional, Tuple
 
 from podtune.errors import InputError
@@ -50,7 +50,7 @@ class FinetuneSettings(Quantizing, ModelSettings, DataSettings):
     keep_checkpoints: int = flags.run(2, SIZE, "How many of the newest checkpoints stay.")
     steps: Optional[int] = flags.run(None, SIZE, "Updates to make, in place of --epochs.")
     epochs: Optional[int] = flags.run(None, SIZE, "Passes over the data. Default: 3.")
-    batch_size: int = flags.run(4, SIZE, "Rows in one update.")
+    batch_size: int = flags.run(4, SIZE, "Rows in one update, or pairs of preferences.")
     micro_batch_size: Optional[int] = flags.memory(
         None, SIZE, "Rows computed at once. Default: as many as make about 1,024 tokens."
     )
@@ -94,7 +94,9 @@ class FinetuneSettings(Quantizing, ModelSettings, DataSettings):
     )
     lora_dropout: float = flags.lora(0.0, BELOW_ONE, "Dropout on the adapter's input.")
     learning_rate: Optional[float] = flags.optimiser(
-        None, AMOUNT, "The rate at the end of the warm-up. Default: 5e-5, or 2e-4 with LoRA."
+        None,
+        AMOUNT,
+        "The rate after the warm-up. Default: 5e-5, or 2e-4 with LoRA; for DPO, 1e-6 or 1e-5.",
     )
     warmup_steps: int = flags.optimiser(0, COUNT, "Steps over which the rate rises from 0.")
     schedule: str = flags.optimiser(
@@ -123,6 +125,13 @@ class FinetuneSettings(Quantizing, ModelSettings, DataSettings):
     def peak_learning_rate(self) -> float:
         default = 2e-4 if self.lora_rank else 5e-5
         return default if self.learning_rate is None else self.learning_rate
+
+    def _for_preferences(self) -> "FinetuneSettings":
+        """Fill in DPO's defaults. Dropout would set the model apart from its own reference."""
+        rate = (
+            (1e-5 if self.lora_rank else 1e-6) if self.learning_rate is None else self.learning_rate
+        )
+        return replace(self, learning_rate=rate, dropout=self.dropout or 0.0)
 
     @property
     def validates(self) -> bool:

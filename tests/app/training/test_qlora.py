@@ -25,12 +25,10 @@ def job(family="gptj", **changes):
         tiny_models.save(tiny_models.build(family, hidden_size=80), "base")
     records = [{"prompt": text[:4], "completion": text[4:]} for text in TEXTS]
     Path("data.jsonl").write_text("\n".join(map(json.dumps, records)))
-    return {
-        **dict(model="base", data="data.jsonl", eval_data="data.jsonl", output="run", steps=2),
-        **dict(lora_rank=2, quantize="int4", precision="float32", sequence_length=32, dropout=0),
-        **dict(learning_rate=0.03, schedule="constant", keep_best=False),
-        **changes,
-    }
+    files = {"model": "base", "data": "data.jsonl", "eval_data": "data.jsonl", "output": "run"}
+    sizes = {"steps": 2, "lora_rank": 2, "quantize": "int4", "sequence_length": 32}
+    steady = {"precision": "float32", "dropout": 0, "schedule": "constant"}
+    return {**files, **sizes, **steady, "learning_rate": 0.03, **changes}
 
 
 def loss_of(model, **flags):
@@ -100,10 +98,11 @@ def test_every_way_to_run_the_adapter_gives_the_validated_model(capsys):
         ("merged", {}),
     ]:
         assert loss_of(model, **flags) == pytest.approx(run.eval_loss, abs=2e-4)
-    with podtune.load("run/adapter", quantize="int4", tp=2) as beside:
-        with podtune.load("run/model", precision="float32") as merged:
-            ours, theirs = (m.generate("keep", max_new_tokens=12) for m in (beside, merged))
-    assert ours.tokens == theirs.tokens
+    written = []
+    for model, flags in [("run/adapter", {"quantize": "int4", "tp": 2}), ("run/model", {})]:
+        with podtune.load(model, precision="float32", **flags) as loaded:
+            written.append(loaded.generate("keep", max_new_tokens=12).tokens)
+    assert written[0] == written[1]
     assert "another model" not in capsys.readouterr().err
 
     for model, bits in [("run/model", "int4"), ("run/adapter", "int8")]:
@@ -152,11 +151,7 @@ def test_the_rounding_that_adapters_record_stays_as_it_is(bits, checksum):
 
 
 def test_a_plan_counts_the_quantised_base():
-    flags = dict(
-        model="tiny", shape=Path(__file__).parents[3] / "config/gpt-j-6b.json", lora_rank=8
-    )
-    plans = [
-        podtune.plan(**flags, device="cpu", precision="bfloat16", quantize=q)
-        for q in ("none", "int4")
-    ]
+    shape = Path(__file__).parents[3] / "config/gpt-j-6b.json"
+    flags = {"model": "tiny", "shape": shape, "lora_rank": 8, "precision": "bfloat16"}
+    plans = [podtune.plan(**flags, device="cpu", quantize=bits) for bits in ("none", "int4")]
     print(plans[0])

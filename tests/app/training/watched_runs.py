@@ -17,8 +17,8 @@ from podtune.programs.training import TrainingProgram
 def during_steps(action):
     step = TrainingProgram.step
 
-    def watched(self, batch, number, rate):
-        return action(number, batch) or step(self, batch, number, rate)
+    def watched(self, batch, number, *others):
+        return action(number, batch) or step(self, batch, number, *others)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(TrainingProgram, "step", watched)

@@ -95,7 +95,7 @@ def quantized_matmul(dtype):
 
 def dequantize(dtype):
     for (_, *matrix), _ in quantized_products(dtype, [2], [(1, 1), (37, 7), (300, 4)]):
-        yield matrix, {"to": float_type(torch.empty(0, dtype=dtype))}
+        yield matrix, {"to": dtypes.float_type(torch.empty(0, dtype=dtype))}
 
 
 def quantized_products(dtype, row_counts, shapes):
