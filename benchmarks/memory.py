@@ -77,7 +77,9 @@ def qlora(folder: Path) -> Result:
     flags = {"precision": "bfloat16", "offload": "none", "lora_rank": 8, "quantize": "int4"}
     flags.update(sequence_length=512, recompute=False)
     planned, measured = _random_model(folder, GPTJ_6B, flags, "VmHWM")
-    return Result(planned, measured, measured < MOST_QLORA_GIB and _compared(planned, measured).passed)
+    return Result(
+        planned, measured, measured < MOST_QLORA_GIB and _compared(planned, measured).passed
+    )
 
 
 JOBS: Dict[str, Callable[[Path], Result]] = {

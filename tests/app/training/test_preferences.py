@@ -273,7 +273,7 @@ def test_unusable_pairs_are_refused_by_line(records, message):
 
 
 def test_validation_is_on_pairs_too_and_keeps_them_whole(model_folder):
-    with pytest.raises(podtune.InputError, match="but --eval_data has not"):
+    with pytest.raises(podtune.InputError, match="but eval_data has not"):
         podtune.finetune(
             **job(model_folder("gptj")), eval_data=write([{"text": "a"}], "eval.jsonl")
         )

@@ -40,7 +40,7 @@ def loss_of(model, **flags):
     [
         ("gptj", "int4", {"tp": 1}),
         ("llama", "int8", {"tp": 3, "dp": 2, "recompute": True, "sequence_parallel": True}),
-        ("llama", "int4", {"tp": 2, "device": "ipu_model"}),
+        ("llama", "int4", {"tp": 2, "device": "ipu_model", "precision": "float16"}),
         ("gpt2", "int8", {"tp": 2, "device": "ipu_model"}),
     ],
 )
@@ -66,7 +66,8 @@ def test_the_gradients_are_those_of_peft(family, quantize, layout):
         count += len(logits)
     (total / count).backward()
 
-    assert metrics()[1]["loss"] == pytest.approx(total.item() / count, abs=2e-4)
+    error = 2e-2 if "precision" in layout else 1e-3  # The SDK's 4-bit layer is in float16.
+    assert metrics()[1]["loss"] == pytest.approx(total.item() / count, abs=error / 5)
     ours = load_file("run/checkpoints/step-2/optimiser/first_moments.safetensors")
     theirs = {
         name.replace("base_model.model.", "").replace(".default", ""): parameter.grad
@@ -75,7 +76,7 @@ def test_the_gradients_are_those_of_peft(family, quantize, layout):
     }
     assert ours.keys() == theirs.keys()
     for name, gradient in theirs.items():
-        assert (ours[name] - gradient).norm() < 1e-3 * gradient.norm(), name
+        assert (ours[name] - gradient).norm() < error * gradient.norm(), name
 
 
 @pytest.mark.parametrize("family", EVERY_FAMILY)
@@ -101,7 +102,7 @@ def test_every_way_to_run_the_adapter_gives_the_validated_model(capsys):
     written = []
     for model, flags in [("run/adapter", {"quantize": "int4", "tp": 2}), ("run/model", {})]:
         with podtune.load(model, precision="float32", **flags) as loaded:
-            written.append(loaded.generate("keep", max_new_tokens=12).tokens)
+            written.append(loaded.generate("keep", max_new_tokens=12)[0].tokens)
     assert written[0] == written[1]
     assert "another model" not in capsys.readouterr().err
 
@@ -143,7 +144,7 @@ def test_a_rounding_from_a_later_podtune_is_refused():
         loss_of("run/adapter")
 
 
-@pytest.mark.parametrize(("bits", "checksum"), [(4, "X4"), (8, "X8")])
+@pytest.mark.parametrize(("bits", "checksum"), [(4, "d717f58a0c19"), (8, "a46ffa3d674b")])
 def test_the_rounding_that_adapters_record_stays_as_it_is(bits, checksum):
     weight = (torch.arange(4 * 100) ** 2 % 251 - 125).view(4, 100).float() ** 3 / 2**20
     codes = quantize(weight, bits, 100)["weight_compressed"].numpy().tobytes()
@@ -152,6 +153,7 @@ def test_the_rounding_that_adapters_record_stays_as_it_is(bits, checksum):
 
 def test_a_plan_counts_the_quantised_base():
     shape = Path(__file__).parents[3] / "config/gpt-j-6b.json"
-    flags = {"model": "tiny", "shape": shape, "lora_rank": 8, "precision": "bfloat16"}
+    flags = {"model": "tiny", "shape": shape, "lora_rank": 8, "precision": "bfloat16", "offload": "none"}
     plans = [podtune.plan(**flags, device="cpu", quantize=bits) for bits in ("none", "int4")]
-    print(plans[0])
+    whole, rounded = (plan.needs["host"]["parts"]["frozen weights"] for plan in plans)
+    assert whole - rounded == 28 * 12 * 4096**2 * (2 - (32 + 2 + 2) / 64)
