@@ -55,7 +55,7 @@ def trl(work: Work, recompute: bool) -> Callable[[], float]:
         str(work.data.parent / "trl"),
         use_cpu=True,
         bf16=work.precision == "bfloat16",
-        gradient_checkpointing=recompute,
+        activation_checkpointing=recompute,
         per_device_train_batch_size=_PAIRS_IN_STEP,
         num_train_epochs=1,
         save_strategy="no",

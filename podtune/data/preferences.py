@@ -3,7 +3,7 @@
 import re
 from typing import Any, List, NamedTuple, Optional
 
-from podtune.data.columns import Row, shared_start
+from podtune.data.columns import Row, Template, shared_start
 from podtune.data.layouts import SYSTEM_COLUMN, Layout
 from podtune.data.messages import Chat, as_turn, is_chat, opening_role, parse_list, to_chat
 from podtune.errors import InputError
@@ -21,10 +21,8 @@ class Side(NamedTuple):
 
 def read_preference(row: Row, layout: Layout, are_cells: bool) -> List[Side]:
     """Return the chosen side and the rejected one. Both have the same prompt."""
-    assert layout.rejected
     prompt, *answers = (
-        _messages(row, each and each.only_column, are_cells) or (each and each.fill(row))
-        for each in (layout.prompt, layout.completion, layout.rejected)
+        _value(row, each, are_cells) for each in (layout.prompt, layout.completion, layout.rejected)
     )
     if any(map(is_chat, (prompt, *answers))):
         return _chats(row, prompt, [as_turn("assistant", answer) for answer in answers])
@@ -40,10 +38,13 @@ def read_preference(row: Row, layout: Layout, are_cells: bool) -> List[Side]:
     return [Side(prompt, answer) for answer in answers]
 
 
-def _messages(row: Row, column: Optional[str], are_cells: bool) -> Any:
-    value = column and row.get(column)
+def _value(row: Row, template: Optional[Template], are_cells: bool) -> Any:
+    """Return the messages in a template's one column, or else its text."""
+    if template is None:
+        return None
+    value = template.only_column and row.get(template.only_column)
     value = parse_list(value) if are_cells else value
-    return value if is_chat(value) else None
+    return value if is_chat(value) else template.fill(row)
 
 
 def _chats(row: Row, prompt: Any, answers: List[Any]) -> List[Side]:

@@ -167,7 +167,7 @@ class TrainingProgram(Program):
         self._gradients_are_zero = False
         count = max(1, int((batch.labels >= 0).sum()))
         streamed = {self._batches.stream: self._batches.cut(batch)[1]}
-        if reference is not None:
+        if self._batches.reference and reference is not None:
             count = int(batch.segments.max(axis=1).sum()) // 2
             streamed[self._batches.reference] = self._batches.cut_reference(reference)
         totals = np.zeros(self._pass.loss.shape)

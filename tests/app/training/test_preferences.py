@@ -67,7 +67,6 @@ def trl_lines(model_folder, tmp_path_factory):
         str(tmp_path_factory.mktemp("trl")),
         use_cpu=True,
         bf16=False,
-        gradient_checkpointing=False,
         save_strategy="no",
         max_steps=4,
         per_device_train_batch_size=6,

@@ -102,7 +102,7 @@ def test_every_way_to_run_the_adapter_gives_the_validated_model(capsys):
     written = []
     for model, flags in [("run/adapter", {"quantize": "int4", "tp": 2}), ("run/model", {})]:
         with podtune.load(model, precision="float32", **flags) as loaded:
-            written.append(loaded.generate("keep", max_new_tokens=12)[0].tokens)
+            written.append(loaded.generate("keep", max_new_tokens=12)[0].token_ids)
     assert written[0] == written[1]
     assert "another model" not in capsys.readouterr().err
 
@@ -153,7 +153,13 @@ def test_the_rounding_that_adapters_record_stays_as_it_is(bits, checksum):
 
 def test_a_plan_counts_the_quantised_base():
     shape = Path(__file__).parents[3] / "config/gpt-j-6b.json"
-    flags = {"model": "tiny", "shape": shape, "lora_rank": 8, "precision": "bfloat16", "offload": "none"}
+    flags = {
+        "model": "tiny",
+        "shape": shape,
+        "lora_rank": 8,
+        "precision": "bfloat16",
+        "offload": "none",
+    }
     plans = [podtune.plan(**flags, device="cpu", quantize=bits) for bits in ("none", "int4")]
     whole, rounded = (plan.needs["host"]["parts"]["frozen weights"] for plan in plans)
     assert whole - rounded == 28 * 12 * 4096**2 * (2 - (32 + 2 + 2) / 64)
