@@ -45,6 +45,7 @@ class Device:
     scratch_dir: Optional[str] = None
     half_partials: bool = False
     remote_code_load: bool = False
+    kernels: str = "auto"
 
     @property
     def is_ipu(self) -> bool:
@@ -160,7 +161,7 @@ class Device:
         if place == "cuda":
             place += f":{find_place().gpu(torch.cuda.device_count())}"
         folder = scratch_root(self.scratch_dir) if self.offload == "disk" else None
-        return _fast().Device(place, offload=self.offload, scratch_dir=folder)
+        return _fast().Device(place, self.offload, folder, self.kernels)
 
     def write(
         self, session: popxl.Session, readers: Iterable[Tuple[Variable, ShardReader]]

@@ -225,7 +225,7 @@ def _device_of(settings: ModelSettings) -> Device:
     is_training = isinstance(settings, FinetuneSettings)
     device = choose_device(settings.device, settings.precision, "none" if is_training else quantize)
     if not device.is_ipu:
-        return device
+        return replace(device, kernels=settings.kernels)
     if device.name == "ipu_hw" and replicas > (settings.ipus or replicas):
         raise InputError(
             f"tp x dp takes {replicas} IPUs, but the pod has {settings.ipus}. "

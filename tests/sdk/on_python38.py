@@ -17,7 +17,11 @@ import podtune
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PACKAGES = ["podtune", "modelling", "popxl_torch", "popxl", "popxl_addons", "popart", "popdist"]
 # These packages need a library that has no suitable release for Python 3.8.
-LACKING = {"podtune.harness": "lm_eval", "podtune.model_files.gguf": "gguf"}
+LACKING = {
+    "podtune.harness": "lm_eval",
+    "podtune.model_files.gguf": "gguf",
+    "popxl_torch.engine.backends.cuda.jit": "triton",
+}
 
 
 def check_versions():

@@ -25,8 +25,14 @@ class _FastDevice(popart.DeviceInfo):
         device: Union[str, torch.device] = "cpu",
         offload: str = "none",
         scratch_dir: Union[str, Path, None] = None,
+        kernels: str = "auto",
     ) -> None:
-        """Remote buffers lie on the device, or by `offload` in "host" memory or on "disk"."""
+        """Remote buffers lie on the device, or by `offload` in "host" memory or on "disk".
+
+        With `kernels="plain"`, every op runs in its plain PyTorch form, and no loop is captured.
+        """
+        if kernels not in ("auto", "plain"):
+            raise ValueError(f"kernels is 'auto' or 'plain', not {kernels!r}.")
         if offload not in ("none", "host", "disk"):
             raise ValueError(f"offload is 'none', 'host' or 'disk', not {offload!r}.")
         if (offload == "disk") != (scratch_dir is not None):
@@ -39,6 +45,7 @@ class _FastDevice(popart.DeviceInfo):
             False,
             place,
             None if offload == "none" or location == BufferLocation(place) else location,
+            plain=kernels == "plain",
         )
 
 

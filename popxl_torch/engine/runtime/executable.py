@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..backends import adamw
 from ..backends.cpu import default_backend
 from ..backends.cpu.allocator import keep_freed_memory, release_freed_memory
+from ..backends.cuda import cuda_backend
 from ..backends.protocol import Backend, Capture
 from ..comms.processes import Processes
 from ..compiler.emit import emit
@@ -41,11 +41,14 @@ class Target:
     strict: bool
     device: torch.device = HOST
     offload: Optional[BufferLocation] = None  # where remote buffers lie, if not on the device
+    plain: bool = False  # whether fast mode does without kernels and captures
 
 
-def backend_for(device: torch.device) -> Backend:
-    """Return the device's kernels. An accelerator has only the fused AdamW."""
-    return default_backend() if device == HOST else Backend(adamw.kernels())
+def backend_for(device: torch.device, plain: bool = False) -> Backend:
+    """Return the device's kernels. `meta` stands for a GPU, to trace a program without one."""
+    if plain or device.type not in ("cpu", "cuda", "meta"):
+        return Backend()
+    return default_backend() if device == HOST else cuda_backend(device)
 
 
 @contextlib.contextmanager
@@ -67,7 +70,7 @@ class Executable:
         self, main: Graph, variables: List[Variable], processes: Processes, target: Target
     ) -> None:
         self._processes, self._target = processes, target
-        backend = None if target.strict else backend_for(target.device)
+        backend = None if target.strict else backend_for(target.device, target.plain)
         if not target.strict and target.device == HOST:
             keep_freed_memory()
         offloads = target.offload is not None
