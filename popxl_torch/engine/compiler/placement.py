@@ -9,12 +9,22 @@ from typing import Callable, Dict, Iterable, List, Optional, Set, Union
 
 import torch
 
-from ..ir.graph import Op
+from ..ir.graph import Op, Result
 from ..ir.state import Buffer
 from ..ops import control
+from ..ops.indexing import GATHER
 from .program import Block, Register, Step
 
+
+def _look_up(table: torch.Tensor, index: torch.Tensor, axis: int, outside: float) -> torch.Tensor:
+    if 0 <= int(index) < table.shape[axis]:
+        return table.select(axis, int(index))
+    return table.new_full(table.shape[:axis] + table.shape[axis + 1 :], outside)
+
+
 _TRANSFER = Op("transfer", lambda t, device: t.to(device, non_blocking=True, copy=True))
+#: An entry of a constant, such as a block's window. It is a view, so a loop copies nothing.
+_LOOK_UP = Op("look_up", _look_up, result=Result.VIEW, host_operands=(1,))
 _MOST_INTEGERS, _MOST_FLOATS = 1 << 16, 1 << 8
 
 _Placed = Union[Register, Buffer]
@@ -73,18 +83,26 @@ def _insert_transfers(
     """A loop's body leaves to `before_loop` what it reads from outside, which then moves once."""
     steps: List[Step] = []
     moved: Dict[Register, Register] = {}
-    own = {*block.parameters, *(output for step in block.steps for output in step.outputs)}
+    makers = {output: step for step in block.steps for output in step.outputs}
+
+    def move(register: Register, result: Register) -> Step:
+        maker = makers.get(register)
+        if maker and maker.op is GATHER:
+            table, index = maker.inputs
+            if table.constant is not None and not index.spec.shape:
+                return Step(_LOOK_UP, [on_device(table), index], [result], maker.attrs)
+        return Step(_TRANSFER, [register], [result], {"device": device})
 
     def on_device(register: Register) -> Register:
         if register in remote:
             return register
-        if before_loop and register not in own:
+        if before_loop and register not in makers and register not in block.parameters:
             return before_loop(register)
         if register not in moved:
             constant = None if register.constant is None else register.constant.to(device)
             moved[register] = Register(register.spec, constant)
             if constant is None:
-                steps.append(Step(_TRANSFER, [register], [moved[register]], {"device": device}))
+                steps.append(move(register, moved[register]))
         return moved[register]
 
     for step in block.steps:

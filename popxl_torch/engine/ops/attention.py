@@ -126,6 +126,16 @@ ATTENTION_GRADIENTS = Op(
     host_operands=(7, 8, 9),
     fast_only=True,
 )
+#: The same, with the forward pass's result as a first operand. The compiler drops that, unless a
+#: kernel wants it.
+ATTENTION_GRADIENTS_GIVEN_OUTPUT = Op(
+    "attention_gradients_given_output",
+    lambda out, *operands, **attrs: _gradients(*operands, **attrs),
+    Flow.REFUSED,
+    lambda out, grad, statistics, *operands, **attrs: _differentiable(operands),
+    host_operands=(8, 9, 10),
+    fast_only=True,
+)
 #: In the second result a kernel may leave its softmax's statistics, for its own backward kernel.
 ATTENTION = Op(
     "attention",

@@ -4,7 +4,7 @@ Only labelled rows are computed. Logits are kept for the backward pass up to a b
 computed again beyond it.
 """
 
-from typing import Any, Callable, Iterator, List, NamedTuple, Optional, Tuple
+from typing import Any, Callable, Iterator, List, NamedTuple, Optional, Tuple, Type
 
 import torch
 from torch import Tensor
@@ -37,8 +37,8 @@ class Routines(NamedTuple):
 _PLAIN = Routines()
 
 
-class _Chunks:
-    """The labelled rows. Iterating gives each chunk of classes."""
+class Chunks:
+    """The labelled rows. Iterating gives each chunk of classes. A kernel may derive its own."""
 
     def __init__(
         self,
@@ -52,10 +52,10 @@ class _Chunks:
         routines: Routines = _PLAIN,
     ) -> None:
         rows = (labels >= 0).nonzero().flatten()  # on the host, where the labels are
-        self.rows = rows.to(x.device)
+        self.rows = rows.to(x.device, non_blocking=True)
         self.x, self.routines = routines.widen(x[self.rows]), routines
         self.weight, self.bias, self.first_class = weight, bias, int(first_class)
-        self._labels = labels[rows].long() - self.first_class
+        self.labels = labels[rows].long() - self.first_class
         self._real = min(len(weight), classes - self.first_class) if len(rows) else 0
 
     def __iter__(self) -> Iterator[slice]:
@@ -79,15 +79,32 @@ class _Chunks:
         """Return `count` rows, with zeros for those that have no label."""
         return by_row.new_zeros((count, *by_row.shape[1:])).index_copy_(0, self.rows, by_row)
 
-    def labelled(self, chunk: slice) -> Tuple[Tensor, Tensor]:
+    def add_statistics(self, chunk: slice, logits: Tensor, total: Tensor, picked: Tensor) -> Tensor:
+        """Put the labels' logits in `picked`, and return the log-sum-exp with this chunk added."""
+        logits = logits.float()
+        rows, columns = self._labelled(chunk)
+        picked[rows] = logits[rows, columns]
+        return total.logaddexp(self.routines.log_sum_exp(logits))
+
+    def gradient(self, chunk: slice, logits: Tensor, *by_row: Tensor) -> Tensor:
+        """Return the logits' gradient, given the log-sum-exp and the two statistics' gradients."""
+        total, total_grad, picked_grad = by_row
+        grad = self.routines.scaled_exponentials(logits, total, total_grad)
+        rows, columns = self._labelled(chunk)
+        grad[rows, columns] += picked_grad[rows]
+        return grad
+
+    def _labelled(self, chunk: slice) -> Tuple[Tensor, Tensor]:
         """Return the rows whose label lies in the chunk, and those labels' columns."""
-        rows = ((self._labels >= chunk.start) & (self._labels < chunk.stop)).nonzero().flatten()
-        return rows.to(self.x.device), (self._labels[rows] - chunk.start).to(self.x.device)
+        rows = ((self.labels >= chunk.start) & (self.labels < chunk.stop)).nonzero().flatten()
+        return rows.to(self.x.device), (self.labels[rows] - chunk.start).to(self.x.device)
 
 
-def _statistics(x: Tensor, *others: Tensor, keep: int, **options: Any) -> Tuple[Tensor, ...]:
+def _statistics(
+    x: Tensor, *others: Tensor, keep: int, chunked: Type[Chunks] = Chunks, **options: Any
+) -> Tuple[Tensor, ...]:
     """Return each row's log-sum-exp and its label's logit, 0 without a label, and kept logits."""
-    chunks = _Chunks(x, *others, **options)
+    chunks = chunked(x, *others, **options)
     kept = chunks.routines.allocate(x, keep)
 
     def keep_logits(chunk: slice, logits: Tensor) -> None:
@@ -99,9 +116,11 @@ def _statistics(x: Tensor, *others: Tensor, keep: int, **options: Any) -> Tuple[
     return chunks.spread(total, len(x)), chunks.spread(picked, len(x)), kept
 
 
-def _scores(x: Tensor, *others: Tensor, **options: Any) -> Tuple[Tensor, ...]:
+def _scores(
+    x: Tensor, *others: Tensor, chunked: Type[Chunks] = Chunks, **options: Any
+) -> Tuple[Tensor, ...]:
     """Return the same two statistics, each row's largest logit, and the first class that has it."""
-    chunks = _Chunks(x, *others, **options)
+    chunks = chunked(x, *others, **options)
     top = x.new_full(chunks.rows.shape, _LOG_ZERO, dtype=torch.float32)
     choice = torch.zeros_like(top, dtype=torch.int32)
 
@@ -113,16 +132,13 @@ def _scores(x: Tensor, *others: Tensor, **options: Any) -> Tuple[Tensor, ...]:
     return tuple(chunks.spread(t, len(x)) for t in (*_reduce(chunks, compare), top, choice))
 
 
-def _reduce(chunks: _Chunks, visit: Callable[[slice, Tensor], None]) -> Tuple[Tensor, Tensor]:
+def _reduce(chunks: Chunks, visit: Callable[[slice, Tensor], None]) -> Tuple[Tensor, Tensor]:
     total = chunks.x.new_full(chunks.rows.shape, _LOG_ZERO, dtype=torch.float32)
     picked = torch.zeros_like(total)
     for chunk in chunks:
         logits = chunks.logits(chunk)
         visit(chunk, logits)
-        logits = logits.float()
-        rows, columns = chunks.labelled(chunk)
-        picked[rows] = logits[rows, columns]
-        total = total.logaddexp(chunks.routines.log_sum_exp(logits))
+        total = chunks.add_statistics(chunk, logits, total, picked)
     return total, picked
 
 
@@ -134,10 +150,11 @@ def _add_gradients(
     kept: Tensor,
     x: Tensor,
     *others: Tensor,
+    chunked: Type[Chunks] = Chunks,
     **options: Any,
 ) -> Tuple[Any, Tensor, Tensor]:
     """Add the weight's gradient to `weight_total`, if given. Also return `x`'s and a bias's."""
-    chunks = _Chunks(x, *others, **options)
+    chunks = chunked(x, *others, **options)
     weight, routines = chunks.weight, chunks.routines
     total, total_grad, picked_grad = (t[chunks.rows] for t in (total, total_grad, picked_grad))
     rows_grad = torch.zeros_like(chunks.x, dtype=torch.float32)
@@ -145,9 +162,7 @@ def _add_gradients(
     for chunk in chunks:
         place = chunks.place_in(kept, chunk)
         logits = chunks.logits(chunk) if place is None else place
-        grad = routines.scaled_exponentials(logits, total, total_grad)
-        rows, columns = chunks.labelled(chunk)
-        grad[rows, columns] += picked_grad[rows]
+        grad = chunks.gradient(chunk, logits, total, total_grad, picked_grad)
         if chunks.bias is not None:
             bias_grad[chunk] = grad.sum(0)
         grad = grad.to(chunks.x.dtype)

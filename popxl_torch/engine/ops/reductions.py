@@ -103,7 +103,7 @@ def _layer_norm_gradients(
     return dt.to(t.dtype), dweight.to(t.dtype), dbias.to(t.dtype)
 
 
-_LAYER_NORM_GRADIENTS = Op(
+LAYER_NORM_GRADIENTS = Op(
     "layer_norm_gradients",
     _layer_norm_gradients,
     Flow.REFUSED,
@@ -113,6 +113,6 @@ _LAYER_NORM_GRADIENTS = Op(
 LAYER_NORM = Op(
     "layer_norm",
     lambda t, weight, bias, eps: torch.layer_norm(t, weight.shape, weight, bias, eps),
-    lambda tape, node, grad: tape(_LAYER_NORM_GRADIENTS, grad, *node.inputs[:2], **node.attrs),
+    lambda tape, node, grad: tape(LAYER_NORM_GRADIENTS, grad, *node.inputs[:2], **node.attrs),
     floating,
 )
