@@ -1,8 +1,9 @@
 """Fine-tune and run GPT-J-class language models with tensor parallelism.
 
-`finetune`, `evaluate`, `plan`, `verify` and `convert` do what the commands of those names do, and
-`load` gives a model that generates. Their keywords are the commands' flags. Where a command would
-exit, they raise `InputError` or `RunError`. The names in `__all__` are the whole public interface.
+`finetune`, `evaluate`, `compare`, `plan`, `verify` and `convert` do what the commands of those
+names do, and `load` gives a model that generates. Their keywords are the commands' flags. Where a
+command would exit, they raise `InputError` or `RunError`. The names in `__all__` are the whole
+public interface.
 """
 
 # ruff: noqa: E402  # Under poprun, these modules import popdist, which needs the activation.
@@ -13,15 +14,16 @@ import popxl_torch
 
 popxl_torch.activate()
 
-from podtune.api import convert, evaluate, finetune, load, plan, verify
+from podtune.api import compare, convert, evaluate, finetune, load, plan, verify
 from podtune.errors import InputError, RunError
-from podtune.results import Evaluation, Run
+from podtune.results import Comparison, Evaluation, Run
 
 if TYPE_CHECKING:
     from podtune.generation.model import Model, Result
 
 __version__ = "0.1.0"
 __all__ = [
+    "Comparison",
     "Evaluation",
     "InputError",
     "Model",
@@ -29,6 +31,7 @@ __all__ = [
     "Run",
     "RunError",
     "__version__",
+    "compare",
     "convert",
     "evaluate",
     "finetune",

@@ -7,7 +7,7 @@ import os
 import shutil
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Iterator, Union
 
 
 class DurableFolder:
@@ -70,6 +70,14 @@ def flush(path: Path) -> None:
                 fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     finally:
         os.close(descriptor)
+
+
+def link_or_copy(source: Union[str, Path], target: Union[str, Path]) -> None:
+    """Give a file a second name, which takes no space where the file system has hard links."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
 
 
 def digest(content: Any) -> str:

@@ -7,7 +7,7 @@ import sys
 import warnings
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import IO, Any, Callable, Iterator, Optional, Type, cast
+from typing import IO, Any, Callable, Dict, Iterator, Optional, Type, cast
 
 from rich.console import Console
 
@@ -15,6 +15,9 @@ from podtune.place import is_first_process
 
 #: Rewrites this thread's messages, which name flags, for a caller that has keywords instead.
 wording: ContextVar[Callable[[str], str]] = ContextVar("wording", default=str)
+#: Whether this thread leaves out notes and progress.
+is_quiet: ContextVar[bool] = ContextVar("is_quiet", default=False)
+IN_NOTEBOOK = Console().is_jupyter
 
 
 class _Dispensable:
@@ -50,9 +53,15 @@ class _Console(Console):
     def __init__(self, stream: str) -> None:
         file = cast(IO[str], _Dispensable(stream))
         # Paths, prompts and model output pass through here, so nothing in them may be interpreted.
-        super().__init__(file=file, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        plain: Dict[str, Any] = {"markup": False, "highlight": False, "emoji": False}
+        super().__init__(file=file, soft_wrap=True, force_jupyter=False, **plain)
+        # A notebook sets FORCE_COLOR, for its children too, but cannot move a cursor.
+        self.is_interactive = self.is_interactive and getattr(file, "isatty", bool)()
+        self._has_notes = stream == "stderr"
 
     def print(self, *objects: Any, **options: Any) -> None:
+        if self._has_notes and is_quiet.get():
+            return
         reword = wording.get()
         super().print(*(reword(x) if isinstance(x, str) else x for x in objects), **options)
 
@@ -85,8 +94,23 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+@contextmanager
+def quietly(quiet: bool = True) -> Iterator[None]:
+    token = is_quiet.set(quiet)
+    try:
+        yield
+    finally:
+        is_quiet.reset(token)
+
+
+def insist(text: str, style: Optional[str] = None) -> None:
+    """Print what even a quiet job must say."""
+    with quietly(False):
+        stderr.print(printable(text), style=style)
+
+
 def warn(text: str) -> None:
-    stderr.print(f"Warning: {printable(text)}", style="yellow")
+    insist(f"Warning: {text}", "yellow")
 
 
 @contextmanager
@@ -109,7 +133,7 @@ def plain_sdk_warnings() -> Iterator[None]:
 def report_error(text: str) -> None:
     """Print an error, from whichever process this is."""
     stderr.quiet = False
-    stderr.print(f"Error: {printable(text)}", style="red")
+    insist(f"Error: {text}", "red")
 
 
 def counted(number: int, noun: str) -> str:

@@ -11,6 +11,7 @@ from podtune.settings import suggest
 from podtune.settings.declared import GROUPS
 from podtune.settings.kinds import FORMAT, NAME, STOPS, TEXT, Kind
 
+_BOOLEANS = ("true", "false")
 _SINGLE_INPUTS = {
     **dict.fromkeys(
         ["data", "eval_data", "prompts"], "For several files, give a folder or a glob."
@@ -27,18 +28,22 @@ def parse_flags(command: str, words: List[str]) -> Optional[Dict[str, Any]]:
     """
     kinds: Dict[str, Kind] = {"--config": NAME}
     kinds.update({f"--{s.name}": s.metadata["kind"] for s in fields(COMMANDS[command].settings)})
-    known = ["--help", *kinds]
+    known, positional = ["--help", *kinds], COMMANDS[command].positional
     pairs: List[List[str]] = []  # Each flag, and its value if it has one.
     for word in words:
         name, equals, value = word.partition("=")
         flag = "--help" if word == "-h" else name[:2] + name[2:].replace("-", "_")
         waiting = kinds.get(pairs[-1][0]) if pairs and len(pairs[-1]) == 1 else None
+        if positional and waiting and waiting.type is bool and word.lower() not in _BOOLEANS:
+            waiting = None
         if flag in known:
             pairs.append([flag, value] if equals else [flag])
         elif waiting and (waiting in (TEXT, FORMAT, STOPS) or not word.startswith("--")):
             pairs[-1].append(word)
         elif word.startswith("-"):
             raise _unknown(command, name, flag, known)
+        elif positional:
+            pairs.append([f"--{positional}", word])
         else:
             raise InputError(
                 f"{word!r} belongs to no flag. Put a flag before it, or put quotes around a glob "
@@ -91,8 +96,9 @@ def help_on(name: str) -> str:
         f"  # {purpose}\n  podtune {name} " + flags.replace("\n", " \\\n    ")
         for purpose, flags in command.examples
     ]
+    operands = f"{command.positional.upper()}... " if command.positional else ""
     parser = argparse.ArgumentParser(
-        usage=f"podtune {name} [FLAGS]",
+        usage=f"podtune {name} {operands}[FLAGS]",
         description="\n".join([command.summary, "\nExamples:", *examples]),
         epilog=command.footnote,
         formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, 2, 30),

@@ -8,9 +8,10 @@ A module is imported only when its command runs, since most bring in PyTorch.
 from dataclasses import dataclass
 from typing import Any, Optional, Tuple, Type
 
+from podtune.commands.calling import Call, call_here, call_in_workers
 from podtune.distributed.cluster import translating_torch_errors
-from podtune.distributed.launcher import launch, needs_launch
-from podtune.distributed.worker import import_name
+from podtune.distributed.launcher import needs_launch
+from podtune.results import Callback
 from podtune.settings import ServeSettings, declared
 
 _FORMATS = "--prompt_format '{question} =>' --completion_format ' {answer}'"
@@ -19,7 +20,7 @@ _FORMATS = "--prompt_format '{question} =>' --completion_format ' {answer}'"
 @dataclass(frozen=True)
 class Command:
     name: str
-    settings: Type[declared.ModelSettings]
+    settings: Type[declared.Settings]
     #: The dotted name of `run(settings)`, which returns a result that JSON can carry.
     run: str
     #: The dotted name of `show(result, settings)`, or None if `run` prints as it goes.
@@ -30,13 +31,18 @@ class Command:
     examples: Tuple[Tuple[str, str], ...]  # What each does, and its flags.
     memory_advice: str = ""
     footnote: Optional[str] = None
+    #: The setting that takes the words which follow no flag.
+    positional: Optional[str] = None
 
-    def execute(self, settings: declared.ModelSettings) -> Any:
+    def execute(
+        self, settings: Any, callback: Optional[Callback] = None, quiet: bool = False
+    ) -> Any:
         """Run the command, here or in worker processes, and return its result."""
+        call = Call(self.run, settings, getattr(settings, "quiet", quiet), callback)
         with translating_torch_errors():
             if self.launches and needs_launch(settings.layout):
-                return launch(self.run, settings, settings.layout)
-            return import_name(self.run)(settings)
+                return call_in_workers(call, settings.layout)
+            return call_here(call)
 
 
 _TABLE = [
@@ -112,6 +118,19 @@ _TABLE = [
             ("Another model, to compare", f"--model gpt2 --data test.csv --json\n{_FORMATS}"),
         ),
         memory_advice="`podtune plan --job evaluate` with the same flags says what to change.",
+    ),
+    Command(
+        name="compare",
+        settings=declared.CompareSettings,
+        run="podtune.commands.compare.run",
+        show="podtune.commands.compare.show",
+        launches=False,
+        summary="Show how runs differ and which did best, and plot their curves.",
+        examples=(
+            ("Two runs, finished or not", "runs/a runs/b"),
+            ("Every run in a folder", "runs/*/ --plot sweep.png"),
+        ),
+        positional="runs",
     ),
     Command(
         name="verify",

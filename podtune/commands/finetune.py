@@ -8,18 +8,20 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Optional
 
-from podtune.console import flush_or_discard, printable, stdout
+from podtune.console import counted, flush_or_discard, printable, stdout
 from podtune.data.records import DataOptions, check_data
 from podtune.data.splits import VALIDATING
 from podtune.data.token_rules import TOKEN_RULE
 from podtune.distributed.cluster import join
-from podtune.results import Run
+from podtune.results import Callback, Run
 from podtune.settings import FinetuneSettings
 from podtune.settings.derived import as_comment
 from podtune.settings.saving import as_yaml
+from podtune.training.best import BEST
 from podtune.training.checkpoints import RunState
-from podtune.training.metrics import review
+from podtune.training.metrics import EVAL, INITIAL, review
 from podtune.training.run_folder import ADAPTER, MODEL, FolderOptions, RunFolder
+from podtune.training.wording import figure, is_telling, label, scores_of
 
 if TYPE_CHECKING:
     from podtune.training.setup import Plan
@@ -29,10 +31,11 @@ _CHOSEN = (
     *("device", "precision", "offload", "recompute"),
     *("micro_batch_size", "micro_batches_per_pass"),
 )
+_SCORES = ("initial_eval_loss", "initial_eval_exact_match", "eval_loss", "eval_exact_match")
 _DEFAULTS = {setting.name: setting.default for setting in fields(FinetuneSettings)}
 
 
-def run(given: FinetuneSettings) -> Dict[str, Any]:
+def run(given: FinetuneSettings, callback: Optional[Callback] = None) -> Dict[str, Any]:
     """Return the fields of a `Run`."""
     settings, cluster = given, join(given.layout)
     with RunFolder(_pick(FolderOptions, settings)) as folder:
@@ -48,7 +51,7 @@ def run(given: FinetuneSettings) -> Dict[str, Any]:
         )
 
         # Late, so that those mistakes are reported without waiting for PyTorch.
-        from podtune.training import loop, plot, resume, setup, summary
+        from podtune.training import card, loop, plot, resume, setup, summary
 
         # Plan the run, and compare it with any that it resumes.
         cluster.require_same({"whether they validate": settings.validates})
@@ -64,8 +67,8 @@ def run(given: FinetuneSettings) -> Dict[str, Any]:
             resume.require_same_base(plan.job, folder, earlier)
         if cluster.is_first:
             summary.announce(plan, folder)
-        is_complete = cluster.on_first(lambda: loop.is_complete(plan, folder, state))
-        if not is_complete:
+        left = loop.Remaining(*cluster.on_first(lambda: loop.remaining(plan, folder, state)))
+        if not left.is_nothing:
             cluster.on_first(lambda: setup.require_space(plan, folder, state.step))
         prompt = summary.trial_prompt(records, plan.job.config.max_positions)
         is_chat = all(record.chat for record in records)
@@ -77,20 +80,41 @@ def run(given: FinetuneSettings) -> Dict[str, Any]:
         if not earlier:
             state.fingerprints["weights"] = plan.job.fingerprint
         try:
-            if is_complete:
+            if left.is_nothing:
                 cluster.on_first(lambda: folder.begin(settings_yaml))
+                stop = left.stopped_by
             else:
-                loop.Trainer(plan, folder, state).run(settings_yaml)
+                write_card = card.Card(plan, values, is_chat).text
+                stop = loop.Trainer(plan, folder, state, callback).run(
+                    left, settings_yaml, write_card
+                )
             cluster.on_first(folder.finish)
         finally:
             if folder.has_begun:
                 plot.save_plot(folder.current)
-        scores = cluster.on_first(lambda: review(folder.current))
+        outcome = cluster.on_first(lambda: _scores(folder))
 
-    model = Path(settings.output, MODEL) if cluster.is_first else None
-    adapter = model.with_name(ADAPTER) if model and settings.lora_rank else None
-    outcome = (model, state.loss, state.skipped_steps, adapter)
-    return Run(settings, state.steps, prompt, *outcome, **scores, is_chat=is_chat)._as_json()
+    if cluster.is_first:
+        results = {MODEL: True, ADAPTER: settings.lora_rank, BEST: folder.has_best}
+        outcome.update({name: Path(settings.output, name) for name in results if results[name]})
+    return Run(
+        settings,
+        state.step,
+        prompt,
+        loss=state.loss,
+        skipped_steps=state.skipped_steps,
+        is_chat=is_chat,
+        stopped_by=stop,
+        **outcome,
+    )._as_json()
+
+
+def _scores(folder: RunFolder) -> Dict[str, Any]:
+    """Return the fields of a `Run` that follow from the metrics."""
+    last, best = review(folder.current), folder.validations.best or {}
+    scores = {name: last.get(name) for name in _SCORES}
+    scores.update(best_step=best.get("step"), best_eval_loss=best.get("eval_loss"))
+    return {**scores, "metrics": last}
 
 
 def _plan(settings: FinetuneSettings, earlier: Optional[RunState]) -> "Plan":
@@ -130,6 +154,7 @@ def _plan(settings: FinetuneSettings, earlier: Optional[RunState]) -> "Plan":
         ),
         settings.save_every,
         settings.eval_every,
+        settings.patience,
         settings.dpo_beta,
     )
 
@@ -158,28 +183,50 @@ def show(result: Dict[str, Any], settings: FinetuneSettings) -> None:
     if settings.dry_run:
         return
     run = Run._from_json(result)
-    command = [*_generate_command(), "--model", str(run.model)]
+    is_past_best = run.best is not None and run.best_step != run.steps
+    command = [*_generate_command(), "--model", str(run.best if is_past_best else run.model)]
     if run.settings.tp > 1:
         command += ["--tp", str(run.settings.tp)]
     if run.settings.device != "cpu":
         command += ["--device", run.settings.device]
     command += ["--chat", "true"] * run.is_chat + ["--prompt", run.prompt]
     saved = f"the adapter in {run.adapter}, and the merged model" if run.adapter else "the model"
-    lines = [*_describe_validation(run), f"Saved {saved} in {run.model}. Try it:"]
+    lines = [*_describe_stop(run), *_describe_validation(run), *_describe_best(run)]
+    lines += [f"Saved {saved} in {run.model}. Try {'the best step' if is_past_best else 'it'}:"]
     print(printable("\n".join([*lines, shlex.join(command)])), file=stdout().file)
     flush_or_discard(sys.stdout)  # The run has succeeded, whether or not anyone reads this.
 
 
+def _describe_stop(run: Run) -> Iterator[str]:
+    if run.stopped_by == "patience":
+        validations = counted(run.settings.patience or 0, "validation")
+        yield f"Stopped after step {run.steps:,}: {validations} in a row had no lower loss."
+    elif run.stopped_by:
+        yield f"A callback stopped the run after step {run.steps:,}."
+
+
 def _describe_validation(run: Run) -> Iterator[str]:
-    if run.eval_loss is None:
+    before = scores_of(run.metrics, INITIAL + EVAL)
+    for name, after in scores_of(run.metrics).items():
+        title = "Validation loss" if name == "loss" else label(name).capitalize()
+        if not is_telling(name, [before.get(name), after]):
+            continue
+        if name in before:
+            yield f"{title}: {figure(name, before[name])} before, {figure(name, after)} after."
+        else:
+            yield f"{title}: {figure(name, after)}."
+
+
+def _describe_best(run: Run) -> Iterator[str]:
+    if run.best_step is None or run.best_eval_loss is None:
         return
-    if run.initial_eval_loss is None:
-        yield f"Validation loss: {run.eval_loss:.4f}."
-        return
-    yield f"Validation loss: {run.initial_eval_loss:.4f} before, {run.eval_loss:.4f} after."
-    before, after = run.initial_eval_exact_match, run.eval_exact_match
-    if before or after:  # Free text hardly ever matches, and then this is noise.
-        yield f"Exact match: {before:.1%} before, {after:.1%} after."
+    step = f"{run.best_step:,}{', the last' if run.best_step == run.steps else ''}"
+    loss = f"a validation loss of {run.best_eval_loss:.4f}"
+    if run.initial_eval_loss is not None and run.initial_eval_loss <= run.best_eval_loss:
+        loss += ", no lower than before training"
+    kept = f"It is in {run.best}." if run.best else "It was not kept."
+    if run.best or run.best_step != run.steps:
+        yield f"Best step: {step}, with {loss}. {kept}"
 
 
 def _generate_command() -> List[str]:

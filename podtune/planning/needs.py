@@ -100,7 +100,7 @@ def _nearest_existing(folder: Path) -> Path:
 _LIBRARIES = 350 * 2**20
 _CUDA_ON_HOST, _CUDA_ON_GPU = 2**30, 2**30
 _EXPORT_SHARD = 2**30
-_OFFLOADED = "offloaded files"
+_OFFLOADED, _BEST = "offloaded files", "best step"
 USABLE = 0.9  # of memory, since a need is only an estimate
 
 
@@ -188,6 +188,8 @@ def require_disk_space(work: Workload, room: Room, output: str, checkpoints: int
         f"{counted(checkpoints, 'checkpoint')} of {amount(_checkpoint_bytes(work))}",
         f"a model of {amount(_model_bytes(work))}",
     ]
+    if _BEST in need.parts:
+        parts += [f"{amount(need.parts[_BEST])} for best/, which --keep_best false leaves out"]
     if _OFFLOADED in need.parts:
         parts += [f"{amount(need.parts[_OFFLOADED])} in --scratch_dir, which is on the same disk"]
     fewer = ", lower --keep_checkpoints" if checkpoints > 2 else ""
@@ -202,6 +204,9 @@ def _disk_needs(work: Workload, room: Room, offloaded: int, checkpoints: int) ->
     scratch = {_OFFLOADED: offloaded} if offloaded else {}
     saved = checkpoints * _checkpoint_bytes(work) + _model_bytes(work)
     output = {"checkpoints and model": saved} if work.training else {}
+    if output and work.keeps_best and checkpoints:
+        # Each checkpoint may hold on to an earlier one. One more fits where the model will go.
+        output[_BEST] = min(checkpoints, work.keep_checkpoints) * _best_bytes(work)
     if room.one_disk and scratch and output:
         return [Need("disk", "disk space", {**scratch, **output}, room.scratch)]
     found = [
@@ -220,6 +225,10 @@ def _model_bytes(work: Workload) -> int:
     """`model/`, and with LoRA `adapter/` too."""
     model = (4 if work.save_precision == "float32" else 2) * work.shape.parameters
     return model + (4 * work.shape.trained if work.shape.config.lora else 0)
+
+
+def _best_bytes(work: Workload) -> int:
+    return 4 * work.shape.trained if work.shape.config.lora else _model_bytes(work)
 
 
 def _file_transfers(work: Workload) -> int:

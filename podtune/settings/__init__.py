@@ -2,6 +2,7 @@
 
 from .declared import (
     DEFAULT_NEW_TOKENS,
+    CompareSettings,
     ConvertSettings,
     DataSettings,
     DecodingSettings,
@@ -19,6 +20,7 @@ from .suggestions import suggest
 
 __all__ = [
     "DEFAULT_NEW_TOKENS",
+    "CompareSettings",
     "ConvertSettings",
     "DataSettings",
     "DecodingSettings",

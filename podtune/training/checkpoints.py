@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import json
-import os
 import re
 import shutil
 import threading
@@ -13,7 +12,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Dict, Iterator, List, NamedTuple, Optional
 
-from podtune.atomic import DurableFolder, digest, flush
+from podtune.atomic import DurableFolder, digest, flush, link_or_copy
 from podtune.console import warn
 from podtune.errors import InputError
 
@@ -63,14 +62,14 @@ class CheckpointStore(DurableFolder):
     def folders(self) -> List[Path]:
         """List the checkpoints, oldest first, without those that were found damaged."""
         named = (path for path in self.path.glob("step-*") if _FOLDER_NAME.fullmatch(path.name))
-        return sorted((path for path in named if path not in self._damaged), key=_step)
+        return sorted((path for path in named if path not in self._damaged), key=step_of)
 
     def newest_intact(self) -> Optional[Checkpoint]:
         """Return the newest checkpoint that passes its checksums, and warn of newer ones."""
         for folder in reversed(self.folders()):
             try:
                 checkpoint = read_manifest(folder)
-                if checkpoint.state.step != _step(folder):
+                if checkpoint.state.step != step_of(folder):
                     raise DamagedError(f"it holds step {checkpoint.state.step}")
                 verify(checkpoint)
                 return checkpoint
@@ -107,7 +106,7 @@ class CheckpointStore(DurableFolder):
         self.keep_newest(0)
         for folder in other.folders():
             with self.building(folder.name) as copy:
-                shutil.copytree(folder, copy, copy_function=_link_or_copy)
+                shutil.copytree(folder, copy, copy_function=link_or_copy)
 
 
 def _write_manifest(folder: Path, state: RunState) -> None:
@@ -175,12 +174,5 @@ def checksums(paths: List[Path]) -> List[str]:
             abandoned.set()
 
 
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)
-
-
-def _step(folder: Path) -> int:
+def step_of(folder: Path) -> int:
     return int(folder.name.split("-")[1])

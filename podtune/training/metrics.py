@@ -13,24 +13,15 @@ from podtune.errors import InputError
 from podtune.model_files.utf8_paths import utf8_path
 
 METRICS = "metrics.jsonl"
+EVAL, INITIAL = "eval_", "initial_"  # Prefixes: of a validation's fields, and of the first one's.
+STOPPED = "stopped"  # Marks the line at which a callback ended the run.
 
 Line = Dict[str, Any]
 
 _NOTABLY_WORSE = 1.05  # A ratio of validation losses.
 _NOISE = 0.05  # In nats. A loss near zero wanders by much more than that ratio.
 _LOG_FOLDER, _LOG_SUFFIX = "tensorboard", ".podtune"
-_TAGS = {
-    "loss": "train/loss",
-    "grad_norm": "train/grad_norm",
-    "learning_rate": "train/learning_rate",
-    "tokens_per_second": "train/tokens_per_second",
-    "margin": "train/margin",
-    "accuracy": "train/accuracy",
-    "eval_loss": "eval/loss",
-    "eval_margin": "eval/margin",
-    "eval_accuracy": "eval/accuracy",
-    "eval_exact_match": "eval/exact_match",
-}
+_NOT_LOGGED = ("step", "tokens", "skipped", STOPPED)
 
 
 def as_line(values: Mapping[str, Any]) -> Line:
@@ -47,7 +38,11 @@ def encode(line: Line) -> bytes:
 
 def read_metrics(folder: Path) -> List[Line]:
     """Read every line but a last one that a full disk or a kill has cut short."""
-    return [json.loads(line) for line in (folder / METRICS).read_bytes().split(b"\n")[:-1]]
+    *whole, rest = (folder / METRICS).read_bytes().split(b"\n")
+    lines = [json.loads(line) for line in whole if line.strip()]
+    with suppress(ValueError):
+        lines.append(json.loads(rest))
+    return lines
 
 
 def points(metrics: Sequence[Line], name: str) -> List[Tuple[int, float]]:
@@ -61,14 +56,13 @@ def validation_losses(metrics: Sequence[Line]) -> List[Tuple[int, float]]:
     return before + points(metrics, "eval_loss")
 
 
-def review(run: Path) -> Dict[str, Any]:
-    """Warn of skipped steps and overfitting, and return the first and last validation scores."""
+def review(run: Path) -> Line:
+    """Warn of skipped steps and overfitting. Return the last line, with the initial scores."""
     metrics = read_metrics(run)
     for concern in _concerns(metrics):
         warn(concern)
-    names = ("eval_loss", "eval_exact_match")
-    before = {f"initial_{name}": metrics[0].get(f"initial_{name}") for name in names}
-    return {**before, **{name: metrics[-1].get(name) for name in names}}
+    initial = {name: value for name, value in metrics[0].items() if name.startswith(INITIAL)}
+    return {**metrics[-1], **initial}
 
 
 def _concerns(metrics: Sequence[Line]) -> Iterator[str]:
@@ -119,10 +113,12 @@ class EventLog:
             writer = SummaryWriter(folder, filename_suffix=_LOG_SUFFIX)
             self._writer = self._opened.enter_context(writer)
         for line in lines:
-            for step, prefix in ((0, "initial_"), (line["step"], "")):
-                for name, tag in _TAGS.items():
-                    if line.get(prefix + name) is not None:
-                        self._writer.add_scalar(tag, line[prefix + name], step)
+            for name, value in line.items():
+                if value is not None and name not in _NOT_LOGGED:
+                    step = 0 if name.startswith(INITIAL) else line["step"]
+                    _, is_eval, score = name.rpartition(EVAL)
+                    tag = f"{'eval' if is_eval else 'train'}/{score}"
+                    self._writer.add_scalar(tag, value, step)
         self._writer.flush()
 
     def close(self) -> None:

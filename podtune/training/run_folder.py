@@ -9,7 +9,7 @@ import shutil
 import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Iterator, List, Mapping, NamedTuple, Optional
+from typing import Any, Callable, ContextManager, Iterator, List, Mapping, NamedTuple, Optional
 
 import filelock
 
@@ -17,6 +17,7 @@ from podtune.atomic import DurableFolder, flush
 from podtune.console import warn
 from podtune.data.files import RUN_MARK
 from podtune.errors import DivergedError, InputError, RunError
+from podtune.training.best import BEST, BestStore, best_origin
 from podtune.training.checkpoints import (
     MANIFEST,
     Checkpoint,
@@ -27,19 +28,30 @@ from podtune.training.checkpoints import (
 from podtune.training.metrics import (
     METRICS,
     EventLog,
+    Line,
     as_line,
     encode,
     read_metrics,
     replace_log,
     require_tensorboard,
 )
-from podtune.training.receipts import copy_added_files, is_exported, remove_export, write_receipt
+from podtune.training.receipts import (
+    CARD,
+    copy_added_files,
+    is_exported,
+    remove_export,
+    write_receipt,
+)
+from podtune.training.validations import Validations
 
 MODEL, ADAPTER = "model", "adapter"
+SETTINGS = "settings.yaml"
 
-_SETTINGS = "settings.yaml"
+#: Returns the text of a result's model card, from the result's name and the metrics so far.
+CardWriter = Callable[[str, List[Line]], str]
+
 _REPLACEMENT = ".replacement"  # Holds a new run, with its checkpoints, until it replaces the old.
-_SIGNATURES = {_SETTINGS: b"keep_checkpoints:", METRICS: b'"grad_norm"'}  # Found in our files.
+_SIGNATURES = {SETTINGS: b"keep_checkpoints:", METRICS: b'"grad_norm"'}  # Found in our files.
 _CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
 
 
@@ -54,6 +66,7 @@ class FolderOptions(NamedTuple):
     save_precision: str
     tensorboard: bool
     lora_rank: int
+    keeps_best: bool
 
 
 class RunFolder:
@@ -63,12 +76,13 @@ class RunFolder:
         self.options = options
         # Resolved, or missing/../run would pass for a new folder.
         self.path = Path(os.path.realpath(options.output or os.curdir))
-        self.current = self.path  # Where this run's settings, metrics and checkpoints go.
-        self.store = CheckpointStore(self.path)
+        self._write_to(self.path)
+        self.validations = Validations()
         self.checkpoint: Optional[Checkpoint] = None  # This run's newest intact one.
         self.has_begun = self._has_steps = False
         self._lock: Optional[_Lock] = None
         self._events: Optional[EventLog] = None
+        self._card: Optional[CardWriter] = None
 
     def __enter__(self) -> "RunFolder":
         return self
@@ -84,7 +98,7 @@ class RunFolder:
                 if self.is_replacing:
                     DurableFolder(self.path).remove(_REPLACEMENT)
                 elif not self._has_steps:
-                    for name in (_SETTINGS, METRICS):
+                    for name in (SETTINGS, METRICS):
                         (self.path / name).unlink()
         self._lock.release(remove_created=not self._holds_run())
 
@@ -99,6 +113,15 @@ class RunFolder:
         return self.checkpoint is not None and all(
             is_exported(self.path / name, self._origin()) for name in names
         )
+
+    @property
+    def has_best(self) -> bool:
+        """Whether `best/` holds the step with the lowest validation loss."""
+        return self.best.step is not None and self.best.step == self.validations.best_step
+
+    def lacks_best(self, step: int) -> bool:
+        """Return whether `best/` should hold this step, and does not."""
+        return self.options.keeps_best and self.validations.best_step == step != self.best.step
 
     def claim(self) -> None:
         """Raise if the run may not use the folder. Unless it is a dry run, lock the folder."""
@@ -116,19 +139,24 @@ class RunFolder:
                 f"--output {options.output} holds another run. Add --resume true to continue it, "
                 "or --overwrite true to replace it, or give a new folder."
             )
+        if options.keeps_best:
+            self.best.refuse_foreign()
 
     def find_checkpoint(self) -> Optional[RunState]:
         """Decide where this run's files go, and return the state that it resumes from, if any."""
         options, replacement = self.options, self.path / _REPLACEMENT
         result = next((name for name in (MODEL, ADAPTER) if (self.path / name).exists()), None)
         if options.resume:
-            is_under_way = options.overwrite and (replacement / _SETTINGS).exists()
+            is_under_way = options.overwrite and (replacement / SETTINGS).exists()
             if is_under_way or CheckpointStore(replacement).folders():
                 self._write_to(replacement)
             self.checkpoint = self.store.newest_intact()
         if self.checkpoint is not None:
+            self.validations = Validations(read_metrics(self.checkpoint.folder))
+            self.best.check()
             return self.checkpoint.state
-        if not self.is_replacing and (result or self.store.folders()):
+        has_best = self.best.step and not options.resume  # A resume will take those steps again.
+        if not self.is_replacing and (result or has_best or self.store.folders()):
             if not options.overwrite:
                 raise InputError(
                     f"--output {options.output} holds a model, but no checkpoint to resume. "
@@ -141,22 +169,24 @@ class RunFolder:
     def existing_model(self, model: str) -> str:
         """Return `model`, or the newest checkpoint if this run has since removed that folder."""
         path = Path(os.path.realpath(model))
-        is_own = path.parent == self.store.path or path == self.path / ADAPTER
+        is_own = path.parent == self.store.path or path in (self.path / ADAPTER, self.path / BEST)
         is_gone = is_own and not any(path.glob("*config.json"))
         return str(self.checkpoint.folder) if is_gone and self.checkpoint else model
 
-    def begin(self, settings_yaml: str) -> None:
+    def begin(self, settings_yaml: str, card: Optional[CardWriter] = None) -> None:
         """Write the settings, and roll the folder back to the checkpoint, or to a fresh start."""
-        self.has_begun = True
+        self.has_begun, self._card = True, card
         self.store.set_damaged_aside()
         if not self.is_replacing or self.checkpoint is None:
             DurableFolder(self.path).remove(_REPLACEMENT)
         if self.checkpoint:  # Finish a clean-up that a kill cut short, but remove no more than it.
             kept = self.checkpoint.state.settings["keep_checkpoints"]
             self.store.keep_newest(max(kept, self.options.keep_checkpoints))
-        DurableFolder(self.current).write(_SETTINGS, settings_yaml.encode())
+        DurableFolder(self.current).write(SETTINGS, settings_yaml.encode())
         past = (self.checkpoint.folder / METRICS).read_bytes() if self.checkpoint else b""
         self._rewrite_metrics(past)
+        step = self.checkpoint.state.step if self.checkpoint else 0
+        self.best.roll_back(step, self.validations.best_step)
         flush(self.path)
 
     def record(self, metrics: Mapping[str, Any]) -> None:
@@ -165,6 +195,7 @@ class RunFolder:
         with self._explaining_failure(f"write {path}"), path.open("ab") as file:
             file.write(encode(line))
         self._has_steps = True
+        self.validations.add(line)
         if self._events:
             with self._explaining_failure("write the log for TensorBoard"):
                 self._events.add([line])
@@ -176,11 +207,13 @@ class RunFolder:
 
     def _rewrite_metrics(self, content: bytes) -> None:
         DurableFolder(self.current).write(METRICS, content)
+        lines = read_metrics(self.current)
+        self.validations = Validations(lines)
         if self.options.tensorboard:
             if self._events:
                 self._events.close()
             self._events = EventLog(self.current)
-            self._events.add(read_metrics(self.current))
+            self._events.add(lines)
 
     @contextmanager
     def adding_checkpoint(self, state: RunState) -> Iterator[Path]:
@@ -191,26 +224,43 @@ class RunFolder:
             shutil.copyfile(self.current / METRICS, folder / METRICS)
         self.checkpoint = read_manifest(self.store.path / folder.name)
         self.store.keep_newest(self.options.keep_checkpoints)
+        self.best.prune()
+
+    def exporting(self, result: str) -> ContextManager[Path]:
+        """Yield a path for a new `model/` or `adapter/`. Files that the user added are kept."""
+        return self._exporting(self.path / result, self._origin())
 
     @contextmanager
-    def exporting(self, result: str) -> Iterator[Path]:
-        """Yield a path for a new `model/` or `adapter/`. Files that the user added are kept."""
-        path, files = self.path / result, DurableFolder(self.path)
-        with self._explaining_failure(f"write {path}"), files.building(result) as new:
+    def exporting_best(self) -> Iterator[Path]:
+        """Yield a path for a new `best/`, of the step that has just been recorded."""
+        step = self.validations.best_step
+        assert step is not None
+        with self._exporting(self.best.path, best_origin(step)) as new:
+            self.best.set_aside()
             yield new
-            write_receipt(new, self._origin())
+
+    @contextmanager
+    def _exporting(self, path: Path, origin: List[str]) -> Iterator[Path]:
+        files = DurableFolder(path.parent)
+        with self._explaining_failure(f"write {path}"), files.building(path.name) as new:
+            yield new
+            if self._card:
+                (new / CARD).write_bytes(self._card(path.name, read_metrics(self.current)).encode())
+            write_receipt(new, origin)
             copy_added_files(path, new)
 
     def finish(self) -> None:
         """Move a replacement's files in beside its model. After a kill, a resume repeats this."""
         if self.is_replacing:
             files = DurableFolder(self.path)
-            for name in (_SETTINGS, METRICS):
+            for name in (SETTINGS, METRICS):
                 files.write(name, (self.current / name).read_bytes())
             replace_log(self.path, self.current)
             if not self.options.lora_rank:
                 remove_export(self.path / ADAPTER)
-            CheckpointStore(self.path).replace_with(self.store)
+            store = CheckpointStore(self.path)
+            store.replace_with(self.store)
+            BestStore(store).replace_with(self.best)
             files.remove(_REPLACEMENT)
             self._write_to(self.path)
 
@@ -220,10 +270,12 @@ class RunFolder:
         return [self.checkpoint.checksum, self.options.save_precision]
 
     def _write_to(self, run: Path) -> None:
-        self.current, self.store = run, CheckpointStore(run)
+        self.current = run  # Where this run's settings, metrics, checkpoints and best/ go.
+        self.store = CheckpointStore(run)
+        self.best = BestStore(self.store)
 
     def _holds_run(self) -> bool:
-        names = (MODEL, ADAPTER, METRICS, _REPLACEMENT)
+        names = (MODEL, ADAPTER, BEST, METRICS, _REPLACEMENT)
         has_files = any((self.path / name).exists() for name in names)
         return has_files or bool(CheckpointStore(self.path).folders())
 

@@ -90,6 +90,7 @@ class Plan:
     optimiser: AdamW
     save_every: Optional[int]  # None: by the clock.
     eval_every: Optional[int]  # None: see `validation_interval`.
+    patience: Optional[int]
     dpo_beta: float = 0.1
 
     @cached_property
@@ -112,8 +113,8 @@ class Plan:
         epochs = math.ceil(self.schedule.steps / (epoch * _MOST_DEFAULT_VALIDATIONS))
         return self.eval_every or epochs * epoch
 
-    def validates_after(self, step: int) -> bool:
-        is_due = step == self.schedule.steps or step % self.validation_interval == 0
+    def validates_after(self, step: int, stops: bool = False) -> bool:
+        is_due = stops or step == self.schedule.steps or step % self.validation_interval == 0
         return is_due and self.data.validation is not None
 
 

@@ -13,6 +13,7 @@ from podtune.training.checkpoints import Checkpoint
 from podtune.training.run_folder import RunFolder
 from podtune.training.setup import Plan
 from podtune.training.start import describe_start
+from podtune.training.stopping import PATIENCE, earlier_stop
 
 _FEW_UPDATES = 50
 _LONGEST_TRIAL_PROMPT = 300
@@ -74,8 +75,10 @@ def _start_notes(plan: Plan, folder: RunFolder) -> Iterator[str]:
 
 def _resume_notes(plan: Plan, checkpoint: Checkpoint) -> Iterator[str]:
     earlier, schedule = checkpoint.state, plan.schedule
-    if earlier.step == schedule.steps:
-        yield f"{checkpoint.folder} ends the run already. To go on, raise --steps or --epochs."
+    stop = earlier_stop(plan, checkpoint)
+    if stop or earlier.step == schedule.steps:
+        flags = "--patience" if stop == PATIENCE else "--steps or --epochs"
+        yield f"{checkpoint.folder} ends the run already. To go on, raise {flags}."
         return
     yield f"Resuming from {checkpoint.folder}."
     if earlier.settings["precision"] != plan.job.device.precision:
@@ -102,6 +105,11 @@ def _concerns(plan: Plan) -> Iterator[str]:
             yield f"--data takes in {min(shared)} too, so the model is validated on what it learns."
     if plan.workload.sequence_parallel and plan.workload.tp == 1:
         yield "--sequence_parallel saves nothing at --tp 1."
+    if plan.patience and plan.patience * plan.validation_interval >= steps:
+        yield (
+            f"--patience {plan.patience} cannot end the run early, since that validates too "
+            "seldom. Lower it, or --eval_every."
+        )
     if warmup_steps >= steps:
         yield f"The run ends before its warm-up of {counted(warmup_steps, 'step')} does."
     if steps < _FEW_UPDATES:

@@ -12,7 +12,7 @@ from .generating import (
     ServeSettings,
 )
 from .model import ModelSettings, SourceSettings
-from .tools import ConvertSettings, VerifySettings
+from .tools import CompareSettings, ConvertSettings, VerifySettings
 from .training import FinetuneSettings, PlanSettings
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "LOCAL",
     "LORA_OPTIONS",
     "MODEL_NAMES",
+    "CompareSettings",
     "ConvertSettings",
     "DataSettings",
     "DecodingSettings",

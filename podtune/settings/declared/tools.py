@@ -1,8 +1,9 @@
-"""The settings of `verify` and `convert`."""
+"""The settings of `verify`, `convert` and `compare`."""
 
 from dataclasses import dataclass
-from typing import Optional
+from typing import Optional, Tuple
 
+from podtune.errors import InputError
 from podtune.settings.kinds import (
     BOOLEAN,
     LENGTH,
@@ -11,7 +12,7 @@ from podtune.settings.kinds import (
 )
 
 from . import flags
-from .base import PRECISIONS, require
+from .base import PRECISIONS, Settings, require
 from .model import ModelSettings, Quantizing, Templated
 
 
@@ -35,3 +36,23 @@ class ConvertSettings(ModelSettings, Quantizing, Templated):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.output, "--output", "a new folder for the model")
+
+
+@dataclass(frozen=True)
+class CompareSettings(Settings):
+    """The settings of `podtune compare`."""
+
+    runs: Tuple[str, ...] = flags.run(
+        (), PATH._replace(many=True), "A run's folder. Folders may also follow with no flag."
+    )
+    plot: str = flags.result("comparison.png", PATH, "The PNG file for the runs' curves.")
+    json: bool = flags.result(False, BOOLEAN, "Print the result as JSON.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.runs:
+            raise InputError(
+                "Give the folders of some runs, as in `podtune compare runs/a runs/b`."
+            )
+        if not self.plot.lower().endswith(".png"):
+            raise InputError(f"--plot {self.plot} must end in .png.")

@@ -141,6 +141,10 @@ class FinetuneSettings(Quantizing, ModelSettings, DataSettings):
     def _trains(self) -> bool:
         return True
 
+    @property
+    def keeps_best(self) -> bool:
+        return self.keep_best and self.validates
+
     def _require_paths(self) -> None:
         self._require_data()
         if is_first_process():
@@ -155,10 +159,11 @@ class FinetuneSettings(Quantizing, ModelSettings, DataSettings):
                 "Quantised weights cannot be trained. Add --lora_rank 8, say, to train an adapter "
                 "beside them."
             )
-        if self.eval_every and not self.validates:
-            raise InputError(
-                "--eval_every has nothing to score. Add --eval_data or --eval_fraction."
-            )
+        for name in ("eval_every", "patience"):
+            if getattr(self, name) and not self.validates:
+                raise InputError(
+                    f"--{name} has nothing to score. Add --eval_data or --eval_fraction."
+                )
         if self.word_vectors and not self.from_scratch:
             raise InputError("--word_vectors start a new model's embeddings. Add --from_scratch.")
         if self.from_scratch and self.lora_rank:
