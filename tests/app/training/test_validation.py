@@ -108,7 +108,7 @@ def test_it_survives_resumes_even_when_a_signal_cuts_it_short(job, unbroken, mon
 
     assert main(flags({**job, "resume": True})) == 0
     summary = f"{unbroken.initial_eval_loss:.4f} before, {unbroken.eval_loss:.4f} after."
-    assert capsys.readouterr().out.startswith(f"Validation loss: {summary}\nSaved")
+    assert capsys.readouterr().out.startswith(f"Validation loss: {summary}\nBest step: 7, the")
     assert metrics() == metrics(unbroken.model.parent)
     assert logged() == logged(unbroken.model.parent)
 
