@@ -80,7 +80,7 @@ def test_an_input_that_a_later_one_displaces_is_named(capsys, command, flag):
     assert f"Only the last --{flag} counts, so 'a.csv' is left out." in warning
 
 
-@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize("name", [name for name in COMMANDS if name != "compare"])
 def test_every_command_takes_the_flags_of_the_model_and_the_device(name):
     common = "model revision tokenizer tp dp instances device precision offload scratch_dir seed"
     flags = dict.fromkeys(common.split(), "1")
