@@ -52,11 +52,20 @@ class Kernel:
     capturable: bool = False
 
 
+class Watched(Hashable, Protocol):
+    """A step of a loop."""
+
+    op: Op
+
+
 class Capture(Protocol):
     """Records one loop as it runs, and replays the recording in later runs."""
 
-    def watch(self, step: Hashable, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Return what the loop must call in place of one replica's capturable kernel."""
+    def watch(self, step: Watched, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Return what the loop must call in place of one replica's function for a step.
+
+        It is asked for capturable kernels, and for collectives between processes.
+        """
 
     def __call__(self, loop: Callable[..., Sequence[Tensor]], *operands: Tensor) -> Any:
         """Return `loop(*operands)`. The operands are all the tensors that the loop reads."""
