@@ -19,6 +19,7 @@ from .ownership import insert_copies
 from .placement import place
 from .program import Block
 from .replicas import Sharing
+from .specialise import specialise
 
 
 class Compiled(NamedTuple):
@@ -44,6 +45,7 @@ def compile_graph(
     rewrite.drop_dead_steps(program, held)
     if backend is not None:
         rewrite.merge_reshapes(program)
+        specialise(program, backend)
         rewrite.drop_dead_steps(program, held)
         rewrite.fuse(program)
         if not offloads:
