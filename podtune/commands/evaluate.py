@@ -1,21 +1,39 @@
-"""`podtune evaluate`: a model's loss, perplexity and exact matches on data, or tasks' scores."""
+"""`podtune evaluate`: a model's loss on data and the scores of its answers, or tasks' scores."""
 
 import json
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Dict, List, Mapping
+from typing import TYPE_CHECKING, Any, Dict, List, Mapping
 
-from podtune.console import printable, stderr, warn
-from podtune.data.files import find_files
+from podtune.console import counted, printable, stderr, warn
+from podtune.data.files import DataFile, find_files
+from podtune.data.records import DataOptions
+from podtune.data.sampling import Sample
 from podtune.data.splits import TESTING
 from podtune.distributed.cluster import join
 from podtune.errors import InputError, missing_extra
+from podtune.judging import metrics
+from podtune.judging.exam import Exam, read_exam
+from podtune.judging.predictions import PredictionsFile
 from podtune.results import Evaluation, TaskScores, not_finite
 from podtune.settings import EvaluateSettings
 
+if TYPE_CHECKING:
+    from podtune.data.corpus import Corpus
+    from podtune.job import Job
+
 _PROGRESS_LINES = 5
+#: How each score of the answers is printed.
+_SCORES = {
+    "bleu": "BLEU         {:.2f}",
+    "chrf": "chrF         {:.2f}",
+    "rouge1": "ROUGE-1      {:.4f}",
+    "rouge2": "ROUGE-2      {:.4f}",
+    "rougeL": "ROUGE-L      {:.4f}",
+    "exact": "Exact answer {:.2%}",
+}
 
 
 def run(settings: EvaluateSettings) -> Dict[str, Any]:
@@ -58,17 +76,46 @@ def _check_for_tasks(settings: EvaluateSettings) -> None:
 
 
 def _measure_data(settings: EvaluateSettings) -> Dict[str, Any]:
-    join(settings.layout).on_all(lambda: find_files(settings.data, splits=TESTING))
+    cluster = join(settings.layout)
+    files = cluster.on_all(lambda: find_files(settings.data, splits=TESTING))
+    cluster.on_first(lambda: _check_for_answers(settings, files))
 
-    # Late, so that a mistyped path is reported without waiting for PyTorch.
-    from podtune.data import report
-    from podtune.evaluation import Evaluator
+    # Late, so that those mistakes are reported without waiting for PyTorch.
+    from podtune.generation.request import Options
     from podtune.job import Job
-    from podtune.programs.scoring import ScoringProgram
+    from podtune.judging.answers import Answerer
 
     job = Job.open(settings)
     corpus = job.read_data(settings.data, job.source.formats, splits=TESTING)
-    job = job.fit("evaluate", sequence_length=corpus.sequence_length)
+    if not settings.generates:
+        return asdict(_measure_loss(job, corpus, settings))
+
+    options, sample = DataOptions.from_flags(vars(settings)), Sample.from_flags(vars(settings))
+    keeps_rows = settings.predictions is not None
+    exam = cluster.on_all(lambda: read_exam(files, options, job.source.formats, sample, keeps_rows))
+    answerer = Answerer(job, exam, Options.of(settings))
+    for concern in metrics.concerns(settings.metrics, exam.references):
+        warn(concern)
+    evaluation = _measure_loss(job, corpus, settings)
+    prompts, rows = counted(len(exam.prompts), "prompt"), counted(len(exam.entries), "reference")
+    stderr.print(f"Answering {prompts}, with {rows}.")
+    answers = answerer.answer()
+    scores = cluster.on_first(lambda: _judge(exam, answers, settings))
+    return asdict(replace(evaluation, metrics=scores))
+
+
+def _check_for_answers(settings: EvaluateSettings, files: List[DataFile]) -> None:
+    metrics.require_libraries(settings.metrics)
+    if settings.predictions:
+        PredictionsFile(settings.predictions).check(settings.data, files)
+
+
+def _measure_loss(opened: "Job", corpus: "Corpus", settings: EvaluateSettings) -> Evaluation:
+    from podtune.data import report
+    from podtune.evaluation import Evaluator
+    from podtune.programs.scoring import ScoringProgram
+
+    job = opened.fit("evaluate", sequence_length=corpus.sequence_length)
     stderr.print(report.show_examples(corpus, job.source.tokenizer, long=False))
     job.announce(job.describe(), report.describe(corpus, long=False))
     for concern in report.concerns(corpus, job.config.max_positions):
@@ -83,7 +130,16 @@ def _measure_data(settings: EvaluateSettings) -> Dict[str, Any]:
         evaluation = evaluator.score_with_progress(program, _PROGRESS_LINES)
     if not math.isfinite(evaluation.loss):
         raise not_finite(settings.model, job.device.precision)
-    return asdict(evaluation)
+    return evaluation
+
+
+def _judge(exam: Exam, answers: List[str], settings: EvaluateSettings) -> Dict[str, float]:
+    if settings.predictions:
+        PredictionsFile(settings.predictions).write(exam, answers)
+        stderr.print(
+            printable(f"Wrote {counted(len(exam.entries), 'row')} to {settings.predictions}.")
+        )
+    return metrics.score(settings.metrics, answers, exam.references)
 
 
 def _finite(value: Any) -> Any:
@@ -96,13 +152,14 @@ def _finite(value: Any) -> Any:
 def _summary(evaluation: Evaluation) -> str:
     matches = round(evaluation.exact_match * evaluation.examples)
     perplexity = format(evaluation.perplexity, ",.2f" if evaluation.perplexity < 1e9 else ".3g")
-    return (
+    loss = (
         f"Examples     {evaluation.examples:,}\n"
         f"Tokens       {evaluation.tokens:,}\n"
         f"Loss         {evaluation.loss:.4f}\n"
         f"Perplexity   {perplexity}\n"
         f"Exact match  {evaluation.exact_match:.2%} ({matches:,} of {evaluation.examples:,})"
     )
+    return "\n".join([loss, *(_SCORES[name].format(x) for name, x in evaluation.metrics.items())])
 
 
 def _table(scores: TaskScores) -> str:

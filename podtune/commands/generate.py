@@ -18,7 +18,7 @@ from podtune.distributed.cluster import Cluster
 from podtune.errors import InputError, Interrupted
 from podtune.generation.engine import Engine
 from podtune.generation.model import Model
-from podtune.generation.request import OPTION_NAMES, Options, RequestBuilder
+from podtune.generation.request import Options, RequestBuilder
 from podtune.generation.text import Token, result_of
 from podtune.job import Job
 from podtune.model_files.source import ModelSource
@@ -32,7 +32,7 @@ def run(settings: GenerateSettings) -> None:
     prompts, places = [text for text, _ in found], [place for _, place in found]
     _warn_of_likely_mistakes(settings, job.source.formats, prompts)
     count = max(1, len(prompts)) * settings.num_return_sequences
-    options = replace(_options(settings), batch_size=min(settings.batch_size, count))
+    options = replace(Options.of(settings), batch_size=min(settings.batch_size, count))
     builder = RequestBuilder(job, options)
     if not prompts:
         if options.is_chat:  # Refuse a bad template or model before weights load.
@@ -61,7 +61,7 @@ def load_model(
     draws_afresh: bool = False,
     load_engine: Callable[[Job, RequestBuilder, Options], Engine] = Engine.load,
 ) -> Model:
-    job, options = _open(settings), _options(settings)
+    job, options = _open(settings), Options.of(settings)
     options = replace(options, seed=None) if draws_afresh else options
     builder = RequestBuilder(job, options)
     return Model(load_engine(job, builder, options), builder, options)
@@ -81,15 +81,11 @@ def _echo(prompt: Any, options: Options, is_alone: bool) -> str:
     return "" if is_alone else f">>> {question}\n"
 
 
-def _options(settings: GenerateSettings) -> Options:
-    return Options(**{name: getattr(settings, name) for name in OPTION_NAMES})
-
-
 def _read_prompts(settings: GenerateSettings, source: ModelSource) -> List[Prompt]:
     """Return the prompts of the flag, file or pipe, or none if they will be typed."""
     options = (settings.prompt_format, source.formats.prompt, settings.encoding)
-    if settings.prompts not in (None, "-"):
-        return read_prompts(str(settings.prompts), *options)
+    if settings.prompts is not None and settings.prompts != "-":
+        return read_prompts(settings.prompts, *options)
     is_typed = settings.prompt is None and sys.stdin is not None and sys.stdin.isatty()
     if settings.prompt is None and not is_typed:
         prompts = read_piped_prompts(sys.stdin.buffer.read() if sys.stdin else b"", *options)

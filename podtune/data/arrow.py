@@ -7,9 +7,9 @@ import re
 import shutil
 import tempfile
 from contextlib import ExitStack
-from typing import IO, Any, Iterator, List
+from typing import IO, Any, Iterator, List, Optional
 
-from podtune.data.columns import Names, Row
+from podtune.data.columns import Names, Number, Row
 from podtune.data.files import DataFile, Kind
 from podtune.data.layouts import Layouts
 from podtune.data.tally import Place
@@ -22,7 +22,10 @@ _JSON_TYPE = "extension<arrow.json>"
 _SECONDS = re.compile(r"(:\d\d:\d\d)(\.\d{6})?")
 
 
-def read_columns(file: DataFile, kind: Kind, layouts: Layouts, rule: int) -> Iterator[Row]:
+def read_columns(
+    file: DataFile, kind: Kind, layouts: Optional[Layouts], rule: int
+) -> Iterator[Row]:
+    """Without `layouts`, every column is wanted."""
     import pyarrow  # type: ignore[import-untyped]
 
     batches = _parquet_batches if kind is Kind.PARQUET else _arrow_batches
@@ -45,7 +48,7 @@ def read_columns(file: DataFile, kind: Kind, layouts: Layouts, rule: int) -> Ite
             ) from None
 
 
-def _parquet_batches(stream: IO[bytes], layouts: Layouts) -> Iterator[Any]:
+def _parquet_batches(stream: IO[bytes], layouts: Optional[Layouts]) -> Iterator[Any]:
     import pyarrow.parquet  # type: ignore[import-untyped]
 
     table = pyarrow.parquet.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
@@ -54,7 +57,7 @@ def _parquet_batches(stream: IO[bytes], layouts: Layouts) -> Iterator[Any]:
     yield from table.iter_batches(_ROWS_AT_ONCE, columns=wanted, use_threads=False)
 
 
-def _arrow_batches(stream: IO[bytes], layouts: Layouts) -> Iterator[Any]:
+def _arrow_batches(stream: IO[bytes], layouts: Optional[Layouts]) -> Iterator[Any]:
     from pyarrow import ipc
 
     stream.seek(0)
@@ -68,16 +71,17 @@ def _arrow_batches(stream: IO[bytes], layouts: Layouts) -> Iterator[Any]:
         yield from (batch.slice(at, _ROWS_AT_ONCE) for at in range(0, len(batch), _ROWS_AT_ONCE))
 
 
-def _wanted(names: Names, layouts: Layouts) -> List[int]:
+def _wanted(names: Names, layouts: Optional[Layouts]) -> List[int]:
     """If no layout fits, all columns are read, for the error to suggest formats from."""
-    return layouts.used(names) or list(range(len(names)))
+    return (layouts and layouts.used(names)) or list(range(len(names)))
 
 
 def _values(column: Any, rule: int) -> List[Any]:
     from pyarrow import types
 
     if types.is_floating(column.type):  # Arrow spells a float32 0.1 as 0.1, and 2.0 as 2.
-        return [None if text == "nan" else text for text in column.cast("string").to_pylist()]
+        texts = column.cast("string").to_pylist()
+        return [None if text in (None, "nan") else Number(text) for text in texts]
     # Arrow's own conversion of nanoseconds, which rule 1 used, depends on whether pandas is there.
     kind = str(column.type)
     if f"content: {_JSON_TYPE}" in kind or ("[ns" in kind and rule > 1):
@@ -88,6 +92,8 @@ def _values(column: Any, rule: int) -> List[Any]:
 def _value(value: Any) -> Any:
     if value is None or isinstance(value, (str, bool)):
         return value
+    if isinstance(value, (int, float)):
+        return Number(value)
     if isinstance(value, dict):
         return tuple((name, _value(part)) for name, part in value.items())
     if isinstance(value, (list, tuple)):

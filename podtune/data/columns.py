@@ -14,6 +14,10 @@ Names = Tuple[str, ...]
 _SHOWN_NAMES = 20
 
 
+class Number(str):
+    """A number in a file that has types. It is text like any other, until it is written out."""
+
+
 class Row(NamedTuple):
     """A value is text, None, a list, or an object: a tuple of (name, value) pairs."""
 

@@ -1,7 +1,6 @@
 """Tokenise a data set once, store it in the cache, and map its examples into memory."""
 
 import hashlib
-import os
 from array import array
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -19,11 +18,13 @@ from podtune.data.columns import NO_FORMATS, Formats
 from podtune.data.files import DataFile, find_files
 from podtune.data.pieces import Piece, TokenSpec
 from podtune.data.records import DataOptions, Reader, Record, no_records, reader_for
+from podtune.data.sampling import Sample
 from podtune.data.splits import TRAINING
 from podtune.data.tally import Event, Note, Place, Tally
 from podtune.data.tokenise import tokenise
 from podtune.errors import InputError
 from podtune.progress import Progress
+from podtune.sources import Source
 
 UNSUPERVISED = -1
 
@@ -137,13 +138,14 @@ class Corpus:
 
 
 def prepare(
-    path: str,
+    path: Source,
     options: DataOptions,
     spec: TokenSpec,
     sequence_length: int,
     scratch: Path,
     recorded: Formats = NO_FORMATS,
     splits: Sequence[str] = TRAINING,
+    sample: Optional[Sample] = None,
 ) -> Corpus:
     """Return the examples of a file, folder or glob, from the cache in `scratch` if it has them.
 
@@ -153,8 +155,8 @@ def prepare(
     files = find_files(path, found, splits, spec.rule)
     for flag, text in zip(("--prompt_format", "--completion_format"), options.formats):
         if text and "\\n" in text:
-            found.add(Event.SPELT_NEWLINE, Place(path), flag)
-    names, stamps = [file.name for file in files], _stamps(files)
+            found.add(Event.SPELT_NEWLINE, Place(str(path)), flag)
+    names, stamps = [file.name for file in files], [file.stamp for file in files]
     reader = reader_for(options, recorded, spec.rule)
     token_type = "<u2" if spec.vocab_size <= 2**16 else "<i4"
     from_cache = True
@@ -163,11 +165,12 @@ def prepare(
         nonlocal from_cache
         from_cache = False
         with closing(_read_with_progress(reader, files)) as records:
-            pieces = tokenise(records, spec, sequence_length, options.append_eos, reader.tally)
+            taken = sample.take(records, reader.tally) if sample else records
+            pieces = tokenise(taken, spec, sequence_length, options.append_eos, reader.tally)
             checksum = write_pieces(pieces, folder, token_type)
         if checksum is None:
             raise no_records(path, reader.tally)
-        if _stamps(files) != stamps:
+        if [file.stamp for file in files] != stamps:
             raise InputError(f"{path} changed while it was read. Try again once it is complete.")
         # Files go by their number, since the same content may come back under other names.
         notes = [
@@ -186,7 +189,7 @@ def prepare(
             manifest["digest"], sequence_length, found, names, from_cache, arrays, is_paired
         )
 
-    contents = [(file.suffix, file.digest()) for file in files]
+    contents = [sample, *((file.suffix, file.unit, file.digest()) for file in files)]
     key = digest([_VERSION, contents, options, recorded, sequence_length, _describe(spec)])
     cache = Cache(scratch / "tokens")
     try:
@@ -252,10 +255,6 @@ def _describe(spec: TokenSpec) -> List[Any]:
     rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
     chats = [tokenizer.chat_template, tokenizer.special_tokens_map]
     return [tokenizers.__version__, rules, tokenizer.split_special_tokens, probe, chats, ids]
-
-
-def _stamps(files: Sequence[DataFile]) -> List[Tuple[int, int]]:
-    return [(stat.st_size, stat.st_mtime_ns) for stat in (os.stat(file.name) for file in files)]
 
 
 def _hash(content: bytes) -> int:

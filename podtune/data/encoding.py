@@ -30,7 +30,7 @@ class TextFile:
 
     def __init__(self, file: DataFile, tally: Tally, encoding: Optional[str] = None) -> None:
         """`encoding` applies unless the file is Unicode. Any guess is noted in `tally`."""
-        self.name = file.name
+        self.name, self.unit = file.name, file.unit
         self._file = file
         self._encoding = _choose_encoding(file, encoding and codecs.lookup(encoding).name, tally)
 

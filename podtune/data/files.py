@@ -1,4 +1,4 @@
-"""Find the files that a path names, and read their bytes."""
+"""Find the files that a source names, and read their bytes."""
 
 import glob
 import gzip
@@ -13,11 +13,13 @@ from enum import Enum
 from pathlib import Path
 from typing import IO, Iterator, List, Optional, Sequence, Set, Tuple, cast
 
-from podtune.console import printable, stderr
+from podtune.console import printable, stderr, warn
+from podtune.data.hub import HubSplit
 from podtune.data.splits import TRAINING, choose_split
 from podtune.data.tally import Event, Place, Tally
 from podtune.data.token_rules import TOKEN_RULE
 from podtune.errors import InputError
+from podtune.sources import Records, Source, each_of
 
 RUN_MARK = ".podtune-run"  # Marks a folder as a run's, whose files are never data.
 # A larger record is refused before it can fill the memory. Plain text that is streamed is exempt.
@@ -65,8 +67,11 @@ _SIGNATURES = {
 class DataFile:
     """A file that can be read several times over. A pipe's `content` is held in memory."""
 
-    def __init__(self, name: str, content: Optional[bytes] = None) -> None:
-        self.name = name
+    unit = "line"  # What messages call a line of its JSON.
+
+    def __init__(self, name: str, content: Optional[bytes] = None, path: str = "") -> None:
+        """`path` is where it lies, if messages know it by another `name`."""
+        self.name, self.path = name, path or name
         self._content = content
         self._stored: Optional[IO[bytes]] = None
 
@@ -77,7 +82,12 @@ class DataFile:
 
     @property
     def size(self) -> int:
-        return os.path.getsize(self.name) if self._content is None else len(self._content)
+        return os.path.getsize(self.path) if self._content is None else len(self._content)
+
+    @property
+    def stamp(self) -> Tuple[int, int]:
+        """It changes when the file does."""
+        return self.size, os.stat(self.path).st_mtime_ns if self._content is None else 0
 
     @property
     def position(self) -> int:
@@ -88,7 +98,7 @@ class DataFile:
     def open(self, unpack: bool = True) -> Iterator[IO[bytes]]:
         try:
             content = self._content
-            with open(self.name, "rb") if content is None else io.BytesIO(content) as stored:
+            with open(self.path, "rb") if content is None else io.BytesIO(content) as stored:
                 self._stored = stored
                 is_packed = unpack and stored.read(2) == _GZIP
                 stored.seek(0)
@@ -120,21 +130,69 @@ class DataFile:
         return total.hexdigest()
 
 
+class _RecordsFile(DataFile):
+    suffix = ".jsonl"
+
+    def __init__(self, records: Records) -> None:
+        super().__init__(records.keyword, records.content)
+        self.unit = f"{records.indexer}[]"
+
+
 def find_files(
-    path: str,
+    source: Source,
     tally: Optional[Tally] = None,
     splits: Sequence[str] = TRAINING,
     rule: int = TOKEN_RULE,
 ) -> List[DataFile]:
-    """Return the file, or the data files of a folder or a glob, sorted by path.
+    """Return the files of each path in turn: those of a folder or a glob are sorted.
 
     A folder with splits gives the first of `splits` that it has. With a `tally`, whatever is left
     out is reported.
     """
+    if isinstance(source, Records):
+        return [_RecordsFile(source)]
+    files: List[DataFile] = []
+    for path in each_of(source):
+        split = hub_split(path)
+        files += _download(split, tally) if split else _local_files(path, tally, splits, rule)
+    return files
+
+
+def hub_split(path: str) -> Optional[HubSplit]:
+    """Return the split on the Hub that a path names, unless a file or a folder has that name."""
+    return None if os.path.lexists(path) else HubSplit.parse(path)
+
+
+def _download(split: HubSplit, tally: Optional[Tally]) -> List[DataFile]:
+    commit, files, failure = split.download(_data_among)
+    if failure and tally is not None:
+        warn(f"Reading {split} from the cache, at commit {commit[:7]}, since {failure}.")
+    return [DataFile(name, path=path) for name, path in files]
+
+
+def _data_among(paths: Sequence[str]) -> List[str]:
+    shown = [path for path in paths if not any(map(_is_hidden, path.split("/")))]
+    usual = [path for path in shown if _is_data(path, _SUFFIXES)]
+    return usual or [path for path in shown if _is_data(path, _LAST_SUFFIXES)]
+
+
+def _missing(path: str) -> InputError:
+    problem = "No file matches" if glob.has_magic(path) else "There is no file or folder"
+    hint = ""
+    if not (Path(path).suffix[1:].isalpha() or os.path.isdir(path.partition("/")[0] or "/")):
+        if "/" in path and HubSplit.parse(f"{path}:train"):
+            hint = f" For a data set on the Hub, add its split, as in {path}:train."
+        elif len(path.split()) > 2:
+            hint = ' In Python, give a text as a record: {"text": ...}.'
+    return InputError(f"{problem} {path}. Check the path.{hint}")
+
+
+def _local_files(
+    path: str, tally: Optional[Tally], splits: Sequence[str], rule: int
+) -> List[DataFile]:
     matches = [path] if os.path.lexists(path) else glob.glob(path, recursive=True)
     if not matches:
-        problem = "No file matches" if glob.has_magic(path) else "There is no file or folder"
-        raise InputError(f"{problem} {path}. Check the path.")
+        raise _missing(path)
     if "**" in path and matches != [path]:  # It has matched what the folders hold, too.
         matches = [match for match in matches if not os.path.isdir(match)] or matches
     matches = [match for match in matches if not _is_in_run(match)] or matches

@@ -5,7 +5,7 @@ import re
 from itertools import islice
 from typing import IO, Any, Iterator, Tuple
 
-from podtune.data.columns import Row
+from podtune.data.columns import Number, Row
 from podtune.data.encoding import TextFile
 from podtune.data.files import RECORD_CHARACTERS, too_large
 from podtune.data.layouts import Layouts
@@ -25,8 +25,8 @@ _START = re.compile(r'[\s\ufeff]*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 # Numbers stay as they were typed. NaN is how Python's libraries write a missing value.
 _DECODER = json.JSONDecoder(
     object_pairs_hook=tuple,
-    parse_int=str,
-    parse_float=str,
+    parse_int=Number,
+    parse_float=Number,
     parse_constant=lambda name: None if name == "NaN" else name,
     strict=False,
 )
@@ -47,7 +47,7 @@ def starts_with_record(text: TextFile, layouts: Layouts) -> bool:
 
 def read_json(text: TextFile, layouts: Layouts, tally: Tally) -> Iterator[Row]:
     with text.open() as stream:
-        scanner = _Scanner(text.name, stream)
+        scanner = _Scanner(Place(text.name, 0, text.unit), stream)
         is_first = True
         while next_character := scanner.peek():
             if next_character == "[":
@@ -67,9 +67,13 @@ def read_json(text: TextFile, layouts: Layouts, tally: Tally) -> Iterator[Row]:
 class _Scanner:
     """Decodes values one by one from a buffer that holds little more than the current one."""
 
-    def __init__(self, name: str, stream: IO[str]) -> None:
-        self._name, self._stream = name, stream
+    def __init__(self, file: Place, stream: IO[str]) -> None:
+        self._file, self._stream = file, stream
         self._buffer, self._at, self._line = "", 0, 1
+
+    @property
+    def _place(self) -> Place:
+        return Place(self._file.file, self._line, self._file.unit)
 
     def peek(self) -> str:
         """Skip white space and return the next character, or nothing at the end."""
@@ -98,7 +102,7 @@ class _Scanner:
         self.advance(1)
 
     def value(self) -> Tuple[Place, Any]:
-        place = Place(self._name, self._line)
+        place = self._place
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._buffer, self._at)
@@ -131,7 +135,7 @@ class _Scanner:
         near = " ".join(self._buffer[max(at - 20, 0) : at + 20].split())
         where = "" if line == self._line else f" on line {line}"
         return InputError(
-            f"{Place(self._name, self._line)}: not valid JSON near `{near}`{where} "
+            f"{self._place}: not valid JSON near `{near}`{where} "
             f"({problem[0].lower()}{problem[1:]}). {_SHAPE}"
         )
 

@@ -5,7 +5,7 @@ import re
 import stat
 from contextlib import suppress
 from itertools import chain, islice
-from typing import Any, Iterator, List, Mapping, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Iterable, Iterator, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 from podtune.console import warn
 from podtune.data import tables
@@ -41,6 +41,7 @@ from podtune.data.tally import Event, Place, Tally
 from podtune.data.token_rules import TOKEN_RULE
 from podtune.data.yaml_rows import holds_records, read_yaml
 from podtune.errors import InputError
+from podtune.sources import Records, Source
 
 PAIR_CHARACTERS = 4_000_000  # A pair is tokenised in one piece, at over 100 bytes a character.
 _CHECKED_RECORDS = 100
@@ -79,6 +80,7 @@ class Record(NamedTuple):
     continues: bool = False  # A long text comes in parts, and this is not its last.
     chat: Optional[Chat] = None  # Then there is no prompt, and the completion is empty.
     rejected: Optional["Record"] = None  # The same with a worse answer, in preference data.
+    row: Optional[Row] = None  # What it was built from, if the reader keeps that.
 
 
 class Prompt(NamedTuple):
@@ -96,8 +98,9 @@ class Reader:
         rule: int = TOKEN_RULE,
         *,
         for_prompts: bool = False,
+        keeps_rows: bool = False,
     ):
-        self.tally, self._rule = Tally(), rule
+        self.tally, self._rule, self._keeps_rows = Tally(), rule, keeps_rows
         self._layouts, self._options, self._for_prompts = layouts, options, for_prompts
 
     def read(self, file: DataFile) -> Iterator[Record]:
@@ -105,7 +108,8 @@ class Reader:
         if kind is Kind.WORKBOOK:
             return self._records(read_workbook(file, self._layouts, self.tally), are_cells=True)
         if kind is not Kind.TEXT:
-            return self._records(read_columns(file, kind, self._layouts, self._rule))
+            wanted = None if self._keeps_rows else self._layouts
+            return self._records(read_columns(file, kind, wanted, self._rule))
         text = TextFile(file, self.tally, self._options.encoding)
         start = next((block for block in _blocks(text) if block.strip()), "")
         if not start:
@@ -145,6 +149,11 @@ class Reader:
         return not self._for_prompts and starts_with_record(text, self._layouts.without_chats)
 
     def _records(self, rows: Iterator[Row], are_cells: bool = False) -> Iterator[Record]:
+        if not self._keeps_rows:
+            return self._build(rows, are_cells)
+        return (each._replace(row=row) for row in rows for each in self._build([row], are_cells))
+
+    def _build(self, rows: Iterable[Row], are_cells: bool) -> Iterator[Record]:
         """If the values `are_cells` of a table, a list can only be spelt as text."""
         for row in rows:
             layout = self._layouts.choose(row)
@@ -207,7 +216,7 @@ def reader_for(
 
 
 def check_data(
-    path: str, options: DataOptions, splits: Sequence[str] = TRAINING, rule: int = TOKEN_RULE
+    path: Source, options: DataOptions, splits: Sequence[str] = TRAINING, rule: int = TOKEN_RULE
 ) -> List[Record]:
     """Check that the files exist and start well, and return the first records."""
     reader, files = reader_for(options, rule=rule), find_files(path, splits=splits, rule=rule)
@@ -220,14 +229,15 @@ def check_data(
 
 
 def read_prompts(
-    path: str,
+    path: Source,
     prompt_format: Optional[str] = None,
     recorded_format: Optional[str] = None,
     encoding: Optional[str] = None,
 ) -> List[Prompt]:
     """Read prompts from a named pipe, or from files of any format. Plain text has one a line."""
     reader = _prompt_reader(prompt_format, recorded_format, encoding)
-    prompts = _prompts(reader, _read_pipe(path) or find_files(path, reader.tally, TESTING))
+    files = _read_pipe(str(path)) or find_files(path, reader.tally, TESTING)
+    prompts = _prompts(reader, files, may_skip=not isinstance(path, Records))
     if not prompts:
         raise no_records(path, reader.tally)
     return prompts
@@ -244,7 +254,7 @@ def read_piped_prompts(
     return _prompts(reader, [DataFile("standard input", content)])
 
 
-def no_records(path: str, tally: Tally) -> InputError:
+def no_records(path: Source, tally: Tally) -> InputError:
     if set(tally.notes) <= {Event.EMPTY_FILE, Event.EMPTY_ROW}:
         return InputError(f"{path} is empty: it holds no records.")
     problem = "has nothing to learn from" if tally[Event.NOTHING_TO_LEARN] else "has no records"
@@ -258,12 +268,14 @@ def _prompt_reader(
     return Reader(for_prompts(given, recorded), options, for_prompts=True)
 
 
-def _prompts(reader: Reader, files: Sequence[DataFile]) -> List[Prompt]:
+def _prompts(reader: Reader, files: Sequence[DataFile], may_skip: bool = True) -> List[Prompt]:
     prompts = [
         Prompt(list(record.chat.messages) if record.chat else record.completion, str(record.place))
         for file in files
         for record in reader.read(file)
     ]
+    if not may_skip and (empty := reader.tally.notes.get(Event.EMPTY_ROW)):
+        raise InputError(f"{empty.first} has no prompt, so results would not match rows. Drop it.")
     if prompts and reader.tally.omissions():
         warn(f"Skipped {reader.tally.omissions()}.")
     for warning in reader.tally.warnings():

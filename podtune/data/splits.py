@@ -41,12 +41,12 @@ def choose_split(
 
     `texts` are the paths of plain text, whose names may well mention a train or a test by chance.
     """
-    split_of = {path: _split_of(Path(path).relative_to(folder)) for path in paths}
+    named = {path: split_of(Path(path).relative_to(folder)) for path in paths}
     splits: Dict[str, List[str]] = {}
-    for path, split in split_of.items():
+    for path, split in named.items():
         splits.setdefault(split, []).append(path)
     unnamed = splits.pop("", [])
-    is_by_chance = sum(not split_of[path] for path in texts) > len(paths) - len(unnamed)
+    is_by_chance = sum(not named[path] for path in texts) > len(paths) - len(unnamed)
     if "train" not in splits or len(splits) < 2 or is_by_chance:
         return paths, ""
     chosen = next((split for split in wanted if split in splits), None)
@@ -65,7 +65,7 @@ def choose_split(
     )
 
 
-def _split_of(path: Path) -> str:
+def split_of(path: Path) -> str:
     """Return the split that a path names, outermost first. A shard's may have any name."""
     for name in path.parts:
         if split := split_named(name):

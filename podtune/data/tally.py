@@ -16,6 +16,8 @@ class Place(NamedTuple):
     unit: str = "line"
 
     def __str__(self) -> str:
+        if self.number and self.unit.endswith("[]"):  # As Python picks a record, counting from 0.
+            return f"{self.file}{self.unit[:-2]}[{self.number - 1}]"
         return f"{self.file}, {self.unit} {self.number}" if self.number else self.file
 
 
@@ -28,6 +30,7 @@ class Event(Enum):
     REPEATED_HEADER = _SKIP, "repeated header", "{count}"
     EMPTY_ROW = _SKIP, "empty row", "{count}"
     SKIPPED_ROW = _SKIP, "row", "{count} with {detail}"
+    NOT_SAMPLED = _SKIP, "record", "{count} that --max_examples leaves out"
     NOTHING_TO_LEARN = _SKIP, "record", "{count} with no token to learn ({first})"
     CONTINUED_TEXT = _COUNT, "text", ""
     CHAT = _COUNT, "chat", ""

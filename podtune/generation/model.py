@@ -1,5 +1,6 @@
 """The model that `podtune.load` returns."""
 
+import os
 import threading
 from contextlib import closing
 from dataclasses import replace
@@ -21,11 +22,13 @@ from typing import (
 
 from podtune.errors import InputError, RunError
 from podtune.generation.engine import Engine
+from podtune.generation.gathering import gather_prompts
 from podtune.generation.request import OPTION_NAMES, Options, Request, RequestBuilder
 from podtune.generation.text import Result, Token, result_of
 from podtune.settings import PathLike, suggest
 
 Messages = Sequence[Mapping[str, Any]]
+Prompt = Union[str, Messages, Mapping[str, Any]]
 _NO_CONSTRAINT = {"json_schema": None, "regex": None, "choices": ()}
 
 
@@ -64,8 +67,9 @@ class Model:
 
     def generate(
         self,
-        prompts: Union[str, Iterable[Union[str, Messages]]],
+        prompts: Union[Prompt, PathLike, Iterable[Union[Prompt, PathLike]]],
         *,
+        prompt_format: Optional[str] = None,
         max_new_tokens: Optional[int] = None,
         min_new_tokens: Optional[int] = None,
         stop: Union[str, Sequence[str], None] = None,
@@ -96,7 +100,10 @@ class Model:
 
         Args:
             prompts: One text or many, each used exactly as given. Any of the many may instead be a
-                chat, as a list of messages, or a list of token ids.
+                chat, as a list of messages, or a list of token ids. Or else records: a list of
+                dicts, a DataFrame, a `datasets.Dataset`, or files as `pathlib.Path`s.
+            prompt_format: Builds each prompt from a record's columns. The default is the model's
+                own, or else the column `prompt`, `text` or `messages`.
             max_new_tokens: End after this many tokens.
             min_new_tokens: Forbid end-of-text until this many have come.
             stop: One string or several. The text ends just before the first to appear.
@@ -129,9 +136,7 @@ class Model:
         """
         given = {name: value for name, value in locals().items() if name in OPTION_NAMES}
         options = self._options_with("generate", {**given, **unknown})
-        is_one = isinstance(prompts, (str, bytes, Mapping)) or not isinstance(prompts, Iterable)
-        texts: List[Any] = [prompts] if is_one else list(prompts)
-        with closing(self._run(lambda: self._builder.build(texts, options), options)) as outputs:
+        with closing(self._continue(prompts, prompt_format, options)) as outputs:
             return [result_of(prompt, tokens) for prompt, tokens in outputs]
 
     def chat(self, messages: Union[str, Messages], **keywords: Any) -> Result:
@@ -143,13 +148,15 @@ class Model:
         """
         return self.generate([messages], **{**self._for_one("chat", keywords), "chat": True})[0]
 
-    def stream(self, prompt: Union[str, Messages], **keywords: Any) -> Generator[str, None, None]:
+    def stream(
+        self, prompt: Prompt, *, prompt_format: Optional[str] = None, **keywords: Any
+    ) -> Generator[str, None, None]:
         """Yield one prompt's continuation, or a chat's answer, in pieces of text as they come.
 
         The keywords are those of `generate`. Closing the generator stops the work.
         """
         options = self._options_with("stream", self._for_one("stream", keywords))
-        outputs = self._run(lambda: self._builder.build([prompt], options), options)
+        outputs = self._continue(_only(prompt), prompt_format, options)
 
         def pieces() -> Generator[str, None, None]:
             with closing(outputs):
@@ -160,9 +167,10 @@ class Model:
 
     def score(
         self,
-        prompt: Union[str, Messages],
+        prompt: Prompt,
         continuations: Union[str, Iterable[str]],
         *,
+        prompt_format: Optional[str] = None,
         chat: Optional[bool] = None,
         system: Optional[str] = None,
     ) -> List[float]:
@@ -174,7 +182,8 @@ class Model:
         options = self._options_with("score", {"chat": chat, "system": system})
         is_one = isinstance(continuations, str) or not isinstance(continuations, Iterable)
         texts: List[Any] = [continuations] if is_one else list(continuations)
-        outputs = self._run(lambda: self._builder.build_scoring(prompt, texts, options), options)
+        [(given, _)] = gather_prompts(_only(prompt), prompt_format, self._builder.prompt_format)
+        outputs = self._run(lambda: self._builder.build_scoring(given, texts, options), options)
         with closing(outputs):
             return [sum(token.logprob for token in list(tokens)[:-1]) for _, tokens in outputs]
 
@@ -198,6 +207,13 @@ class Model:
             raise InputError(f"{method} gives one text. For several samples, call generate.")
         return {**keywords, "num_return_sequences": 1}
 
+    def _continue(
+        self, prompts: Any, prompt_format: Optional[str], options: Options
+    ) -> Generator[Tuple[Any, Iterator[Token]], None, None]:
+        found = gather_prompts(prompts, prompt_format, self._builder.prompt_format)
+        texts, places = [text for text, _ in found], [place for _, place in found]
+        return self._run(lambda: self._builder.build(texts, options, places=places), options)
+
     def _run(
         self, build: Callable[[], Sequence[Request]], options: Options
     ) -> Generator[Tuple[Any, Iterator[Token]], None, None]:
@@ -205,3 +221,9 @@ class Model:
             if self._engine is None:
                 raise RunError("This model is closed. Call podtune.load again.")
             return self._engine.stream(build(), options.batch_size)
+
+
+def _only(prompt: Any) -> List[Any]:
+    if isinstance(prompt, os.PathLike):
+        raise InputError(f"{prompt} is a path, and may hold many prompts. Give it to generate.")
+    return [prompt]

@@ -22,7 +22,7 @@ class Encoded(NamedTuple):
 class PromptEncoder:
     def __init__(self, source: ModelSource, config: ModelConfig) -> None:
         self._source, self._config = source, config
-        self._start = added_tokens(source.tokenizer)[0]
+        self._start, self._closing = added_tokens(source.tokenizer)
         is_for_chats = source.tokenizer.chat_template and not source.formats.prompt
         self._owes_notice = bool(is_for_chats) and config.encoder is None
 
@@ -51,6 +51,14 @@ class PromptEncoder:
             ids = with_start(self._start, self._ids(text))
             self._notice_bare_prompt(ids[len(self._start) :])
         return Encoded(text, self._checked(ids or [self._source.bos_token_id], label), is_chat)
+
+    def cut(self, ids: List[int], room: int) -> List[int]:
+        """Cut as training does: a source loses its end, and any other prompt its start."""
+        if self._config.encoder:
+            return ids[: room - len(self._closing)] + self._closing
+        kept = self._start if ids[: len(self._start)] == self._start else []
+        kept = kept or (ids[:1] if ids[0] == self._source.tokenizer.bos_token_id else [])
+        return (kept + ids[len(ids) - room + len(kept) :])[:room]
 
     def continuation(self, prompt: Encoded, text: Any, label: str, capacity: int) -> List[int]:
         """Return the ids that training would give `text` as the prompt's answer, without an end."""

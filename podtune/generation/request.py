@@ -9,6 +9,7 @@ import numpy as np
 
 from podtune.atomic import digest
 from podtune.console import counted, warn
+from podtune.data.records import PAIR_CHARACTERS
 from podtune.errors import InputError
 from podtune.generation.grammar import Grammars
 from podtune.generation.prompts import Encoded, PromptEncoder
@@ -45,6 +46,13 @@ class Options(DecodingSettings):
     logit_bias: Optional[Mapping[int, float]] = field(default=None, metadata={"kind": _BIASES})
     top_logprobs: int = field(default=0, metadata={"kind": COUNT})
 
+    @classmethod
+    def of(cls, settings: DecodingSettings) -> "Options":
+        """Take those options that a command has as flags."""
+        return cls(
+            **{name: value for name, value in vars(settings).items() if name in OPTION_NAMES}
+        )
+
     @property
     def is_chat(self) -> bool:
         return self.chat or self.system is not None
@@ -79,6 +87,7 @@ class RequestBuilder:
         self._source, self._config, self._cluster = source, config, job.cluster
         self._start_id = config.decoder_start_id if config.encoder else None
         self.tokenizer, self._grammars = source.tokenizer, Grammars(source.tokenizer)
+        self.prompt_format = source.formats.prompt  # The one that the model was tuned with.
         self._encoder = PromptEncoder(source, config)
         stored = GenerationConfig(source)
         self._defaults = job.cluster.on_all(stored.defaults)
@@ -106,14 +115,17 @@ class RequestBuilder:
         options: Options,
         first_number: int = 0,
         places: Sequence[str] = (),
+        cuts: bool = False,
     ) -> List[Request]:
         """Return the requests for each text, list of messages or list of ids, one for each sample.
 
         It raises if any cannot be used. A prompt's random draws follow from the seed and its
         number, counted from `first_number`. `places` has each one's file and line, for messages.
+        If it `cuts`, a prompt that is too long is shortened, with a warning that names its place.
         """
         decoding = self.decoding(options)
-        encoded = self._cluster.on_all(lambda: self._encode(prompts, options, places))
+        encode = self._encode_to_fit if cuts else self._encode
+        encoded = self._cluster.on_all(lambda: encode(prompts, options, places))
         if self._cluster.count > 1:
             flags = {f"--{name}": getattr(options, name) for name in OPTION_NAMES}
             self._cluster.require_same(
@@ -167,9 +179,12 @@ class RequestBuilder:
 
     def leaves_room(self, messages: Sequence[Any], options: Options) -> bool:
         """Return whether a chat leaves room for a whole answer, or at least half the context."""
-        wanted = self.decoding(options).max_new_tokens or DEFAULT_NEW_TOKENS
         ids = self._encode_one(messages, "The chat", options).ids
-        return ids is not None and len(ids) + min(wanted, self.capacity // 2) <= self.capacity
+        return ids is not None and len(ids) <= self._room_for_prompt(options)
+
+    def _room_for_prompt(self, options: Options) -> int:
+        wanted = self.decoding(options).max_new_tokens or DEFAULT_NEW_TOKENS
+        return self.capacity - (0 if self._config.encoder else min(wanted, self.capacity // 2))
 
     def _settle(self, options: Options, is_chat: bool) -> Tuple[Decoding, Limits, Detokenizer]:
         """Return the rest of a request's rules. An answer in a chat ends where its turn does."""
@@ -215,6 +230,32 @@ class RequestBuilder:
                 clue = f" It starts {text[:30]!r}." if len(prompts) > 1 else ""
                 raise InputError(f"{label} has {size}, but {fault}{clue}")
             encoded.append(found)
+        return encoded
+
+    def _encode_to_fit(
+        self, prompts: Sequence[Any], options: Options, places: Sequence[str]
+    ) -> List[Encoded]:
+        decoding, room = self.decoding(options), self._room_for_prompt(options)
+        encoded, too_long = [], []
+        for prompt, place in zip(prompts, places):
+            label = f"{place}: the prompt"
+            # A record's size is limited, so it can be tokenised whole.
+            text, ids, is_chat = self._encoder.encode(prompt, label, PAIR_CHARACTERS, False, None)
+            assert ids is not None
+            if len(ids) > room:
+                ids = self._encoder.cut(ids, room)
+                too_long.append(place)
+            if fault := self._why_too_long(len(ids), decoding):
+                raise InputError(f"{label} has {counted(len(ids), 'token')}, but {fault}")
+            encoded.append(Encoded(text, ids, is_chat))
+        if too_long:
+            warn(
+                f"To be answered within --max_context {self.capacity}, "
+                f"{counted(len(too_long), 'prompt')} (first: {too_long[0]}) lost all but the "
+                f"{'first' if self._config.encoder else 'last'} {counted(room, 'token')}."
+                + " A lower --max_new_tokens may leave more."
+                * (room < self.capacity)
+            )
         return encoded
 
     def _encode_one(self, prompt: Any, label: str, options: Options) -> Encoded:

@@ -1,11 +1,12 @@
 """The settings as keywords, for type checkers and editors. A test keeps them in step."""
 
-from typing import Literal, Optional, Sequence, TypedDict, Union
+from typing import Literal, Optional, Sequence, Sized, TypedDict, Union
 
 from podtune.settings import PathLike
 
 _Precision = Literal["float32", "bfloat16", "float16"]
 _Texts = Union[str, Sequence[str]]
+_Data = Union[PathLike, Sized]  # A list of paths or of records, a DataFrame or a Dataset.
 
 
 class _Origin(TypedDict, total=False):
@@ -44,7 +45,7 @@ class _Templated(TypedDict, total=False):
 
 
 class _OnData(_Source, _Device, _Templated, total=False):
-    data: PathLike
+    data: _Data
     encoding: Optional[str]
     prompt_format: Optional[str]
     completion_format: Optional[str]
@@ -57,7 +58,28 @@ class _OnData(_Source, _Device, _Templated, total=False):
     micro_batch_size: Optional[int]
 
 
-class EvaluateKeywords(_OnData, _Quantizing, total=False):
+class _Decoding(TypedDict, total=False):
+    max_new_tokens: Optional[int]
+    min_new_tokens: Optional[int]
+    stop: _Texts
+    temperature: float
+    top_k: int
+    top_p: float
+    repetition_penalty: Optional[float]
+    no_repeat_ngram_size: Optional[int]
+    num_beams: Optional[int]
+    length_penalty: Optional[float]
+    early_stopping: Optional[bool]
+    presence_penalty: float
+    frequency_penalty: float
+    json_schema: Optional[object]
+    regex: Optional[str]
+    choices: _Texts
+
+
+class EvaluateKeywords(_OnData, _Decoding, _Quantizing, total=False):
+    metrics: _Texts
+    predictions: Optional[PathLike]
     max_context: Optional[int]
     tasks: _Texts
     include_path: Optional[PathLike]
@@ -84,7 +106,7 @@ class FinetuneKeywords(_OnData, _Quantizing, total=False):
     tensorboard: bool
     dry_run: bool
     quiet: bool
-    eval_data: Optional[PathLike]
+    eval_data: Optional[_Data]
     eval_fraction: Optional[float]
     eval_every: Optional[int]
     keep_best: bool
@@ -121,28 +143,12 @@ class ConvertKeywords(_Source, _Device, _Templated, _Quantizing, total=False):
     save_precision: Optional[_Precision]
 
 
-class LoadKeywords(_Origin, _Device, _Quantizing, _Templated, total=False):
+class LoadKeywords(_Origin, _Device, _Decoding, _Quantizing, _Templated, total=False):
     chat: bool
     system: Optional[str]
-    max_new_tokens: Optional[int]
-    min_new_tokens: Optional[int]
-    stop: _Texts
-    temperature: float
-    top_k: int
-    top_p: float
-    repetition_penalty: Optional[float]
-    no_repeat_ngram_size: Optional[int]
-    num_beams: Optional[int]
-    length_penalty: Optional[float]
-    early_stopping: Optional[bool]
     batch_size: int
     max_context: Optional[int]
-    presence_penalty: float
-    frequency_penalty: float
     num_return_sequences: int
-    json_schema: Optional[object]
-    regex: Optional[str]
-    choices: _Texts
     draft: Optional[Literal["ngram"]]
     draft_model: Optional[PathLike]
     draft_tokens: Optional[int]

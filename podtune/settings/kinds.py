@@ -5,9 +5,11 @@ import numbers
 import os
 from contextlib import suppress
 from dataclasses import Field
-from typing import Any, Callable, Mapping, NamedTuple
+from itertools import islice
+from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sized
 
 from podtune.errors import InputError
+from podtune.sources import Paths, Records, Source, is_table, to_records
 
 
 class Kind(NamedTuple):
@@ -34,6 +36,7 @@ def _is_encoding(name: str) -> bool:
 TEXT = Kind(str, "text", "TEXT")
 NAME = Kind(str, "a name", "NAME", lambda text: text != "" and "\0" not in text)
 PATH = NAME._replace(description="a path", metavar="PATH")
+SOURCE = PATH._replace(many=True)  # Or, from Python, records.
 BOOLEAN = Kind(bool, "true or false", "true|false")
 COUNT = Kind(int, "a whole number of 0 or more", "N", lambda n: n >= 0)
 SIZE = Kind(int, "a whole number of 1 or more", "N", lambda n: n >= 1)
@@ -64,6 +67,8 @@ _LARGEST_SIZE = 2**31 - 1
 
 def convert(setting: "Field[Any]", given: Any) -> Any:
     kind: Kind = setting.metadata["kind"]
+    if kind is SOURCE:
+        return _convert_source(setting, given)
     if not kind.many:
         return _convert_one(setting, given)
     items = given if isinstance(given, (list, tuple)) else () if given is None else [given]
@@ -73,6 +78,25 @@ def convert(setting: "Field[Any]", given: Any) -> Any:
     if kind is CHOICES and isinstance(given, str):
         values = [choice.strip() for choice in values[0].split(",") if choice.strip()] or values
     return tuple(values)
+
+
+def _convert_source(setting: "Field[Any]", given: Any) -> Source:
+    """One path stays a string, several become `Paths`, and anything else must hold records."""
+    if isinstance(given, Records):
+        return given
+    if isinstance(given, (str, bytes)) or not (isinstance(given, Iterable) or is_table(given)):
+        given = [given]
+    elif isinstance(given, (set, frozenset)):
+        raise InputError(f"{setting.name} is a set, whose order may change. Give a list.")
+    elif not _starts_with_path(given):
+        return to_records(setting.name, given)
+    paths = Paths(_convert_one(setting, path) for path in given)
+    return paths if len(paths) > 1 else paths[0]
+
+
+def _starts_with_path(given: Any) -> bool:
+    is_list = isinstance(given, Sized) and not (is_table(given) or isinstance(given, Mapping))
+    return is_list and any(isinstance(first, (str, os.PathLike)) for first in islice(given, 1))
 
 
 def _convert_one(setting: "Field[Any]", given: Any) -> Any:
@@ -85,7 +109,7 @@ def _convert_one(setting: "Field[Any]", given: Any) -> Any:
         with suppress(ValueError, OverflowError):
             if isinstance(value, (str, numbers.Integral if kind.type is int else numbers.Real)):
                 value = kind.type(given)
-    elif kind in (NAME, PATH) and isinstance(value, str) and kind.allows(value):
+    elif kind in (NAME, PATH, SOURCE) and isinstance(value, str) and kind.allows(value):
         value = _as_path(setting.name, value)
     if kind in (COUNT, SIZE, LENGTH) and isinstance(value, int) and value > _LARGEST_SIZE:
         raise InputError(f"--{setting.name} must be at most {_LARGEST_SIZE:,}.")

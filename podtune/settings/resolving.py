@@ -12,7 +12,7 @@ from podtune.pasted_yaml import pasting_error
 
 from . import declared, derived
 from .declared import EXCLUSIVE, LORA_OPTIONS, GenerateSettings, Settings
-from .kinds import convert
+from .kinds import SOURCE, convert
 from .suggestions import suggest
 
 PathLike = Union[str, "os.PathLike[str]"]
@@ -35,6 +35,9 @@ def resolve(settings_class: Type[S], config: Optional[PathLike] = None, **keywor
         if name not in known:
             command = settings_class.__name__.replace("Settings", "").lower()
             raise InputError(f"There is no setting {name}. {suggest(name, known, command)}")
+    for name, value in keywords.items():
+        if value is not None and SETTINGS[name].metadata["kind"] is SOURCE:
+            keywords[name] = convert(SETTINGS[name], value)  # Once, since it copies any records.
     saved, inherited = ({}, set()) if config is None else _read_config(os.fspath(config))
     outdated = derived.outdated(inherited, _changed(saved, keywords))
     saved = {name: value for name, value in saved.items() if name not in outdated}

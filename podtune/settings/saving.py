@@ -7,6 +7,8 @@ from dataclasses import asdict
 
 import yaml
 
+from podtune.sources import HUB_SPLIT, each_of
+
 from .declared import FinetuneSettings
 
 
@@ -17,7 +19,8 @@ def as_yaml(settings: FinetuneSettings) -> str:
     for name in values.keys() & {"output", "scratch_dir", "word_vectors"}:
         values[name] = os.path.abspath(values[name])
     for name in values.keys() & {"data", "eval_data"}:
-        values[name] = _absolute_pattern(values[name])
+        paths = list(map(_absolute_pattern, each_of(values[name])))
+        values[name] = paths if len(paths) > 1 else paths[0]
     for name in values.keys() & {"model", "tokenizer", "base_model"}:
         if os.path.isdir(values[name]):
             values[name] = os.path.abspath(values[name])
@@ -28,6 +31,8 @@ def as_yaml(settings: FinetuneSettings) -> str:
 
 def _absolute_pattern(path: str) -> str:
     """Make a glob absolute, escaping any brackets in the working directory's name."""
+    if HUB_SPLIT.fullmatch(path) and not os.path.lexists(path):
+        return path
     if os.path.exists(path) or glob.escape(path) == path:
         return os.path.abspath(path)
     return os.path.normpath(os.path.join(glob.escape(os.getcwd()), path))

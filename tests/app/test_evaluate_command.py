@@ -81,6 +81,7 @@ def reference(model, data, end=()):
         "loss": pytest.approx(np.mean(losses), abs=1e-4),
         "perplexity": pytest.approx(math.exp(np.mean(losses)), rel=1e-4),
         "exact_match": np.mean(matches),
+        "metrics": {},
     }
 
 

@@ -1,7 +1,6 @@
 """What all settings have in common: their checks, and how they relate to each other."""
 
 from dataclasses import dataclass, fields
-from typing import Optional
 
 from podtune.errors import InputError
 from podtune.settings.kinds import (
@@ -17,7 +16,7 @@ MODEL_NAMES = ("model", "revision", "tokenizer", "base_model", "chat_template")
 #: Settings that may differ between the hosts of a job, and between the starts of a run.
 LOCAL = (
     *("data", "eval_data", "word_vectors", "encoding", "output", "scratch_dir"),
-    *("instances", "resume", "overwrite", "tensorboard"),
+    *("instances", "resume", "overwrite", "tensorboard", "predictions"),
 )
 LORA_OPTIONS = ("lora_alpha", "lora_targets", "lora_dropout")
 
@@ -34,6 +33,6 @@ class Settings:
                 raise InputError("Give either --{} or --{}, not both.".format(*pair))
 
 
-def require(value: Optional[str], flag: str, what: str) -> None:
+def require(value: object, flag: str, what: str) -> None:
     if value is None:
         raise InputError(f"{flag} is missing. Give {what}.")

@@ -1,7 +1,7 @@
 """The settings of the commands that read examples."""
 
 from dataclasses import dataclass
-from typing import Optional, Tuple
+from typing import Optional, Tuple, Union
 
 from podtune.errors import InputError
 from podtune.settings.kinds import (
@@ -10,8 +10,8 @@ from podtune.settings.kinds import (
     ENCODING,
     FORMAT,
     LENGTH,
-    PATH,
     SIZE,
+    SOURCE,
     one_of,
 )
 
@@ -26,7 +26,9 @@ _DEFAULT_SEQUENCE_LENGTH = 512
 class DataSettings(Templated):
     """Which files hold the examples, and how their records become tokens."""
 
-    data: str = flags.data(None, PATH, "A file, folder or glob: text, JSON, CSV, TSV or Parquet.")
+    data: Union[str, Tuple[str, ...]] = flags.data(
+        None, SOURCE, "A file, folder or glob, or OWNER/NAME:SPLIT on the Hub. May be repeated."
+    )
     encoding: Optional[str] = flags.data(
         None, ENCODING, "For files that are not Unicode, as in cp1252. Default: guessed."
     )

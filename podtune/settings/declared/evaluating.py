@@ -14,14 +14,27 @@ from podtune.settings.kinds import (
 
 from . import flags
 from .data import DataSettings
+from .generating import Constraining, DecodingSettings
 from .model import Caching, ModelSettings, Quantizing
+
+METRICS = ("bleu", "chrf", "rouge", "exact")
 
 
 @dataclass(frozen=True)
-class EvaluateSettings(ModelSettings, DataSettings, Caching, Quantizing):
+class EvaluateSettings(
+    ModelSettings, DataSettings, DecodingSettings, Constraining, Caching, Quantizing
+):
     """The settings of `podtune evaluate`."""
 
-    batch_size: int = flags.memory(4, SIZE, "Rows scored together, and at least one for each --dp.")
+    metrics: Tuple[str, ...] = flags.answers(
+        (), NAMES, f"Generate an answer to each prompt, and score them: {', '.join(METRICS)}."
+    )
+    predictions: Optional[str] = flags.answers(
+        None, PATH, "Generate the answers, and write them to this .csv, .tsv or .jsonl file."
+    )
+    batch_size: int = flags.memory(
+        4, SIZE, "Rows scored or answered together, and at least one for each --dp."
+    )
     micro_batch_size: Optional[int] = flags.memory(
         None, SIZE, "Rows computed at once. Default: as many as make about 1,024 tokens."
     )
@@ -37,9 +50,21 @@ class EvaluateSettings(ModelSettings, DataSettings, Caching, Quantizing):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        metrics = tuple(dict.fromkeys(name.lower() for name in self.metrics))
+        object.__setattr__(self, "metrics", metrics)
+        for name in (name for name in metrics if name not in METRICS):
+            raise InputError(f"There is no metric {name}. Give any of {', '.join(METRICS)}.")
+        if self.tasks and self.generates:
+            raise InputError(
+                "--metrics and --predictions are for --data, since tasks bring their own."
+            )
         if self.tasks:
             return
         for name in ("include_path", "num_fewshot", "limit"):
             if getattr(self, name) is not None:
                 raise InputError(f"--{name} does nothing without --tasks.")
         self._require_data()
+
+    @property
+    def generates(self) -> bool:
+        return bool(self.metrics or self.predictions)

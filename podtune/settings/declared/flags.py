@@ -19,7 +19,8 @@ def _group(title: str) -> Callable[[Any, Kind, str], Any]:
     )
 
 
-model, plan, data, prompts, chat = map(_group, ["Model", "Plan", "Data", "Prompts", "Chat"])
+model, plan, data, answers = map(_group, ["Model", "Plan", "Data", "Answers"])
+prompts, chat = map(_group, ["Prompts", "Chat"])
 decoding, run, validation, lora = map(_group, ["Decoding", "Run", "Validation", "LoRA"])
 server, form, draft, tasks = map(_group, ["Server", "Constraints", "Drafts", "Tasks"])
 optimiser, check, result = map(_group, ["Optimiser (AdamW)", "Check", "Result"])

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Optional, Tuple
+from typing import Optional, Tuple, Union
 
 from podtune.errors import InputError
 from podtune.settings.kinds import (
@@ -17,11 +17,11 @@ from podtune.settings.kinds import (
     KEY,
     NAME,
     NUMBER,
-    PATH,
     PORT,
     POSITIVE,
     SCHEMA,
     SIZE,
+    SOURCE,
     STOPS,
     TEXT,
     UP_TO_ONE,
@@ -82,6 +82,19 @@ class DecodingSettings(Settings):
 
 
 @dataclass(frozen=True)
+class Constraining(Settings):
+    """The form that a new text must have."""
+
+    json_schema: Optional[object] = flags.form(
+        None, SCHEMA, "Write only JSON that this schema allows."
+    )
+    regex: Optional[str] = flags.form(None, TEXT, "Write only text that matches this as a whole.")
+    choices: Tuple[str, ...] = flags.form(
+        (), CHOICES, "Write one of these. To keep commas and spaces, repeat the flag."
+    )
+
+
+@dataclass(frozen=True)
 class Drafting(Settings):
     """Who guesses the next tokens, so that the model can check several in one step."""
 
@@ -100,11 +113,15 @@ class Drafting(Settings):
 
 
 @dataclass(frozen=True)
-class GenerateSettings(ModelSettings, DecodingSettings, Drafting, Caching, Quantizing, Templated):
+class GenerateSettings(
+    ModelSettings, DecodingSettings, Constraining, Drafting, Caching, Quantizing, Templated
+):
     """The settings of `podtune generate`."""
 
     prompt: Optional[str] = flags.prompts(None, TEXT, "One prompt. Default: standard input.")
-    prompts: Optional[str] = flags.prompts(None, PATH, "Any data file. Plain text has one a line.")
+    prompts: Union[str, Tuple[str, ...], None] = flags.prompts(
+        None, SOURCE, "Any data, and may be repeated. Plain text has one a line."
+    )
     encoding: Optional[str] = flags.prompts(
         None, ENCODING, "For files that are not Unicode, as in cp1252. Default: guessed."
     )
@@ -118,13 +135,6 @@ class GenerateSettings(ModelSettings, DecodingSettings, Drafting, Caching, Quant
         None, TEXT, "The system message of chats that have none. Implies --chat."
     )
     num_return_sequences: int = flags.decoding(1, SIZE, "Samples for each prompt.")
-    json_schema: Optional[object] = flags.form(
-        None, SCHEMA, "Write only JSON that this schema allows."
-    )
-    regex: Optional[str] = flags.form(None, TEXT, "Write only text that matches this as a whole.")
-    choices: Tuple[str, ...] = flags.form(
-        (), CHOICES, "Write one of these. To keep commas and spaces, repeat the flag."
-    )
     batch_size: int = flags.prompts(8, SIZE, "Prompts decoded together.")
     json: bool = flags.prompts(False, BOOLEAN, "Print one line of JSON for each prompt.")
 

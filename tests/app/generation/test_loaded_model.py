@@ -133,9 +133,10 @@ def test_stale_buffers_leave_the_output_unchanged(model, model_folder, family, t
 
 
 def test_generate_names_and_documents_every_keyword(model):
+    names = {*OPTION_NAMES, "prompt_format"}
     parameters = inspect.signature(model.generate).parameters.values()
-    assert {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} == set(OPTION_NAMES)
-    assert all(f"{name}: " in model.generate.__doc__ for name in OPTION_NAMES)
+    assert {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} == names
+    assert all(f"{name}: " in model.generate.__doc__ for name in names)
 
 
 def test_threads_may_share_a_model(model):
