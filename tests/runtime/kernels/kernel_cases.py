@@ -6,6 +6,7 @@ import torch
 
 from popxl_torch.engine.ir import dtypes
 from popxl_torch.engine.ops import head
+from popxl_torch.engine.ops.gating import GATE
 
 SEED = torch.tensor([3, 2**32 - 5])
 
@@ -52,8 +53,21 @@ def layer_norm(dtype):
 
 
 def rotate(dtype):
-    for features, pairs in ((8, 4), (40, 5)):
-        yield [normal(dtype, 3, 1, 2, features), *normal(dtype, 2, 3, 1, pairs)], {}
+    for length, (features, pairs) in itertools.product([1, 4], [(8, 4), (40, 5), (3, 1)]):
+        yield [normal(dtype, 3, length, 2, features), *normal(dtype, 2, 3, length, pairs)], {}
+    yield [normal(dtype, 2, 200, 5, 64)[:, :, 1:3], *normal(dtype, 2, 2, 200, 32)], {}
+
+
+def gate(dtype):
+    for (rows, width), activation in itertools.product(
+        [(1, 5), (3, 37), (70, 500)], ["swish", "gelu_tanh"]
+    ):
+        yield [*(3 * normal(dtype, rows, 2 * width)).chunk(2, 1)], {"activation": activation}
+
+
+def gate_gradients(dtype):
+    for (gates, values), attrs in gate(dtype):
+        yield [torch.randn_like(gates), gates, values, GATE.run(gates, values, **attrs)[1]], attrs
 
 
 def view(**attrs):
@@ -209,6 +223,8 @@ CASES = {
     "dropout": dropout,
     "dequantize": dequantize,
     "frozen_head_gradients": head_gradients,
+    "gate": gate,
+    "gate_gradients": gate_gradients,
     "gelu": elementwise({}, {"approximate": "tanh"}),
     "gelu_gradient": gelu_gradient,
     "head_gradients": head_gradients,

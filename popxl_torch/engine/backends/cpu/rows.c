@@ -1,4 +1,4 @@
-// Activations, RMSNorm, dropout and the parts of a softmax, each in one pass over contiguous arrays.
+// Activations, rotation, RMSNorm, dropout and the parts of a softmax, each in one pass.
 
 #include <omp.h>
 
@@ -6,7 +6,7 @@
 
 #define THREADS_FOR(elements) ((elements) > 1 << 15 ? a.threads : 1)
 
-enum { TANH_GELU, EXACT_GELU, SILU, RELU };  // as small.py numbers them
+enum { TANH_GELU, EXACT_GELU, SILU, RELU };  // as rows.py numbers them
 
 float erff(float);  // from the C library that Python has loaded
 
@@ -44,21 +44,95 @@ int gelu_gradient(const int64_t *args) {
   return 0;
 }
 
+INLINE Vec sigmoid(Vec x) { return where(~(x < -87), 1 / (1 + exponential(-x))); }
+
+INLINE Vec activated(Vec x, int kind) {
+  if (kind == TANH_GELU) return tanh_gelu(x);
+  if (kind == SILU) return where(~(x < -87), x / (1 + exponential(-x)));
+  if (kind == RELU) return maximum(splat(0), x);
+  float errors[LANES];
+  store(errors, x * 0.70710678f);
+  for (int i = 0; i < LANES; i++) errors[i] = erff(errors[i]);
+  return 0.5f * x * (1 + load(errors));
+}
+
 // Any activation in any type, on one thread, for the few rows of a captured loop.
 int activation(const int64_t *args) {
   ARGUMENTS(const void *x; void *out; int64_t count, type, kind;);
   for (int64_t at = 0; at < a.count; at += LANES) {
-    Vec x = widen_first(a.x, at, a.count - at, a.type);
-    if (a.kind == TANH_GELU) x = tanh_gelu(x);
-    else if (a.kind == SILU) x = where(~(x < -87), x / (1 + exponential(-x)));
-    else if (a.kind == RELU) x = maximum(splat(0), x);
-    else {
-      float errors[LANES];
-      store(errors, x * 0.70710678f);
-      for (int i = 0; i < LANES; i++) errors[i] = erff(errors[i]);
-      x = 0.5f * x * (1 + load(errors));
+    const Vec x = widen_first(a.x, at, a.count - at, a.type);
+    narrow_first(a.out, at, a.count - at, a.type, activated(x, a.kind));
+  }
+  return 0;
+}
+
+// Two matrices whose rows lie `stride` elements apart, as the halves of one product do.
+typedef struct {
+  const void *gates, *values;
+  int64_t rows, width, stride, type, kind;  // The kind is TANH_GELU or SILU.
+} Gated;
+
+#define EACH_GATE                                                                       \
+  _Pragma("omp parallel for firstprivate(a, g) num_threads(THREADS_FOR(g.rows * g.width))") \
+  for (int64_t row = 0; row < g.rows; row++)                                            \
+    for (int64_t i = 0, left = g.width; left > 0; i += LANES, left -= LANES)
+#define OF_GATED(array) widen_first(array, row * g.stride + i, left, g.type)
+
+// `opened` gets the activated gates.
+int gated(const int64_t *args) {
+  ARGUMENTS(Gated gated; void *out, *opened;);
+  const Gated g = a.gated;
+  EACH_GATE {
+    const int64_t at = row * g.width + i;
+    narrow_first(a.opened, at, left, g.type, activated(OF_GATED(g.gates), g.kind));
+    const Vec rounded = widen_first(a.opened, at, left, g.type);
+    narrow_first(a.out, at, left, g.type, rounded * OF_GATED(g.values));
+  }
+  return 0;
+}
+
+// Each row of `out` has the gates' gradient, and then the values'.
+int gated_gradients(const int64_t *args) {
+  ARGUMENTS(Gated gated; const void *grad; void *out;);
+  const Gated g = a.gated;
+  EACH_GATE {
+    const Vec x = OF_GATED(g.gates), grad = widen_first(a.grad, row * g.width + i, left, g.type);
+    Vec opened, slope;
+    if (g.kind == SILU) {
+      const Vec open = sigmoid(x);
+      opened = open * x, slope = open + opened * (1 - open);
+    } else
+      opened = tanh_gelu(x), slope = tanh_gelu_slope(x);
+    narrow_first(a.out, 2 * row * g.width + i, left, g.type, grad * OF_GATED(g.values) * slope);
+    narrow_first(a.out, (2 * row + 1) * g.width + i, left, g.type, grad * opened);
+  }
+  return 0;
+}
+
+// Rotate the first `pairs` pairs of each head. A token's heads are contiguous, and the next token's
+// start `stride` elements later.
+int rotate(const int64_t *args) {
+  ARGUMENTS(const void *x, *sines, *cosines; void *out;
+            int64_t tokens, heads, features, pairs, stride, type;);
+  typedef uint64_t Pairs __attribute__((vector_size(sizeof(Vec))));
+#pragma omp parallel for firstprivate(a) num_threads(THREADS_FOR(a.tokens * a.heads * a.features))
+  for (int64_t token = 0; token < a.tokens; token++) {
+    float own[2 * a.pairs + LANES], other[2 * a.pairs + LANES];  // factors, for each feature
+    for (int64_t p = 0; p < a.pairs; p++) {
+      const float sine = widen_one(a.sines, token * a.pairs + p, a.type);
+      own[2 * p] = own[2 * p + 1] = widen_one(a.cosines, token * a.pairs + p, a.type);
+      other[2 * p] = -sine, other[2 * p + 1] = sine;
     }
-    narrow_first(a.out, at, a.count - at, a.type, x);
+    store(own + 2 * a.pairs, splat(0)), store(other + 2 * a.pairs, splat(0));
+    for (int64_t h = 0; h < a.heads; h++)
+      for (int64_t i = 0, left = a.features; left > 0; i += LANES, left -= LANES) {
+        Vec x = widen_first(a.x, token * a.stride + h * a.features + i, left, a.type);
+        if (i < 2 * a.pairs) {
+          const Vec partners = (Vec)((Pairs)x << 32 | (Pairs)x >> 32);
+          x = blend(first_lanes(2 * a.pairs - i), x * load(own + i) + partners * load(other + i), x);
+        }
+        narrow_first(a.out, (token * a.heads + h) * a.features + i, left, a.type, x);
+      }
   }
   return 0;
 }

@@ -1,4 +1,4 @@
-"""Kernels for GELU, RMSNorm, dropout and the head, which take PyTorch several or slow passes."""
+"""Kernels for the passes between products, and for the head, on which PyTorch is slow."""
 
 from functools import partial
 from typing import Any, Iterator, List, Optional, Tuple
@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ...ops import head
 from ...ops.elementwise import GELU, GELU_GRADIENT
+from ...ops.gating import GATE, GATE_GRADIENTS
+from ...ops.products import ROTATE
 from ...ops.random import DROPOUT, Mask
 from ...ops.rms_norm import RMS_NORM, RMS_NORM_GRADIENTS
 from ..protocol import Kernel, Operand
@@ -15,6 +17,9 @@ from . import allocator
 from .library import TYPES, Argument, Library, double
 from .matmul import PLAIN_ROUTE, Route, routes
 from .processor import Processor
+
+TANH_GELU, EXACT_GELU, SILU, RELU = range(4)  # as rows.c numbers them
+_GATES = {"gelu_tanh": TANH_GELU, "swish": SILU}
 
 
 def kernels(library: Library) -> List[Kernel]:
@@ -27,10 +32,20 @@ def kernels(library: Library) -> List[Kernel]:
     def is_float(x: Operand, *others: Operand, **attrs: Any) -> bool:
         return x.dtype in TYPES and all(x.shape)
 
+    def is_gate(x: Operand, *others: Operand, activation: str) -> bool:
+        return is_float(x) and activation in _GATES
+
+    def has_own_angles(x: Operand, sin: Operand, cos: Operand) -> bool:
+        fits = len(x.shape) == 4 and sin.shape == cos.shape == (*x.shape[:2], sin.shape[-1])
+        return fits and is_float(x) and is_float(sin) and x.dtype is sin.dtype is cos.dtype
+
     gelu, gradient = (partial(_gelu, library, name) for name in ("gelu", "gelu_gradient"))
     return [
         Kernel("one_pass", GELU, gelu, is_tanh_form, capturable=True),
         Kernel("one_pass", GELU_GRADIENT, gradient, is_tanh_form),
+        Kernel("one_pass", GATE, partial(_gate, library), is_gate, capturable=True),
+        Kernel("one_pass", GATE_GRADIENTS, partial(_gate_gradients, library), is_gate),
+        Kernel("one_pass", ROTATE, partial(_rotate, library), has_own_angles, capturable=True),
         Kernel("one_pass", RMS_NORM, partial(_rms_norm, library), is_float, capturable=True),
         Kernel("one_pass", RMS_NORM_GRADIENTS, partial(_rms_norm_gradients, library), is_float),
         Kernel("one_pass", DROPOUT, partial(_dropout, library), has_whole_mask),
@@ -40,6 +55,41 @@ def kernels(library: Library) -> List[Kernel]:
 def _gelu(library: Library, name: str, *operands: Tensor, approximate: str) -> Tensor:
     out = allocator.activation(operands[0].shape)
     library.call(name, *map(library.contiguous, operands), out, out.numel())
+    return out
+
+
+def _gate(library: Library, gates: Tensor, values: Tensor, activation: str) -> Any:
+    results = gates.new_empty(gates.shape), gates.new_empty(gates.shape)
+    library.call("gated", *_gated(library, gates, values, activation), *results)
+    return results
+
+
+def _gate_gradients(
+    library: Library, grad: Tensor, gates: Tensor, values: Tensor, _: Tensor, activation: str
+) -> Tensor:
+    """Activating the gates again is faster than reading them."""
+    out, fields = (
+        grad.new_empty((len(grad), 2 * grad.shape[1])),
+        _gated(library, gates, values, activation),
+    )
+    library.call("gated_gradients", *fields, grad.contiguous(), out)
+    return out
+
+
+def _gated(library: Library, gates: Tensor, values: Tensor, activation: str) -> List[Argument]:
+    """Return the fields of rows.c's `Gated`."""
+    if gates.stride() != values.stride() or gates.stride(1) != 1:
+        gates, values = library.contiguous(gates), library.contiguous(values)
+    return [gates, values, *gates.shape, gates.stride(0), TYPES[gates.dtype], _GATES[activation]]
+
+
+def _rotate(library: Library, x: Tensor, sin: Tensor, cos: Tensor) -> Tensor:
+    (batch, length, heads, features), out = x.shape, x.new_empty(x.shape)
+    if batch > 1 and length > 1 and x.stride(0) != length * x.stride(1):
+        x = library.contiguous(x)
+    tokens = library.contiguous_tokens(x.view(-1, heads, features))
+    sizes = *tokens.shape, sin.shape[-1], tokens.stride(0), TYPES[x.dtype]
+    library.call("rotate", tokens, library.contiguous(sin), library.contiguous(cos), out, *sizes)
     return out
 
 

@@ -36,29 +36,6 @@ int layer_norm(const int64_t *args) {
   return 0;
 }
 
-// Rotate the first `pairs` pairs of each head. A token's heads are contiguous, and the next token's
-// start `stride` elements later.
-int rotate(const int64_t *args) {
-  ARGUMENTS(const void *x, *sines, *cosines; void *out;
-            int64_t tokens, heads, features, pairs, stride, type;);
-  float head[a.features + LANES];
-  for (int64_t token = 0; token < a.tokens; token++)
-    for (int64_t h = 0; h < a.heads; h++) {
-      const int64_t from = token * a.stride + h * a.features;
-      const int64_t to = (token * a.heads + h) * a.features;
-      EACH_VECTOR(a.features) store(head + i, widen_first(a.x, from + i, left, a.type));
-      for (int64_t p = 0; p < a.pairs; p++) {
-        const float sine = widen_one(a.sines, token * a.pairs + p, a.type);
-        const float cosine = widen_one(a.cosines, token * a.pairs + p, a.type);
-        const float first = head[2 * p], second = head[2 * p + 1];
-        head[2 * p] = first * cosine - second * sine;
-        head[2 * p + 1] = first * sine + second * cosine;
-      }
-      EACH_VECTOR(a.features) narrow_first(a.out, to + i, left, a.type, load(head + i));
-    }
-  return 0;
-}
-
 // Each axis has three numbers: its size, and its strides in `from` and `to`, in bytes.
 static void copy_axes(const char *from, char *to, int64_t bytes, int rank, const int64_t *axis) {
   if (!rank) __builtin_memcpy(to, from, bytes);

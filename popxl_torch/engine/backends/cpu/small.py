@@ -12,12 +12,10 @@ from torch import Tensor
 
 from ...ir.graph import Op, Shape
 from ...ops import collectives, elementwise, shaping
-from ...ops.products import ROTATE
 from ...ops.reductions import LAYER_NORM
 from ..protocol import Kernel, Operand, always, never
 from .library import TYPES, Library, double
-
-_TANH_GELU, _EXACT_GELU, _SILU, _RELU = range(4)  # as rows.c numbers them
+from .rows import EXACT_GELU, RELU, SILU, TANH_GELU
 
 
 def kernels(library: Library) -> Iterator[Kernel]:
@@ -27,10 +25,9 @@ def kernels(library: Library) -> Iterator[Kernel]:
     yield kernel(elementwise.ADD, _by_rows, _repeats_by_rows, multiplies=0)
     yield kernel(elementwise.MUL, _by_rows, _repeats_by_rows, multiplies=1)
     yield kernel(elementwise.GELU, _gelu, _are_floats)
-    yield kernel(elementwise.SWISH, _activation, _are_floats, kind=_SILU)
-    yield kernel(elementwise.RELU, _activation, _are_floats, kind=_RELU)
+    yield kernel(elementwise.SWISH, _activation, _are_floats, kind=SILU)
+    yield kernel(elementwise.RELU, _activation, _are_floats, kind=RELU)
     yield kernel(LAYER_NORM, _layer_norm, _is_matrix_and_rows)
-    yield kernel(ROTATE, _rotate, _is_one_token)
     for op in (collectives.ALL_REDUCE, collectives.SUM_FORWARDS, collectives.SUM_BOTH_WAYS):
         yield kernel(op, _sum, lambda t, group, how="add": how == "add" and _are_floats(t))
     yield kernel(collectives.ALL_GATHER, _gather, always)
@@ -61,12 +58,6 @@ def _is_matrix_and_rows(x: Operand, weight: Operand, bias: Operand, eps: float) 
     return _are_floats(x, weight, bias) and fits
 
 
-def _is_one_token(x: Operand, sin: Operand, cos: Operand) -> bool:
-    has_tables = sin.shape == cos.shape == (x.shape[0], 1, sin.shape[-1])
-    fits = len(x.shape) == 4 and x.shape[1] == 1 and 2 * sin.shape[-1] <= x.shape[3]
-    return _are_floats(x, sin, cos) and fits and has_tables
-
-
 def _by_rows(library: Library, a: Tensor, b: Tensor, multiplies: int, dtype: Any = None) -> Tensor:
     out = a.new_empty(a.shape, dtype=dtype)
     tensors = library.contiguous(a), library.contiguous(b), out
@@ -91,20 +82,12 @@ def _activation(library: Library, x: Tensor, kind: int) -> Tensor:
 
 
 def _gelu(library: Library, x: Tensor, approximate: str = "none") -> Tensor:
-    return _activation(library, x, _TANH_GELU if approximate == "tanh" else _EXACT_GELU)
+    return _activation(library, x, TANH_GELU if approximate == "tanh" else EXACT_GELU)
 
 
 def _layer_norm(library: Library, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     out, tensors = x.new_empty(x.shape), map(library.contiguous, (x, weight, bias))
     library.call("layer_norm", *tensors, out, *x.shape, TYPES[x.dtype], double(eps))
-    return out
-
-
-def _rotate(library: Library, x: Tensor, sin: Tensor, cos: Tensor) -> Tensor:
-    x, out = library.contiguous_tokens(x[:, 0]), x.new_empty(x.shape)
-    tables = library.contiguous(sin), library.contiguous(cos)
-    sizes = *x.shape, sin.shape[-1], x.stride(0)
-    library.call("rotate", x, *tables, out, *sizes, TYPES[x.dtype])
     return out
 
 
