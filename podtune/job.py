@@ -12,6 +12,7 @@ from podtune.console import printable, stderr, warn
 from podtune.data.columns import NO_FORMATS, Formats
 from podtune.data.corpus import Corpus, prepare
 from podtune.data.records import DataOptions
+from podtune.data.sampling import Sample
 from podtune.data.splits import TRAINING
 from podtune.data.tally import Event
 from podtune.device import Device, choose_device, scratch_root, sdk_refusal
@@ -25,6 +26,7 @@ from podtune.planning.needs import Machine, this_machine
 from podtune.planning.workload import Shape, Workload
 from podtune.settings import DEFAULT_NEW_TOKENS, DataSettings, FinetuneSettings, ModelSettings
 from podtune.settings.declared import LOCAL, MODEL_NAMES
+from podtune.sources import Source
 
 _FIRST_PROCESS_ONLY = ("prompt", "prompts", "json")
 _INCIDENTAL_CONFIG_KEYS = ("_name_or_path", "transformers_version")
@@ -94,7 +96,7 @@ class Job:
 
     def read_data(
         self,
-        path: str,
+        path: Source,
         recorded: Formats = NO_FORMATS,
         flag: str = "--data",
         splits: Sequence[str] = TRAINING,
@@ -106,8 +108,9 @@ class Job:
         self.cluster.on_all(lambda: self.source.take_chat_template(settings.chat_template))
         options, spec = DataOptions.from_flags(vars(settings)), self.source.token_spec(self.config)
         scratch = scratch_root(settings.scratch_dir)
+        sample = Sample.from_flags(vars(settings)) if flag == "--data" else None
         corpus = self.cluster.on_all(
-            lambda: prepare(path, options, spec, length, scratch, recorded, splits)
+            lambda: prepare(path, options, spec, length, scratch, recorded, splits, sample)
         )
         self.cluster.require_same({flag: corpus.digest})
         if corpus.tally[Event.CHAT]:

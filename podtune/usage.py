@@ -13,9 +13,6 @@ from podtune.settings.kinds import FORMAT, NAME, STOPS, TEXT, Kind
 
 _BOOLEANS = ("true", "false")
 _SINGLE_INPUTS = {
-    **dict.fromkeys(
-        ["data", "eval_data", "prompts"], "For several files, give a folder or a glob."
-    ),
     "prompt": "For several, give --prompts FILE.",
     "config": "Put all the settings in one file.",
 }

@@ -33,7 +33,11 @@ def run(settings: CompareSettings) -> Dict[str, Any]:
 def _settings_of(name: str) -> Dict[str, Any]:
     """Defaults stand in for the settings that an older run lacks."""
     saved = resolve(PlanSettings, comparison.require_run(name))  # A plan needs no data.
-    return {setting.name: getattr(saved, setting.name) for setting in fields(FinetuneSettings)}
+    values = {setting.name: getattr(saved, setting.name) for setting in fields(FinetuneSettings)}
+    for flag in ("data", "eval_data"):  # A copy of records from Python is named by its content.
+        file = os.path.basename(str(values[flag]))
+        values[flag] = file if Path(name, file).is_file() else values[flag]
+    return values
 
 
 def show(result: Dict[str, Any], settings: CompareSettings) -> None:

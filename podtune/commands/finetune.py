@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Optional
 
 from podtune.console import counted, flush_or_discard, printable, stdout
+from podtune.data.lasting import copies_of, lasting_sources
 from podtune.data.records import DataOptions, check_data
 from podtune.data.splits import VALIDATING
 from podtune.data.token_rules import TOKEN_RULE
@@ -38,7 +39,7 @@ _DEFAULTS = {setting.name: setting.default for setting in fields(FinetuneSetting
 def run(given: FinetuneSettings, callback: Optional[Callback] = None) -> Dict[str, Any]:
     """Return the fields of a `Run`."""
     settings, cluster = given, join(given.layout)
-    with RunFolder(_pick(FolderOptions, settings)) as folder:
+    with RunFolder(_pick(FolderOptions, settings), copies_of(vars(settings))) as folder:
         # Check the folder and the data.
         cluster.on_first(folder.claim)
         found = cluster.on_first(lambda: (saved := folder.find_checkpoint()) and vars(saved))
@@ -76,6 +77,7 @@ def run(given: FinetuneSettings, callback: Optional[Callback] = None) -> Dict[st
             return Run(settings, state.steps, prompt, is_chat=is_chat)._as_json()
 
         # Train, and put the results in place.
+        settings = replace(settings, **lasting_sources(vars(settings)))
         settings_yaml = as_yaml(settings) + as_comment(given, settings)
         if not earlier:
             state.fingerprints["weights"] = plan.job.fingerprint

@@ -3,7 +3,7 @@
 import re
 from typing import Mapping, Match, Optional
 
-from .kinds import NAME, NAMES, PATH, Kind
+from .kinds import NAME, NAMES, PATH, SOURCE, Kind
 from .resolving import SETTINGS
 
 _KINDS = {"config": NAME, **{name: each.metadata["kind"] for name, each in SETTINGS.items()}}
@@ -45,5 +45,5 @@ def _literal(text: str, kind: Kind, is_given: bool) -> Optional[str]:
     if re.fullmatch(_QUOTED, text):
         return text
     is_choice = kind.metavar.startswith("{") and kind.allows(text)
-    is_name = kind in (NAME, NAMES, PATH) and not text.isalpha() and _NAME.fullmatch(text)
+    is_name = kind in (NAME, NAMES, PATH, SOURCE) and not text.isalpha() and _NAME.fullmatch(text)
     return repr(text) if is_given or is_choice or is_name else None

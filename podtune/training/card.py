@@ -23,7 +23,7 @@ from podtune.training.wording import as_text, figure, is_telling, label, scores_
 _SETTINGS = (
     *("batch_size", "sequence_length", "learning_rate", "schedule", "warmup_steps"),
     *("weight_decay", "max_grad_norm", "dropout", "adam_beta1", "adam_beta2", "adam_epsilon"),
-    *("precision", "append_eos", "eval_fraction", "patience", "seed"),
+    *("precision", "append_eos", "max_examples", "eval_fraction", "patience", "seed"),
 )
 _LORA_SETTINGS = ("lora_rank", "lora_alpha", "lora_targets", "lora_dropout")
 _MOST_NEW_TOKENS = 100

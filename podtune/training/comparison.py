@@ -191,6 +191,8 @@ def _rows(runs: Sequence[Mapping[str, Any]]) -> Iterator[List[str]]:
 def _setting(name: str, value: Any) -> str:
     if value in (None, ()):
         return _ABSENT
+    if name in _PATHS and isinstance(value, tuple):
+        return ",".join(_setting(name, path) for path in value)
     text = as_text(value)
     if name in _PATHS and os.path.isabs(text):
         text = min(text, os.path.relpath(text), key=len)

@@ -72,8 +72,9 @@ class FolderOptions(NamedTuple):
 class RunFolder:
     """A run calls `claim`, `find_checkpoint`, `begin` and `finish`, on its first process only."""
 
-    def __init__(self, options: FolderOptions) -> None:
-        self.options = options
+    def __init__(self, options: FolderOptions, data: Optional[Mapping[str, bytes]] = None) -> None:
+        """`data` has the files of records from Python, which the settings will name."""
+        self.options, self._data = options, data or {}
         # Resolved, or missing/../run would pass for a new folder.
         self.path = Path(os.path.realpath(options.output or os.curdir))
         self._write_to(self.path)
@@ -98,7 +99,7 @@ class RunFolder:
                 if self.is_replacing:
                     DurableFolder(self.path).remove(_REPLACEMENT)
                 elif not self._has_steps:
-                    for name in (SETTINGS, METRICS):
+                    for name in (*self._data, SETTINGS, METRICS):
                         (self.path / name).unlink()
         self._lock.release(remove_created=not self._holds_run())
 
@@ -182,6 +183,8 @@ class RunFolder:
         if self.checkpoint:  # Finish a clean-up that a kill cut short, but remove no more than it.
             kept = self.checkpoint.state.settings["keep_checkpoints"]
             self.store.keep_newest(max(kept, self.options.keep_checkpoints))
+        for name, content in self._data.items():
+            DurableFolder(self.path).write(name, content)
         DurableFolder(self.current).write(SETTINGS, settings_yaml.encode())
         past = (self.checkpoint.folder / METRICS).read_bytes() if self.checkpoint else b""
         self._rewrite_metrics(past)

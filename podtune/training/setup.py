@@ -14,6 +14,7 @@ from podtune.job import Job
 from podtune.planning.needs import require_disk_space
 from podtune.planning.workload import Workload
 from podtune.programs.training import AdamW
+from podtune.sources import Source
 from podtune.training.run_folder import RunFolder
 from podtune.training.start import StartOptions
 
@@ -38,8 +39,8 @@ class Schedule:
 
 
 class Data(NamedTuple):
-    path: str
-    eval_path: Optional[str]
+    path: Source
+    eval_path: Optional[Source]
     whole: Corpus  # All of `path`, including any part that is held out.
     training: Corpus
     validation: Optional[Corpus]
@@ -50,7 +51,7 @@ class Data(NamedTuple):
 
 
 def read_data(
-    job: Job, path: str, eval_path: Optional[str], eval_fraction: Optional[float], seed: int
+    job: Job, path: Source, eval_path: Optional[Source], eval_fraction: Optional[float], seed: int
 ) -> Data:
     """Tokenise the training data, and hold out a fraction of it or read the validation data."""
     whole = job.read_data(path)

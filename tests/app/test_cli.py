@@ -71,7 +71,7 @@ def test_a_repeated_flag_collects_its_values_and_displaces_those_of_a_file(parse
 
 @pytest.mark.parametrize(
     ("command", "flag"),
-    [("finetune", "data"), ("finetune", "eval_data"), ("generate", "prompts"), ("plan", "config")],
+    [("generate", "prompt"), ("plan", "config")],
 )
 def test_an_input_that_a_later_one_displaces_is_named(capsys, command, flag):
     words = [f"--{flag}", "a.csv", "--tp", "1", f"--{flag}=b.csv", "--tp", "2"]
@@ -110,7 +110,7 @@ def test_json_is_a_switch(parse):
         (["finetune", "--batch-sise", "2"], "no flag --batch-sise. Did you mean --batch_size?"),
         (["finetune", "--learn", "2"], "Did you mean --learning_rate?"),
         (["finetune", "--recompute", "--stepz=2"], "Did you mean --steps?"),
-        (["finetune", "--top_k", "2"], "finetune does not take --top_k, which is for generate."),
+        (["finetune", "--top_k", "2"], "take --top_k, which is for generate, evaluate."),
         (["finetune", "--config", "tiny", "--tp"], "--tp needs a value: a whole number"),
         (["finetune", "--config", "tiny", "--tp", "-1"], "--tp must be a whole number"),
         (["finetune", "--config", "tiny", "--data", "[red]\x1b"], "matches [red]\\x1b"),

@@ -1,7 +1,7 @@
 """The settings of `finetune`, and of `plan`, which takes them all."""
 
 from dataclasses import dataclass, replace
-from typing import Optional, Tuple
+from typing import Optional, Tuple, Union
 
 from podtune.errors import InputError
 from podtune.place import is_first_process
@@ -17,6 +17,7 @@ from podtune.settings.kinds import (
     PATH,
     POSITIVE,
     SIZE,
+    SOURCE,
     one_of,
 )
 
@@ -70,8 +71,8 @@ class FinetuneSettings(Quantizing, ModelSettings, DataSettings):
     tensorboard: bool = flags.run(False, BOOLEAN, "Also log to tensorboard/ in --output.")
     dry_run: bool = flags.run(False, BOOLEAN, "Show the data and the plan, and stop.")
     quiet: bool = flags.run(False, BOOLEAN, "Print only warnings, errors and the result.")
-    eval_data: Optional[str] = flags.validation(
-        None, PATH, "Data to validate on, read like --data."
+    eval_data: Union[str, Tuple[str, ...], None] = flags.validation(
+        None, SOURCE, "Data to validate on, read like --data."
     )
     eval_fraction: Optional[float] = flags.validation(
         None, FRACTION, "Hold out this share of --data, in whole groups of equal prompts."
