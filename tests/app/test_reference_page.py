@@ -24,7 +24,7 @@ def flag_tables():
     for title, members in rows.items():
         lines += [f"### {title}", "", "| Flag | Commands | Meaning |", "|---|---|---|"]
         for (flag, meaning), names in members.items():
-            commands = "all" if len(names) == len(COMMANDS) else ", ".join(names)
+            commands = "all" if set(names) == set(COMMANDS) - {"compare"} else ", ".join(names)
             lines.append(f"| `{flag}` | {commands} | {meaning} |")
         lines.append("")
     return "\n".join(lines)
