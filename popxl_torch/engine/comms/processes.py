@@ -13,6 +13,7 @@ from torch import Tensor
 from ..ir.graph import Op
 from ..ir.state import Grouping
 from ..ops.collectives import ALL_GATHER
+from . import started
 from .chunked import REDUCE_SCATTER, START_GATHER
 from .ring import Ring
 
@@ -44,9 +45,13 @@ class Processes:
     def owner(self, replica: int) -> int:
         return replica // len(self.local)
 
+    def owners(self, grouping: Grouping) -> List[List[int]]:
+        """Return the process of each member of each group."""
+        return [list(map(self.owner, grouping.members(group))) for group in range(grouping.count)]
+
     def spans(self, grouping: Grouping) -> bool:
         """Return whether any of the groups lies in several processes."""
-        return any(len(self._owners(grouping.members(g))) > 1 for g in range(grouping.count))
+        return any(len(set(owners)) > 1 for owners in self.owners(grouping))
 
     def connect(self, grouping: Grouping) -> None:
         """Create the process groups. All processes must call this alike, in the same order."""
@@ -62,7 +67,7 @@ class Processes:
         assert op.run
         owners = self._owners(members)
         counts = [sum(self.owner(member) == owner for member in members) for owner in owners]
-        if op in (START_GATHER, REDUCE_SCATTER):
+        if op in (START_GATHER, REDUCE_SCATTER, *started.OPS):
             ring = Ring(self._channels.get(owners), owners, counts, owners.index(self.index))
             return functools.partial(op.run, ring, **attrs)
         if len(owners) == 1:

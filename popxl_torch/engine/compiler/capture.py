@@ -1,21 +1,27 @@
 """Decide whether a backend may record a loop once and replay it, and if not, say why.
 
 A step is *varying* if its results may differ from run to run. The others, such as a counter's
-arithmetic, need only run while the loop is recorded. Each varying step needs a capturable kernel.
+arithmetic, need only run while the loop is recorded. On a CPU each varying step needs a
+capturable kernel. An accelerator records plain forms too, but nothing that the host works out.
 """
 
+import functools
+import itertools
 import math
-from typing import Dict, Iterator, List, Mapping, Optional, Set
+from typing import Callable, Dict, Iterator, List, Mapping, Optional, Set
 
 from ..backends.protocol import Kernel
 from ..ir.graph import Result
-from ..ops.control import REMOTE_LOAD, REMOTE_STORE
+from ..ops.cache import PAGED_ATTENTION, WRITE_PAGES
+from ..ops.collectives import POSITION
+from ..ops.control import REMOTE_LOAD, REMOTE_STORE, REPEAT
 from .ownership import COPY
 from .program import Block, Register, Step
 
 # A recording keeps every result, and with more elements than this Python's time no longer matters.
 _MOST_KEPT, _LEAST_COUNTED = 1 << 22, 1 << 8
 _MOST_COPIED = 1 << 18  # elements that a loop reads from outside, which each replay copies
+NOT_DECODING = "a GPU captures only the loops that read a key-value cache"
 
 
 def varying_steps(loop: Step) -> List[Step]:
@@ -33,7 +39,21 @@ def outer_reads(loop: Step) -> List[Register]:
 
 def find_obstacle(loop: Step, kernels: Mapping[Step, Optional[Kernel]]) -> str:
     """Return why the loop cannot be captured with these kernels for its varying steps, or ""."""
-    return next(_obstacles(loop, kernels), "")
+    obstacles = _obstacles(loop, kernels, lambda step: _lacks_kernel(kernels[step]))
+    return next(itertools.chain(obstacles, _excesses(loop)), "")
+
+
+def choose_for_accelerator(program: Block) -> None:
+    """Capture the loops that decode, whose kernels are too short to hide Python.
+
+    This needs the transfers to be in place.
+    """
+    for loop in (step for step in program.walk() if step.op is REPEAT):
+        kernels = {step: step.kernel for step in loop.bodies[0].steps}
+        flaw = functools.partial(_flaw_on_accelerator, _varying_registers(loop))
+        decodes = any(step.op is PAGED_ATTENTION for step in kernels)
+        loop.obstacle = next(_obstacles(loop, kernels, flaw), "") if decodes else NOT_DECODING
+        loop.is_captured = not loop.obstacle
 
 
 def release_loops_with_copies(program: Block) -> None:
@@ -61,7 +81,27 @@ def _varying_registers(loop: Step) -> Set[Register]:
             return varying
 
 
-def _obstacles(loop: Step, kernels: Mapping[Step, Optional[Kernel]]) -> Iterator[str]:
+def _lacks_kernel(kernel: Optional[Kernel]) -> str:
+    if kernel is None:
+        return "has no capturable kernel for its operands"
+    return "" if kernel.capturable else f"uses the kernel {kernel.name}, which is not capturable"
+
+
+def _flaw_on_accelerator(varying: Set[Register], step: Step) -> str:
+    if (step.op.run is None and step.op is not POSITION) or step.op.has_effects:
+        return "needs the host"
+    if "device" in step.attrs:
+        return "copies from the host in each round"
+    if any(r in varying for index, r in enumerate(step.inputs) if index in step.host_operands):
+        return "takes a value from the host that may differ in each run"
+    if step.op.mutates and step.op is not WRITE_PAGES:  # A recording is tried beside the loop.
+        return "could not be run twice"
+    return _lacks_kernel(step.kernel) if step.kernel else ""
+
+
+def _obstacles(
+    loop: Step, kernels: Mapping[Step, Optional[Kernel]], flaw_of: Callable[[Step], str]
+) -> Iterator[str]:
     varying = _varying_registers(loop)
     loads: Dict[Register, Step] = {}  # also of what has since been changed in place
     for step, kernel in kernels.items():
@@ -74,16 +114,17 @@ def _obstacles(loop: Step, kernels: Mapping[Step, Optional[Kernel]]) -> Iterator
             load = loads.get(step.inputs[1])
             if not load or (load.attrs, load.inputs[0]) != (step.attrs, step.inputs[0]):
                 yield f"{name} stores something other than what that entry held"
-        elif kernel is None:
-            yield f"{name} has no capturable kernel for its operands"
-        elif not kernel.capturable:
-            yield f"{name} uses the kernel {kernel.name}, which is not capturable"
-        elif kernel.weight_layout and step.inputs[1] not in loads:
+        elif flaw := flaw_of(step):
+            yield f"{name} {flaw}"
+        elif kernel and kernel.weight_layout and step.inputs[1] not in loads:
             yield f"{name} takes a packed weight from outside the loop"
         elif not all(register in loads for register in step.inputs[: step.op.mutates]):
             yield f"{name} overwrites a tensor that the loop has not loaded"
         else:
             loads.update(zip(step.outputs, map(loads.__getitem__, step.inputs[: step.op.mutates])))
+
+
+def _excesses(loop: Step) -> Iterator[str]:
     results = [r for step in loop.bodies[0].steps if _allocates(step) for r in step.outputs]
     if _size(results) * loop.attrs["count"] > _MOST_KEPT:
         yield "its results are too large to keep"

@@ -192,7 +192,8 @@ class _Writer:
 
         def watch(inner: Step, function: Callable[..., Any]) -> Callable[..., Any]:
             is_recorded = inner.kernel is not None and inner.kernel.capturable
-            return capture.watch(inner, function) if is_recorded else function
+            crosses = inner.op.collective and self._processes.spans(inner.attrs["group"])
+            return capture.watch(inner, function) if is_recorded or crosses else function
 
         wrap, self._wrap = self._wrap, watch
         lines = _indent(_indent(self.block(body, body.parameters)))

@@ -29,13 +29,17 @@ from ..ops.shaping import (
 from .program import Block, Register, Step
 
 
-def overlap(program: Block, processes: Processes) -> None:
+def find_zeros(program: Block) -> Set[Register]:
+    """Ask before placement, while the constants are on the host."""
+    return {step.outputs[0] for step in program.walk() if _makes_zeros(step)}
+
+
+def overlap(program: Block, processes: Processes, zeros: Set[Register]) -> None:
     """Rewrite the collectives. Earlier rewrites assume tensors, which some new results are not."""
     if processes.count == 1:
         return
     uses = Counter(register for step in program.walk() for register in step.inputs)
     uses.update(register for block in program.blocks() for register in block.results)
-    zeros = {step.outputs[0] for step in program.walk() if _makes_zeros(step)}
     for block in program.blocks():
         _Scatters(block, uses, zeros).rewrite(processes)
         _Gathers(block).rewrite(processes)

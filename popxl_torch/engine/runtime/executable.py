@@ -21,11 +21,13 @@ from ..compiler.layouts import Packing
 from ..compiler.passes import compile_graph
 from ..ir.graph import Graph
 from ..ir.state import Buffer, Stream, Variable
-from ..ops.control import REMOTE_STORE
+from ..ops.control import REMOTE_LOAD, REMOTE_STORE, REPEAT
 from ..ops.shaping import pad_flat
 from . import profiling
+from .conveyor import Conveyor
 from .memory import HOST, BufferLocation
 from .meter import Meter
+from .pinning import PinnedLocation
 from .storage import BufferStorage, StreamQueue
 
 _WORTH_TRIMMING = 1 << 18  # elements
@@ -42,6 +44,11 @@ class Target:
     device: torch.device = HOST
     offload: Optional[BufferLocation] = None  # where remote buffers lie, if not on the device
     plain: bool = False  # whether fast mode does without kernels and captures
+
+    @property
+    def has_streams(self) -> bool:
+        """Whether collectives and copies run beside the computing, as they can on a GPU."""
+        return self.device != HOST and not self.plain
 
 
 def backend_for(device: torch.device, plain: bool = False) -> Backend:
@@ -73,8 +80,8 @@ class Executable:
         backend = None if target.strict else backend_for(target.device, target.plain)
         if not target.strict and target.device == HOST:
             keep_freed_memory()
-        offloads = target.offload is not None
-        compiled = compile_graph(main, variables, processes, backend, target.device, offloads)
+        traits = target.device, target.offload is not None, target.has_streams
+        compiled = compile_graph(main, variables, processes, backend, *traits)
         self.program, self._sharing = compiled.program, compiled.sharing
         steps = list(self.program.walk())
         #: The buffers that a run may change.
@@ -82,11 +89,15 @@ class Executable:
 
         self._resources: Dict[Tuple[Any, int], Any] = {}
         resident = {variable.buffer for variable in variables if variable.value}
+        if target.device != HOST:  # Or all of the cache would cross both ways for each token.
+            resident |= compiled.caches
+        self._conveyor: Optional[Conveyor] = None
+        if target.has_streams and target.offload == BufferLocation(HOST):
+            self._conveyor = Conveyor(target.device, self._largest_stage(variables))
         used = {step.attrs["buffer"] for step in steps if "buffer" in step.attrs}
         for buffer in used.union(variable.buffer for variable in variables):
             device = target.device if buffer in compiled.on_accelerator else HOST
-            location = (buffer not in resident and target.offload) or BufferLocation(device)
-            self._add_storage(buffer, device, location, compiled.packed.get(buffer))
+            self._add_storage(buffer, device, buffer in resident, compiled.packed.get(buffer))
         for stream in {step.attrs["stream"] for step in steps if "stream" in step.attrs}:
             self._resources.update({(stream, r): StreamQueue(stream) for r in processes.local})
         for grouping in dict.fromkeys(step.attrs["group"] for step in steps if step.op.collective):
@@ -106,6 +117,8 @@ class Executable:
         for stream, array in arrays.items():
             for index, replica in enumerate(self._processes.local):
                 self._resources[stream, replica].start(array[:, index])
+        if self._conveyor:
+            self._conveyor.start_run()
         if profiling.active:
             meter, run = self._metered
             meter.start_run()
@@ -157,17 +170,30 @@ class Executable:
     def _held(self, variable: Variable, replica: int) -> Tensor:
         return self._resources[variable.buffer, replica].read(variable.entry).cpu()
 
+    def _largest_stage(self, variables: List[Variable]) -> int:
+        """Return the most bytes of variables that one round of a loop loads."""
+        sizes = {
+            buffer: len({self._sharing[buffer][replica] for replica in self._processes.local})
+            * math.prod(buffer.spec.shape)
+            * buffer.spec.dtype.storage.itemsize
+            for buffer in {variable.buffer for variable in variables}
+        }
+        rounds = (step.bodies[0].steps for step in self.program.walk() if step.op is REPEAT)
+        loaded = ({s.attrs["buffer"] for s in steps if s.op is REMOTE_LOAD} for steps in rounds)
+        return max((sum(sizes.get(buffer, 0) for buffer in each) for each in loaded), default=0)
+
     def _add_storage(
-        self,
-        buffer: Buffer,
-        device: torch.device,
-        location: BufferLocation,
-        packing: Optional[Packing],
+        self, buffer: Buffer, device: torch.device, is_resident: bool, packing: Optional[Packing]
     ) -> None:
+        target = self._target
+        location = (not is_resident and target.offload) or BufferLocation(device)
+        conveyor = self._conveyor if device == target.device and not is_resident else None
+        if conveyor and device.type == "cuda":
+            location = PinnedLocation(HOST, gpu=device.index)
         for replica in self._processes.local:
             leader = self._sharing[buffer][replica]
             self._resources[buffer, replica] = (
-                BufferStorage(buffer, device, location, self._target.strict, packing)
+                BufferStorage(buffer, device, location, target.strict, packing, conveyor)
                 if leader == replica
                 else self._resources[buffer, leader]
             )

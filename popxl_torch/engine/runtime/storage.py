@@ -9,6 +9,7 @@ from torch import Tensor
 from ..compiler.layouts import Packing
 from ..ir import dtypes
 from ..ir.state import Buffer, Stream
+from .conveyor import Conveyor
 from .memory import BufferLocation
 
 
@@ -22,13 +23,14 @@ class BufferStorage:
         location: BufferLocation,
         poisoned: bool,
         packing: Optional[Packing],
+        conveyor: Optional[Conveyor] = None,
     ) -> None:
-        """Entries are used on `device`, and wait in `location`."""
+        """Entries are used on `device`, and wait in `location`. A `conveyor` carries them."""
         #: How often an entry has changed its address, which a captured loop has recorded.
         self.moves = 0
         self._spec, self._entries = buffer.spec, buffer.entries
         self._device, self._location = device, location
-        self._poisoned, self._packing = poisoned, packing
+        self._poisoned, self._packing, self._conveyor = poisoned, packing, conveyor
         self._is_offloaded = location != BufferLocation(device)
         self._is_away = location.device != device
         self._held: Dict[int, Any] = {}
@@ -40,10 +42,17 @@ class BufferStorage:
             self.moves += 1  # A Ctrl-C in `store` may have lost the tensor that was recorded.
             initial = self._initial(entry)
             self._held[entry] = self._packing.pack(initial) if self._packing else initial
+        if self._conveyor:
+            return self._conveyor.load(self._held[entry])
         return self._held[entry].to(self._device) if self._is_away else self._held[entry]
 
     def store(self, offset: Tensor, value: Tensor) -> None:
         entry = self._checked(int(offset.item()))
+        if self._conveyor:
+            if entry not in self._held:
+                self._held[entry] = self._location.empty(self._spec)
+            self._conveyor.store(self._held[entry], value)
+            return
         before = self._held.pop(entry, None)
         self.moves += before is not value and _address(before) != _address(value)
         del before
@@ -51,6 +60,8 @@ class BufferStorage:
 
     def write(self, entry: int, data: Tensor) -> None:
         """Fill an entry from the host, with a copy of `data`."""
+        if self._conveyor:
+            self._conveyor.forget()
         self._held.pop(entry, None)
         self.moves += 1
         if data.numel() > 1 and not any(data.stride()):
@@ -64,6 +75,8 @@ class BufferStorage:
         """Return an entry's content, which a later run may change."""
         if entry not in self._held:
             return self._initial(entry)
+        if self._conveyor:
+            self._conveyor.settle()
         return self._packing.unpack(self._held[entry]) if self._packing else self._held[entry]
 
     def _checked(self, entry: int) -> int:
