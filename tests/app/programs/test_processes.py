@@ -10,7 +10,9 @@ import tiny_models
 import torch
 import torch.distributed as dist
 from popxl.ops import collectives
-from stepping import program_for, random_batch, reference_steps
+from simulated_gpu import treat_cpu_as_gpu
+from stepping import program_for, random_batch, reference_steps, train
+from test_graph_logic import check_decoding, generation_for
 from test_placement import assert_generates_like_transformers
 
 from podtune.device import Device
@@ -68,6 +70,22 @@ def check_programs(layouts):
                 assert moments_held(program) == sum(p.numel() for p in model.parameters())
 
 
+def check_as_on_gpus(count):
+    """What an accelerator runs, with real values: started collectives, and graphs between sums."""
+    with pytest.MonkeyPatch.context() as patch:
+        recorder, model = treat_cpu_as_gpu(patch), tiny_models.build("gpt_neo")
+        expected, weights = reference_steps(model, 2)
+        layouts = [{"tp": 1, "dp": 2}, {"tp": 2, "dp": 2}, {"tp": 2, "sequence_parallel": True}]
+        for layout in layouts if count == 2 else [{"tp": 2, "dp": 3}]:
+            results, found = train(model, 2, **layout)
+            np.testing.assert_allclose(results, expected, rtol=1e-4)
+            torch.testing.assert_close(found, weights, atol=1e-4, rtol=0)
+        program = generation_for(model, tp=count)
+        assert check_decoding(program, model) == 4 * 5  # Two sums in each of two blocks.
+        recorder.has_failed = dist.get_rank() == 1  # The others need not know.
+        assert check_decoding(program, model) == (0 if recorder.has_failed else 6 * 5)
+
+
 def moments_held(program):
     """Elements of both moments in this process's memory, counted by storage."""
     executable, moments = program._session._executable, program._optimiser.moments.values()
@@ -80,6 +98,7 @@ def worker(rank, count, store):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=count)
     check_collectives(rank, count)
+    check_as_on_gpus(count)
     if count == 2:
         memory._SMALLEST_FILE = 256
         offloaded = Device("cpu", "float32", "disk", str(store.parent))
