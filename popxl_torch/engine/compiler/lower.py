@@ -2,6 +2,7 @@
 
 from typing import Dict, Iterator, List, Optional, Sequence, Set
 
+from ..backends import usage
 from ..backends.protocol import Backend, Kernel, Operand
 from ..ir.graph import Op
 from ..ops.control import REPEAT
@@ -57,3 +58,5 @@ def lower(program: Block, backend: Backend, obstacle: str = "") -> None:
         if loop.is_captured:
             for step, kernel in kernels.items():
                 step.kernel = kernel
+    for step in program.walk():
+        step.kernel = step.kernel and usage.noting(step.kernel)

@@ -1,17 +1,24 @@
 """A GPU's kernels: our own in Triton, and PyTorch's where they can serve."""
 
+from typing import List
+
 import torch
 
 from .. import adamw
 from ..protocol import Backend
-from . import cache
-from .trial import Trials
+from . import attention, cache, head, norms, pointwise, products, quantized, varlen
+from .trial import Candidate, Trials
+
+
+def candidates(device: torch.device) -> List[Candidate]:
+    """List the kernels, best first, before any trial."""
+    modules = attention, cache, head, norms, pointwise, products, quantized
+    return varlen.candidates(device) + [each for module in modules for each in module.candidates()]
 
 
 def cuda_backend(device: torch.device) -> Backend:
-    """List the kernels. Each accepts a step only once it has passed a trial on `device`.
+    """Each kernel accepts a step only once it has passed a trial on `device`.
 
     That may also be `meta`, where they compute nothing, or the CPU under Triton's interpreter.
     """
-    candidates = [*cache.candidates()]
-    return Backend([*map(Trials.on(device).guard, candidates), *adamw.kernels()])
+    return Backend([*map(Trials.on(device).guard, candidates(device)), *adamw.kernels()])

@@ -3,14 +3,14 @@
 The host cannot then check a page table. A place outside the cache is not written, and reads as 0.
 """
 
-from typing import List, Tuple
+from typing import Dict, List, Tuple
 
 import torch
 from torch import Tensor
 
 from ...ops.cache import PAGED_ATTENTION, WRITE_PAGES
 from ..protocol import Kernel, Operand
-from .launch import FLOATS, blocks, launch, padded
+from .launch import are_floats, blocks, launch, padded
 from .trial import Candidate, Case, Sample
 
 WIDEST_HEAD = 256  # features
@@ -21,13 +21,21 @@ _MOST_SPLITS, _SHORTEST_SPLIT = 32, 128
 
 def candidates() -> List[Candidate]:
     def fits(first: Operand, *others: Operand) -> bool:
-        is_empty = not all(all(operand.shape) for operand in (first, *others))
-        return first.dtype in FLOATS and first.shape[-1] <= WIDEST_HEAD and not is_empty
+        is_empty = not all(all(operand.shape) for operand in others)
+        return are_floats(first) and first.shape[-1] <= WIDEST_HEAD and not is_empty
 
     return [
         Candidate(Kernel("triton", WRITE_PAGES, _write, fits, capturable=True), _write_case),
         Candidate(Kernel("triton", PAGED_ATTENTION, _attend, fits, capturable=True), _read_case),
     ]
+
+
+def pipelining(q: Tensor) -> Dict[str, int]:
+    """Return the options of a kernel that loads the next keys while it works on the last.
+
+    Unless it is given all registers, the assembler spills some to fit in more programs.
+    """
+    return {"num_stages": 2 if q.shape[-1] * q.element_size() <= 512 else 1, "maxnreg": 255}
 
 
 def _write(keys: Tensor, values: Tensor, k: Tensor, *others: Tensor) -> Tuple[Tensor, Tensor]:
@@ -60,7 +68,7 @@ def _attend(q: Tensor, keys: Tensor, values: Tensor, table: Tensor, *others: Ten
         ROWS=_ROWS,
         KEYS=min(64, max(16, 16384 // (width * q.element_size()))),
         WIDTH=width,
-        num_stages=2,
+        **pipelining(q),
     )
     out = q.new_empty(q.shape)
     launch("cache.merge", (tokens, heads), parts, log_sums, out, SPLITS=padded(splits), WIDTH=width)

@@ -7,7 +7,9 @@ from typing import Any, Dict, NamedTuple, Sequence, Tuple
 import torch
 from torch import Tensor
 
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+from ..protocol import Operand
+
+HALVES = (torch.float16, torch.bfloat16)
 
 
 class View(NamedTuple):
@@ -59,3 +61,8 @@ def blocks(count: int, size: int) -> int:
 def padded(count: int, least: int = 1) -> int:
     """Round up to a power of two, which every side of a Triton block is."""
     return max(least, 1 << (count - 1).bit_length())
+
+
+def are_floats(*operands: Operand, **attrs: Any) -> bool:
+    """Return whether all have a type that the kernels compute with, and none is empty."""
+    return all(x.dtype in (torch.float32, *HALVES) and all(x.shape) for x in operands)

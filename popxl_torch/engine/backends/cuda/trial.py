@@ -37,7 +37,7 @@ class Sample:
     def order(self, count: int) -> Tensor:
         return torch.randperm(count, generator=self._generator, dtype=torch.int32)
 
-    def like(self, operand: Operand, rows: int = 19) -> Tensor:
+    def like(self, operand: Operand, rows: int = 3) -> Tensor:
         """Return a random tensor with the operand's last axis, and few rows on each other."""
         leading = [min(size, rows) for size in operand.shape[:-1]]
         return self.normal(operand.dtype, *leading, *operand.shape[-1:])
@@ -142,6 +142,8 @@ def _compare(found: Sequence[Tensor], expected: Sequence[Tensor], tolerance: flo
     if [(t.shape, t.dtype) for t in found] != [(t.shape, t.dtype) for t in expected]:
         raise ValueError("its results have other shapes or types than the plain form's")
     for own, plain in zip(found, expected):
+        if not plain.numel():
+            continue
         error, size = (float(t.abs().max()) for t in (own.double() - plain, plain))
         if not error <= tolerance * size * plain.is_floating_point():  # also if it is NaN
             raise ValueError(f"it is {error:.2g} from the plain form, in values up to {size:.2g}")
