@@ -3,10 +3,11 @@
 import functools
 import os
 import tempfile
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Callable, Iterable, List, Mapping, Optional, Tuple
+from typing import Any, Callable, ContextManager, Iterable, List, Mapping, Optional, Set, Tuple
 
 import numpy as np
 import popart
@@ -153,6 +154,10 @@ class Device:
         set_available_memory_proportion_by_ipu(ir, [0.2 if training else 0.4])
         apply_pre_alias_patterns(ir)
         return popxl.Session(ir, self._target(), weights_to_host_on_exit=False)
+
+    def kernels_used(self) -> ContextManager[Set[Tuple[str, str]]]:
+        """Collect the (kernel, op) pairs that run, in programs built in a `with` block."""
+        return nullcontext(set()) if self.is_ipu else _fast().kernels_used()
 
     def _target(self) -> Any:
         if self.is_ipu:

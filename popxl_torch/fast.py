@@ -3,7 +3,7 @@
 A program that uses any of this no longer runs on an IPU.
 """
 
-from typing import Callable, List, Optional, Sequence, Tuple
+from typing import Callable, ContextManager, List, Optional, Sequence, Set, Tuple
 
 import numpy as np
 import popxl
@@ -12,6 +12,7 @@ from popxl import Tensor
 from popxl._devices import _FastDevice as Device
 from popxl.ops._record import apply_many
 
+from .engine.backends import usage
 from .engine.backends.cpu.processor import has_native_bfloat16
 from .engine.ir.dtypes import bfloat16
 from .engine.ops import head, quantized
@@ -29,6 +30,7 @@ __all__ = [
     "has_native_bfloat16",
     "head_scores",
     "head_statistics",
+    "kernels_used",
     "paged_attention",
     "quantized_matmul",
     "read_cache",
@@ -61,6 +63,11 @@ def read_variable(session: popxl.Session, variable: popxl.Variable) -> List[torc
     grouping = variable._core.grouping
     leaders = (grouping.members(group)[0] for group in range(grouping.count))
     return [session._executable.read(variable._core, replica) for replica in leaders]
+
+
+def kernels_used() -> ContextManager[Set[Tuple[str, str]]]:
+    """Collect a (kernel, op) pair for each kernel that runs, in Sessions made in a `with` block."""
+    return usage.recording()
 
 
 def attention(

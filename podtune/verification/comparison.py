@@ -47,22 +47,26 @@ def compare(job: Job, sample: Sample) -> Report:
     notes = cluster.on_first(lambda: _note_on_reference(job)) + list(too_large.values())
     for note in notes:
         stderr.print(note)
-    with weights.reading("Comparing layers", passes=_READS_OF_EACH_WEIGHT) as read:
-        sequences = torch.from_numpy(sample.sequences)
-        sources = None if sample.sources is None else torch.from_numpy(sample.sources)
-        hf_config, head = job.source.hf_config, config.family.head
-        reference = Reference(hf_config, head, read, sequences, sources, config.tied_head)
-        comparison = _Comparison(job, sample, reference)
-        comparison.layers(read)
-    if "generate" not in too_large:
-        comparison.generation()
-    if "finetune" not in too_large:
-        comparison.training()
+    with job.device.kernels_used() as used:
+        with weights.reading("Comparing layers", passes=_READS_OF_EACH_WEIGHT) as read:
+            sequences = torch.from_numpy(sample.sequences)
+            sources = None if sample.sources is None else torch.from_numpy(sample.sources)
+            hf_config, head = job.source.hf_config, config.family.head
+            reference = Reference(hf_config, head, read, sequences, sources, config.tied_head)
+            comparison = _Comparison(job, sample, reference)
+            comparison.layers(read)
+        if "generate" not in too_large:
+            comparison.generation()
+        if "finetune" not in too_large:
+            comparison.training()
     checks = [worst(Check(*c) for c in each) for each in zip(*cluster.gather(comparison.checks))]
+    kernels: Dict[str, List[str]] = {}
+    for kernel, op in sorted({tuple(use) for own in cluster.gather(list(used)) for use in own}):
+        kernels.setdefault(kernel, []).append(op)
     execution = config.execution
     layout = (execution.tensor_parallel, execution.data_parallel, cluster.count)
     device = (job.device.name, job.device.precision)
-    return Report(job.source.name, *device, *layout, sequences.shape[1], checks, notes)
+    return Report(job.source.name, *device, *layout, sequences.shape[1], checks, notes, kernels)
 
 
 def _note_on_reference(job: Job) -> List[str]:

@@ -1,11 +1,13 @@
 """What a verification found, as a table and as JSON."""
 
 import math
+import textwrap
 from itertools import groupby
 from typing import Any, Dict, List, NamedTuple, Optional
 
 from podtune.verification.checks import Check
 
+_LINE = 80  # characters
 _TABLES = {
     "layer": ("output", "input gradient", "weight gradients"),
     "end to end": ("logits", "loss", "gradient norm"),
@@ -22,6 +24,7 @@ class Report(NamedTuple):
     sequence_length: int
     checks: List[Check]  # The layers come first, in order.
     notes: List[str]  # on what did not fit in memory
+    kernels: Dict[str, List[str]]  # The ops for which each ran, in any process.
 
     @property
     def departure(self) -> Optional[Check]:
@@ -55,7 +58,17 @@ class Report(NamedTuple):
                 )
         failed = sum(not check.passed for check in self.checks)
         verdict = f"{failed} of {len(self.checks)} checks failed." if failed else "All agree."
-        return "\n".join([*lines, "", verdict])
+        return "\n".join([*lines, "", *self._kernel_lines(), verdict])
+
+    def _kernel_lines(self) -> List[str]:
+        if not self.kernels:
+            return [] if self.device.startswith("ipu") else ["Every op ran in its plain form.", ""]
+        width = max(map(len, self.kernels)) + 2
+        lines = ["These kernels ran in place of plain forms. --kernels plain leaves them out."]
+        for name, ops in self.kernels.items():
+            indents = {"initial_indent": name.ljust(width), "subsequent_indent": " " * width}
+            lines += textwrap.wrap(", ".join(ops), _LINE, **indents)
+        return [*lines, ""]
 
     def mismatch(self) -> Optional[str]:
         """Describe the first check that failed, if one did."""

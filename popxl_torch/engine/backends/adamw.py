@@ -11,7 +11,7 @@ from .protocol import Kernel
 
 
 def kernels() -> List[Kernel]:
-    fused = Kernel("fused", ADAMW, _step, host_operands=ADAMW.host_operands)
+    fused = Kernel("fused", ADAMW, _step, host_operands=(4,))  # Only the rate is a number.
     return [fused] if _has_fused_op() else []
 
 

@@ -88,7 +88,9 @@ def _differentiable(operands: Sequence[Any]) -> List[Any]:
 
 
 def _gradient(tape: Any, node: Node, grad: Value, _: Value) -> List[Optional[Value]]:
-    found = tape(ATTENTION_GRADIENTS, grad, node.outputs[1], *node.inputs, **node.attrs)
+    out, statistics = node.outputs
+    operands = out, grad, statistics, *node.inputs
+    found = tape(ATTENTION_GRADIENTS_GIVEN_OUTPUT, *operands, **node.attrs)
     return [*found[:3], *[None] * (_BIAS - 3), *found[3:]]
 
 

@@ -84,7 +84,7 @@ ADAMW = Op(
     adamw,
     infer=lambda *operands, **attrs: operands[:4],
     mutates=4,
-    host_operands=(4,),
+    host_operands=(4, 5),
     fast_only=True,
 )
 

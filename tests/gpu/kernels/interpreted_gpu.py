@@ -5,6 +5,7 @@ only that we call them as their documentation says.
 """
 
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from triton.runtime import interpreter
 @contextmanager
 def interpreting(patch):
     _compute_with_bfloat16(patch)
-    _call_functions_directly(patch)
+    _save_time(patch)
     library = torch.library.Library("aten", "IMPL")
     library.impl("_flash_attention_forward", _flash_forward, "CPU")
     library.impl("_flash_attention_backward", _flash_backward, "CPU")
@@ -47,7 +48,7 @@ def _compute_with_bfloat16(patch):
     )
 
 
-def _call_functions_directly(patch):
+def _save_time(patch):
     """Each call from a kernel would patch Triton's language again, which takes most of the time."""
     call, called = interpreter.InterpretedFunction.__call__, set()
 
@@ -58,6 +59,10 @@ def _call_functions_directly(patch):
         return call(self, *arguments, **options)
 
     patch.setattr(interpreter.InterpretedFunction, "__call__", directly)
+    builder = (
+        interpreter.interpreter_builder
+    )  # Only debugging looks at the overflows that it finds.
+    patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
 
 
 def _add_product(total, a, b, out_dtype, *, beta=1, alpha=1, out):
