@@ -59,8 +59,10 @@ def test_the_loop_over_blocks_copies_nothing_from_the_host(decode):
 def training_step(family, precision, dropout, kernels="auto"):
     model, device = tiny_models.build(family), Device("meta", precision, kernels=kernels)
     options = {"tp": 1, "dropout": dropout, "sequence_length": LENGTH}
-    with program_for(model, device, **options) as program, MetaTrace() as trace:
-        program.step(batch_for(model, 1, rows=2, length=LENGTH)[0], 1, 1e-2)
+    with program_for(model, device, **options) as program:
+        for number in (1, 2):  # The first step makes the buffers.
+            with MetaTrace() as trace:
+                program.step(batch_for(model, 1, rows=2, length=LENGTH)[0], number, 1e-2)
     return trace
 
 
