@@ -14,7 +14,7 @@ _WORKLOAD = (
 )
 _SOURCES = {
     "device": (),
-    "precision": ("device", "quantize"),
+    "precision": ("device",),
     "sequence_length": ("model", "revision", "base_model"),
     "learning_rate": ("lora_rank", "data"),  # Preferences have defaults of their own.
     "dropout": ("data",),

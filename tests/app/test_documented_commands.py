@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -31,10 +32,17 @@ def follow(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    outputs = {}
+    outputs, servers = {}, ExitStack()
+
+    def serve(words):
+        server = servers.enter_context(subprocess.Popen(words, stderr=subprocess.PIPE, text=True))
+        servers.callback(server.terminate)
+        return next(line for line in server.stderr if "http://127.0.0.1:8000" in line)
 
     def run(line):
         words = tuple(shlex.split(line, comments=True))
+        if words[:2] == ("podtune", "serve") and words not in outputs:
+            outputs[words] = serve(words)
         if words and words[0] not in SET_UP and words not in outputs:
             is_plain = words[0] == "podtune" and not {"|", "<", ">", "&&"} & set(words)
             status = main(words[1:]) if is_plain else subprocess.call(line, shell=True)
@@ -56,7 +64,8 @@ def follow(tmp_path, monkeypatch, capfd):
                     assert not line.startswith(tuple(f"{x} " for x in EXACT)) or line in printed[-1]
         return printed
 
-    return follow
+    with servers:
+        yield follow
 
 
 def test_the_tutorial_and_the_readme(follow, downloaded):
@@ -64,6 +73,8 @@ def test_the_tutorial_and_the_readme(follow, downloaded):
     *commands, ours, transformers, peft = follow("docs/tutorial.md")
     before, after = map(int, re.findall(r"\((\d+) of 24\)", "".join(commands)))
     assert before == 0 and after >= 16
+    printed = "".join(commands)
+    assert "runs/tickets had the lowest" in printed and re.search(r'"text": ?" billing"', printed)
     assert ours == transformers == peft == " billing\n"
     assert_measured_as_in_transformers("runs/tickets/model", "examples/tickets_test.csv")
     assert " Lima\n" in "".join(follow("README.md"))

@@ -63,7 +63,7 @@ def train_and_generate(folder):
 def adapt_and_measure(folder):
     """From a CSV, through LoRA and validation, to quantised scores and beams."""
     job = {"device": "ipu_model", "tp": 2, "scratch_dir": folder / "scratch"}
-    data = {"data": EXAMPLES / "tickets.csv", "sequence_length": 64}
+    data = {"data": EXAMPLES / "tickets.xlsx", "sequence_length": 64}
     data.update(prompt_format="{message}", completion_format=" {team}")
     options = {"lora_rank": 2, "steps": 2, "eval_fraction": 0.1, "sequence_parallel": True}
     podtune.finetune(model="tiny", output=folder / "lora", **job, **data, **options)
