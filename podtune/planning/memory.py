@@ -41,6 +41,7 @@ class Footprint(NamedTuple):
     buffers: Dict[str, int]  # The remote buffers, by what they hold. Offloading moves these.
     working: int  # What the largest phase needs besides.
     loaded: int  # The part of the buffers that a device without access to them needs at once.
+    ahead: int  # What a GPU fetches from the host meanwhile: one block's variables.
 
 
 def footprint(work: Workload, holders: Holders) -> Footprint:
@@ -97,6 +98,9 @@ class _Program:
 
     def owned_weights(self, stages: Iterable[StageSize]) -> int:
         return sum(s.repeat * self.weights([s]) for stage in stages for s in stage.owned)
+
+    def ahead(self) -> int:
+        return max(self.weights(block.used) for block in self.blocks)
 
     def whole_stream(self) -> int:
         """One micro-batch of the residual stream, inside a split region."""
@@ -164,7 +168,20 @@ class _Training(_Program):
         within += final_norms * self.saved_by_plain_norm() * self.stream() // self.item
         activations = self.between_stages() + (0 if work.recompute else within)
         buffers["activations"] = work.micro_batches_per_pass * activations
-        return Footprint(buffers, max(self.phases()), loaded)
+        return Footprint(buffers, max(self.phases()), loaded, self.ahead())
+
+    def ahead(self) -> int:
+        return max(map(self.fetched, self.blocks))
+
+    def fetched(self, block: StageSize) -> int:
+        """The larger of the weights that a pass loads, and the state that an update does."""
+        state = self.bytes_per_trained_element()
+        updated = sum(state.values()) - state["gradients"]
+        updated -= state["weights"] * bool(state["master weights"])  # Those are only stored.
+        return max(
+            sum((shard.item or self.item) * self.sliced(shard) for shard in block.used),
+            sum(updated * self.sliced(shard) for shard in block.used if shard.is_trained),
+        )
 
     def variable_bytes(self) -> int:
         trained = sum(
@@ -282,7 +299,9 @@ class _Scoring(_Program):
         loaded = max(self.weights(stage.used) for stage in self.stages)
         blocks = (self.block_working(b.config) + self.float32_copy(b) for b in self.blocks)
         working = max(self.head_working(), *blocks)
-        return Footprint({"weights": self.owned_weights(self.stages)}, working, loaded)
+        return Footprint(
+            {"weights": self.owned_weights(self.stages)}, working, loaded, self.ahead()
+        )
 
 
 class _Generation(_Program):
@@ -311,7 +330,7 @@ class _Generation(_Program):
             working += cache + self.slots * count_pages(work.context) * page * (2 * self.item + 4)
         largest = max(self.weights(stage.used) + cache * stage.is_block for stage in self.stages)
         buffers = {"weights": weights, CACHE: config.layers * cache}
-        return Footprint(buffers, working, max(head, largest))
+        return Footprint(buffers, working, max(head, largest), self.ahead())
 
     def pages(self) -> int:
         """Count the pages of keys that take memory in each block."""

@@ -137,7 +137,11 @@ def needs(work: Workload, room: Room, checkpoints: Optional[int] = None) -> List
     if work.on_pod:
         found += _ipu_needs(work)
     elif work.device == "cuda":
-        held = process.buffers if work.offload == "none" else {"loaded": process.loaded}
+        held = process.buffers
+        if work.offload != "none":
+            held = {"loaded": process.loaded + process.ahead * (work.offload == "host")}
+            if buffers.pop(CACHE, None):  # It stays on the GPU.
+                held[CACHE] = process.buffers[CACHE]
         gpu = {"libraries": _CUDA_ON_GPU, **held, "working": process.working}
         found += [Need("gpu", "memory on each GPU", gpu, room.accelerator, USABLE)]
         host["libraries"] += _CUDA_ON_HOST * work.instances

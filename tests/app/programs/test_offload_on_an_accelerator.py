@@ -16,8 +16,12 @@ from stepping import program_for, random_batch, reader_of, reference_steps
 from test_graph_logic import generation_for
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from modelling import LoRA
 from podtune.device import Device
 from podtune.generation.slots import Slots
+from podtune.planning.memory import CACHE, Holders, footprint
+from podtune.planning.needs import Room, needs
+from podtune.planning.workload import Shape, Workload
 from popxl_torch import fast
 from popxl_torch.engine.runtime.conveyor import Conveyor
 from popxl_torch.engine.runtime.executable import Target
@@ -81,6 +85,33 @@ def test_training_blocks_only_for_its_results_and_fetches_most_ahead():
     blocking = [each for each in trace.log if each[0] == "down" and not each[2]]
     assert sizes(blocking, "down") == [4, 4]  # The loss and the norm.
     assert sum(sizes(trace.log, "ahead")) > 10 * sum(sizes(trace.log, "up"))
+
+
+@pytest.mark.parametrize(
+    "command, precision, options",
+    [
+        ("generate", "bfloat16", {}),
+        ("finetune", "bfloat16", {}),
+        ("finetune", "float32", {}),
+        ("finetune", "bfloat16", {"lora": LoRA(1, 2)}),
+    ],
+)
+def test_the_plan_agrees(command, precision, options):
+    model, device = tiny_models.build("gptj"), Device("meta", precision, "host")
+    if command == "generate":
+        program = generation_for(model, device, tp=1)
+    else:
+        program = program_for(model, device, tp=1, **options)
+    sizes = {"batch_size": 2, "sequence_length": 32, "max_context": 32, "offload": "host"}
+    sizes.update(micro_batch_size=2, micro_batches_per_pass=1)
+    work = Workload(Shape(program.config), command, "cuda", precision, 1, 1, **sizes)
+    planned, (gpu, host, *_) = footprint(work, Holders()), needs(work, Room())
+    assert planned.ahead == program._session._executable._conveyor._room
+    assert gpu.parts["loaded"] == planned.loaded + planned.ahead
+    assert CACHE not in host.parts
+    if command == "generate":
+        cache = program._graphs.cache
+        assert gpu.parts[CACHE] == sum(2 * math.prod(b.tensor_shape) * b.entries for b in cache)
 
 
 def test_training_through_the_conveyor_equals_transformers(monkeypatch):

@@ -7,6 +7,7 @@ import torch
 from .. import adamw
 from ..protocol import Backend
 from . import attention, cache, head, norms, pointwise, products, quantized, varlen
+from .capture import Recorder
 from .trial import Candidate, Trials
 
 
@@ -21,4 +22,5 @@ def cuda_backend(device: torch.device) -> Backend:
 
     That may also be `meta`, where they compute nothing, or the CPU under Triton's interpreter.
     """
-    return Backend([*map(Trials.on(device).guard, candidates(device)), *adamw.kernels()])
+    capture = Recorder.on(device).capture if device.type == "cuda" else None
+    return Backend([*map(Trials.on(device).guard, candidates(device)), *adamw.kernels()], capture)
