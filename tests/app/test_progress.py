@@ -1,9 +1,11 @@
 import io
+import sys
 from types import SimpleNamespace
 
 from rich.console import Console
 
 from podtune import progress
+from podtune.console import quietly
 
 
 def shown(monkeypatch, seconds_a_step, lines, is_terminal=False):
@@ -34,3 +36,21 @@ def test_a_log_is_never_silent_for_much_over_a_minute(monkeypatch):
 def test_a_terminal_gets_one_bar(monkeypatch):
     output = shown(monkeypatch, 1, lines=2, is_terminal=True)
     assert "took 0:01:20" in output and output.count("\n") == 1
+
+
+def test_a_notebook_gets_one_output_that_is_updated_twice_a_second(monkeypatch):
+    sent = []
+
+    def display(content, raw, display_id):
+        sent.append(content)
+        return SimpleNamespace(update=lambda content, raw: sent.append(content))
+
+    monkeypatch.setitem(sys.modules, "IPython.display", SimpleNamespace(display=display))
+    monkeypatch.setattr(progress, "IN_NOTEBOOK", True)
+    assert shown(monkeypatch, 0.125, lines=2) == "" and len(sent) == 22
+    assert sent[-1]["text/plain"] == "Step 100/100  loss 1  took 0:00:10"
+    assert '<progress value="100" max="100">' in sent[-1]["text/html"]
+    shown(monkeypatch, 0.001, lines=0)
+    with quietly():
+        shown(monkeypatch, 1, lines=2)
+    assert len(sent) == 22

@@ -22,7 +22,7 @@ torch.set_num_threads(1)  # A fork inherits no threads.
 
 
 def run(arguments, fatal_moment=None, number=None):
-    """A moment is a file operation within a save or the export, or a run of the program."""
+    """A moment is a file operation within a save, best/ or the export, or a run of the program."""
     passed, within = collections.Counter(), []
 
     def pass_moment(kind):
@@ -35,7 +35,8 @@ def run(arguments, fatal_moment=None, number=None):
             pass_moment(within[-1])
 
     def write_on_first(program, cluster, kinds, write, original=state.write_on_first):
-        within.append("save" if len(kinds) > 1 else "export")
+        is_best = "export_best" in write.__qualname__
+        within.append("save" if len(kinds) > 1 else "best" if is_best else "export")
         original(program, cluster, kinds, write)
         within.pop()
 

@@ -43,8 +43,13 @@ def run_folder(settings):
     return RunFolder(FolderOptions(*(getattr(settings, name) for name in FolderOptions._fields)))
 
 
-def run(seed=1, files=("weights",), stop_before=None, **changes):
-    """Makes the calls that `finetune` does. Returns the step that it started from."""
+def run(seed=1, files=("weights",), stop_before=None, losses=None, **changes):
+    """Makes the calls that `finetune` does. Returns the step that it started from.
+
+    With `losses`, it has those validation losses, and saves only every second step and the last.
+    """
+    if losses:
+        changes = {"eval_fraction": 0.5, "steps": len(losses), **changes}
     settings = replace(SETTINGS, seed=seed, **changes)
     with run_folder(settings) as folder:
         folder.claim()
@@ -53,11 +58,22 @@ def run(seed=1, files=("weights",), stop_before=None, **changes):
             raise InputError("a different run")
         start = earlier.step if earlier else 0
         folder.begin(as_yaml(settings))
+
+        def write_any_best(step):
+            if folder.lacks_best(step):
+                with folder.exporting_best() as new:
+                    fill(new, ["weights"], f"{seed} {step}")
+
+        write_any_best(start)
         kept = {"seed": seed, "keep_checkpoints": settings.keep_checkpoints}
         for step in range(start + 1, settings.steps + 1):
-            folder.record({"step": step, "loss": seed})
+            scores = {"eval_loss": losses[step - 1]} if losses else {}
+            folder.record({"step": step, "loss": seed, **scores})
+            write_any_best(step)
             if step == stop_before:
                 raise KeyboardInterrupt
+            if losses and step % 2 and step < settings.steps:
+                continue
             with folder.adding_checkpoint(RunState(kept, {}, settings.steps, step)) as new:
                 fill(new, ["weights"], f"{seed} {step}")
         if not folder.has_results:
@@ -426,6 +442,46 @@ def test_a_kill_between_any_two_file_operations_loses_nothing(job, states_during
                 continue
         assert run(**{**job, "resume": True}) == newest
         assert snapshot(RUN) == expected
+
+
+@pytest.mark.parametrize("replaces", [False, pytest.param(True, marks=pytest.mark.soak)])
+def test_a_kill_at_any_moment_leaves_each_checkpoints_best(replaces, states_during, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    job = {"seed": 2, "losses": [5, 6, 4], "overwrite": replaces, "resume": True}
+    run(**({"losses": [3, 4, 2]} if replaces else {**job, "steps": 2}))
+    (RUN / "best/notes.txt").write_text("mine")
+    states = states_during(lambda: run(**{**job, "resume": not replaces}))
+    expected = snapshot(RUN)
+    assert (expected["best/weights"], expected["best/notes.txt"]) == (b"2 3", b"mine")
+    assert expected["checkpoints/best-1/weights"] == b"2 1"
+    for state in states:
+        if replaces and ".replacement/settings.yaml" not in state:
+            continue
+        put_back(state)
+        run(**job)
+        assert snapshot(RUN) == expected
+        put_back(state)
+        if max(saved_steps(2), default=0) == 2:  # The run may end there, or go another way.
+            run(**{**job, "losses": [5, 6, 7]})
+            assert (RUN / "best/weights").read_text() == "2 1"
+            assert sorted(os.listdir(RUN / "checkpoints")) == ["step-2", "step-3"]
+
+
+def test_a_damaged_last_checkpoint_takes_its_best_with_it():
+    run(losses=[5, 6, 4])
+    cut(RUN / "checkpoints/step-3/weights")
+    assert run(losses=[5, 6], resume=True) == 2
+    assert (RUN / "best/weights").read_text() == "1 1"
+
+
+def test_a_best_that_is_all_that_a_run_left_stays_until_a_replacement_is_complete():
+    with pytest.raises(KeyboardInterrupt):
+        run(losses=[5, 6], stop_before=1)
+    with pytest.raises(KeyboardInterrupt):
+        run(2, losses=[5, 6], stop_before=1, overwrite=True)
+    assert (RUN / "best/weights").read_text() == "1 1"
+    run(3, overwrite=True)
+    assert not (RUN / "best").exists()
 
 
 def test_clearing_the_tensorboard_folder_does_not_end_a_run(tmp_path):
