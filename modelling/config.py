@@ -1,16 +1,16 @@
 """A model's architecture, in the same terms for every family, and how it is executed."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Mapping, Optional, Tuple
+from typing import Any, Dict, Mapping, Optional, Tuple
 
 import popxl
 from popxl import ops
 
 from .families import Family, family_of
-from .families.family import Stored
+from .families.family import EMBEDDING, ENCODER_EMBEDDING, HEAD, HEAD_BIAS, Stored
 from .families.options import refuse_cache_limits, refuse_unimplemented
 from .heads import Heads
-from .lora import ADAPTER, LoRA, is_adapter
+from .lora import ADAPTER, TOKEN_ROWS, LoRA, is_adapter
 
 ACTIVATIONS = {
     "gelu": ops.geluerf,
@@ -146,7 +146,7 @@ class ModelConfig:
     decoder_start_id: Optional[int] = None
     #: A token does not attend to later ones. False in an encoder.
     causal: bool = True
-    #: If set, only the adapters are trained.
+    #: If set, only the adapters are trained, and the rows or tables that it names.
     lora: Optional[LoRA] = None
     #: 4 or 8 quantises the linears of the blocks to that many bits. See `rounds_head`.
     weight_bits: int = 0
@@ -223,17 +223,33 @@ class ModelConfig:
         """Whether the head has 8 bits. Under adapters it stays whole, and so may stay tied."""
         return bool(self.weight_bits) and self.lora is None
 
+    @property
+    def tables(self) -> Dict[str, str]:
+        """Map each embedding, and the head, to the first of those that it is tied to."""
+        owners = {table: table for table in self.family.tables}
+        if self.family.has_encoder and self.shared_embeddings:
+            owners[EMBEDDING] = ENCODER_EMBEDDING
+        return {**owners, HEAD: owners[EMBEDDING]} if self.tied_head else owners
+
     def trains(self, parameter: str) -> bool:
         """Return whether a parameter, named by its path in the whole model, is trained."""
-        if self.lora:
-            return is_adapter(parameter)
-        return not (self.frozen_head_bias and parameter == "head.bias")
+        if parameter == HEAD_BIAS:
+            return not self.frozen_head_bias and self.trains(HEAD)
+        if self.lora and parameter in self.family.tables:
+            tied = (own for own, owner in self.tables.items() if owner == self.tables[parameter])
+            return any(self.lora.names_table(self.family, table) for table in tied)
+        return not self.lora or is_adapter(parameter)
 
     def stored(self, parameter: str, within: str = "") -> Stored:
         """Like `Family.stored`, but also for LoRA's parameters, which PEFT's files store."""
         if not self.lora or not is_adapter(parameter):
             return self.family.stored(parameter, within)
         linear, _, matrix = parameter.partition(f".{ADAPTER}.")
+        if matrix == "weight":  # Some tokens' rows, beside a table.
+            (table,) = self.family.stored(
+                HEAD if linear == "head" else f"{linear}.word.weight"
+            ).names
+            return Stored((table[: -len("weight")] + TOKEN_ROWS,))
         return self.lora.stored(self.family.stored(f"{linear}.weight", within), matrix)
 
     def __post_init__(self) -> None:
@@ -277,7 +293,7 @@ class ModelConfig:
         if self.weight_bits not in (0, 4, 8):
             raise ValueError(f"Weights can be quantised to 4 or 8 bits, not {self.weight_bits}.")
         if self.lora:
-            self.lora.check(self.family)
+            self.lora.check(self.family, self.vocab_size)
         if self.encoder:
             if self.decoder_start_id is None:
                 raise ValueError("A model with an encoder needs a decoder_start_token_id.")

@@ -14,6 +14,7 @@ from .layers.embeddings import GPTJEmbeddingsTP
 from .layers.head import Head
 from .layers.layer import Layer
 from .layers.norm import Norm, NormWithDropout
+from .lora import ADAPTER
 from .parallel.parameter import Parameter
 from .transformer import GPTJDecoderBlockTP
 
@@ -106,12 +107,9 @@ class Stage:
 def stages_of(config: ModelConfig, head: Type[Head] = Head) -> List[Stage]:
     """Return the model's stages in order: any encoder's, the decoder's, and the head."""
     encoder = _stack_stages(config.of_encoder(), "encoder.") if config.encoder else []
-    decoder, table = _stack_stages(config, ""), "embeddings.word.weight"
-    if encoder and config.shared_embeddings:
-        table = f"encoder.{table}"
-        decoder[0] = replace(decoder[0], tied={"word.weight": table})
-    tied = {"weight": table} if config.tied_head and not config.rounds_head else {}
-    return [*encoder, *decoder, Stage(head(config), ["head"], tied=tied)]
+    (embeddings, *decoder), last = _stack_stages(config, ""), Stage(head(config), ["head"])
+    last = last if config.rounds_head else _with_ties(last, "weight")
+    return [*encoder, _with_ties(embeddings, "word.weight"), *decoder, last]
 
 
 def run_stages(
@@ -151,6 +149,16 @@ def _stack_stages(config: ModelConfig, prefix: str) -> List[Stage]:
         Stage(GPTJDecoderBlockTP(config), blocks, scalars, tied, shared),
         *([Stage(norm(config), [f"{prefix}norm"])] if config.final_norm else []),
     ]
+
+
+def _with_ties(stage: Stage, weight: str) -> Stage:
+    """Tie a stage's table, and any of its rows that LoRA trains, to those of an earlier stage."""
+    table, rows = f"{stage.names[0]}.{weight}", f"{ADAPTER}.weight"
+    owner = stage.layer.config.tables[table]
+    if owner == table:
+        return stage
+    tied = {weight: owner, rows: owner.replace("word.weight", rows)}
+    return replace(stage, tied={n: tied[n] for n in stage.layer.parameters() if n in tied})
 
 
 def _as_list(argument: Any) -> List[Any]:

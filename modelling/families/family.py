@@ -10,6 +10,14 @@ from ..heads import Heads
 #: Returns the checkpoint's row for each of our features, which go [part][head][channel].
 Order = Callable[[Heads, str], torch.Tensor]
 
+#: Our names for the *tables*: the parameters that have a row for each token.
+ENCODER_EMBEDDING, EMBEDDING, HEAD = (
+    "encoder.embeddings.word.weight",
+    "embeddings.word.weight",
+    "head.weight",
+)
+HEAD_BIAS = "head.bias"
+
 
 @dataclass(frozen=True)
 class Stored:
@@ -118,7 +126,20 @@ class Family:
     @property
     def head(self) -> str:
         """The name of the head's weight, which a checkpoint may lack if it is tied."""
-        return self.stored("head.weight").names[0]
+        return self.stored(HEAD).names[0]
+
+    @property
+    def tables(self) -> Tuple[str, ...]:
+        return (ENCODER_EMBEDDING, EMBEDDING, HEAD) if self.has_encoder else (EMBEDDING, HEAD)
+
+    def module_using(self, table: str) -> str:
+        """Return the module of Transformers 5 that computes with a table, tied or not."""
+        (name,), side = (
+            self.stored(table).names,
+            "encoder" if table == ENCODER_EMBEDDING else "decoder",
+        )
+        aliases = (a for a, own in self.aliases.items() if own == name and side in a.split("."))
+        return next(aliases, self.live_names.get(name, name)).rpartition(".")[0]
 
     def with_heads(self, heads: Heads) -> "Family":
         """Return a copy that knows the heads, or the family itself if no tensor needs them."""

@@ -8,10 +8,12 @@ import popxl
 from popxl import Tensor, ops
 
 from ..config import ModelConfig
+from ..families.family import EMBEDDING, ENCODER_EMBEDDING
 from ..parallel.embedding import VocabParallelEmbedding
 from ..parallel.parameter import InitMethod, Parameter, xavier_normal
 from .layer import Layer
 from .norm import Norm
+from .token_rows import TokenRows
 
 
 def default_positions(config: ModelConfig, ids: Tensor) -> Tensor:
@@ -58,6 +60,9 @@ class GPTJEmbeddingsTP(Layer):
             init_method=vocabulary_init(config),
             dtype=config.dtype,
         )
+        self.adapter = TokenRows.for_table(
+            config, EMBEDDING if config.causal else ENCODER_EMBEDDING
+        )
         if config.embeds_positions and not config.sinusoidal_positions:
             rows = config.position_offset + config.max_positions
             self.declare("positions", Parameter((rows, width), init=xavier_normal))
@@ -75,6 +80,8 @@ class GPTJEmbeddingsTP(Layer):
             )
         # Each shard looks up its own part of the vocabulary, and an all-reduce adds the results.
         x = self.word(ids.flatten())
+        if self.adapter is not None:
+            x = self.adapter.override(ids.flatten(), x)
         if config.scaled_embeddings:
             x = x * config.hidden_size**0.5
         if config.embeds_positions:
