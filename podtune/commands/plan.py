@@ -5,18 +5,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Dict, Tuple
 
+from modelling import ModelConfig
 from podtune.console import printable
 from podtune.device import Device, choose_device, scratch_root, sdk_refusal
 from podtune.distributed.cluster import default_instances, require_fit
 from podtune.errors import InputError
 from podtune.job import lora_flags, max_context, typical_length, workload_of
-from podtune.model_files.adapter import with_lora
+from podtune.model_files.adapter import with_lora, with_tokens
 from podtune.model_files.repository import open_repository
-from podtune.model_files.source import locate, read_config
+from podtune.model_files.source import locate, open_model, read_config
 from podtune.planning.needs import UNKNOWN_MACHINE, Machine, this_machine
 from podtune.planning.report import as_text, report
 from podtune.planning.workload import Workload
 from podtune.settings import PlanSettings
+from podtune.training.start import StartOptions, learning_adapter, learning_tokens
 
 _USUAL_PRECISIONS = {"cpu": "float32", "cuda": "bfloat16", "ipu_hw": "float16"}
 
@@ -65,14 +67,31 @@ def _workload(settings: PlanSettings, device: Device, machine: Machine) -> Workl
         length = settings.sequence_length or min(context, typical_length(config, None))
         context = settings.max_context or max(context, length)
         length = min(length, context)
-    elif settings.job == "finetune" and settings.lora_rank:
-        config = with_lora(lora_flags(settings), config)
+    elif settings.job == "finetune":
+        config = _as_trained(settings, device, config)
     # Without GPUs here, the plan is for a GPU for each replica.
     gpus = (machine.gpus or settings.layout.replicas) if device.name == "cuda" else 0
     instances = settings.instances or default_instances(settings.layout, gpus)
     require_fit(settings.layout, instances, local_processes=1)  # The GPUs may be on another host.
     sizes = {"instances": instances, "sequence_length": length, "num_beams": beams}
     return workload_of(settings.job, settings, config, device, max_context=context, **sizes)
+
+
+def _as_trained(settings: PlanSettings, device: Device, config: ModelConfig) -> ModelConfig:
+    """Add the run's new tokens and its LoRA. Only the former, or an adapter, need a tokenizer."""
+    flags, texts = lora_flags(settings), set(settings.add_tokens)
+    names = settings.model, settings.revision
+    if not settings.shape and (
+        texts or settings.tokenizer or (flags.rank and locate(*names, settings.base_model).adapter)
+    ):
+        source = open_model(*names, settings.tokenizer, settings.base_model)
+        config = device.model_config(source.hf_config, settings.tp, settings.dropout)
+        start = StartOptions(*(getattr(settings, name) for name in StartOptions._fields))
+        source, config = learning_tokens(source, config, start)
+        return learning_adapter(source, config, flags)[1] if flags.rank else config
+    appended = range(config.vocab_size, config.vocab_size + len(texts))
+    config = replace(config, vocab_size=appended.stop)
+    return with_tokens(with_lora(flags, config), appended, appended.start) if flags.rank else config
 
 
 def _read_configs(settings: PlanSettings) -> Tuple[Dict[str, Any], Dict[str, Any]]:

@@ -43,6 +43,11 @@ def _list_of(kind: type) -> Callable[[Any], bool]:
     return lambda value: isinstance(value, list) and all(type(item) is kind for item in value)
 
 
+def _is_token_ids(value: Any) -> bool:
+    lists = value.values() if isinstance(value, dict) else [value]
+    return all(_list_of(int)(ids) and min(ids, default=0) >= 0 for ids in lists)
+
+
 def _by_pattern(allows: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return lambda table: (
         isinstance(table, dict)
@@ -65,6 +70,7 @@ _KINDS: Dict[str, Tuple[str, Callable[[Any], bool]]] = {
     "target_modules": _MODULES,
     "exclude_modules": _MODULES,
     "modules_to_save": ("a list of names", _list_of(str)),
+    "trainable_token_indices": ("a list of token ids, or such lists by module", _is_token_ids),
     "layers_to_transform": ("a number or several", lambda v: type(v) is int or _list_of(int)(v)),
     "layers_pattern": ("a name or several", lambda v: isinstance(v, str) or _list_of(str)(v)),
 }
@@ -85,6 +91,7 @@ class AdapterOptions:
         self.base: Optional[str] = given.get("base_model_name_or_path") or None
         self.revision: Optional[str] = given.get("revision") or None
         self.is_dora: bool = given.get("use_dora", False)
+        self.has_tokens = bool(given.get("trainable_token_indices"))
 
     def rank(self, module: str) -> int:
         return self._for_module(module, "rank_pattern", self._given.get("r", 8))
@@ -97,6 +104,8 @@ class AdapterOptions:
     def targets(self, module: str, is_in_block: bool) -> Optional[bool]:
         """Return whether the module is adapted, or None if that is left to PEFT's defaults."""
         wanted = self._given.get("target_modules")
+        if self._given.get("ensure_weight_tying") and not is_in_block:
+            return None  # PEFT adapts whatever is tied to a target, and drops it from the list.
         if _matches(self._given.get("exclude_modules", []), module) or self.replaces(module):
             return False
         if wanted is None:
@@ -108,6 +117,13 @@ class AdapterOptions:
     def replaces(self, module: str) -> bool:
         """Return whether the adapter stores a whole copy of the module, or of its parent."""
         return any(f"{name}." in f"{module}." for name in self._given.get("modules_to_save", []))
+
+    def token_ids(self, module: str) -> List[int]:
+        """Return the tokens whose rows the adapter stores for a module, in their stored order."""
+        listed = self._given.get("trainable_token_indices", [])
+        if isinstance(listed, list):
+            return listed
+        return next((ids for name, ids in listed.items() if ends_with_any(module, [name])), [])
 
     def _is_in_layers(self, module: str) -> bool:
         layers = self._given.get("layers_to_transform", [])

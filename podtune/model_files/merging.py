@@ -1,19 +1,20 @@
 """Match an adapter's tensors against a model's, and merge them in float32."""
 
 import re
+from dataclasses import replace
 from typing import Dict, List, NoReturn, Optional, Tuple
 
 import torch
 
 from modelling import ModelConfig, checkpoint_shapes
+from modelling.families.family import HEAD_BIAS
 from modelling.families.gpt2 import GPT2
 from podtune.errors import InputError
 from podtune.model_files.adapter_options import FILE, AdapterOptions
+from podtune.model_files.adapter_tables import PREFIX, AdapterTables, read_finite
+from podtune.model_files.new_rows import table_names
 from podtune.model_files.tensor_files import Shape, TensorFile
 from podtune.model_files.weights import TensorNames, list_some
-
-#: What PEFT puts before the names of the model that it wraps.
-PREFIX = "base_model.model."
 
 _A, _B, _B_BIAS = "lora_A.weight", "lora_B.weight", "lora_B.bias"
 _TABLE_A, _TABLE_B, _MAGNITUDE = "lora_embedding_A", "lora_embedding_B", "lora_magnitude_vector"
@@ -24,8 +25,23 @@ class Merger:
     """Checks every name and shape at once, and then reads only what each merge needs."""
 
     def __init__(
-        self, name: str, base: str, options: AdapterOptions, file: TensorFile, config: ModelConfig
+        self,
+        name: str,
+        base: str,
+        options: AdapterOptions,
+        file: TensorFile,
+        config: ModelConfig,
+        tables: Optional[AdapterTables] = None,
     ) -> None:
+        """Without `tables`, the base has the config's ties and vocabulary."""
+        self._tables = tables = tables or AdapterTables(name, options, file, config)
+        self._table_names = table_names(config)
+        if config.head_bias:
+            self._table_names[config.stored(HEAD_BIAS).names[0]] = HEAD_BIAS
+        try:
+            config = replace(config, vocab_size=tables.vocab_size, lora=None)
+        except ValueError as error:
+            raise InputError(f"The tables of {name} are too small for {base}. {error}") from None
         self._name, self._base, self._options, self._file = name, base, options, file
         self._config, self._names, self._shapes = (
             config,
@@ -42,6 +58,11 @@ class Merger:
 
     def merge(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """Return a tensor of the base model with the adapter applied."""
+        rows = self._shapes[name][0]
+        if len(tensor) > rows:  # The run adds tokens that the adapter lacks.
+            return torch.cat([self.merge(name, tensor[:rows]), tensor[rows:].float()])
+        if name in self._table_names:
+            tensor = self._tables.merge(self._table_names[name], tensor)
         tensor = self._read(self._replaced[name]) if name in self._replaced else tensor.float()
         weight = name[: -len("bias")] + "weight" if name.endswith(".bias") else name
         if weight not in self._adapted:
@@ -58,10 +79,14 @@ class Merger:
             merged *= self._read(parts[_MAGNITUDE]).view_as(norms) / norms
         return merged
 
+    def merge_tables(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Like `merge`, but leave all besides the embeddings and the head as they are."""
+        return self.merge(name, tensor) if name in self._table_names else tensor
+
     def plain_modules(self) -> Optional[List[str]]:
-        """Return the adapted linears, or None unless the adapter is plain LoRA throughout."""
+        """Return the adapted linears, or None unless all but the tables is plain LoRA."""
         is_plain = all(parts.keys() == {_A, _B} for _, parts in self._adapted.values())
-        if self._replaced or not is_plain:
+        if self._replaced or not is_plain or self._adapted.keys() & self._table_names:
             return None
         return [weight[: -len(".weight")] for weight in self._adapted]
 
@@ -71,17 +96,13 @@ class Merger:
         return self._read(self._adapted[f"{module}.weight"][1][f"lora_{part}"])
 
     def _read(self, stored_name: str) -> torch.Tensor:
-        tensor = self._file.read(stored_name)
-        if not tensor.is_floating_point() or not tensor.float().isfinite().all():
-            raise InputError(
-                f"{self._name} stores {stored_name} with values that are not finite "
-                "floating-point numbers. If its training diverged, use an earlier checkpoint."
-            )
-        return tensor.float()
+        return read_finite(self._name, self._file, stored_name)
 
     def _classify_tensors(self) -> None:
         unexpected = []
         for stored_name in self._file.shapes:
+            if stored_name in self._tables.claimed:
+                continue
             short = stored_name[len(PREFIX) :] if stored_name.startswith(PREFIX) else stored_name
             found = _STORED_NAME.fullmatch(short)
             module, part = found.groups() if found else (short, "")
@@ -89,12 +110,10 @@ class Merger:
             name = self._names.find(f"{module}.{'weight' if is_factor else part}")
             if name is None:
                 unexpected += [] if self._names.is_stale(short) else [short]
-            elif self._names.is_shared(name) and (is_factor or self._options.replaces(module)):
+            elif self._names.is_shared(name):
                 raise InputError(
-                    f"{self._name} has {module} in its "
-                    f"{'target_modules' if is_factor else 'modules_to_save'}, but {self._base} "
-                    "shares that weight between its embedding and its head. Changing a shared "
-                    "weight is not implemented: train the adapter on the blocks alone."
+                    f"{self._name} has {module} in its target_modules, but {self._base} shares "
+                    "that weight between its encoder and its decoder. That is not implemented."
                 )
             elif is_factor:
                 part = _MAGNITUDE if part.startswith(_MAGNITUDE) else part  # Spelt in two ways.

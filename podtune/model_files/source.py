@@ -1,8 +1,8 @@
 """Open what `--model` names: a config, a tokenizer and, on request, weights."""
 
 import os
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Dict, FrozenSet, List, NamedTuple, Optional, Tuple
 
@@ -18,6 +18,7 @@ from podtune.errors import InputError
 from podtune.model_files import adapter_options, tiny
 from podtune.model_files.adapter import Adapter, own_lora
 from podtune.model_files.chat_templates import open_templates
+from podtune.model_files.new_rows import NewRows
 from podtune.model_files.record import Record, read_record
 from podtune.model_files.repository import Repository, open_repository
 from podtune.model_files.special_ids import as_ids, as_value, without_stale_ids
@@ -147,6 +148,9 @@ class ModelSource:
     formats: Formats
     token_rule: int = TOKEN_RULE  # By which data becomes tokens.
     base_bits: Optional[int] = None  # As in `Record`.
+    #: The config that the base's files fit, if an adapter or new tokens have changed the tables.
+    stored_config: Optional[Dict[str, Any]] = None
+    new_rows: NewRows = field(default_factory=NewRows)
 
     @property
     def eos_token_ids(self) -> List[int]:
@@ -219,16 +223,20 @@ class ModelSource:
     def weights(self, config: ModelConfig) -> Weights:
         """Download the weights if need be, check them, and add any adapter.
 
-        That is merged, unless the config has layers for it.
+        That is merged, except in blocks for which the config has layers.
         """
         adapter = self.location.adapter
         if adapter is None:
-            return self.base_weights(config)
+            return self.with_new_rows(self.base_weights(config), config)
         merger, weights = adapter.merger(config), self.base_weights(config)
         adapter.require_own_base(weights.fingerprint)
         if config.lora:
-            return weights.beside(merger.factor)
-        return weights.on_grid(self.base_bits).changed(merger.merge)
+            return weights.changed(merger.merge_tables).beside(merger.factor)
+        return self.with_new_rows(weights.on_grid(self.base_bits).changed(merger.merge), config)
+
+    def with_new_rows(self, weights: Weights, config: ModelConfig) -> Weights:
+        new = self.new_rows
+        return weights.changed(partial(new.initialise, config)) if new.fresh else weights
 
     def quantized(self, config: ModelConfig) -> ModelConfig:
         """Return the config with which to run the model, if the one given has quantised weights.
@@ -238,7 +246,10 @@ class ModelSource:
         adapter = self.location.adapter
         is_own = adapter and config.weight_bits == self.base_bits
         if adapter and is_own and (beside := own_lora(adapter, config, dropout=0.0)):
-            return beside
+            assert beside.lora  # The tables are not rounded, so its part in them is merged.
+            return replace(
+                beside, lora=replace(beside.lora, targets=beside.lora.linears, tokens=())
+            )
         self.warn_of_rounding(config.weight_bits)
         return config
 
@@ -254,9 +265,12 @@ class ModelSource:
         """Download the weights if need be and check them, ignoring any adapter."""
         self.require_embedded_vocabulary(config)
         name, repository, _ = self.location
+        stored = ModelConfig.from_hf(self.stored_config) if self.stored_config else config
         if repository is None:
-            return Weights(name, [tiny.initial_tensors(checkpoint_shapes(config))], config)
-        return Weights(name, open_tensor_files(repository), config)
+            weights = Weights(name, [tiny.initial_tensors(checkpoint_shapes(stored))], stored)
+        else:
+            weights = Weights(name, open_tensor_files(repository), stored)
+        return weights.reshaped(config) if self.stored_config else weights
 
     def require_embedded_vocabulary(self, config: ModelConfig) -> None:
         """Raise if the tokenizer is another model's. Only tokens added to it may lack a row."""
@@ -277,16 +291,18 @@ def open_model(
     """Read the config and tokenizer of a model or an adapter, but no weights."""
     location = locate(model, revision, base_model)
     _, repository, adapter = location
-    hf_config = with_stored_tie(location.read_config(), repository)
+    stored = with_stored_tie(location.read_config(), repository)
+    hf_config = adapter.over(stored) if adapter else stored
     own = adapter.repository if adapter else repository
     record = read_record(own) if own else Record()
-    opened = _open_tokenizer(tokenizer) if tokenizer else _own_tokenizer(location, hf_config)
+    opened = _open_tokenizer(tokenizer) if tokenizer else own_tokenizer(location, hf_config)
     if record.token_rule == 1 and not _has_encoder(hf_config) and remove_start_token(opened):
         stderr.print(printable(f"{model} was tuned without a start token, so it gets none."))
     configs = without_stale_ids(model, opened, hf_config, location.read_generation_config())
-    return ModelSource(
+    source = ModelSource(
         model, *configs, opened, location, record.formats, base_bits=record.base_bits
     )
+    return source if hf_config == stored else replace(source, stored_config=stored)
 
 
 def _has_encoder(hf_config: Dict[str, Any]) -> bool:
@@ -296,7 +312,7 @@ def _has_encoder(hf_config: Dict[str, Any]) -> bool:
         return False
 
 
-def _own_tokenizer(location: Location, hf_config: Dict[str, Any]) -> "PreTrainedTokenizerBase":
+def own_tokenizer(location: Location, hf_config: Dict[str, Any]) -> "PreTrainedTokenizerBase":
     name, repository, adapter = location
     if adapter and has_tokenizer(adapter.repository):
         return read_tokenizer(adapter.repository, hf_config)

@@ -15,6 +15,7 @@ from modelling.families.finetuneanon import official_name
 from modelling.families.gptj import GPTJ
 from modelling.tensors import block_rounding
 from podtune.errors import InputError
+from podtune.model_files.new_rows import resized
 from podtune.model_files.tensor_files import ComputedTensors, TensorFile
 from podtune.progress import Progress
 
@@ -49,12 +50,21 @@ class Weights:
         self._copies: Dict[str, List[_Stored]] = {}  # Of shared tensors, until they are compared.
         self._changes: Tuple[Change, ...] = ()
         self._others: Optional[Reader] = None
+        self._unshaped: Optional[Weights] = None
         self._match()
+
+    def reshaped(self, config: ModelConfig) -> "Weights":
+        """Return a copy that has another vocabulary or fewer ties, but the same fingerprint."""
+        names, shapes = TensorNames(self._config), checkpoint_shapes(config)
+        weights = self.changed(lambda name, tensor: resized(tensor, shapes[name]))
+        weights._config, weights._shapes, weights._unshaped = config, shapes, self
+        weights._stored = {name: self._stored[names.find(name) or name] for name in shapes}
+        return weights
 
     def changed(self, change: Change) -> "Weights":
         """Return a copy that applies `change` to each tensor as it is read."""
         weights = copy.copy(self)
-        weights._changes += (change,)
+        weights._changes, weights._unshaped = (*self._changes, change), None
         return weights
 
     def on_grid(self, bits: Optional[int]) -> "Weights":
@@ -73,6 +83,8 @@ class Weights:
 
     def fingerprint(self) -> str:
         """Checksum the first values of every tensor. The files' format does not affect it."""
+        if self._unshaped:
+            return self._unshaped.fingerprint()
         total = hashlib.sha256()
         with self.reading("Sampling weights") as read:
             for name in sorted(self._shapes):
@@ -90,13 +102,13 @@ class Weights:
                 if self._others and name not in self._stored:
                     return self._others(name)
                 progress.update(next(counts))
-                return self._read(name)
+                return self.read(name)
 
             yield read
         for file in self._files:
             file.release()
 
-    def _read(self, name: str) -> torch.Tensor:
+    def read(self, name: str) -> torch.Tensor:
         file, stored_name = self._stored[name]
         tensor = file.read(stored_name)
         if not tensor.is_floating_point() or tensor.element_size() < 2:

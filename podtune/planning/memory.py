@@ -4,6 +4,7 @@ import math
 from typing import Dict, Iterable, Iterator, List, NamedTuple
 
 from modelling import ModelConfig
+from modelling.families.family import HEAD
 from modelling.paging import PAGE_SIZE, count_pages, pool_pages
 from podtune.device import Device
 from podtune.planning.workload import Shard, StageSize, Workload
@@ -137,15 +138,15 @@ class _Program:
             held += self.item * min(logits, _KEPT_LOGITS)
         if self.config.offset_logits and self.item == 2:
             # The centred weight, and any gradient of it.
-            held += (1 + self.trains_table()) * self.table()
+            held += (1 + self.trains_table(HEAD)) * self.table()
         held += self.table() if self.rounds_head else 0  # It is decoded whole.
         return (held + 4 * self.tokens * self.config.hidden_size) * self.holders.by_both
 
     def table(self) -> int:
         return self.classes * self.config.hidden_size * self.item
 
-    def trains_table(self) -> bool:
-        return self.work.training and not self.config.lora
+    def trains_table(self, table: str) -> bool:
+        return self.work.training and self.config.trains(table)
 
 
 class _Training(_Program):
@@ -273,7 +274,8 @@ class _Training(_Program):
 
     def phases(self) -> Iterator[int]:
         work, own = self.work, self.holders.by_both
-        yield self.gathered(self.stages[0]) + self.trains_table() * self.table() * own
+        learns = any(map(self.trains_table, self.config.family.tables[:-1]))
+        yield self.gathered(self.stages[0]) + learns * self.table() * own
         pieces = work.attention_serialisation if work.is_ipu else 1
         elsewhere = work.recompute or work.offload != "none" or work.on_pod
         for block in self.blocks:

@@ -3,26 +3,41 @@
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import Iterator, NamedTuple, Optional
+from typing import Dict, Iterator, NamedTuple, Optional, Tuple
+
+import torch
 
 from modelling import (
     GPTJLMHeadModelTP,
     ModelConfig,
-    adapter_shapes,
     checkpoint_shapes,
     initial_tensors,
+    trained_shapes,
 )
+from modelling.families.family import HEAD, HEAD_BIAS
+from modelling.lora import TOKEN_ROWS
 from podtune.atomic import digest
 from podtune.console import counted, printable, stderr, warn
 from podtune.data.columns import Formats
 from podtune.errors import InputError
 from podtune.job import Job
-from podtune.model_files.adapter import LoRAFlags, continued_lora, with_lora
+from podtune.model_files.adapter import LoRAFlags, continued_lora, with_lora, with_tokens
+from podtune.model_files.new_rows import table_names
+from podtune.model_files.new_tokens import (
+    as_flags,
+    grown,
+    list_tokens,
+    missing_markers,
+    with_new_tokens,
+)
 from podtune.model_files.source import ModelSource
 from podtune.model_files.tensor_files import ComputedTensors
 from podtune.model_files.weights import Reader, Weights
 from podtune.model_files.word_vectors import check_word_vectors, read_word_vectors
 from podtune.training.checkpoints import RunState
+
+#: In a run's fingerprints, if it began with tokens to learn.
+NEW_TOKENS = "new_tokens"
 
 
 class StartOptions(NamedTuple):
@@ -34,6 +49,9 @@ class StartOptions(NamedTuple):
     encoding: Optional[str]
     resume: bool
     output: Optional[str]
+    add_tokens: Tuple[str, ...] = ()
+    tokenizer: Optional[str] = None
+    chat_template: Optional[str] = None
 
 
 def for_training(
@@ -43,7 +61,7 @@ def for_training(
     formats: Formats,
     earlier: Optional[RunState] = None,
 ) -> Job:
-    """Return the job with its LoRA or random weights, and the formats that its results record.
+    """Return the job with its new tokens, its LoRA or random weights, and its results' formats.
 
     A run that resumes from `earlier` keeps the token rule that it began with.
     """
@@ -63,38 +81,111 @@ def for_training(
         check_word_vectors(start.word_vectors, config.hidden_size, start.encoding)
     if lora.rank:
         _require_base_outside(start.output, Path(source.location.name))
-        adapter = source.location.adapter
-        config = continued_lora(lora, adapter, config) if adapter else with_lora(lora, config)
+    # Runs have not always learnt a larger tokenizer's tokens, and must go on as they began.
+    if not earlier or start.add_tokens or NEW_TOKENS in earlier.fingerprints:
+        source, config = learning_tokens(source, config, start)
+    if lora.rank:
+        source, config = learning_adapter(source, config, lora)
     draw = (lambda: _RandomWeights(source, config, start)) if start.from_scratch else None
     return replace(job, source=source, config=config, draw_weights=draw)
+
+
+def learning_tokens(
+    source: ModelSource, config: ModelConfig, start: StartOptions
+) -> Tuple[ModelSource, ModelConfig]:
+    source.take_chat_template(start.chat_template)  # Its markers become special tokens.
+    is_other = start.tokenizer is not None
+    options = {"other_tokenizer": is_other, "from_scratch": start.from_scratch}
+    return with_new_tokens(source, config, start.add_tokens, seed=start.seed, **options)
+
+
+def learning_adapter(
+    source: ModelSource, config: ModelConfig, flags: LoRAFlags
+) -> Tuple[ModelSource, ModelConfig]:
+    """Add a new LoRA or that of the source's adapter, which also trains the new tokens' rows."""
+    adapter = source.location.adapter
+    if adapter:  # Rows alone cannot say that a table was cut.
+        source, config = grown(source, config, adapter.tables.base.vocab_size)
+    config = continued_lora(flags, adapter, config) if adapter else with_lora(flags, config)
+    stored = ModelConfig.from_hf(source.stored_config or source.hf_config)
+    return source, with_tokens(config, source.new_rows.ids, stored.vocab_size)
 
 
 def initial_adapter(job: Job, seed: int, base_fingerprint: str) -> Reader:
     """Return a reader of the LoRA's first values: random, or those of the adapter in --model."""
     adapter = job.source.location.adapter
-    if adapter is None:
-        return initial_tensors(job.config, seed)
-    adapter.require_own_base(lambda: base_fingerprint)
-    return adapter.merger(job.config).factor
+    if adapter:
+        adapter.require_own_base(lambda: base_fingerprint)
+    factor = adapter.merger(job.config).factor if adapter else initial_tensors(job.config, seed)
+    tables = _initial_tables(job)
+    return lambda name: tables[name] if name in tables else factor(name)
+
+
+def _initial_tables(job: Job) -> Dict[str, torch.Tensor]:
+    """Return what LoRA trains of the embeddings and the head."""
+    config, adapter = job.config, job.source.location.adapter
+    assert config.lora
+    weights = base = job.open_weights()
+    if adapter:
+        weights = base.changed(adapter.merger(config).merge_tables)
+    weights, tokens = job.source.with_new_rows(weights, config), list(config.lora.tokens)
+    tables, owners = {}, table_names(config)
+    if config.head_bias:
+        owners[config.stored(HEAD_BIAS).names[0]] = HEAD_BIAS
+    for name, owner in owners.items():
+        if config.trains(owner):
+            tables[name] = weights.read(name)
+            continue
+        has_rows = owner != HEAD_BIAS and bool(tokens)
+        if has_rows:
+            tables[name[: -len("weight")] + TOKEN_ROWS] = weights.read(name)[tokens]
+        if adapter and adapter.tables.replaces_frozen:
+            # PEFT may have stored the base's values in half precision.
+            is_same = weights.read(name).isclose(base.read(name).float(), rtol=2**-7, atol=1e-6)
+            is_same[tokens if has_rows else []] = True
+            if not is_same.all():
+                raise InputError(
+                    f"{adapter.name} can be run, but not trained further: it holds a frozen "
+                    f"{name} that is not its base's. To train a new adapter on top, first merge "
+                    f"this one: podtune convert --model {adapter.name} --output FOLDER."
+                )
+    return tables
 
 
 def describe_start(job: Job, start: StartOptions) -> Iterator[str]:
     (base, _, adapter), lora = job.source.location, job.config.lora
     whole = sum(map(math.prod, checkpoint_shapes(job.config).values()))
+    if fresh := sorted(job.source.new_rows.fresh):
+        yield (
+            f"Adding {counted(len(fresh), 'token')} from id {fresh[0]:,} on, in an embedding of "
+            f"{job.config.vocab_size:,} rows: {list_tokens(job.source.tokenizer, fresh)}."
+        )
+    if start.chat_template and (markers := missing_markers(job.source)):
+        yield f"The chat template's markers are not tokens. To add them, give {as_flags(markers)}"
     if start.from_scratch:
         yield f"All {counted(whole, 'parameter')} start afresh, from --seed {start.seed}."
     elif lora:
-        trained = sum(map(math.prod, adapter_shapes(job.config).values()))
+        trained = sum(map(math.prod, trained_shapes(job.config).values()))
         action = f"Continuing the adapter {adapter.name}" if adapter else "Training an adapter"
         yield (
             f"{action} of rank {lora.rank} and alpha {lora.alpha:g}: "
             f"{counted(trained, 'parameter')}, beside {whole:,} frozen ones in {base}."
         )
+        yield from _describe_tables(job.config)
     elif adapter:
         yield (
             f"Merging the adapter {adapter.name} into {base}, and training every weight. "
             f"To go on training only the adapter, add --lora_rank {adapter.options.rank('')}."
         )
+
+
+def _describe_tables(config: ModelConfig) -> Iterator[str]:
+    assert config.lora
+    kinds = {table: "head" if table == HEAD else "embedding" for table in config.tables}
+    for is_whole, part in ((True, "all"), (False, counted(len(config.lora.tokens), "row"))):
+        names = dict.fromkeys(kinds[t] for t in kinds if config.trains(t) == is_whole)
+        if names and (is_whole or config.lora.tokens):
+            yield f"That includes {part} of the {' and the '.join(names)}."
 
 
 class _RandomWeights(Weights):

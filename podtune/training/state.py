@@ -14,14 +14,15 @@ from typing import Any, Callable, Dict, Iterable, Iterator, Mapping, Optional, S
 
 import torch
 
-from modelling import checkpoint_shapes, trained_shapes
+from modelling import ModelConfig, checkpoint_shapes, trained_shapes
 from podtune.distributed.cluster import Cluster
 from podtune.errors import InputError
 from podtune.job import Job
 from podtune.model_files import adapter, record
 from podtune.model_files.adapter_options import AdapterOptions
 from podtune.model_files.export import export_model, export_weights, write_generation_config
-from podtune.model_files.merging import PREFIX, Merger
+from podtune.model_files.merging import Merger
+from podtune.model_files.peft_layout import PeftLayout
 from podtune.model_files.tensor_files import ComputedTensors, open_safetensors
 from podtune.model_files.tokenizer import write_tokenizer
 from podtune.model_files.weights import Reader
@@ -60,11 +61,11 @@ class ModelState:
 
     def restore(self, checkpoint: Optional[Checkpoint], state: RunState) -> None:
         """Fill in the tensors of the first process's checkpoint."""
-        cluster, program = self._job.cluster, self.program
-        load_weights = program.load if self._job.config.lora else self.load
-        load_weights(_shared_reader(cluster, checkpoint, "weights"))
+        job, program = self._job, self.program
+        load_weights = program.load if job.config.lora else self.load
+        load_weights(_shared_reader(job, checkpoint, "weights"))
         for kind in _MOMENT_FILES if state.step < state.steps else ():
-            program.load(_shared_reader(cluster, checkpoint, kind), kind=kind)
+            program.load(_shared_reader(job, checkpoint, kind), kind=kind)
         program.counters = {**program.counters, **state.counters}
 
     def save(self, folder: RunFolder, state: RunState, check: Callable[[Stream], Stream]) -> None:
@@ -147,7 +148,7 @@ def write_model(folder: Path, job: Job, tensors: _NamedTensors, precision: str) 
     if config.lora is None:
         export_model(folder, replace(source, base_bits=None), config, tensors, precision)
         return
-    factors = {PREFIX + name: tensor for name, tensor in tensors}
+    factors = PeftLayout(config).tensors(dict(tensors))
     file = ComputedTensors({n: tuple(t.shape) for n, t in factors.items()}, factors.__getitem__)
     options = AdapterOptions("the adapter", _peft_config(job))
     merger = Merger("the adapter", source.location.name, options, file, config)
@@ -161,7 +162,8 @@ def write_model(folder: Path, job: Job, tensors: _NamedTensors, precision: str) 
 def _write_adapter(folder: Path, job: Job, tensors: _NamedTensors) -> None:
     source = job.source
     folder.mkdir(parents=True)
-    adapter.write_adapter_files(folder, _peft_config(job), dict(tensors))
+    stored = PeftLayout(job.config).tensors(dict(tensors))
+    adapter.write_adapter_files(folder, _peft_config(job), stored)
     write_tokenizer(source.tokenizer, folder)
     write_generation_config(folder, source, job.config)
     base = record.Record(source.formats, job.fingerprint, source.hf_config)
@@ -189,23 +191,23 @@ def _write_safetensors(path: Path, shapes: Mapping[str, Tuple[int, ...]], stream
             file.write(tensor.contiguous().numpy().astype("<f4", copy=False).data)
 
 
-def _shared_reader(cluster: Cluster, checkpoint: Optional[Checkpoint], kind: str) -> Reader:
+def _shared_reader(job: Job, checkpoint: Optional[Checkpoint], kind: str) -> Reader:
     """Return a reader that broadcasts. Every process must ask for the same tensors in turn."""
-    reader = cluster.on_all(lambda: checkpoint and _reader(checkpoint, kind))
+    cluster = job.cluster
+    reader = cluster.on_all(lambda: checkpoint and _reader(checkpoint, kind, job.config))
     return lambda name: cluster.share(cluster.on_all(lambda: reader and reader(name)))
 
 
-def _reader(checkpoint: Checkpoint, kind: str) -> Reader:
-    prefix = ""
+def _reader(checkpoint: Checkpoint, kind: str, config: ModelConfig) -> Reader:
     if kind in _MOMENT_FILES:
         files = [_MOMENT_FILES[kind]]
     elif adapter.TENSORS in checkpoint.files:
-        files, prefix = [adapter.TENSORS], PREFIX
+        return PeftLayout(config).reader(open_safetensors(checkpoint.folder / adapter.TENSORS))
     else:
         files = fnmatch.filter(checkpoint.files, "model*.safetensors")
     opened = [open_safetensors(checkpoint.folder / file) for file in files]
     holders = {name: file for file in opened for name in file.shapes}
-    return lambda name: holders[prefix + name].read(prefix + name)
+    return lambda name: holders[name].read(name)
 
 
 def saved_config(checkpoint: Checkpoint) -> Dict[str, Any]:

@@ -94,7 +94,7 @@ def test_an_adapter_is_merged(model_folder, tmp_path):
 
 
 def test_tensors_are_dropped_once_written(llama, tmp_path, monkeypatch):
-    read, held, counts = Weights._read, [], []
+    read, held, counts = Weights.read, [], []
 
     def watched(self, name):
         counts.append(sum(each() is not None for each in held))
@@ -102,7 +102,7 @@ def test_tensors_are_dropped_once_written(llama, tmp_path, monkeypatch):
         held.append(weakref.ref(tensor))
         return tensor
 
-    monkeypatch.setattr(Weights, "_read", watched)
+    monkeypatch.setattr(Weights, "read", watched)
     export(llama[1], tmp_path)
     assert len(counts) > 20
     assert max(counts) <= 3  # The last one written, and the queries and keys of the next.

@@ -143,13 +143,6 @@ def test_tensors_that_cannot_be_merged(adapter, read_model, edit, message):
         read_model(adapter)
 
 
-@pytest.mark.parametrize("option", ["target_modules", "modules_to_save"])
-def test_a_tied_head_is_refused(model_folder, read_model, tmp_path, option):
-    make_adapter(model_folder("gpt_neo"), tmp_path, **{option: ["lm_head"]})
-    with pytest.raises(InputError, match=f"lm_head in its {option}"):
-        read_model(tmp_path)
-
-
 def test_a_pickle_of_objects_is_not_loaded(adapter, read_model):
     (adapter / "adapter_model.safetensors").unlink()
     with pytest.raises(InputError, match="no adapter weights"):
