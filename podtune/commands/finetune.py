@@ -52,7 +52,7 @@ def run(given: FinetuneSettings, callback: Optional[Callback] = None) -> Dict[st
         )
 
         # Late, so that those mistakes are reported without waiting for PyTorch.
-        from podtune.training import card, loop, plot, resume, setup, summary
+        from podtune.training import card, frozen_rows, loop, plot, resume, setup, summary
 
         # Plan the run, and compare it with any that it resumes.
         cluster.require_same({"whether they validate": settings.validates})
@@ -81,6 +81,7 @@ def run(given: FinetuneSettings, callback: Optional[Callback] = None) -> Dict[st
         settings_yaml = as_yaml(settings) + as_comment(given, settings)
         if not earlier:
             state.fingerprints["weights"] = plan.job.fingerprint
+            cluster.on_first(lambda: frozen_rows.warn_of_frozen_rows(plan.job, plan.data.training))
         try:
             if left.is_nothing:
                 cluster.on_first(lambda: folder.begin(settings_yaml))

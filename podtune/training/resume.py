@@ -17,6 +17,7 @@ from podtune.settings.declared import LOCAL, MODEL_NAMES
 from podtune.training.checkpoints import Checkpoint, RunState
 from podtune.training.run_folder import RunFolder
 from podtune.training.setup import Plan
+from podtune.training.start import NEW_TOKENS
 from podtune.training.state import saved_config
 
 _Settings = Mapping[str, Any]
@@ -136,6 +137,8 @@ def _fingerprints(plan: Plan) -> Dict[str, str]:
         found["eval_data"] = data.validation.digest
     if data.whole.tally[Event.CHAT]:
         found["chat_template"] = digest(source.tokenizer.chat_template)
+    if source.new_rows.ids:
+        found[NEW_TOKENS] = digest(source.new_rows.ids)
     return {**found, "token_rule": str(source.token_rule)}
 
 

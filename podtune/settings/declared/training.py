@@ -91,7 +91,9 @@ class FinetuneSettings(Quantizing, ModelSettings, DataSettings):
         None, POSITIVE, "Scales the adapter by alpha / rank. Default: twice the rank."
     )
     lora_targets: Tuple[str, ...] = flags.lora(
-        (), NAMES, "Linears to adapt, as in q_proj,v_proj. Default: all those of the blocks."
+        (),
+        NAMES,
+        "As in q_proj,v_proj. Default: all linears. embed_tokens and lm_head train whole.",
     )
     lora_dropout: float = flags.lora(0.0, BELOW_ONE, "Dropout on the adapter's input.")
     learning_rate: Optional[float] = flags.optimiser(

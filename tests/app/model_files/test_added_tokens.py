@@ -202,7 +202,8 @@ def test_which_tokens_of_a_tokenizer_are_new(base, model_folder, tmp_path):
 
 def test_a_larger_tokenizer_and_then_more_tokens(base, tmp_path):
     flags = {"lora_rank": 2, "tokenizer": larger_tokenizer(tmp_path / "tokenizer", 9)}
-    first = finetune(base("gptj"), tmp_path, **flags)
+    finetune(base("gptj"), tmp_path, steps=1, **flags)
+    first = finetune(base("gptj"), tmp_path, resume=True, **flags)
     assert_all_agree(first)
     scored = podtune.evaluate(
         model=first.adapter, data=tmp_path / "data.jsonl", precision="float32"
