@@ -95,6 +95,7 @@ def test_a_killed_run_ends_as_an_unbroken_one(number, seed, finetune, unbroken, 
     status, passed = finetune(run, tmp_path)
     assert status == 0
     assert passed.get("update", 0) == STEPS - saved
-    if "eval_loss" not in metrics(tmp_path / "checkpoints/step-6")[-1]:
-        shutil.rmtree(tmp_path / "checkpoints/best-3")  # Saved unvalidated, it had an older best.
+    for step, earlier in ((6, 3), (7, 6)):  # A checkpoint saved unvalidated keeps an earlier best.
+        if "eval_loss" not in metrics(tmp_path / f"checkpoints/step-{step}")[-1]:
+            shutil.rmtree(tmp_path / f"checkpoints/best-{earlier}")
     assert outcome(tmp_path) == expected
