@@ -9,7 +9,7 @@ from podtune.console import warn
 from podtune.errors import InputError
 from podtune.settings import suggest
 from podtune.settings.declared import GROUPS
-from podtune.settings.kinds import FORMAT, NAME, STOPS, TEXT, Kind
+from podtune.settings.kinds import CHOICES, FORMAT, NAME, STOPS, TEXT, Kind
 
 _BOOLEANS = ("true", "false")
 _SINGLE_INPUTS = {
@@ -57,8 +57,9 @@ def parse_flags(command: str, words: List[str]) -> Optional[Dict[str, Any]]:
             advice = _SINGLE_INPUTS[name]
             warn(f"Only the last {flag} counts, so {flags[name]!r} is left out. {advice}")
         flags[name] = [*flags.get(name, []), *values] if kind.many else (*values, "true")[0]
-    if len(flags.get("choices", ())) == 1:  # Alone, it has commas between its values.
-        [flags["choices"]] = flags["choices"]
+    for name, value in flags.items():
+        if kinds[f"--{name}"] is CHOICES and len(value) == 1:  # Alone, it is split at commas.
+            [flags[name]] = value
     return flags
 
 
