@@ -64,7 +64,7 @@ class Capture(Protocol):
     def watch(self, step: Watched, function: Callable[..., Any]) -> Callable[..., Any]:
         """Return what the loop must call in place of one replica's function for a step.
 
-        It is asked for capturable kernels, and for collectives between processes.
+        It is asked for capturable kernels, transfers, and collectives between processes.
         """
 
     def __call__(self, loop: Callable[..., Sequence[Tensor]], *operands: Tensor) -> Any:

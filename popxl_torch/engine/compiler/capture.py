@@ -14,7 +14,7 @@ from ..backends.protocol import Kernel
 from ..ir.graph import Result
 from ..ops.cache import PAGED_ATTENTION, WRITE_PAGES
 from ..ops.collectives import POSITION
-from ..ops.control import REMOTE_LOAD, REMOTE_STORE, REPEAT
+from ..ops.control import REMOTE_LOAD, REMOTE_STORE, REPEAT, TRANSFER
 from .ownership import COPY
 from .program import Block, Register, Step
 
@@ -90,9 +90,8 @@ def _lacks_kernel(kernel: Optional[Kernel]) -> str:
 def _flaw_on_accelerator(varying: Set[Register], step: Step) -> str:
     if (step.op.run is None and step.op is not POSITION) or step.op.has_effects:
         return "needs the host"
-    if "device" in step.attrs:
-        return "copies from the host in each round"
-    if any(r in varying for index, r in enumerate(step.inputs) if index in step.host_operands):
+    on_host = (0,) if step.op is TRANSFER else step.host_operands
+    if any(r in varying for index, r in enumerate(step.inputs) if index in on_host):
         return "takes a value from the host that may differ in each run"
     if step.op.mutates and step.op is not WRITE_PAGES:  # A recording is tried beside the loop.
         return "could not be run twice"

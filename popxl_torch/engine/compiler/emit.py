@@ -193,7 +193,8 @@ class _Writer:
         def watch(inner: Step, function: Callable[..., Any]) -> Callable[..., Any]:
             is_recorded = inner.kernel is not None and inner.kernel.capturable
             crosses = inner.op.collective and self._processes.spans(inner.attrs["group"])
-            return capture.watch(inner, function) if is_recorded or crosses else function
+            is_watched = is_recorded or crosses or inner.op is control.TRANSFER
+            return capture.watch(inner, function) if is_watched else function
 
         wrap, self._wrap = self._wrap, watch
         lines = _indent(_indent(self.block(body, body.parameters)))

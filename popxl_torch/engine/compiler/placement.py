@@ -22,7 +22,6 @@ def _look_up(table: torch.Tensor, index: torch.Tensor, axis: int, outside: float
     return table.new_full(table.shape[:axis] + table.shape[axis + 1 :], outside)
 
 
-_TRANSFER = Op("transfer", lambda t, device: t.to(device, non_blocking=True, copy=True))
 #: An entry of a constant, such as a block's window. It is a view, so a loop copies nothing.
 _LOOK_UP = Op("look_up", _look_up, result=Result.VIEW, host_operands=(1,))
 _MOST_INTEGERS, _MOST_FLOATS = 1 << 16, 1 << 8
@@ -91,7 +90,7 @@ def _insert_transfers(
             table, index = maker.inputs
             if table.constant is not None and not index.spec.shape:
                 return Step(_LOOK_UP, [on_device(table), index], [result], maker.attrs)
-        return Step(_TRANSFER, [register], [result], {"device": device})
+        return Step(control.TRANSFER, [register], [result], {"device": device})
 
     def on_device(register: Register) -> Register:
         if register in remote:

@@ -13,6 +13,8 @@ REMOTE_LOAD = Op("remote_load", infer=lambda offset, buffer: [buffer.spec])
 REMOTE_STORE = Op("remote_store", infer=lambda offset, value, buffer: [])
 HOST_LOAD = Op("host_load", infer=lambda stream: [stream.spec])
 HOST_STORE = Op("host_store", infer=lambda value, stream: [])
+#: The compiler's copy of a value from the host to an accelerator.
+TRANSFER = Op("transfer", lambda t, device: t.to(device, non_blocking=True, copy=True))
 
 
 def add_call(caller: Graph, callee: Graph, inputs: Sequence[Value]) -> Node:

@@ -55,7 +55,9 @@ def test_replays_give_transformers_logits_and_end_when_the_weights_change(monkey
     assert check_decoding(program, model) == 4
     program.load(reader_of(other))
     assert check_decoding(program, other) == 4
-    assert check_decoding(program, other) == 6
+    with CPU.kernels_used() as used:
+        assert check_decoding(program, other) == 6
+    assert used == {("cuda_graph", "repeat")}
 
 
 def test_a_graph_is_dropped_when_an_entry_moves(monkeypatch):
@@ -114,7 +116,7 @@ def graphs_on_meta(monkeypatch):
     monkeypatch.setattr(Graph, "replays", 0)
 
 
-@pytest.mark.parametrize("family", ["gpt_neo", "llama", "t5"])
+@pytest.mark.parametrize("family", ["gpt_neo", "gemma3_text", "t5"])
 def test_with_a_gpus_kernels_no_block_needs_the_host(graphs_on_meta, family):
     """The stand-in refuses to record a copy from the host, or a read by it."""
     with Trace() as trace:

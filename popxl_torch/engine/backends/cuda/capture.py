@@ -20,6 +20,8 @@ import torch
 from torch import Tensor
 
 from ...ir.graph import Op
+from ...ops.control import TRANSFER
+from .. import usage
 from ..protocol import Watched
 from .trial import KernelWarning
 
@@ -98,6 +100,7 @@ class Graphs:
                 return self._record(loop, operands)
             if not self._is_trusted:
                 return self._try_out(self._recording, loop, operands)
+            usage.note("cuda_graph", "repeat")
             return [result.clone() for result in self._recording.replay(operands)]
 
     def discard(self) -> None:
@@ -165,12 +168,15 @@ class _Write(NamedTuple):
 class _Run:
     """What an ordinary run of the loop did, in order."""
 
+    transfers: List[Tensor] = field(default_factory=list)
     exchanges: List[_Exchange] = field(default_factory=list)
     writes: List[_Write] = field(default_factory=list)
 
     def note(self, op: Op, function: _Function, operands: Sequence[Any]) -> Any:
         result = function(*operands)
-        if op.collective:
+        if op is TRANSFER:
+            self.transfers.append(result)
+        elif op.collective:
             self.exchanges.append(_Exchange(function, operands[0], result))
         elif op.mutates:
             self.writes.append(_Write(function, operands, op.mutates))
@@ -184,6 +190,8 @@ class _Recording:
         self.operands = [t.clone() for t in operands]
         self.results: Sequence[Tensor] = ()
         self._cuda, self._pool = cuda, cuda.graph_pool_handle()
+        # A graph cannot copy from the host. These are the same in every run, so it need not.
+        self._transfers, self._transferred = run.transfers, iter(run.transfers)
         self._inboxes = [torch.empty_like(exchange.received) for exchange in run.exchanges]
         self._pieces: List[Tuple[Any, Optional[_Exchange]]] = []
         self._open: Any = None
@@ -198,6 +206,8 @@ class _Recording:
                 self._end(None)
 
     def note(self, op: Op, function: _Function, operands: Sequence[Any]) -> Any:
+        if op is TRANSFER:
+            return next(self._transferred)
         if not op.collective:
             return function(*operands)
         inbox = self._inboxes[len(self._pieces)]
