@@ -4,12 +4,15 @@ BIN := .venv/bin
 READY := .venv/.ready
 INSTALLING := .venv/.installing
 PEERS := .venv/.peers
+TRITON := .venv/triton
 PY38 := .venv-py38
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 # The models are tiny, so processes use the cores better than threads do.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
+WITH_TRITON := OMP_NUM_THREADS=1 PYTHONPATH=$(TRITON) TRITON_HOME=$(CURDIR)/$(TRITON) $(BIN)/python -m pytest -q
 
 .PHONY: install install-peers test test-slow test-py38 soak lint demo bench bench-memory
+.PHONY: test-triton triton-interpret triton-compile test-gpu
 
 install: $(READY)
 
@@ -23,6 +26,20 @@ test-slow: $(READY)
 
 test-py38: $(PY38)/.ready
 	$(PY38)/bin/python tests/sdk/on_python38.py
+
+# Triton either interprets or compiles, so each has a process.
+test-triton: $(TRITON)/.ready
+	$(MAKE) --no-print-directory --jobs 2 --keep-going triton-interpret triton-compile
+
+triton-interpret: $(TRITON)/.ready
+	TRITON_INTERPRET=1 $(WITH_TRITON) tests/gpu/kernels/test_gpu_kernels.py tests/gpu/kernels/test_gpu_models.py
+
+triton-compile: $(TRITON)/.ready
+	$(WITH_TRITON) tests/gpu/kernels/test_gpu_compiling.py
+
+# It makes no environment, since ours has PyTorch's CPU build. Name one: make test-gpu PYTHON=...
+test-gpu:
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
 soak: $(READY)
 	$(BIN)/python -m pytest -m soak
@@ -60,6 +77,12 @@ $(READY): requirements.txt requirements-harness.txt pyproject.toml
 
 $(PEERS): $(READY) requirements-bench.txt
 	$(PIP_INSTALL) -r requirements-bench.txt
+	@touch $@
+
+# In a folder of its own, where no other target finds it: PyTorch and Transformers would import it.
+$(TRITON)/.ready: $(READY) requirements-triton.txt
+	rm -rf $(TRITON)
+	$(PIP_INSTALL) --quiet --no-deps --target $(TRITON) -r requirements-triton.txt
 	@touch $@
 
 # The versions that go with the Poplar SDK. PyPI's torch 2.4 would bring gigabytes of CUDA.
