@@ -9,10 +9,9 @@ PY38 := .venv-py38
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 # The models are tiny, so processes use the cores better than threads do.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
-WITH_TRITON := OMP_NUM_THREADS=1 PYTHONPATH=$(TRITON) TRITON_HOME=$(CURDIR)/$(TRITON) $(BIN)/python -m pytest -q
 
-.PHONY: install install-peers test test-slow test-py38 soak lint demo bench bench-memory
-.PHONY: test-triton triton-interpret triton-compile test-gpu
+.PHONY: install install-peers test test-slow test-triton test-gpu test-py38 soak lint demo
+.PHONY: bench bench-memory
 
 install: $(READY)
 
@@ -27,19 +26,18 @@ test-slow: $(READY)
 test-py38: $(PY38)/.ready
 	$(PY38)/bin/python tests/sdk/on_python38.py
 
-# Triton either interprets or compiles, so each has a process.
+# A process either interprets Triton or compiles it. The longest part starts first.
 test-triton: $(TRITON)/.ready
-	$(MAKE) --no-print-directory --jobs 2 --keep-going triton-interpret triton-compile
+	$(MAKE) --no-print-directory --jobs 2 --keep-going triton-models triton-compiling triton-kernels
 
-triton-interpret: $(TRITON)/.ready
-	TRITON_INTERPRET=1 $(WITH_TRITON) tests/gpu/kernels/test_gpu_kernels.py tests/gpu/kernels/test_gpu_models.py
+triton-%: $(TRITON)/.ready
+	OMP_NUM_THREADS=1 PYTHONPATH=$(TRITON) TRITON_HOME="$(CURDIR)/$(TRITON)" \
+		TRITON_INTERPRET=$(if $(filter compiling,$*),0,1) \
+		$(BIN)/python -m pytest --quiet tests/gpu/kernels/test_gpu_$*.py
 
-triton-compile: $(TRITON)/.ready
-	$(WITH_TRITON) tests/gpu/kernels/test_gpu_compiling.py
-
-# It makes no environment, since ours has PyTorch's CPU build. Name one: make test-gpu PYTHON=...
+# It installs nothing, so that it needs no network. Without .venv, it takes PYTHON as it is.
 test-gpu:
-	$(PYTHON) -m benchmarks.gpu $(ARGS)
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu $(ARGS)
 
 soak: $(READY)
 	$(BIN)/python -m pytest -m soak
@@ -79,7 +77,7 @@ $(PEERS): $(READY) requirements-bench.txt
 	$(PIP_INSTALL) -r requirements-bench.txt
 	@touch $@
 
-# In a folder of its own, where no other target finds it: PyTorch and Transformers would import it.
+# In a folder of its own, where no other target finds it.
 $(TRITON)/.ready: $(READY) requirements-triton.txt
 	rm -rf $(TRITON)
 	$(PIP_INSTALL) --quiet --no-deps --target $(TRITON) -r requirements-triton.txt

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 import warnings
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Dict, List, Optional, Sequence
@@ -26,6 +27,7 @@ _ROOT = Path(__file__).resolve().parents[1]
 TESTS = [
     "tests/gpu/kernels/test_gpu_kernels.py",
     "tests/gpu/kernels/test_gpu_models.py",
+    "tests/gpu/test_flow.py",
     "tests/app/programs/test_placement.py::test_a_gpu_repeats_its_dropout_in_half_precision",
 ]
 _TESTS_SECONDS, _LAST_START = 300, 480  # so that all is over in ten minutes
@@ -50,7 +52,7 @@ def main(arguments: Optional[Sequence[str]] = None) -> int:
     print(*_machine(options.tiny), sep="\n", flush=True)
     faults = []
     if options.only != "benchmark" and not options.tiny:
-        faults += run_tests(TESTS, _TESTS_SECONDS)
+        faults += _run_tests(TESTS, _TESTS_SECONDS)
     if options.only != "tests":
         faults += _run_benchmark(_bench(options.tiny, options.kernels), options.tiny, start)
     print(
@@ -77,7 +79,7 @@ def _machine(tiny: bool) -> List[str]:
     return ["podtune's GPU report", device, ", ".join(software)]
 
 
-def run_tests(tests: Sequence[str], seconds: float) -> List[str]:
+def _run_tests(tests: Sequence[str], seconds: float) -> List[str]:
     """Run them in other processes, since a kernel's fault can leave CUDA unusable."""
     if not (find_spec("pytest") and find_spec("hypothesis")):
         return ["The tests did not run. They need: pip install pytest pytest-xdist hypothesis"]
@@ -94,8 +96,6 @@ def run_tests(tests: Sequence[str], seconds: float) -> List[str]:
 
 
 def _bench(tiny: bool, kernels: str) -> "Bench":
-    from dataclasses import replace
-
     import torch
 
     from podtune.device import choose_device

@@ -4,6 +4,7 @@ The two sides take turns, so that the device holds one model at a time.
 """
 
 import gc
+import inspect
 import statistics
 import time
 from dataclasses import dataclass
@@ -184,9 +185,11 @@ class Bench:
     @torch.no_grad()
     def _peer_decoder(self, model: Any, count: int) -> Tuple[np.ndarray, float]:
         cache = model(torch.tensor(self._prompts(count), device=model.device)).past_key_values
+        is_renamed = "cache" in inspect.signature(model.forward).parameters
+        name = "cache" if is_renamed else "past_key_values"
 
         def extend(tokens: List[List[int]]) -> np.ndarray:
-            output = model(torch.tensor(tokens, device=model.device), past_key_values=cache)
+            output = model(torch.tensor(tokens, device=model.device), **{name: cache})
             return output.logits[:, -1].float().cpu().numpy()
 
         return self._decode(extend, count)

@@ -13,7 +13,7 @@ from popxl_torch.engine.ir import dtypes
 from popxl_torch.engine.ops import head
 from popxl_torch.engine.ops.attention import ATTENTION, ATTENTION_GRADIENTS_GIVEN_OUTPUT
 
-TYPES = (torch.float32, torch.bfloat16, torch.float16)
+HALVES = (torch.bfloat16, torch.float16)
 KERNELS = {
     f"{c.kernel.op.name}-{c.kernel.name}": c.kernel for c in candidates(torch.device("meta"))
 }
@@ -102,7 +102,8 @@ def assert_agree(found, expected, dtype):
     assert len(found) == len(expected)
     for ours, theirs in zip(found, expected):
         scale = max([1, *theirs.abs().flatten().topk(min(1, theirs.numel())).values.tolist()])
-        atol = max(2 * torch.finfo(dtype).eps, 5e-6) * scale * theirs.is_floating_point()
+        least = 2e-5 if ours.is_cuda else 5e-6  # Tensor cores truncate their sums.
+        atol = max(2 * torch.finfo(dtype).eps, least) * scale * theirs.is_floating_point()
         torch.testing.assert_close(ours.cpu(), theirs, atol=atol, rtol=0)
 
 
@@ -126,17 +127,15 @@ def seeded():
 @pytest.mark.parametrize("name", [name for name in KERNELS if KERNELS[name].op is not BACKWARD])
 def test_a_kernel_gives_what_the_plain_form_does(name, gpu):
     """Each case comes in float32 with odd strides, and in one of the half precisions."""
-    kernel, checked = KERNELS[name], set()
-    for dtype, lay_out, share in zip(
-        TYPES, (strided, torch.clone, torch.clone), ((0, 1), (0,), (1,))
-    ):
-        for number, (operands, attrs) in enumerate(accepted(kernel, dtype)):
-            if number % 2 in share:
-                found, expected = check(kernel, operands, attrs, gpu, dtype, lay_out)
-                checked.add(dtype)
-                if kernel.op.name == "dropout":
-                    assert torch.equal(found.cpu() == 0, expected == 0)
-    assert checked >= set(TYPES[1:])
+    kernel = KERNELS[name]
+    runs = [(torch.float32, strided, case) for case in accepted(kernel, torch.float32)]
+    for turn, dtype in enumerate(HALVES):
+        cases = accepted(kernel, dtype)
+        runs += [(dtype, torch.clone, case) for case in cases[turn::2] or [cases[0]]]
+    for dtype, lay_out, (operands, attrs) in runs:
+        found, expected = check(kernel, operands, attrs, gpu, dtype, lay_out)
+        if kernel.op.name == "dropout":
+            assert torch.equal(found.cpu() == 0, expected == 0)
 
 
 def accepted(kernel, dtype):

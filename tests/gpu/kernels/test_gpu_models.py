@@ -34,14 +34,13 @@ def test_training(family, gpu):
 
 
 def test_training_in_half_precision_split_and_recomputed(gpu):
-    model = tiny_models.build("mistral", num_hidden_layers=1, head_dim=8)  # with a window
+    model = tiny_models.build("mistral", num_hidden_layers=1, head_dim=8, num_key_value_heads=4)
     with fast.kernels_used() as used:
-        options = {"precision": "float16", "micro_batch_size": 3, "recompute": True}
+        options = {"precision": "bfloat16", "micro_batch_size": 3, "recompute": True}
         results, _ = train(model, count=1, device=gpu.type, tp=2, **options)
-    np.testing.assert_allclose(results, reference_steps(model, 1)[0], rtol=3e-3)
+    np.testing.assert_allclose(results, reference_steps(model, 1)[0], rtol=0.02)
     assert ("unrounded", "matmul_into") in used
-    is_too_old = gpu.type == "cuda" and torch.cuda.get_device_capability(gpu)[0] < 8
-    assert ops_of("triton" if is_too_old else "varlen", used) >= {"attention", GRADIENTS}
+    assert ops_of("varlen", used) >= {"attention", GRADIENTS}
 
 
 def test_dropout_draws_the_masks_of_the_plain_forms(gpu):
