@@ -66,8 +66,8 @@ class Report(NamedTuple):
         width = max(map(len, self.kernels)) + 2
         lines = ["These kernels ran in place of plain forms. --kernels plain leaves them out."]
         for name, ops in self.kernels.items():
-            indents = {"initial_indent": name.ljust(width), "subsequent_indent": " " * width}
-            lines += textwrap.wrap(", ".join(ops), _LINE, **indents)
+            wrapper = textwrap.TextWrapper(_LINE, name.ljust(width), " " * width)
+            lines += wrapper.wrap(", ".join(ops))
         return [*lines, ""]
 
     def mismatch(self) -> Optional[str]:

@@ -51,7 +51,7 @@ def _fuse_gate_gradients(block: Block, chooser: Chooser) -> None:
         if step.op is not CONCAT or len(step.inputs) != 2 or step.attrs["axis"] != 1:
             continue
         of_gates, of_values = map(makers.get, step.inputs)
-        activation = of_gates and _differentiated(of_gates)
+        activation = _differentiated(of_gates) if of_gates else None
         scaled = makers.get(of_gates.inputs[0]) if of_gates and activation else None
         if not (of_gates and scaled and of_values and scaled.op is of_values.op is MUL):
             continue

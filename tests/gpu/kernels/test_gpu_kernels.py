@@ -60,6 +60,11 @@ def gradients_of(cases):
     ]
 
 
+def rotate(dtype):
+    for length, heads, features, pairs in [(1, 2, 8, 4), (3, 19, 40, 5), (2, 1, 3, 1)]:
+        yield [normal(dtype, 2, length, heads, features), *normal(dtype, 2, 2, length, pairs)], {}
+
+
 def dropout(dtype):
     return [([normal(dtype, *shape), SEED], {"p": 0.3}) for shape in [(1,), (3, 7, 101)]]
 
@@ -69,6 +74,7 @@ def dequantize(dtype):
         yield matrix, {"to": dtypes.float_type(torch.empty(0, dtype=dtype))}
 
 
+# The CPU's cases, but smaller where the interpreter would take long.
 CASES = {
     **kernel_cases.CASES,
     "attention": attention,
@@ -82,6 +88,7 @@ CASES = {
     ),
     "rms_norm": rms_norm,
     "rms_norm_gradients": gradients_of(rms_norm),
+    "rotary_pos_embed": rotate,
 }
 
 
