@@ -12,6 +12,7 @@ from typing import Any, Callable, Hashable, List, Optional, Sequence, Tuple
 import torch
 from torch import Tensor
 
+from .. import usage
 from .library import Call, Library, recorded_calls, words
 
 # The entry points that share out their work.
@@ -58,6 +59,7 @@ class Replay:
     def _record(
         self, loop: Callable[..., Sequence[Tensor]], operands: Sequence[Tensor]
     ) -> "_Recording":
+        usage.note("captured", "repeat")
         own = [t.clone(memory_format=torch.contiguous_format) for t in operands]
         try:
             results = loop(*own)

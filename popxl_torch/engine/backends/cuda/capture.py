@@ -22,6 +22,7 @@ from torch import Tensor
 from ...ir.graph import Op
 from ...ops.control import TRANSFER
 from .. import usage
+from .. import usage
 from ..protocol import Watched
 from .trial import KernelWarning
 
@@ -140,6 +141,7 @@ class Graphs:
                     write.blank()
                 _compare(recording.replay(operands, run.exchanges), results)
                 self._is_trusted = True
+                usage.note("cuda_graph", "repeat")
         finally:
             for write in run.writes:
                 write.function(*write.operands)
