@@ -4,6 +4,7 @@ import datetime
 import decimal
 import enum
 import json
+import math
 import numbers
 import os
 import re
@@ -22,7 +23,6 @@ HUB_SPLIT = re.compile(
     r":(?P<split>\w+(?:\.\w+)*)(?P<slice>\[.*\])?",
     re.ASCII,
 )
-_ROWS_AT_ONCE = 1024
 _SPELT = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID, os.PathLike)
 
 
@@ -127,13 +127,12 @@ def _frame_rows(keyword: str, frame: Any) -> Iterator[Mapping[Any, Any]]:
     return _by_column(columns)
 
 
-def _dataset_rows(dataset: Any) -> Iterator[Mapping[str, Any]]:
-    # Arrow's form decodes no images or sound. But it would skip a transform, which makes the rows.
-    if dataset.format["type"] == "custom":
-        yield from dataset
-        return
-    for table in dataset.with_format("arrow").iter(_ROWS_AT_ONCE):
-        yield from table.to_pylist()
+def _dataset_rows(dataset: Any) -> Iterable[Mapping[str, Any]]:
+    if dataset.format["type"] == "custom":  # A transform makes its rows.
+        return dataset
+    # Images and sound are stored as bytes. Reading them would decode them, with other libraries.
+    names = [each.name for each in dataset.features.arrow_schema if "binary" not in str(each.type)]
+    return dataset.select_columns(names).with_format(None)
 
 
 def _record(row: Any) -> Any:
@@ -146,7 +145,7 @@ def _record(row: Any) -> Any:
 
 def _plain(value: Any) -> Any:
     """Return a value that JSON can hold. It never fails, since the column may well go unused."""
-    if value is None or isinstance(value, (str, int, float)):
+    if value is None or isinstance(value, (str, int)):
         return value
     if isinstance(value, Mapping):
         return {str(name): _plain(part) for name, part in value.items()}
@@ -159,7 +158,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, (*_SPELT, enum.Enum)) or _is_a(value, "numpy", "datetime64"):
         return str(value)
     if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
-        return float(str(value)) if hasattr(value, "dtype") else float(value)  # 0.1 stays 0.1.
+        number = float(str(value) if hasattr(value, "dtype") else value)  # A float32 0.1 stays 0.1.
+        return None if math.isnan(number) else number
     if hasattr(value, "tolist"):
         return _plain(value.tolist())
     return {"type": type(value).__name__}  # A format that names it is told that it is no text.

@@ -90,9 +90,7 @@ def _measure_data(settings: EvaluateSettings) -> Dict[str, Any]:
     if not settings.generates:
         return asdict(_measure_loss(job, corpus, settings))
 
-    options, sample = DataOptions.from_flags(vars(settings)), Sample.from_flags(vars(settings))
-    keeps_rows = settings.predictions is not None
-    exam = cluster.on_all(lambda: read_exam(files, options, job.source.formats, sample, keeps_rows))
+    exam = cluster.on_all(lambda: _read_exam(job, settings))
     answerer = Answerer(job, exam, Options.of(settings))
     for concern in metrics.concerns(settings.metrics, exam.references):
         warn(concern)
@@ -108,6 +106,16 @@ def _check_for_answers(settings: EvaluateSettings, files: List[DataFile]) -> Non
     metrics.require_libraries(settings.metrics)
     if settings.predictions:
         PredictionsFile(settings.predictions).check(settings.data, files)
+
+
+def _read_exam(job: "Job", settings: EvaluateSettings) -> Exam:
+    options, sample = DataOptions.from_flags(vars(settings)), Sample.from_flags(vars(settings))
+    formats, rule, keeps_rows = (
+        job.source.formats,
+        job.source.token_rule,
+        bool(settings.predictions),
+    )
+    return read_exam(settings.data, options, formats, rule, sample, keeps_rows=keeps_rows)
 
 
 def _measure_loss(opened: "Job", corpus: "Corpus", settings: EvaluateSettings) -> Evaluation:

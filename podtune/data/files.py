@@ -159,21 +159,23 @@ def find_files(
 
 
 def hub_split(path: str) -> Optional[HubSplit]:
-    """Return the split on the Hub that a path names, unless a file or a folder has that name."""
-    return None if os.path.lexists(path) else HubSplit.parse(path)
+    """Return the split on the Hub that a path names, unless it is or looks like a file's."""
+    is_local = os.path.lexists(path) or _is_data(path, _SUFFIXES + _LAST_SUFFIXES)
+    return None if is_local else HubSplit.parse(path)
 
 
 def _download(split: HubSplit, tally: Optional[Tally]) -> List[DataFile]:
-    commit, files, failure = split.download(_data_among)
+    commit, files, failure = split.download(_format_of)
     if failure and tally is not None:
         warn(f"Reading {split} from the cache, at commit {commit[:7]}, since {failure}.")
     return [DataFile(name, path=path) for name, path in files]
 
 
-def _data_among(paths: Sequence[str]) -> List[str]:
-    shown = [path for path in paths if not any(map(_is_hidden, path.split("/")))]
-    usual = [path for path in shown if _is_data(path, _SUFFIXES)]
-    return usual or [path for path in shown if _is_data(path, _LAST_SUFFIXES)]
+def _format_of(path: str) -> Optional[str]:
+    """Return a repository's file's suffix, or None unless it is data."""
+    is_data = _is_data(path, _SUFFIXES + _LAST_SUFFIXES) and os.path.basename(path) != "config.json"
+    is_shown = not any(map(_is_hidden, path.split("/")))
+    return DataFile(path).suffix if is_data and is_shown else None
 
 
 def _missing(path: str) -> InputError:

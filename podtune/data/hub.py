@@ -1,6 +1,7 @@
 """Download one split of a data set on the Hub, or find it in the cache if the Hub fails."""
 
 import json
+from collections import Counter
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -13,6 +14,7 @@ from podtune.sources import HUB_SPLIT
 
 _TIMEOUT_SECONDS = 10
 _CARD = "README.md"
+_PREFERRED = (".parquet", ".arrow", ".jsonl", ".json", ".csv")
 _Splits = Dict[str, List[str]]  # The files of each.
 
 
@@ -42,8 +44,8 @@ class HubSplit(NamedTuple):
         revision = f"@{self.revision}" if self.revision else ""
         return f"{self.repository}{subset}{revision}:{self.split}"
 
-    def download(self, data_among: Callable[[Sequence[str]], List[str]]) -> Download:
-        """`data_among` picks the data files out of a repository that does not list them."""
+    def download(self, format_of: Callable[[str], Optional[str]]) -> Download:
+        """`format_of` gives a data file's suffix, and None for any other file."""
         from huggingface_hub import dataset_info
 
         try:
@@ -51,8 +53,13 @@ class HubSplit(NamedTuple):
         except Exception as error:  # Connection errors share no base class across client versions.
             return self._from_cache(error)
         commit, names = str(info.sha), sorted(each.rfilename for each in info.siblings or ())
-        listed = self._listed_in(self._fetch(_CARD, commit), names) if _CARD in names else None
-        wanted = self._choose(self._by_name(data_among(names)) if listed is None else listed)
+        formats = {name: suffix for name in names if (suffix := format_of(name))}
+        data = list(formats)
+        listed = self._listed_in(self._fetch(_CARD, commit), data) if _CARD in names else None
+        if listed is None:
+            wanted = _in_one_format(self._choose(self._by_name(data)), formats)
+        else:
+            wanted = self._choose(listed)
         files = [(f"{self.repository}/{name}", self._fetch(name, commit)) for name in wanted]
         # The cache alone could not tell a whole split from one whose download was cut short.
         for name in (self, self._replace(revision=commit)):
@@ -162,16 +169,21 @@ class HubSplit(NamedTuple):
         return splits[self.split]
 
 
+def _in_one_format(names: Sequence[str], formats: Dict[str, str]) -> List[str]:
+    """Keep the commonest, as `datasets` does. Other files are notes, or the same data again."""
+    counts = Counter(formats[name] for name in names)
+    best = max(counts, key=lambda each: (counts[each], *map(each.__eq__, _PREFERRED), each))
+    return [name for name in names if formats[name] == best]
+
+
 def _as_list(value: Any) -> List[Any]:
     return value if isinstance(value, list) else [value]
 
 
 def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
-    """Match as a glob does: only `**` goes into folders, and no wildcard finds a hidden name."""
+    """Match as a glob does: only `**` goes into folders."""
     if not (parts and pattern):
         return not (parts or pattern)
-    if parts[0].startswith(".") and not pattern[0].startswith("."):
-        return False
     if pattern[0] == "**":
         rests = ((parts, pattern[1:]), (parts[1:], pattern), (parts[1:], pattern[1:]))
         return any(_matches(*rest) for rest in rests)

@@ -1,15 +1,18 @@
 """`Exam`: a data set's rows, gathered under their distinct prompts."""
 
 import json
-from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Sequence
+from typing import Any, Dict, Iterator, List, NamedTuple, Optional
 
-from podtune.data.columns import Formats, Row
-from podtune.data.files import DataFile
+from podtune.data.columns import NO_FORMATS, Formats, Row
+from podtune.data.files import find_files
 from podtune.data.layouts import for_examples
 from podtune.data.questions import question_of
 from podtune.data.records import DataOptions, Reader, Record
 from podtune.data.sampling import Sample
+from podtune.data.splits import TESTING
+from podtune.data.token_rules import TOKEN_RULE
 from podtune.errors import InputError
+from podtune.sources import Source
 
 
 class Entry(NamedTuple):
@@ -32,14 +35,17 @@ class Exam(NamedTuple):
 
 
 def read_exam(
-    files: Sequence[DataFile],
+    source: Source,
     options: DataOptions,
-    recorded: Formats,
-    sample: Optional[Sample],
+    recorded: Formats = NO_FORMATS,
+    rule: int = TOKEN_RULE,
+    sample: Optional[Sample] = None,
+    *,
     keeps_rows: bool,
 ) -> Exam:
     """Read the same records as the loss is measured on. That reading reports what is skipped."""
-    reader = Reader(for_examples(options.formats, recorded), options, keeps_rows=keeps_rows)
+    files = find_files(source, splits=TESTING, rule=rule)
+    reader = Reader(for_examples(options.formats, recorded), options, rule, keeps_rows=keeps_rows)
     records: Iterator[Record] = (record for file in files for record in reader.read(file))
     exam = Exam([], [], [])
     indices: Dict[str, int] = {}

@@ -69,6 +69,20 @@ def test_cells_are_spelt_as_python_prints_them():
     assert record.completion == "7 0.1 true 007 2024-02-01 09:30:00 b"
 
 
+def test_a_dataset_gives_mixed_values_as_it_shows_them_and_decodes_no_image():
+    features = datasets.Features(any=datasets.Json(), photo=datasets.Image())
+    columns = {"any": [{"a": "one"}, {"a": 2}], "photo": [{"bytes": b"no image", "path": None}] * 2}
+    data = datasets.Dataset.from_dict(columns, features)
+    assert [each.completion for each in records(data, completion_format="{any.a}")] == ["one", "2"]
+
+
+def test_runs_on_the_same_records_do_not_differ_in_their_data(unbroken, tmp_path):
+    runs = [podtune.finetune(data=ROWS, output=tmp_path / name, steps=1, **RUN) for name in "ab"]
+    found = podtune.compare(*runs, unbroken, plot=tmp_path / "plot.png")
+    first, second, third = (run["settings"]["data"] for run in found.runs)
+    assert first == second and third == unbroken.settings.data and "b.jsonl" in found.table
+
+
 def test_chats_come_bare_or_in_a_column():
     in_column = datasets.Dataset.from_list([{"messages": CHAT}])
     for data in ([CHAT], in_column, in_column.to_pandas(), in_column[:]):

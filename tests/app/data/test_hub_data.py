@@ -29,7 +29,7 @@ configs:
 ---
 """
 LISTED = ["a/x.jsonl", "a/y.jsonl", "a/deep/z.jsonl", "a/.hidden.jsonl", "b/deep/y.jsonl"]
-LISTED += ["extra.jsonl", "c/train.jsonl", "c/test.jsonl"]
+LISTED += ["extra.jsonl", "c/train.jsonl", "c/test.jsonl", "c/test.py"]
 SHARDS = [f"data/train-0000{n}-of-00002.jsonl" for n in (0, 1)] + ["data/test-00000-of-00001.jsonl"]
 
 
@@ -84,6 +84,7 @@ class Handler(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.revisions = {"main": files(SHARDS), "listed": files(LISTED, CARD)}
+        server.revisions["twice"] = files(["all.csv", "all.jsonl", "config.json"])
         server.reachable, server.refused, server.requested = True, None, []
         client = huggingface_hub.HfApi(f"http://127.0.0.1:{server.server_port}", token=False)
         for name in ("dataset_info", "hf_hub_download"):
@@ -107,6 +108,7 @@ def read(name):
     [
         ("main", None, "train"),
         ("main", None, "test"),
+        ("twice", None, "train"),
         ("listed", None, "train"),
         ("listed", "easy", "held_out"),
         ("listed", "hard", "train"),
@@ -176,7 +178,11 @@ def test_refusals(hub, name, message):
 def test_a_path_never_goes_to_the_hub(hub, tmp_path):
     (tmp_path / "notes:old").write_text("Mine.")
     assert read("notes:old") == ["Mine."]
-    for path, ending in [("dta/a.csv", "path"), ("trian", "path"), (NAME, f"as in {NAME}:train")]:
+    for path, ending in [
+        ("dta/a.csv", "path"),
+        ("a/10:30.csv", "path"),
+        (NAME, f"as in {NAME}:train"),
+    ]:
         with pytest.raises(podtune.InputError, match=rf"no file or folder {path}\..* {ending}\.$"):
             read(path)
     assert hub.requested == []

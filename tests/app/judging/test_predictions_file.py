@@ -12,7 +12,6 @@ import pytest
 
 import podtune
 from podtune import atomic
-from podtune.data.columns import NO_FORMATS
 from podtune.data.files import find_files
 from podtune.data.records import DataOptions
 from podtune.judging.exam import read_exam
@@ -27,7 +26,7 @@ PAIR = '{"prompt": "a", "completion": "b"}\n'
 def write(data, output, answer="new", **formats):
     files, file = find_files(str(data)), PredictionsFile(str(output))
     file.check(str(data), files)
-    exam = read_exam(files, DataOptions(**formats), NO_FORMATS, None, keeps_rows=True)
+    exam = read_exam(str(data), DataOptions(**formats), keeps_rows=True)
     file.write(exam, [answer] * len(exam.prompts))
     return output.read_bytes()
 
@@ -113,3 +112,10 @@ def test_a_bad_place_is_refused_before_the_model_is_sought(
     os.symlink("in/a.jsonl", "link.jsonl")
     with pytest.raises(podtune.InputError, match=message):
         podtune.evaluate(model="no_model", data=data, predictions=predictions)
+
+
+def test_a_preference_has_its_chosen_answer_as_the_reference(tmp_path):
+    row = {"prompt": "a", "chosen": " b", "rejected": " c"}
+    (tmp_path / "in.jsonl").write_text(json.dumps(row))
+    written = json.loads(write(tmp_path / "in.jsonl", tmp_path / "out.jsonl"))
+    assert written == {**row, "reference": "b", "answer": "new"}
