@@ -109,11 +109,15 @@ _TABLE = [
         run="podtune.commands.evaluate.run",
         show="podtune.commands.evaluate.show",
         launches=True,
-        summary="Measure a model's loss, perplexity and accuracy on examples.",
+        summary="Measure a model's loss on examples, and score the answers that it writes.",
         examples=(
             (
                 "A tuned model, with the formats that it records",
                 "--model run/model --data test.csv",
+            ),
+            (
+                "Generate answers, score them and keep them",
+                "--model run/model --data test.csv\n--metrics bleu,rouge --predictions answers.csv",
             ),
             ("Another model, to compare", f"--model gpt2 --data test.csv --json\n{_FORMATS}"),
         ),
