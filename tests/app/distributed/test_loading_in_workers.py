@@ -1,6 +1,5 @@
 """`podtune.load` with several processes: the model in the caller drives its workers."""
 
-import json
 import os
 import signal
 import sys
@@ -164,26 +163,29 @@ def test_an_error_in_a_worker_reaches_the_caller_and_leaves_nothing(tmp_path, mo
 
 
 SCRIPT = """
-import json, os, sys, psutil, podtune
-model = podtune.load(sys.argv[1], dp=2, instances=2, device="cpu", precision="float32")
-workers = [each.pid for each in psutil.Process().children()]
+import os, sys, psutil, podtune
+from podtune.distributed.crew import Crew
+from podtune.place import Layout
+crew = Crew(list, Layout())  # It starts as a model's does, with no Transformers to import.
+crew.call("append", "kept")
 if not os.fork():
     try:
-        model.generate("b")
+        crew.call("clear")
     except podtune.RunError as error:
-        sys.exit(print(error))
+        print(error)
+    sys.exit(crew.close())
 os.wait()
-print(json.dumps([workers, model.generate("b", max_new_tokens=8)[0].token_ids]))
+print(crew.call("pop"), *[each.pid for each in psutil.Process().children()])
 """
 
 
-def test_a_script_needs_no_guard_and_need_not_close(start, tmp_path, flags, alone):
+def test_a_script_needs_no_guard_may_fork_and_need_not_close(start, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
-    job = start(sys.executable, "-W", "ignore::DeprecationWarning", "script.py", flags["model"])
-    status, out, err = job.finish()
+    status, out, err = start(sys.executable, "-Wignore::DeprecationWarning", "script.py").finish()
     assert (status, err) == (0, "")
-    refusal, (workers, tokens) = out.splitlines()[0], json.loads(out.splitlines()[1])
+    refusal, last = out.splitlines()
     assert refusal.startswith("A forked process cannot use this model")
-    assert (len(workers), tokens) == (2, alone.generate("b")[0].token_ids)
-    wait_until(lambda: not any(map(is_running, workers)))
+    result, worker = last.split()
+    assert result == "kept"
+    wait_until(lambda: not is_running(worker))
     assert not list(tmp_path.glob("podtune-*"))
