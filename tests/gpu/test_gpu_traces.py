@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import popxl
 import pytest
 import tiny_models
 import torch
@@ -10,6 +11,7 @@ from stepping import batch_for, program_for
 
 from podtune.device import Device
 from podtune.programs.generation import GenerationProgram, Row
+from popxl_torch import fast
 from popxl_torch.engine.backends import cuda
 from popxl_torch.engine.runtime import executable
 
@@ -88,6 +90,17 @@ def test_training_attends_once_and_holds_nothing_of_length_by_length(
     assert not holds_all_scores(trace)
     assert trace.waits == 2  # for the loss and the gradient's norm
     assert counts["pointwise.gate"] == counts["pointwise.gate_gradients"] == 2 * (family == "llama")
+
+
+def test_a_kernel_gets_its_operands_on_the_device_however_small():
+    ir = popxl.Ir()
+    with ir.main_graph:
+        given, result = (make((5,), popxl.float32) for make in (popxl.h2d_stream, popxl.d2h_stream))
+        x = popxl.ops.host_load(given)
+        popxl.ops.host_store(result, fast.rms_norm(x, x, 1e-5))
+    with popxl.Session(ir, fast.Device("meta")) as session, MetaTrace() as trace:
+        session.run({given: torch.ones(5).numpy()})
+    assert "norms.normalise" in trace.names
 
 
 def test_without_varlen_attn_our_own_kernel_serves(monkeypatch):

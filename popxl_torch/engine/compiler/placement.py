@@ -39,8 +39,8 @@ def place(program: Block, held: Iterable[Buffer], device: torch.device) -> Set[B
             results = [end for end in ends if isinstance(end, Buffer) or end in made]
             for end in ends:
                 followers.setdefault(end, []).extend(results)
-        if step.op.run and not all(map(_is_small, step.outputs)):
-            pending += step.outputs
+        if step.kernel or (step.op.run and not all(map(_is_small, step.outputs))):
+            pending += step.outputs  # A kernel runs only on its own device.
     remote: Set[_Placed] = set()
     while pending:
         item = pending.pop()

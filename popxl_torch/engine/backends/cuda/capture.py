@@ -22,7 +22,6 @@ from torch import Tensor
 from ...ir.graph import Op
 from ...ops.control import TRANSFER
 from .. import usage
-from .. import usage
 from ..protocol import Watched
 from .trial import KernelWarning
 
