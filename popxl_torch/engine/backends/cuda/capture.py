@@ -140,7 +140,6 @@ class Graphs:
                     write.blank()
                 _compare(recording.replay(operands, run.exchanges), results)
                 self._is_trusted = True
-                usage.note("cuda_graph", "repeat")
         finally:
             for write in run.writes:
                 write.function(*write.operands)
