@@ -1,5 +1,6 @@
 """Change a folder so that a kill or a power cut leaves it whole, and checksum what is saved."""
 
+import ctypes
 import fcntl
 import hashlib
 import json
@@ -8,6 +9,8 @@ import shutil
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Iterator, Union
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # Linux's.
 
 
 class DurableFolder:
@@ -40,10 +43,12 @@ class DurableFolder:
             yield new
             for path in (*new.rglob("*"), new):
                 flush(path)
-            if overwrite and final.is_dir():  # A rename cannot replace a folder.
+            if not (overwrite and final.is_dir()):
+                new.replace(final)
+            elif not _exchange(new, final):  # A rename cannot replace a folder.
                 self._replaced.mkdir(exist_ok=True)
                 final.rename(self._replaced / name)
-            new.replace(final)
+                new.replace(final)
             flush(self.path)
         finally:
             self.recover()
@@ -58,6 +63,13 @@ class DurableFolder:
             (self.path / name).rename(self._removed / name)
             flush(self.path)
             self.recover()
+
+
+def _exchange(one: Path, other: Path) -> bool:
+    """Swap two names in one step, if the system can: Linux does, on most local file systems."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    arguments = (_AT_FDCWD, os.fsencode(one), _AT_FDCWD, os.fsencode(other), _RENAME_EXCHANGE)
+    return rename is not None and rename(*arguments) == 0
 
 
 def flush(path: Path) -> None:

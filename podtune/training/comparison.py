@@ -47,9 +47,9 @@ class StoredRun(NamedTuple):
     def steps(self) -> int:
         return self.metrics[-1]["step"] if self.metrics else 0
 
-    @property
-    def validation_digest(self) -> Optional[str]:
-        return self.checkpoint.state.fingerprints.get("eval_data") if self.checkpoint else None
+    def checksum(self, flag: str) -> Optional[str]:
+        """Return that of the tokens which the run took as `data` or `eval_data`, if it is known."""
+        return self.checkpoint.state.fingerprints.get(flag) if self.checkpoint else None
 
 
 def require_run(name: str) -> Path:
@@ -97,7 +97,10 @@ def _is_line(line: Any) -> bool:
 
 def summarise(runs: Sequence[StoredRun]) -> List[Dict[str, Any]]:
     """Return each run's figures, and its values of the settings that differ."""
-    names = [name for name in runs[0].settings if name not in _INCIDENTAL]
+    # Data goes by its content, since records from Python have a file in each run's folder.
+    sums = {flag: {run.checksum(flag) for run in runs} for flag in ("data", "eval_data")}
+    same = [flag for flag, found in sums.items() if len(found) == 1 and None not in found]
+    names = [name for name in runs[0].settings if name not in (*_INCIDENTAL, *same)]
     differing = [n for n in names if any(run.settings[n] != runs[0].settings[n] for run in runs)]
     return [{**_figures(run), "settings": {n: run.settings[n] for n in differing}} for run in runs]
 
@@ -113,6 +116,7 @@ def _figures(run: StoredRun) -> Dict[str, Any]:
         "run": run.name,
         "finished": run.is_finished,
         "steps": run.steps,
+        "data_checksum": run.checksum("data"),
         "best_step": best and best["step"],
         "best_folder": str(Path(run.name, BEST)) if is_kept else None,
         "best": {name: value for name, value in (best or {}).items() if name.startswith(EVAL)},
@@ -150,8 +154,9 @@ def why_incomparable(runs: Sequence[StoredRun]) -> Optional[str]:
 
 
 def _share_validation(one: StoredRun, other: StoredRun) -> bool:
-    if one.validation_digest and other.validation_digest:
-        return one.validation_digest == other.validation_digest
+    sums = {run.checksum("eval_data") for run in (one, other)}
+    if None not in sums:
+        return len(sums) == 1
     held_out = ("data", "eval_fraction", "seed", "max_examples")
     names = (*_TOKENISING, "eval_data", *held_out * bool(one.settings["eval_fraction"]))
     return all(one.settings[name] == other.settings[name] for name in names)
@@ -174,6 +179,9 @@ def _rows(runs: Sequence[Mapping[str, Any]]) -> Iterator[List[str]]:
     yield ["Run", *(run["run"] for run in runs)]
     for name in runs[0]["settings"]:
         yield [f"--{name}", *(_setting(name, run["settings"][name]) for run in runs)]
+    sums = [run["data_checksum"] for run in runs]
+    if len(set(sums) - {None}) > 1 and "data" not in runs[0]["settings"]:  # As after an edit.
+        yield ["Data checksum", *(each[:8] if each else _ABSENT for each in sums)]
     yield ["Steps", *(f"{run['steps']:,}{', unfinished' * (not run['finished'])}" for run in runs)]
     if any(run["best_step"] for run in runs):
         yield ["Best step", *(f"{r['best_step']:,}" if r["best_step"] else _ABSENT for r in runs)]

@@ -1,22 +1,18 @@
 """The training loop: load the model, take steps, validate, save, and export the result."""
 
-import os
-import signal
-import sys
 import time
-from contextlib import contextmanager, suppress
-from typing import Callable, Iterator, NamedTuple, NoReturn, Optional, Set
+from typing import Callable, NamedTuple, NoReturn, Optional, Set
 
 import numpy as np
 
 from podtune.console import counted, insist, stderr, warn
 from podtune.data.batches import Batch
-from podtune.distributed.signals import STOPPING, handling
 from podtune.errors import DivergedError, InputError, Interrupted, RunError
 from podtune.programs.training import TrainingProgram
 from podtune.progress import Progress
 from podtune.results import Callback
 from podtune.training.checkpoints import RunState
+from podtune.training.deferred_signals import DeferredSignals
 from podtune.training.metrics import INITIAL, STOPPED, Line, read_metrics
 from podtune.training.objectives import objective_of
 from podtune.training.plot import save_plot
@@ -31,7 +27,6 @@ _SECONDS_BETWEEN_SAVES = 30 * 60
 _SECONDS_BETWEEN_PLOTS = 2 * 60
 _PROGRESS_LINES = 10
 _MOST_SKIPPED_IN_A_ROW = 25  # So many point to the weights, and not to one odd batch.
-_NOTICE = b"\nStopping once this step is saved. A second signal stops at once.\n"
 
 
 class Remaining(NamedTuple):
@@ -80,7 +75,7 @@ class Trainer:
         self._objective = objective_of(plan, state)
         self._model = self._load()
         self._program = self._model.program
-        self._signals = _DeferredSignals(announce=self._cluster.is_first)
+        self._signals = DeferredSignals(announce=self._cluster.is_first)
         self._listener = Listener(callback)
         self._initial_scores: Line = {}
         self._shown_scores: Set[str] = set()
@@ -339,27 +334,3 @@ class Trainer:
 
 class _Abandoned(Exception):
     """A signal has cut a validation short."""
-
-
-class _DeferredSignals:
-    """Notes the first signal, so that the step can be saved, and raises at the second."""
-
-    def __init__(self, *, announce: bool) -> None:
-        self.received = 0  # The first signal's number.
-        self._announce = announce
-
-    @contextmanager
-    def deferring(self) -> Iterator[None]:
-        with handling(self._handle, *STOPPING):
-            yield
-        if self.received:
-            raise Interrupted(self.received)
-
-    def _handle(self, number: int, _: object) -> None:
-        if not self.received:
-            self.received = number
-            if self._announce and sys.__stderr__:  # Without that, 2 may be one of our files.
-                with suppress(OSError):  # The terminal or the reader of our pipe may have gone.
-                    os.write(2, _NOTICE)  # The console may be in the middle of a write.
-        elif number != signal.SIGHUP:  # One hang-up comes from both the shell and the kernel.
-            raise Interrupted(number)

@@ -3,7 +3,6 @@
 Nothing in it is removed unless podtune wrote it and was asked to replace it.
 """
 
-import fcntl
 import os
 import shutil
 import tempfile
@@ -11,10 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Callable, ContextManager, Iterator, List, Mapping, NamedTuple, Optional
 
-import filelock
-
 from podtune.atomic import DurableFolder, flush
-from podtune.console import warn
 from podtune.data.files import RUN_MARK
 from podtune.errors import DivergedError, InputError, RunError
 from podtune.training.best import BEST, BestStore, best_origin
@@ -25,6 +21,7 @@ from podtune.training.checkpoints import (
     RunState,
     read_manifest,
 )
+from podtune.training.lock import Lock
 from podtune.training.metrics import (
     METRICS,
     EventLog,
@@ -81,7 +78,7 @@ class RunFolder:
         self.validations = Validations()
         self.checkpoint: Optional[Checkpoint] = None  # This run's newest intact one.
         self.has_begun = self._has_steps = False
-        self._lock: Optional[_Lock] = None
+        self._lock: Optional[Lock] = None
         self._events: Optional[EventLog] = None
         self._card: Optional[CardWriter] = None
 
@@ -131,7 +128,7 @@ class RunFolder:
             require_tensorboard()
         self._refuse_foreign_folder()
         if not options.dry_run:
-            self._lock = _Lock(self.path / RUN_MARK)
+            self._lock = Lock(self.path / RUN_MARK)
             for run in (self.path, self.path / _REPLACEMENT):
                 DurableFolder(run).recover()
                 CheckpointStore(run).recover()
@@ -156,7 +153,7 @@ class RunFolder:
             self.validations = Validations(read_metrics(self.checkpoint.folder))
             self.best.check()
             return self.checkpoint.state
-        has_best = self.best.step and not options.resume  # A resume will take those steps again.
+        has_best = self.best.step and options.overwrite  # A resume alone takes those steps again.
         if not self.is_replacing and (result or has_best or self.store.folders()):
             if not options.overwrite:
                 raise InputError(
@@ -321,39 +318,6 @@ class RunFolder:
                 f"Could not {action}: {reason}. {safe}. "
                 "Once the cause is mended, run again with --resume true."
             ) from error
-
-
-class _Lock:
-    """Keeps other runs out of a folder. The kernel holds the lock, so it ends with the process."""
-
-    def __init__(self, path: Path) -> None:
-        self._created = [each for each in (path, *path.parents) if not each.exists()]
-        self._lock, folder = filelock.FileLock(path, timeout=0), path.parent
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            # Without flock, filelock takes a soft lock, which would outlive a killed run.
-            # Its older versions report the folder as taken instead.
-            with tempfile.TemporaryFile(dir=folder) as trial:
-                fcntl.flock(trial, fcntl.LOCK_EX)
-        except OSError as error:
-            reason = error.strerror
-            warn(f"{folder} cannot be locked ({reason}). Make sure that no other run uses it.")
-            path.touch()
-            return
-        with suppress(filelock.Timeout):
-            self._lock.acquire()
-        if not (self._lock.is_locked and path.exists()):  # A failing run may just have removed it.
-            raise InputError(
-                f"Another run is using {folder} now. Wait for it to end, or give another --output."
-            )
-
-    def release(self, *, remove_created: bool) -> None:
-        if remove_created and self._created:
-            with suppress(OSError):
-                self._created[0].unlink()
-                for folder in self._created[1:]:
-                    folder.rmdir()
-        self._lock.release()
 
 
 def _could_be_ours(path: Path) -> bool:

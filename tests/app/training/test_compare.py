@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from compatibility import cases
 from compatibility.cases import STORED
 from watched_runs import metrics
 
@@ -61,16 +62,22 @@ def test_the_command_names_the_winner_and_draws_without_pytorch(monkeypatch):
 
 
 def test_a_new_run_differs_from_an_old_one_only_where_it_was_told_to(tmp_path):
-    from compatibility import cases
-
     paths = {"model": cases.write_model(cases.RUN_BASE, tmp_path / "base"), "output": "new"}
     run = podtune.finetune("full/settings.yaml", data=cases.write_data(tmp_path), steps=2, **paths)
     found = podtune.compare(run, "full", plot="plots/both.png")
     new, old = found.runs
-    assert set(new["settings"]) == {"model", "data", "steps"} and found.winner == "full"
+    assert set(new["settings"]) == {"model", "steps"} and found.winner == "full"
     assert (new["best_folder"], old["best_folder"]) == (str(run.best), None)
     assert (new["best"]["eval_loss"], new["last"]["loss"]) == (run.best_eval_loss, run.loss)
     assert found.plot.is_file() and "<img" in found._repr_html_() and str(found) == found.table
+
+
+def test_data_that_was_edited_between_two_runs_shows(undrawn):
+    for name in "ab":
+        Path("data.txt").write_text(f"Version {name}")
+        podtune.finetune(model="tiny", data="data.txt", output=name, steps=1, sequence_length=16)
+    found = podtune.compare("a", "b")
+    assert len(set(rows(found.table)["Data checksum"])) == 2 and found.winner is None
 
 
 def test_unfinished_runs_give_what_they_have(undrawn, capsys):

@@ -16,7 +16,7 @@ import pytest
 from watched_runs import during_steps
 
 import podtune
-from podtune.atomic import digest
+from podtune.atomic import DurableFolder, digest
 from podtune.data.files import RUN_MARK
 from podtune.errors import InputError, RunError
 from podtune.settings import FinetuneSettings, resolve
@@ -465,6 +465,30 @@ def test_a_kill_at_any_moment_leaves_each_checkpoints_best(replaces, states_duri
             run(**{**job, "losses": [5, 6, 7]})
             assert (RUN / "best/weights").read_text() == "2 1"
             assert sorted(os.listdir(RUN / "checkpoints")) == ["step-2", "step-3"]
+
+
+@pytest.mark.parametrize("can_swap", [True, False])
+def test_a_folder_is_replaced_with_no_gap_or_else_one_that_is_mended(
+    can_swap, states_during, monkeypatch
+):
+    RUN.mkdir(parents=True)
+    fill(RUN / "best", ["weights"], "old")
+    if not can_swap:
+        monkeypatch.setattr("podtune.atomic._exchange", lambda *_: False)
+    elif sys.platform != "linux":
+        pytest.skip("Only Linux swaps two folders.")
+
+    def replace_best():
+        with DurableFolder(RUN).building("best") as new:
+            fill(new, ["weights"], "new")
+
+    states = states_during(replace_best)
+    assert {"best/weights" in state for state in states} == {True, can_swap}
+    for state in states:
+        put_back(state)
+        DurableFolder(RUN).recover()
+        assert snapshot(RUN) in [{"best": False, "best/weights": x} for x in (b"old", b"new")]
+    assert (RUN / "best/weights").read_text() == "new"
 
 
 def test_a_damaged_last_checkpoint_takes_its_best_with_it():
