@@ -38,7 +38,7 @@ def encode(line: Line) -> bytes:
 
 def read_metrics(folder: Path) -> List[Line]:
     """Read every line but a last one that a full disk or a kill has cut short."""
-    *whole, rest = (folder / METRICS).read_bytes().split(b"\n")
+    *whole, rest = (folder / METRICS).read_text("utf-8-sig").split("\n")
     lines = [json.loads(line) for line in whole if line.strip()]
     with suppress(ValueError):
         lines.append(json.loads(rest))
