@@ -11,7 +11,7 @@ from podtune.errors import InputError
 from podtune.pasted_yaml import pasting_error
 
 from . import declared, derived
-from .declared import EXCLUSIVE, LORA_OPTIONS, GenerateSettings, Settings
+from .declared import EXCLUSIVE, LORA_OPTIONS, EvaluateSettings, GenerateSettings, Settings
 from .kinds import SOURCE, convert
 from .suggestions import suggest
 
@@ -39,7 +39,10 @@ def resolve(settings_class: Type[S], config: Optional[PathLike] = None, **keywor
         if value is not None and SETTINGS[name].metadata["kind"] is SOURCE:
             keywords[name] = convert(SETTINGS[name], value)  # Once, since it copies any records.
     saved, inherited = ({}, set()) if config is None else _read_config(os.fspath(config))
-    outdated = derived.outdated(inherited, _changed(saved, keywords))
+    changed = _changed(saved, keywords)
+    outdated = derived.outdated(inherited, changed)
+    if settings_class is EvaluateSettings and "data" in saved and "data" in changed:
+        outdated.add("max_examples")  # A run's sample was of its training data, not of a test.
     saved = {name: value for name, value in saved.items() if name not in outdated}
     if "model" in saved and keywords.get("model") not in (None, saved["model"]):
         saved = {name: value for name, value in saved.items() if name not in _OF_ONE_MODEL}

@@ -62,7 +62,8 @@ class EvaluateSettings(
             return
         for name in ("include_path", "num_fewshot", "limit"):
             if getattr(self, name) is not None:
-                raise InputError(f"--{name} does nothing without --tasks.")
+                advice = " For part of --data, give --max_examples." * (name == "limit")
+                raise InputError(f"--{name} does nothing without --tasks.{advice}")
         self._require_data()
 
     @property

@@ -150,6 +150,9 @@ def test_several_paths_survive_the_settings_file(unbroken):
 
 
 def test_only_the_training_data_is_sampled(unbroken):
+    config = unbroken.model.parent / "settings.yaml"
+    assert resolve(EvaluateSettings, config).max_examples == 4
+    assert resolve(EvaluateSettings, config, data=ROWS).max_examples is None
     whole = podtune.evaluate(model=unbroken.model, data=ROWS[:5], sequence_length=16)
     assert unbroken.eval_loss == pytest.approx(whole.loss, abs=1e-5)
 

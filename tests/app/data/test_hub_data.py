@@ -1,13 +1,13 @@
 """The real Hub client against a small Hub of our own, on loopback, with data sets."""
 
-import hashlib
 import json
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from urllib.parse import unquote
 
 import huggingface_hub
 import pytest
+from loopback_hub import HubHandler, digest
 
 import podtune
 from podtune.data.files import find_files
@@ -33,17 +33,13 @@ LISTED += ["extra.jsonl", "c/train.jsonl", "c/test.jsonl", "c/test.py"]
 SHARDS = [f"data/train-0000{n}-of-00002.jsonl" for n in (0, 1)] + ["data/test-00000-of-00001.jsonl"]
 
 
-def digest(content):
-    return hashlib.sha1(content).hexdigest()
-
-
 def files(names, card="# Sums"):
     """Each data file has one record, whose text is its name."""
     made = {name: json.dumps({"text": name}).encode() for name in names}
     return {**made, "README.md": card.encode(), ".gitattributes": b"*.bin lfs"}
 
 
-class Handler(BaseHTTPRequestHandler):
+class Handler(HubHandler):
     def do_GET(self):
         hub, path = self.server, unquote(self.path.partition("?")[0])
         hub.requested.append(path)
@@ -64,20 +60,6 @@ class Handler(BaseHTTPRequestHandler):
         self.reply(
             404, b"", {"X-Error-Code": "RevisionNotFound" if NAME in path else "RepoNotFound"}
         )
-
-    do_HEAD = do_GET
-
-    def reply(self, status, content, headers=()):
-        self.send_response(status)
-        for name, value in dict(headers, ETag=digest(content)).items():
-            self.send_header(name, value)
-        self.send_header("Content-Length", len(content))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(content)
-
-    def log_message(self, *arguments):
-        pass
 
 
 @pytest.fixture
