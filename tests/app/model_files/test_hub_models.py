@@ -1,17 +1,17 @@
 """The real Hub client against a small Hub of our own, on loopback."""
 
-import hashlib
 import json
 import os
 import subprocess
 import sys
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import huggingface_hub
 import pytest
 import tiny_models
+from loopback_hub import HubHandler, digest
 from peft_reference import edit_options, make_adapter
 from torch.testing import assert_close
 
@@ -21,11 +21,7 @@ from podtune.model_files.source import open_model
 NAME = "someone/model"
 
 
-def digest(content):
-    return hashlib.sha1(content).hexdigest()
-
-
-class Handler(BaseHTTPRequestHandler):
+class Handler(HubHandler):
     def do_GET(self):
         hub = self.server
         if not hub.reachable:
@@ -46,20 +42,6 @@ class Handler(BaseHTTPRequestHandler):
                     return self.reply(200, file.read_bytes(), {"X-Repo-Commit": commit})
         fault = "RevisionNotFound" if NAME in path else "RepoNotFound"
         self.reply(404, b"", {"X-Error-Code": fault})
-
-    do_HEAD = do_GET
-
-    def reply(self, status, content, headers=()):
-        self.send_response(status)
-        for name, value in dict(headers, ETag=digest(content)).items():
-            self.send_header(name, value)
-        self.send_header("Content-Length", len(content))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(content)
-
-    def log_message(self, *arguments):
-        pass
 
 
 @pytest.fixture
