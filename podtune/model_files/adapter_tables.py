@@ -44,6 +44,11 @@ class AdapterTables:
         self._frozen: Dict[str, str] = {}
         self._rows: Dict[str, Tuple[List[int], str]] = {}
         self._adapted: Set[str] = set()
+        if options.has_tokens and not any(name.endswith(_ROWS) for name in file.shapes):
+            raise InputError(
+                f"The {FILE} of {name} sets trainable_token_indices, but no embedding or head "
+                f"has such rows in its tensors. Use the {FILE} that was saved with them."
+            )
         self._classify_tensors()
         self.vocab_size = self._count_rows()
 
@@ -133,11 +138,6 @@ class AdapterTables:
 
     def _tie_rows(self, inputs_rows: Optional[Tuple[List[int], str]]) -> None:
         """As PEFT does, pass the input's rows on to tied modules, unless any lists other ids."""
-        if self._options.has_tokens and not self._rows:
-            raise InputError(
-                f"The {FILE} of {self._name} sets trainable_token_indices, but no embedding or "
-                f"head has such rows in its tensors. Use the {FILE} that was saved with them."
-            )
         base, first = self.base, self.base.family.tables[0]
         if inputs_rows and all(ids == inputs_rows[0] for ids, _ in self._rows.values()):
             for table, owner in base.tables.items():

@@ -131,7 +131,7 @@ def _add(source: ModelSource, texts: List[str]) -> List[int]:
     tokenizer, markers = source.tokenizer, _turns(source) if texts else ""
     ids, before = [], _ids(tokenizer)
     for text in texts:
-        is_marker = text in markers
+        is_marker = text in markers and not text.isspace() and not text.strip().isalnum()
         tokenizer.add_tokens([AddedToken(text, normalized=False, special=is_marker)], is_marker)
         ids.append(token := tokenizer.get_added_vocab()[text])
         if token in before or _decode(tokenizer, token).strip() != text.strip():
@@ -149,7 +149,9 @@ def _pieces(
     """Return known tokens that spell a fresh one: as the old tokenizer did, or else by letter."""
 
     def usable(ids: Iterable[int]) -> List[int]:
-        return [piece for piece in ids if piece not in fresh and piece != old.unk_token_id]
+        known = [piece for piece in ids if piece not in fresh and piece != old.unk_token_id]
+        # SentencePiece puts a space first, whose row would say nothing of this token.
+        return [piece for piece in known if text.isspace() or _decode(old, piece).strip()]
 
     text = _decode(tokenizer, token)
     by_letter = (piece for letter in text for piece in _encode(old, letter))

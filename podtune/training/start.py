@@ -165,11 +165,13 @@ def describe_start(job: Job, start: StartOptions) -> Iterator[str]:
     if start.from_scratch:
         yield f"All {counted(whole, 'parameter')} start afresh, from --seed {start.seed}."
     elif lora:
-        trained = sum(map(math.prod, trained_shapes(job.config).values()))
+        shapes = trained_shapes(job.config)
+        trained = sum(map(math.prod, shapes.values()))
+        frozen = sum(math.prod(s) for n, s in checkpoint_shapes(job.config).items() if n not in shapes)
         action = f"Continuing the adapter {adapter.name}" if adapter else "Training an adapter"
         yield (
             f"{action} of rank {lora.rank} and alpha {lora.alpha:g}: "
-            f"{counted(trained, 'parameter')}, beside {whole:,} frozen ones in {base}."
+            f"{counted(trained, 'parameter')}, beside {frozen:,} frozen ones in {base}."
         )
         yield from _describe_tables(job.config)
     elif adapter:

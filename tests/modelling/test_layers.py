@@ -1,6 +1,7 @@
 """Each layer's outputs, gradients and weight mappings against Transformers."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 import popxl
@@ -20,8 +21,12 @@ from modelling import (
     GPTJLMHeadModelTP,
     GPTJModelTP,
     GPTJSelfAttentionTP,
+    LoRA,
+    adapter_shapes,
     checkpoint_shapes,
+    initial_tensors,
 )
+from modelling.lora import TOKEN_ROWS
 
 BATCH, LENGTH = 2, 13  # longer than GPT-Neo's window
 IDS = np.random.default_rng(0).integers(257, size=(BATCH, LENGTH))
@@ -133,6 +138,21 @@ def test_logits(family, tp, device):
     model = tiny_models.build(family)
     layer = GPTJLMHeadModelTP(config_for(model, tp, device))
     compare(layer, device, model, lambda ids: model(ids).logits, IDS)
+
+
+def test_logits_with_the_rows_that_lora_trains(device):
+    model, tokens = tiny_models.build("gptj"), sorted({0, 256, *IDS.ravel()[::2].tolist()})
+    config = replace(config_for(model, 2, device), lora=LoRA(1, 1, ("fc_in",), 0, tuple(tokens)))
+    first = initial_tensors(config, seed=0)
+    state = {name: first(name) for name in adapter_shapes(config)}
+    state.update({name: tensor.clone() for name, tensor in model.state_dict().items()})
+    for table in ("transformer.wte", "lm_head"):
+        state[f"{table}.{TOKEN_ROWS}"] = state[f"{table}.weight"][tokens]
+        state[f"{table}.weight"][tokens] = 7.0
+    layer = GPTJLMHeadModelTP(config)
+    found = run_layer(layer, device, lambda variables: layer.import_weights(variables, state), IDS)
+    expected = model(torch.tensor(IDS)).logits.flatten(0, 1).detach()
+    np.testing.assert_allclose(found.outputs[1], expected, atol=1e-4)
 
 
 def compare_losses(model, tp, device, ids):

@@ -30,7 +30,7 @@ def train_and_generate(family, tp, dp, savers):
     device = choose_device("ipu_hw", "float16")
     device = replace(device, half_partials=savers, remote_code_load=savers)
     config = device.model_config(options, tp, 0.1, dp, 1 + savers, sequence_parallel=savers)
-    config = replace(config, lora=LoRA(2, 4.0, dropout=0.1) if savers else None)
+    config = replace(config, lora=LoRA(2, 4.0, dropout=0.1, tokens=(2, 5)) if savers else None)
     read = initial_tensors(config, seed=0)
     sizes = {"micro_batch_size": 1, "sequence_length": 4, "micro_batches_per_pass": 1 + savers}
     tokens = np.arange(8).reshape(2, 4)

@@ -21,7 +21,7 @@ def config_of(family, **options):
     "family, lora, options",
     [
         ("gptj", None, {"dropout": 0.1, "attention_serialisation": 2}),
-        ("gpt2", LoRA(2, 4), {"sequence_parallel": True}),
+        ("gpt2", LoRA(2, 4, tokens=(3, 256)), {"sequence_parallel": True}),
         ("bart", None, {}),
     ],
 )

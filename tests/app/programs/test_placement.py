@@ -8,6 +8,7 @@ from stepping import program_for, random_batch, reference_steps, train
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from modelling import LoRA, initial_tensors
 from podtune.device import Device
 from podtune.generation.slots import Slots
 from podtune.programs.generation import GenerationProgram
@@ -109,6 +110,17 @@ def test_no_step_mixes_devices_or_reads_back_more_than_its_results(family, preci
     assert accelerator.reads == 4 * 2 * dp  # each replica's loss, norm and two sets of logits
     on_device = [tensor for tensor in held_tensors(training) if tensor.is_meta]
     assert bool(on_device) == (offload == "none")
+
+
+def test_new_tokens_rows_read_nothing_more_back():
+    model, lora = tiny_models.build("gptj"), LoRA(2, 4.0, tokens=(3, 256))
+    with program_for(model, Device("meta", "bfloat16"), lora=lora) as program:
+        first = initial_tensors(program.config, seed=0)
+        program.load(first, "frozen")
+        program.load(first)
+        with Accelerator() as accelerator:
+            assert not program.step(random_batch(1, rows=2)[0], 1, 1e-2).skipped
+    assert accelerator.reads == 2 * 2  # each replica's loss and norm
 
 
 @needs_gpu
