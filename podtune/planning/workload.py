@@ -38,6 +38,8 @@ class Shape:
         tensors = [math.prod(shape) for shape in checkpoint_shapes(config).values()]
         self.parameters, self.largest_tensor = sum(tensors), max(tensors)
         self.trained = sum(map(math.prod, trained_shapes(config).values()))
+        #: What a file holds of those. PEFT's repeats a tied table, for each module that uses it.
+        self.stored = self.trained + (_repeated_tables(config) if config.lora else 0)
         self.most_shards = min(config.heads, (config.encoder or config).heads)
         self._stages: Dict[Tuple[int, int], List[StageSize]] = {}
         self._adapted: Dict[int, Shape] = {}
@@ -53,6 +55,13 @@ class Shape:
             config = replace(self.config, execution=execution, weight_bits=weight_bits)
             self._stages[tp, weight_bits] = list(map(_size, stages_of(config)))
         return self._stages[tp, weight_bits]
+
+
+def _repeated_tables(config: ModelConfig) -> int:
+    tied = [table for table, owner in config.tables.items() if table != owner]
+    copies = sum(map(config.trains, tied))
+    # An encoder-decoder has a further module, which only holds the table.
+    return (copies + bool(copies and config.encoder)) * config.vocab_size * config.hidden_size
 
 
 def _size(stage: Stage) -> StageSize:

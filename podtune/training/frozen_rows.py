@@ -3,7 +3,6 @@
 from typing import List, Set
 
 import numpy as np
-import torch
 
 from podtune.console import warn
 from podtune.data.corpus import Corpus
@@ -13,7 +12,9 @@ from podtune.model_files.new_tokens import as_flags, list_tokens
 
 _SAMPLED_EXAMPLES = 10_000
 #: A row is blank if it is this near to zero or to the mean, as a share of the usual distance.
-_BLANK = 0.25
+_NEAR_START = 0.25
+#: Or this near to a neighbour. SmolLM2's chat markers are 0.03 apart, and 0.2 once it is tuned.
+_NEAR_NEIGHBOUR = 0.1
 
 
 def warn_of_frozen_rows(job: Job, data: Corpus) -> None:
@@ -63,9 +64,10 @@ def _blank(job: Job, tokens: List[int]) -> Set[int]:
         mean = mean_row(table)
         usual = (sampled_rows(table) - mean).norm(dim=1).median()
         for token in tokens:
+            row = table[token].double()
+            is_unmoved = min(row.norm(), (row - mean).norm()) < _NEAR_START * usual
             # Tokens that a model never saw were all pushed the same way.
-            beside = [table[n].double() for n in (token - 1, token + 1) if n in range(len(table))]
-            others = torch.stack([mean * 0, mean, *beside])
-            if (others - table[token]).norm(dim=1).min() < _BLANK * usual:
+            beside = table[[n for n in (token - 1, token + 1) if n in range(len(table))]]
+            if is_unmoved or (beside - row).norm(dim=1).min() < _NEAR_NEIGHBOUR * usual:
                 blank.add(token)
     return blank

@@ -167,7 +167,9 @@ def describe_start(job: Job, start: StartOptions) -> Iterator[str]:
     elif lora:
         shapes = trained_shapes(job.config)
         trained = sum(map(math.prod, shapes.values()))
-        frozen = sum(math.prod(s) for n, s in checkpoint_shapes(job.config).items() if n not in shapes)
+        frozen = sum(
+            math.prod(s) for n, s in checkpoint_shapes(job.config).items() if n not in shapes
+        )
         action = f"Continuing the adapter {adapter.name}" if adapter else "Training an adapter"
         yield (
             f"{action} of rank {lora.rank} and alpha {lora.alpha:g}: "

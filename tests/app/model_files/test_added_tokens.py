@@ -5,6 +5,7 @@ import json
 import shutil
 import warnings
 
+import made_tokenizers
 import peft
 import pytest
 import tiny_models
@@ -12,13 +13,16 @@ import torch
 import torch.nn.functional as F
 import transformers
 from peft_reference import assert_same_logits, load_base, our_logits, their_logits
+from safetensors.torch import load_file
 
 import podtune
 from modelling import ModelConfig
 from podtune.data.columns import Formats
 from podtune.errors import InputError
 from podtune.job import Job, lora_flags
+from podtune.model_files.adapter import with_lora
 from podtune.model_files.source import open_model
+from podtune.planning.workload import Shape
 from podtune.settings import FinetuneSettings
 from podtune.training.frozen_rows import warn_of_frozen_rows
 from podtune.training.start import StartOptions, for_training, learning_tokens
@@ -135,7 +139,13 @@ def test_lora_learns_to_write_them(base, tmp_path, family, count, rows):
 )
 def test_other_ties_and_whole_tables(base, tmp_path, family, count, targets, options):
     flags = {"add_tokens": new_tokens(count), "lora_rank": 2, "lora_targets": targets or None}
-    assert_all_agree(finetune(base(family, **options), tmp_path, **flags))
+    run = finetune(base(family, **options), tmp_path, **flags)
+    assert_all_agree(run)
+    if "wte" in targets or "embed_tokens" in targets:  # The plan allows for the tied copies.
+        stored = load_file(run.adapter / "adapter_model.safetensors").values()
+        config = ModelConfig.from_hf(open_model(str(run.adapter)).hf_config)
+        shape = Shape(with_lora(lora_flags(run.settings), config))
+        assert shape.stored == sum(tensor.numel() for tensor in stored) > shape.trained
 
 
 @pytest.mark.parametrize("family, flags", [("gptj", {}), ("flan_t5", {"lora_rank": 2})])
@@ -217,6 +227,15 @@ def test_a_larger_tokenizer_and_then_more_tokens(base, tmp_path):
             assert len(after) == 267 and torch.equal(after[:266], before)
 
 
+def test_a_run_that_left_a_tokenizers_rows_frozen_resumes_so(base, tmp_path):
+    flags = {"lora_rank": 2, "tokenizer": larger_tokenizer(tmp_path / "tokenizer", 2)}
+    with pytest.MonkeyPatch.context() as as_released:
+        as_released.setattr("podtune.training.start.learning_tokens", lambda *given: given[:2])
+        finetune(base("llama"), tmp_path, steps=1, eval_data=None, **flags)
+    run = finetune(base("llama"), tmp_path, resume=True, eval_data=None, **flags)
+    assert torch.equal(tables(load_base(run.model))[0], tables(load_base(base("llama")))[0])
+
+
 def test_beside_quantised_weights(base, tmp_path):
     flags = {"add_tokens": new_tokens(9), "lora_rank": 2, "quantize": "int4", "tp": 2}
     run = finetune(base("llama"), tmp_path, **flags)
@@ -273,6 +292,22 @@ def test_a_model_that_was_resized_beforehand(tmp_path, capsys, by_mean, state):
     assert "frozen" not in warning(lora_rank=2, add_tokens=("<a>", "<b>"))
     assert "frozen" not in warning(lora_rank=2, lora_targets=("wte", "lm_head"))
     assert "frozen" not in warning()
+
+
+def test_a_chats_marker_that_hardly_differs_from_the_next(tmp_path, capsys):
+    made = made_tokenizers.tokenizer(template=CHAT_ML)
+    first, model = (
+        made.convert_tokens_to_ids("<|im_start|>"),
+        tiny_models.build("llama", vocab_size=len(made)),
+    )
+    made.save_pretrained(tmp_path)
+    (tmp_path / "data.txt").write_text("<|im_start|>user")
+    rows = model.get_input_embeddings().weight.data
+    for distance, is_blank in ((0.2, False), (0.03, True)):
+        rows[first] = rows[first + 1] + distance * rows[5]
+        model.save_pretrained(tmp_path)
+        warning = frozen_rows_warning(tmp_path, capsys, tmp_path / "data.txt", lora_rank=2)
+        assert ("look untrained" in warning) == ("frozen" in warning) == is_blank
 
 
 def test_a_plan_counts_what_is_trained(base):
