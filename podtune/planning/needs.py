@@ -222,17 +222,17 @@ def _disk_needs(work: Workload, room: Room, offloaded: int, checkpoints: int) ->
 
 def _checkpoint_bytes(work: Workload) -> int:
     """A float32 weight and two moments for each trained parameter."""
-    return 3 * 4 * work.shape.trained
+    return 4 * (work.shape.stored + 2 * work.shape.trained)
 
 
 def _model_bytes(work: Workload) -> int:
     """`model/`, and with LoRA `adapter/` too."""
     model = (4 if work.save_precision == "float32" else 2) * work.shape.parameters
-    return model + (4 * work.shape.trained if work.shape.config.lora else 0)
+    return model + (4 * work.shape.stored if work.shape.config.lora else 0)
 
 
 def _best_bytes(work: Workload) -> int:
-    return 4 * work.shape.trained if work.shape.config.lora else _model_bytes(work)
+    return 4 * work.shape.stored if work.shape.config.lora else _model_bytes(work)
 
 
 def _file_transfers(work: Workload) -> int:
