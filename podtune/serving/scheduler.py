@@ -6,7 +6,7 @@ import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any, Dict, List, NamedTuple, Optional, Set, Tuple
 
 from podtune.console import counted, report_error
@@ -21,6 +21,9 @@ from podtune.serving.orders import Order
 _BUILDING_THREADS = 2
 #: Seconds for which an idle first process keeps the others waiting, and the same during a build.
 _HEARTBEAT, _POLL = 0.5, 0.002
+#: A step that reads prompts is long, and requests come in bursts. So while there is a free slot,
+#: such a step waits for more of them: for this share of the last one's time, up to these seconds.
+_PAUSE_SHARE, _LONGEST_PAUSE = 0.1, 0.02
 
 
 class QueueFullError(RunError):
@@ -71,7 +74,7 @@ class Scheduler:
         self._submitted: Dict[int, Call] = {}
         self._outbox: List[Tuple[Call, Update]] = []
         self.metrics = Metrics(engine.occupancy)
-        self.is_closing = False
+        self.is_closing, self._reading_seconds = False, 0.0
 
         self._lock, self._has_news = threading.Lock(), threading.Event()
         self._arrived: List[Call] = []
@@ -116,6 +119,12 @@ class Scheduler:
         """Serve until some process has called `close`, and all the accepted calls have ended."""
         try:
             while self._share_news():
+                if (
+                    self._is_reading
+                    and self._engine.occupancy.free_slots > self._engine.occupancy.waiting
+                ):
+                    sleep(min(self._reading_seconds * _PAUSE_SHARE, _LONGEST_PAUSE))
+                    self._share_news()
                 if self._submitted:
                     self._step()
                 self._publish()
@@ -179,9 +188,16 @@ class Scheduler:
         except InputError as error:
             self._end(call, error)
 
+    @property
+    def _is_reading(self) -> bool:
+        return any(len(call.started) < len(call.continuations) for call in self._submitted.values())
+
     def _step(self) -> None:
+        began = monotonic()
         try:
             self._engine.step()
+            if self._is_reading:
+                self._reading_seconds = monotonic() - began
         except Exception as error:
             if self._cluster.count > 1:  # The others may be anywhere in the step.
                 raise
