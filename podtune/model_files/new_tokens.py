@@ -13,6 +13,7 @@ from podtune.data.chat import ChatTemplate
 from podtune.errors import InputError
 from podtune.model_files.new_rows import NewRows, with_vocab_size
 from podtune.model_files.source import ModelSource, own_tokenizer
+from podtune.model_files.tokenizer import has_tokenizer
 from podtune.model_files.weights import list_some
 
 #: Models are published with no row for these, which no example needs.
@@ -54,8 +55,9 @@ def with_new_tokens(
 
     size = max(rows, max(_ids(tokenizer)) + 1) if fresh else rows
     fresh |= set(range(rows, size))
-    if source.location.adapter:  # It may have come without the tokenizer that it was trained with.
-        learnt = set(filter(source.location.adapter.tables.has_row, fresh))
+    adapter = source.location.adapter
+    if adapter and not has_tokenizer(adapter.repository):  # So it may know these tokens already.
+        learnt = set(filter(adapter.tables.has_row, fresh))
         fresh, known = fresh - learnt, known | learnt
     pieces = {t: _pieces(earlier or tokenizer, added.get(t), tokenizer, t, fresh) for t in fresh}
     new = NewRows(pieces, tuple(sorted(known - fresh)), seed)

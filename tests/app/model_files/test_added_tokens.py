@@ -12,7 +12,7 @@ import tiny_models
 import torch
 import torch.nn.functional as F
 import transformers
-from peft_reference import assert_same_logits, load_base, our_logits, their_logits
+from peft_reference import assert_same_logits, load_base, make_adapter, our_logits, their_logits
 from safetensors.torch import load_file
 
 import podtune
@@ -208,6 +208,13 @@ def test_which_tokens_of_a_tokenizer_are_new(base, model_folder, tmp_path):
     tokenizer.save_pretrained(own)
     assert first_weights(own, ())[0].new_rows.ids == ()
     assert first_weights(own, ("<pad>",))[0].new_rows.ids == (257,)
+
+
+def test_rows_that_an_adapter_learnt_without_its_tokenizer_are_kept(base, tmp_path):
+    make_adapter(base("gptj"), tmp_path, modules_to_save=["wte", "lm_head"])
+    assert first_weights(tmp_path, ("<a>",))[0].new_rows[:2] == ({}, (257,))
+    tiny_models.tokenizer().save_pretrained(tmp_path)
+    assert first_weights(tmp_path, ("<a>",))[0].new_rows[:2] == ({257: list(b"<a>")}, ())
 
 
 def test_a_larger_tokenizer_and_then_more_tokens(base, tmp_path):
