@@ -88,6 +88,11 @@ class Event(Enum):
         "record",
         "A cell is empty in {count} ({first}). --skip_rows '{detail}=' would leave such rows out.",
     )
+    SAME_ANSWERS = (
+        _WARN,
+        "pair",
+        "Both answers have the same tokens in {count} ({first}), which teaches nothing.",
+    )
     CUT_PROMPT = _WARN, "prompt", "The start of {count} was cut ({first}) {room}"
     CUT_SOURCE = _WARN, "prompt", "The end of {count} was cut ({first}) {room}"
     CUT_ANSWER = _WARN, "answer", "The end of {count} was cut ({first}) {room}"

@@ -20,6 +20,7 @@ def tokenise(
     """Yield pieces of at most `length` inputs, and count in `tally` what is cut or dropped."""
     kind = ForDecoder if spec.decoder_start is None else _ForEncoderDecoder
     may_overflow = max(spec.tokenizer.get_vocab().values()) >= spec.vocab_size
+    last = None
     for piece in kind(spec, length, append_eos, tally).pieces(_of_one_kind(records, tally)):
         if may_overflow and (largest := max([*piece.ids, *piece.source])) >= spec.vocab_size:
             raise InputError(
@@ -27,7 +28,14 @@ def tokenise(
                 f"{spec.model} embeds only {spec.vocab_size}. Remove it, or pass the --tokenizer "
                 "that the model was trained with."
             )
-        yield piece
+        if tally[Event.PREFERENCE] and last and (last.record, last.ids) == (piece.record, piece.ids):
+            tally.add(Event.SAME_ANSWERS, piece.place)
+        yield (last := piece)
+    if last and tally[Event.SAME_ANSWERS] == tally[Event.PREFERENCE] > 0:
+        raise InputError(
+            f'{last.place.file}: "chosen" and "rejected" have the same tokens in every pair, so '
+            "there is nothing to prefer. If they differ only late, raise --sequence_length."
+        )
 
 
 def _of_one_kind(records: Iterable[Record], tally: Tally) -> Iterator[Record]:

@@ -1,5 +1,6 @@
 """Read and write adapters in PEFT's format, and choose the LoRA that a run trains."""
 
+import hashlib
 import json
 import math
 import shutil
@@ -64,6 +65,12 @@ class Adapter:
 
     def merger(self, config: ModelConfig) -> Merger:
         return Merger(self.name, self.base, self.options, self._tensors, config, self.tables)
+
+    def fingerprint(self) -> str:
+        total = hashlib.sha256()
+        for name in sorted(self._tensors.shapes):
+            total.update(self._tensors.read(name).float().contiguous().numpy().data)
+        return total.hexdigest()
 
     def require_own_base(self, fingerprint: Callable[[], str]) -> None:
         """Raise if the base's weights differ from those recorded, or warn if the user chose it."""

@@ -12,12 +12,13 @@ _WORKLOAD = (
     *("batch_size", "sequence_length", "sequence_parallel", "attention_serialisation"),
     *("tp", "dp", "instances", "device", "precision", "ipus", "ipu_memory", "remote_memory"),
 )
+_KIND_OF_DATA = ("data", "completion_format")  # Preferences have defaults of their own.
 _SOURCES = {
     "device": (),
     "precision": ("device",),
     "sequence_length": ("model", "revision", "base_model"),
-    "learning_rate": ("lora_rank", "data"),  # Preferences have defaults of their own.
-    "dropout": ("data",),
+    "learning_rate": ("lora_rank", *_KIND_OF_DATA),
+    "dropout": _KIND_OF_DATA,
     "lora_alpha": ("model", "revision", "lora_rank"),  # An adapter brings its alpha and targets.
     "lora_targets": ("model", "revision"),
     **dict.fromkeys(_MEMORY, _WORKLOAD + _MEMORY),

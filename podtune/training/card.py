@@ -91,8 +91,8 @@ class Card:
             notes += ["Training began from an earlier adapter."]
         examples = counted(self._plan.data.training.records, "example")
         notes += [f"It was trained with podtune on {examples}{', by DPO' * is_dpo}."]
-        if self._settings["add_tokens"]:
-            notes += [f"It has {counted(len(self._settings['add_tokens']), 'new token')}."]
+        if fresh := self._source.new_rows.fresh:
+            notes += [f"It has {counted(len(fresh), 'new token')}."]
         yield " ".join(notes)
 
     def _prompt_format(self) -> Iterator[str]:

@@ -143,7 +143,7 @@ def why_incomparable(runs: Sequence[StoredRun]) -> Optional[str]:
         first, reason = validated[0], None
         if not _share_validation(first, other):
             reason = "were validated on different examples or tokens"
-        elif _dpo_scale(first) != _dpo_scale(other):
+        elif not _share_dpo_scale(first, other):
             reason = "differ in --dpo_beta, or in the model that is DPO's reference"
         if reason:
             return (
@@ -162,10 +162,14 @@ def _share_validation(one: StoredRun, other: StoredRun) -> bool:
     return all(one.settings[name] == other.settings[name] for name in names)
 
 
-def _dpo_scale(run: StoredRun) -> List[Any]:
-    """Return what a DPO loss is relative to."""
-    names = ("dpo_beta", "model", "quantize") if "margin" in run.metrics[0] else ()
-    return [run.settings[name] for name in names]
+def _share_dpo_scale(one: StoredRun, other: StoredRun) -> bool:
+    """Return whether their losses, if they are DPO's, are relative to the same things."""
+    if not any("margin" in run.metrics[0] for run in (one, other)):
+        return True
+    sums = {run.checksum("reference") for run in (one, other)}
+    names = ("dpo_beta", "quantize", *("model", "revision") * (None in sums))
+    is_same = all(one.settings[name] == other.settings[name] for name in names)
+    return is_same and (None in sums or len(sums) == 1)
 
 
 def table(summaries: Sequence[Mapping[str, Any]]) -> str:

@@ -18,7 +18,7 @@ from podtune.training.objectives import objective_of
 from podtune.training.plot import save_plot
 from podtune.training.run_folder import CardWriter, RunFolder
 from podtune.training.setup import Plan
-from podtune.training.start import initial_adapter
+from podtune.training.start import initial_adapter, start_fingerprint
 from podtune.training.state import ModelState, Stream
 from podtune.training.stopping import CALLBACK, Listener, earlier_stop, reason_to_stop
 from podtune.training.wording import figure, is_telling, label, scores_of
@@ -175,18 +175,24 @@ class Trainer:
 
     def _load_start(self, build: Callable[[], ModelState]) -> ModelState:
         job, base = self._plan.job, self._state.fingerprints["weights"]
-        if self._state.step > 0 and job.source.location.repository and job.fingerprint != base:
-            raise InputError(
-                "The run has pairs that its reference has not yet scored, and that reference is "
-                f"the model that it began with, which {job.source.name} is not. Give that one as "
-                "--model, or keep the run's length and --eval_data as they were."
-            )
+        if self._objective.preference:
+            self._require_same_reference()
         if job.config.lora is None:
             return job.load(build)
         adapter = self._cluster.on_all(lambda: initial_adapter(job, self._plan.start.seed, base))
         model = job.load(build)
         self._cluster.on_all(lambda: model.program.load(adapter))
         return model
+
+    def _require_same_reference(self) -> None:
+        job = self._plan.job
+        found = start_fingerprint(job)
+        if self._state.fingerprints.setdefault("reference", found) != found:
+            raise InputError(
+                "The run has pairs that its reference has not yet scored, and that reference is "
+                f"the model that it began with, which {job.source.name} is not. Give that one as "
+                "--model, or keep the run's length and --eval_data as they were."
+            )
 
     def _catch_up(self, left: Remaining) -> None:
         """Make any validation, and write any `best/`, that is due before the next step."""

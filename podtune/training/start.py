@@ -72,6 +72,8 @@ def for_training(
             f"{job.source.name} was trained beside {kind} weights, so this run starts from "
             f"another model. To start from that one, give --quantize {flag}."
         )
+    elif not job.source.location.adapter:
+        job.source.warn_of_rounding(config.weight_bits)
     # A full run needs the old rounding to merge its starting adapter.
     bits = (config.weight_bits or None) if lora.rank else bits
     source = replace(job.source, formats=formats, base_bits=bits)
@@ -119,6 +121,14 @@ def initial_adapter(job: Job, seed: int, base_fingerprint: str) -> Reader:
     factor = adapter.merger(job.config).factor if adapter else initial_tensors(job.config, seed)
     tables = _initial_tables(job)
     return lambda name: tables[name] if name in tables else factor(name)
+
+
+def start_fingerprint(job: Job) -> str:
+    """Checksum the model that a run starts from, with any adapter that it goes on training."""
+    name, repository, adapter = job.source.location
+    # A built-in model never changes, but its weights' last bits vary with the processor.
+    base = job.fingerprint if repository or (adapter and not job.config.lora) else name
+    return digest([base, adapter and job.config.lora and adapter.fingerprint()])
 
 
 def _initial_tables(job: Job) -> Dict[str, torch.Tensor]:

@@ -161,6 +161,23 @@ def test_pairs_are_never_scored_by_another_reference(model_folder):
         podtune.finetune(**{**flags, "steps": 2, "resume": True})
 
 
+def test_a_starting_adapter_that_has_moved_on_is_another_reference(model_folder):
+    first = job(model_folder("gptj"), lora_rank=2, batch_size=1, steps=1, overwrite=True)
+    onwards = {**first, "model": "start/adapter", "eval_data": "data.jsonl"}
+    for seed, output in enumerate(["run", "other"]):
+        podtune.finetune(**{**first, "output": "start", "seed": seed})
+        podtune.finetune(**{**onwards, "output": output})
+    assert podtune.compare("run", "other").winner is None
+    with pytest.raises(podtune.InputError, match="the model that it began with"):
+        podtune.finetune("run/settings.yaml", steps=2, resume=True)
+    plain = podtune.finetune("run/settings.yaml", output="plain", completion_format="{chosen}", dry_run=True)
+    assert plain.settings.dropout is None
+
+
+def test_equal_answers_are_counted():
+    assert corpus_of([PAIRS[0], {**PAIRS[0], "rejected": PAIRS[0]["chosen"]}]).tally[Event.SAME_ANSWERS] == 1
+
+
 def test_dropout_is_off_and_the_rate_low_unless_they_are_given(capsys):
     tiny_models.save(tiny_models.build("gpt2", resid_pdrop=0.5), "base")
     run = podtune.finetune(
@@ -260,6 +277,7 @@ def test_a_prompt_may_come_from_a_format_or_from_the_answers_start():
     ("records", "message"),
     [
         ([PAIRS[0], {"text": "plain"}], "line 1 has .chosen.*line 2 is an ordinary example"),
+        ([{"prompt": "a", "chosen": "b" * 40, "rejected": "b" * 50}], "same tokens in every pair"),
         ([{"prompt": "a", "chosen": "b"}], 'needs .*"prompt" and "chosen" and "rejected"'),
         ([{"question": "a", "chosen": "b", "rejected": "c"}], "line 1: there is no .prompt"),
         ([{"prompt": "a", "chosen": "b", "rejected": None}], '"rejected" has no value'),

@@ -126,6 +126,8 @@ def test_a_run_resumes_and_goes_on_from_its_adapter(capsys):
     assert "another model" not in capsys.readouterr().err
     podtune.finetune(**{**onwards, "quantize": "none"}, dry_run=True)
     assert "was trained beside int4 weights" in " ".join(capsys.readouterr().err.split())
+    podtune.finetune(**{**onwards, "model": "run/model"}, dry_run=True)
+    assert "gives another model" in " ".join(capsys.readouterr().err.split())
 
 
 def test_only_an_adapter_trains_beside_quantised_weights():
