@@ -28,7 +28,11 @@ def tokenise(
                 f"{spec.model} embeds only {spec.vocab_size}. Remove it, or pass the --tokenizer "
                 "that the model was trained with."
             )
-        if tally[Event.PREFERENCE] and last and (last.record, last.ids) == (piece.record, piece.ids):
+        if (
+            tally[Event.PREFERENCE]
+            and last
+            and (last.record, last.ids) == (piece.record, piece.ids)
+        ):
             tally.add(Event.SAME_ANSWERS, piece.place)
         yield (last := piece)
     if last and tally[Event.SAME_ANSWERS] == tally[Event.PREFERENCE] > 0:

@@ -170,12 +170,19 @@ def test_a_starting_adapter_that_has_moved_on_is_another_reference(model_folder)
     assert podtune.compare("run", "other").winner is None
     with pytest.raises(podtune.InputError, match="the model that it began with"):
         podtune.finetune("run/settings.yaml", steps=2, resume=True)
-    plain = podtune.finetune("run/settings.yaml", output="plain", completion_format="{chosen}", dry_run=True)
+    plain = podtune.finetune(
+        "run/settings.yaml", output="plain", completion_format="{chosen}", dry_run=True
+    )
     assert plain.settings.dropout is None
 
 
 def test_equal_answers_are_counted():
-    assert corpus_of([PAIRS[0], {**PAIRS[0], "rejected": PAIRS[0]["chosen"]}]).tally[Event.SAME_ANSWERS] == 1
+    assert (
+        corpus_of([PAIRS[0], {**PAIRS[0], "rejected": PAIRS[0]["chosen"]}]).tally[
+            Event.SAME_ANSWERS
+        ]
+        == 1
+    )
 
 
 def test_dropout_is_off_and_the_rate_low_unless_they_are_given(capsys):
