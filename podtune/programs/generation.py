@@ -44,7 +44,10 @@ class Row(NamedTuple):
 
 
 class _Step:
-    """A branch that runs the model on some tokens, which belong to up to `sequences` sequences."""
+    """A branch that runs the model on some tokens, which belong to up to `sequences` sequences.
+
+    Each of those has one token, unless the step is a `_Chunk`.
+    """
 
     def __init__(self, graphs: "_Graphs", tokens: int, sequences: int, source: int = 0) -> None:
         """Trace the model for one shape. With room for a `source`, it first encodes that."""
@@ -77,11 +80,12 @@ class _Step:
             stage: Stage = [*self._body, self._head][number]
             return run_stage(stage, self.traced[number], graphs.weights, x, arguments, graphs.cache)
 
-        x = run_stages(self._body, inputs, run)
-        if self.tokens > 1:  # Only each sequence's last token needs logits.
-            x = ops.gather(x, inputs["sequences"][:, 0] - 1, zero_OOR=True)
+        x = self._last_tokens(run_stages(self._body, inputs, run), inputs["sequences"])
         logits = graphs.replicas.gather_from_copies(run(-1, x, {}))
         ops.host_store(self.logits, ops.cast(logits, popxl.float32))
+
+    def _last_tokens(self, x: Tensor, sequences: Tensor) -> Tensor:
+        return x
 
     def feed_for(self, rows: Sequence[Row]) -> np.ndarray:
         """Lay out the rows of one copy of the model. Zeros are padding, in every field."""
@@ -101,6 +105,13 @@ class _Step:
                 fields[f"{SOURCE}positions"][0, :new] = range(new)
                 fields[f"{SOURCE}segments"][0, :new] = 1
         return np.concatenate([field.ravel() for field in fields.values()])
+
+
+class _Chunk(_Step):
+    """A step that reads prompts. Only each sequence's last token needs logits."""
+
+    def _last_tokens(self, x: Tensor, sequences: Tensor) -> Tensor:
+        return ops.gather(x, sequences[:, 0] - 1, zero_OOR=True)
 
 
 class _Copy:
@@ -156,15 +167,14 @@ class _Graphs:
 
         sizes = sorted({min(_FEW_COPIES, slots), slots}) if slots > 1 else []
         self.copies = {size: _Copy(self, size) for size in sizes}
-        steps = dict.fromkeys([*self.decodes, *self.chunks, *self.encodes.values()])
+        steps = [*self.decodes, *self.chunks, *self.encodes.values()]
         self.branches: List[Callable[[], None]] = [*steps, *self.copies.values()]
         self.switch = Switch(self.replicas, self.branches)
 
     def _chunk(self, tokens: int, slots: int) -> _Step:
         # With several sequences, plain attention would gather a sequence's pages for each token.
         sequences = min(tokens, slots, SEQUENCES_IN_CHUNK) if self.config.execution.fused else 1
-        same = (step for step in self.decodes if step.tokens == tokens == sequences)
-        return next(same, None) or _Step(self, tokens, sequences)
+        return _Chunk(self, tokens, sequences)
 
 
 def _source_lengths(longest: int) -> List[int]:

@@ -43,12 +43,9 @@ def test_a_decoding_step_issues_the_same_ops_whatever_the_lengths(decode):
 
 
 def test_sixteen_sequences_take_as_many_ops_as_one_and_wait_once(decode):
-    """But for one look-up: the program picks each sequence's last token, unless it has only one."""
     one, few, many = decode(9), decode(3, 9), decode(*range(16))
     assert few.calls != many.calls
-    assert few.names == many.names
-    look_up = max(n for n, name in enumerate(many.names) if name == "index_select")
-    assert one.names == many.names[: look_up - 4] + many.names[look_up + 3 :]
+    assert one.names == few.names == many.names
     assert one.waits == many.waits == 1
 
 
