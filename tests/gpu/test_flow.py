@@ -1,5 +1,6 @@
 """CUDA graphs, pinned offload and NCCL, on real GPUs."""
 
+import gc
 import os
 import warnings
 
@@ -54,6 +55,23 @@ def test_decoding_replays_graphs(model_folder, replays, family, options, toleran
     with podtune.load(model_folder(family), **FLAGS, **options) as model:
         assert_scored_like_transformers(model.generate(PROMPTS), family, tolerance)
     assert len(replays) >= 15
+
+
+def test_graphs_outlive_those_of_another_model(model_folder, replays):
+    pytest.importorskip("triton")
+    with podtune.load(model_folder("gptj"), **FLAGS, precision="float16") as kept:
+        with podtune.load(model_folder("llama"), **FLAGS, precision="float16") as closed:
+            for model in (closed, kept):
+                model.generate(PROMPTS)
+        del closed
+        gc.collect()
+        torch.cuda.empty_cache()
+        # These may take the place of a freed workspace, which a stale graph would then write to.
+        bystanders = [torch.ones(size << 18, device="cuda") for size in (32, 32, 8, 8, 1, 1)]
+        replays.clear()
+        assert_scored_like_transformers(kept.generate(PROMPTS), "gptj", 0.1)
+    assert len(replays) >= 15
+    assert all((t == 1).all() for t in bystanders)
 
 
 def test_plain_kernels_replay_none(model_folder, replays):

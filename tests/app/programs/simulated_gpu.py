@@ -87,9 +87,10 @@ def recorder_on(device):
         Stream=lambda device: torch.cpu.Stream(),
         CUDAGraph=Graph,
         graph_pool_handle=object,
+        empty_cache=lambda: None,
         **streams,
     )
-    return Recorder(torch.device(device), cuda)
+    return Recorder(torch.device(device), cuda, clear_workspaces=lambda: None)
 
 
 def as_one_launch(op, fault=None):

@@ -71,6 +71,20 @@ def test_a_graph_is_dropped_when_an_entry_moves(monkeypatch):
     assert check_decoding(program, model) == 4
 
 
+def test_a_recording_shares_its_cublas_workspace_with_nothing(monkeypatch):
+    recorder, log = treat_cpu_as_gpu(monkeypatch), []
+    begin, end = Graph.capture_begin, Graph.capture_end
+    monkeypatch.setattr(recorder, "_clear_workspaces", lambda: log.append("clear"))
+    monkeypatch.setattr(recorder.cuda, "empty_cache", lambda: log.append("empty"))
+    monkeypatch.setattr(
+        Graph, "capture_begin", lambda *a, **k: log.append("begin") or begin(*a, **k)
+    )
+    monkeypatch.setattr(Graph, "capture_end", lambda graph: log.append("end") or end(graph))
+    model = tiny_models.build("gptj")
+    assert check_decoding(generation_for(model, tp=1), model) == 4
+    assert log == ["clear", "empty", "begin", "end", "clear"] * 2  # for prompts, and decoding
+
+
 def _refuses(run, operands):
     raise RuntimeError("operation not permitted when stream is capturing\nMore advice.")
 

@@ -29,14 +29,23 @@ _Loop = Callable[..., Sequence[Tensor]]
 _Function = Callable[..., Any]
 
 
+def _clear_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
+
+
 class Recorder:
     """What the captured loops of one GPU share. Once one has failed, none is replayed."""
 
-    def __init__(self, device: torch.device, cuda: Any = torch.cuda) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        cuda: Any = torch.cuda,
+        clear_workspaces: Callable[[], None] = _clear_workspaces,
+    ) -> None:
         self.device, self.cuda, self.has_failed = device, cuda, False
-        #: A process records one graph at a time, and its graphs share cuBLAS's workspace.
+        #: A process records one graph at a time.
         self.turn = threading.Lock()
-        self._stream = cuda.Stream(device)
+        self._stream, self._clear_workspaces = cuda.Stream(device), clear_workspaces
 
     @staticmethod
     @functools.lru_cache(maxsize=None)
@@ -56,6 +65,19 @@ class Recorder:
                 yield
         finally:
             usual.wait_stream(self._stream)
+
+    @contextmanager
+    def own_workspace(self) -> Iterator[None]:
+        """Make cuBLAS take its workspace from a recording's pool, and use it for nothing else.
+
+        The stream's usual one may be freed under a graph, by another's reset or by Inductor.
+        """
+        self._clear_workspaces()
+        self.cuda.empty_cache()  # A pool cannot use cached memory, nor free it while recording.
+        try:
+            yield
+        finally:
+            self._clear_workspaces()
 
     @contextmanager
     def trying(self) -> Iterator[None]:
@@ -125,7 +147,7 @@ class Graphs:
             results = self._observed(loop, operands, run.note)
             with self._recorder.trying():
                 recording = _Recording(self._recorder.cuda, operands, run)
-                with recording.making():
+                with self._recorder.own_workspace(), recording.making():
                     recording.results = self._observed(loop, recording.operands, recording.note)
                 self._recording = recording
         return results
