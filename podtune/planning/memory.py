@@ -14,6 +14,7 @@ CACHE = "key-value cache"
 _KEPT_LOGITS = 2**26  # The fused head computes any more again.
 _CHUNK_LOGITS = {"cpu": 2**21, "cuda": 2**25}  # It computes so many at a time.
 _PREFILL_TOKENS = 128
+_WIDEST_HEAD = 256  # features, for a GPU's attention kernels
 
 _LINK_DOMAIN = 64  # IPUs, beyond which a tensor's slices cannot spread
 
@@ -107,16 +108,21 @@ class _Program:
         """One micro-batch of the residual stream, inside a split region."""
         return self.tokens * self.config.hidden_size * self.item * self.holders.by_data
 
+    def is_plain_on_gpu(self, config: ModelConfig) -> bool:
+        """Whether a GPU attends without a kernel, which would hold neither scores nor a mask."""
+        lacks_kernel = self.work.kernels == "plain" or config.head_size > _WIDEST_HEAD
+        return self.work.device == "cuda" and lacks_kernel
+
     def attention_scores(self, config: ModelConfig) -> int:
-        """The elements of the attention scores, which only dropout makes a GPU hold at all."""
+        """The elements of the attention scores, which a GPU's plain form holds for dropout."""
         drops = self.work.training and config.dropout.attention
-        if not self.work.is_ipu and not (drops and self.work.device == "cuda"):
+        if not self.work.is_ipu and not (drops and self.is_plain_on_gpu(config)):
             return 0
         return self.tokens * self.heads(config) * self.keys * self.holders.by_both
 
     def attention_mask(self, config: ModelConfig) -> int:
         """What a GPU adds to the scores, with the 64-bit distances that it is made from."""
-        if self.work.device != "cuda":
+        if not self.is_plain_on_gpu(config):
             return 0
         terms = 2 * self.heads(config) if config.distance_buckets else 1
         return (8 * self.queries + (1 + terms * self.item) * self.tokens) * self.keys

@@ -110,6 +110,7 @@ class Workload:
     num_beams: int = 1
     max_context: Optional[int] = None
     quantize: str = "none"
+    kernels: str = "auto"
     ipus: Optional[int] = None
     ipu_memory: Optional[float] = None
     remote_memory: Optional[float] = None

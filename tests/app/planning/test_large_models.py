@@ -12,6 +12,7 @@ from podtune.planning.needs import Machine, Room
 from podtune.planning.report import as_text
 from podtune.planning.workload import Shape, Workload
 from podtune.settings import PlanSettings, resolve
+from popxl_torch.engine.backends.cuda.cache import WIDEST_HEAD
 
 SHAPES = Path(__file__).resolve().parents[3] / "config"
 GIB = 2**30
@@ -135,9 +136,19 @@ def test_long_rows_never_hold_all_their_logits(job, tmp_path):
     assert 4 * 8192 * 9216 * 4 < working < 2 * GIB
 
 
-def test_a_gpu_holds_a_mask_for_every_pair_of_tokens():
+def test_only_plain_kernels_make_a_gpu_hold_a_mask_for_every_pair_of_tokens():
     flags = {"job": "evaluate", "device": "cuda", "batch_size": 1, "sequence_length": 65536}
-    assert planned("8b", **flags)["replica"]["working"] > 8 * 65536**2
+    auto, plain = (planned("8b", **flags, kernels=k)["replica"] for k in ("auto", "plain"))
+    assert auto["working"] < 8 * 65536**2 < plain["working"]
+
+
+@pytest.mark.parametrize("features", [WIDEST_HEAD, WIDEST_HEAD + 2])
+def test_a_gpu_holds_the_scores_only_of_heads_too_wide_for_its_kernel(features, tmp_path):
+    sizes = {"n_embd": 4 * features, "n_head": 4, "n_layer": 1, "n_positions": 65536}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gptj", **sizes}))
+    flags = {"model": tmp_path, "device": "cuda", "sequence_length": 65536, "batch_size": 1}
+    working = command.run(resolve(PlanSettings, **flags, dropout=0.1))["replica"]["working"]
+    assert working > 4 * 4 * 65536**2 if features > WIDEST_HEAD else working < 65536**2
 
 
 def test_a_step_holds_the_logits_of_every_slot():
