@@ -1,4 +1,4 @@
-"""Print warnings and notes to standard error, from the first process of a job only."""
+"""Print warnings and notes to standard error, as a rule from a job's first process only."""
 
 import errno
 import os
@@ -11,7 +11,7 @@ from typing import IO, Any, Callable, Dict, Iterator, Optional, Type, cast
 
 from rich.console import Console
 
-from podtune.place import is_first_process
+from podtune.place import find_place, is_first_process
 
 #: Rewrites this thread's messages, which name flags, for a caller that has keywords instead.
 wording: ContextVar[Callable[[str], str]] = ContextVar("wording", default=str)
@@ -113,6 +113,14 @@ def warn(text: str) -> None:
     insist(f"Warning: {text}", "yellow")
 
 
+def _warn_from_any_process(text: str) -> None:
+    """Warn of what may hold for this process alone, such as a fault of its GPU."""
+    place = find_place()
+    rank = f" from rank {place.rank}" if place.processes > 1 else ""
+    with quietly(False):
+        _Console("stderr").print(printable(f"Warning{rank}: {text}"), style="yellow")
+
+
 @contextmanager
 def plain_sdk_warnings() -> Iterator[None]:
     """Show each of the runtime's warnings once, through `warn`, without a source line."""
@@ -123,7 +131,8 @@ def plain_sdk_warnings() -> Iterator[None]:
             show(message, category, *where, **more)
         elif str(message) not in seen:
             seen.add(str(message))
-            warn(str(message))
+            is_local = category.__name__ == "KernelWarning"  # Importing it would import PyTorch.
+            (_warn_from_any_process if is_local else warn)(str(message))
 
     with warnings.catch_warnings():
         warnings.showwarning = show_plainly

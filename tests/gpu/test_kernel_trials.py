@@ -4,6 +4,7 @@ import json
 import sys
 import warnings
 from dataclasses import replace
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import tiny_models
 import torch
 from stepping import reference_steps, train
 
+from podtune import console
 from podtune.cli import main
 from popxl_torch import fast
 from popxl_torch.engine.backends import cuda
@@ -60,11 +62,52 @@ def test_only_a_kernel_that_agrees_runs(fault, reason, llama, monkeypatch):
     assert [reason in text and "rms_norm" in text for text in messages] == [True] * bool(reason)
 
 
+@pytest.mark.parametrize(
+    "fault", [{}, {"weight_decay": 0.0}, {"grad_scale": None}, {"eps": 0.0}, {"maximize": True}]
+)
+def test_fused_adamw_runs_only_if_it_heeds_its_arguments(fault, llama, monkeypatch):
+    fused = torch._fused_adamw_
+    monkeypatch.setattr(torch, "_fused_adamw_", lambda *a, **named: fused(*a, **{**named, **fault}))
+    messages, used = train_with(cuda.optimiser.candidates(), llama, monkeypatch)
+    assert used == (set() if fault else {("fused", "adamw")})
+    assert ["fused for adamw failed" in text for text in messages] == [True] * bool(fault)
+
+
+@pytest.mark.parametrize(
+    "rank, processes, start",
+    [(0, 1, "Warning"), (0, 2, "Warning from rank 0"), (1, 2, "Warning from rank 1")],
+)
+def test_every_process_reports_its_own_kernels(rank, processes, start, monkeypatch, capsys):
+    monkeypatch.setenv("RANK", str(rank))
+    monkeypatch.setenv("WORLD_SIZE", str(processes))
+    monkeypatch.setattr(console.stderr, "quiet", rank > 0)
+    with console.plain_sdk_warnings(), console.quietly():
+        warnings.simplefilter("always")
+        for _ in range(2):
+            warnings.warn("A kernel failed.", KernelWarning, stacklevel=1)
+    assert capsys.readouterr().err == f"{start}: A kernel failed.\n"
+
+
+@pytest.mark.parametrize("passes_trial", [False, True])
+def test_a_launch_that_fails_after_its_trial_names_the_way_out(passes_trial, llama, monkeypatch):
+    (norm,) = (each for each in cuda.candidates(CPU) if each.kernel.op is RMS_NORM)
+    kernel = MagicMock()
+    kernel.__getitem__.return_value.side_effect = ValueError("at 3:4:\nout of shared memory")
+    monkeypatch.setattr(cuda.launch, "find", lambda name: kernel)
+    if not passes_trial:
+        (message,), used = train_with([norm], llama, monkeypatch)
+        assert "(ValueError: out of shared memory), so another" in message and not used
+        return
+    lenient = norm._replace(case=lambda *a, **k: norm.case(*a, **k)._replace(own=RMS_NORM.run))
+    with pytest.raises(RuntimeError, match=r"norms.normalise .* shared memory.*--kernels plain"):
+        train_with([lenient], llama, monkeypatch)
+
+
 def test_without_triton_there_is_one_warning_for_all_kernels(llama, monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     messages, used = train_with(cuda.candidates(CPU), llama, monkeypatch)
     assert [text.partition(",")[0] for text in messages] == ["Triton is not installed"]
-    assert not used
+    assert used == {("fused", "adamw")}
 
 
 def test_verify_names_the_kernels_that_ran_and_plain_leaves_out_all(model_folder, capsys):

@@ -12,6 +12,10 @@ from ..protocol import Operand
 HALVES = (torch.float16, torch.bfloat16)
 
 
+class LaunchError(RuntimeError):
+    """Triton could not compile or start a kernel. Its own error is the cause."""
+
+
 class View(NamedTuple):
     """A tensor as a kernel gets it, so that `jit.access` can take any strides and keep bounds."""
 
@@ -26,8 +30,20 @@ def launch(name: str, grid: Sequence[int], *arguments: Any, **constants: Any) ->
     if arguments[0].is_meta:
         trace(name, grid, arguments, constants)
         return
-    with torch.cuda.device_of(arguments[0]):  # Triton takes the thread's current device.
-        find(name)[tuple(grid)](*views(arguments), **constants)
+    kernel = find(name)
+    try:
+        with torch.cuda.device_of(arguments[0]):  # Triton takes the thread's current device.
+            kernel[tuple(grid)](*views(arguments), **constants)
+    except Exception as error:  # Triton compiles anew for sizes and strides that no trial had.
+        raise LaunchError(
+            f"The kernel {name} could not start on {arguments[0].device} ({summary(error)}). "
+            '`--kernels plain`, or kernels="plain" in Python, does without it.'
+        ) from error
+
+
+def summary(error: BaseException) -> str:
+    """Return an error's type and last line, which is where a compiler gives its reason."""
+    return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[-1]}"
 
 
 @functools.lru_cache(maxsize=None)

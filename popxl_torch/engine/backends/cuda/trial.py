@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..protocol import Kernel, Operand
+from .launch import LaunchError, summary
 
 # Of a result's largest element. A trial looks for faults, and must pass with TF32 products too.
 _TOLERANCES = {torch.bfloat16: 4e-2, torch.float16: 1e-2, torch.float32: 4e-3}
@@ -103,7 +104,7 @@ class Trials:
                 self._passed.add(key)
         return key in self._passed
 
-    def _fault(self, kernel: Kernel, case: Case) -> Optional[Exception]:
+    def _fault(self, kernel: Kernel, case: Case) -> Optional[BaseException]:
         on_host = case.host_operands if case.own else kernel.host_operands
         given = [
             t.clone() if place in on_host else t.to(self._device, copy=True)
@@ -116,18 +117,19 @@ class Trials:
         try:
             found = _listed((case.own or kernel.run)(*given, **case.attrs))
             _compare([t.cpu() for t in found], expected, tolerance)
+        except LaunchError as error:  # Its advice is for a job that it ends.
+            return error.__cause__
         except Exception as error:  # Drivers and compilers raise errors of every kind.
             return error
         return None
 
-    def _report(self, name: str, fault: Exception) -> None:
+    def _report(self, name: str, fault: BaseException) -> None:
         if isinstance(fault, ModuleNotFoundError) and fault.name == "triton":
             message = "Triton is not installed, so most ops run in their plain forms"
         else:
-            reason = (str(fault).strip().splitlines() or [""])[-1]
             message = (
                 f"The kernel {name} failed its trial on {self._device} "
-                f"({type(fault).__name__}: {reason}), so another form runs in its place"
+                f"({summary(fault)}), so another form runs in its place"
             )
         if message not in self._reported:
             self._reported.add(message)
