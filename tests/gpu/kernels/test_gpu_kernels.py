@@ -12,6 +12,7 @@ from popxl_torch.engine.backends.protocol import Operand
 from popxl_torch.engine.ir import dtypes
 from popxl_torch.engine.ops import head
 from popxl_torch.engine.ops.attention import ATTENTION, ATTENTION_GRADIENTS_GIVEN_OUTPUT
+from popxl_torch.engine.ops.updates import ADAMW
 
 HALVES = (torch.bfloat16, torch.float16)
 KERNELS = {
@@ -131,7 +132,9 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("name", [name for name in KERNELS if KERNELS[name].op is not BACKWARD])
+@pytest.mark.parametrize(
+    "name", [name for name in KERNELS if KERNELS[name].op not in (BACKWARD, ADAMW)]
+)
 def test_a_kernel_gives_what_the_plain_form_does(name, gpu):
     """Each case comes in float32 with odd strides, and in one of the half precisions."""
     kernel = KERNELS[name]
@@ -143,6 +146,12 @@ def test_a_kernel_gives_what_the_plain_form_does(name, gpu):
         found, expected = check(kernel, operands, attrs, gpu, dtype, lay_out)
         if kernel.op.name == "dropout":
             assert torch.equal(found.cpu() == 0, expected == 0)
+
+
+@pytest.mark.parametrize("lay_out", [torch.clone, strided])
+def test_fused_adamw_whose_state_is_float32(lay_out, gpu):
+    (case,) = accepted(KERNELS["adamw-fused"], torch.float32)
+    check(KERNELS["adamw-fused"], *case, gpu, torch.float32, lay_out)
 
 
 def accepted(kernel, dtype):
