@@ -19,7 +19,8 @@ from triton.backends.compiler import GPUTarget
 from podtune.device import Device
 from podtune.programs.generation import GenerationProgram, Row
 from podtune.programs.training import TrainingProgram
-from popxl_torch.engine.backends.cuda import attention, jit, launch
+from popxl_torch.engine.backends.cuda import attention, jit, launch, quantized
+from popxl_torch.engine.ops.quantized import GROUP, QUANTIZED_MATMUL
 
 LEAST_SHARED_MEMORY = 99 * 1024  # for a program, on any GPU from sm_80 on
 GPTJ_6B = transformers.GPTJConfig(n_layer=2)
@@ -52,13 +53,33 @@ def run_programs():
             program.extend([Row(0, [n], 0, [1] * count) for n, count in enumerate(counts)])
             if quantize != "none":
                 program.extend([Row(0, range(8), 0, [1] * 128)])
-    # A T5's encoder in float32. Its whole program would compile three kinds of attention.
-    q, table = (torch.empty(shape, device="meta") for shape in ((2, 512, 12, 64), (32, 12)))
-    segments, buckets = (q.new_empty(shape, dtype=torch.int32) for shape in ((2, 512), (257,)))
+    run_other_sizes()
+
+
+def run_other_sizes():
+    """Single ops, since their whole programs would compile much else again."""
+    attend(torch.float32, 12, 12, 64, is_t5_encoder=True)
+    attend(torch.bfloat16, 32, 8, 128)  # Llama 3 8B
+    attend(torch.float16, 12, 12, 64)  # GPT-2
+    x, scales = (empty(torch.float16, *shape) for shape in ((16, 4096), (4096, 4096 // GROUP, 1)))
+    codes = empty(torch.uint8, *scales.shape[:2], GROUP)
+    for candidate in quantized.candidates():
+        if candidate.kernel.op is QUANTIZED_MATMUL:
+            candidate.kernel.run(x, codes, scales, scales)
+
+
+def empty(dtype, *shape):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def attend(dtype, heads, key_heads, features, is_t5_encoder=False):
+    q, k = (empty(dtype, 2, 512, count, features) for count in (heads, key_heads))
+    segments = empty(torch.int32, 2, 512)
+    bias = (empty(dtype, 32, heads), empty(torch.int32, 257)) if is_t5_encoder else ()
     scalars = torch.tensor(512), torch.tensor(1.0), torch.tensor([1, 2])
     kernels = [candidate.kernel.run for candidate in attention.candidates()]
-    operands = q, q, q, segments, segments, *scalars, table, buckets
-    attention.both_ways(*kernels, q, *operands, causal=False, rate=0.1)
+    operands = q, k, k, segments, segments, *scalars, *bias
+    attention.both_ways(*kernels, q, *operands, causal=not is_t5_encoder, rate=0.1)
 
 
 @pytest.fixture(scope="module")
