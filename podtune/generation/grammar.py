@@ -141,4 +141,6 @@ def _read_schema(given: Any) -> Any:
 
 def _cause(message: str) -> str:
     """Leave out the state and the grammar that llguidance appends."""
+    if message.startswith("NoExtension"):
+        return "no token can come next."
     return " ".join(message.partition("<state>")[0].split())[:400]

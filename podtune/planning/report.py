@@ -21,7 +21,7 @@ _GROUPS_SHOWN = 4
 _OWN_SETTINGS = {
     "finetune": (
         *("micro_batch_size", "micro_batches_per_pass", "recompute"),
-        *("attention_serialisation", "sequence_parallel", "quantize"),
+        *("attention_serialisation", "sequence_parallel"),
     ),
     "evaluate": ("micro_batch_size", "quantize"),
     "generate": ("num_beams", "max_context", "quantize"),
@@ -39,6 +39,7 @@ def report(given: Workload, machine: Machine) -> Dict[str, Any]:
     lacking = shortages(work, machine)
     changes = changes_that_fit(given, machine) if lacking else []
     names = _SETTINGS + _OWN_SETTINGS[work.command] + _POD_SETTINGS * work.on_pod
+    names += ("quantize",) * bool(work.training and work.weight_bits)
     judged = any(need.room is not None for need in found)
     return {
         "job": work.command,
@@ -104,7 +105,8 @@ def _heading(plan: Mapping[str, Any]) -> Iterator[str]:
         yield from [f"        quantize {settings['quantize']}"] * (settings["quantize"] != "none")
         return
     yield f"Batch   {counted(rows, 'row')} of {length}, {math.ceil(rows / dp)} for each replica"
-    own = [f"{name} {str(settings[name]).lower()}" for name in _OWN_SETTINGS[plan["job"]]]
+    names = dict.fromkeys([*_OWN_SETTINGS[plan["job"]], *settings.keys() & {"quantize"}])
+    own = [f"{name} {str(settings[name]).lower()}" for name in names]
     yield from (f"        {', '.join(line)}" for line in (own[:3], own[3:]) if line)
 
 

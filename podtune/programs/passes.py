@@ -58,7 +58,7 @@ class Pass:
         self._weights, self._gradients = weights, gradients
         self.seed = popxl.h2d_stream(_SEED.shape, _SEED.dtype, "seed")
         self.loss_weight = popxl.h2d_stream((), popxl.float32, "loss_weight")
-        self.loss = popxl.d2h_stream((3 if preference else 1,), popxl.float32, "loss")
+        self.loss = popxl.d2h_stream(_sums_shape(preference), popxl.float32, "loss")
         self.traced = trace(stages, batches.specs, seed=_SEED if config.has_dropout else None)
         self._loops = _Loops(config, stages, self.traced, batches, recompute, preference)
 
@@ -228,7 +228,7 @@ class _Loops:
                 reference = popxl.graph_input(**streamed.spec)
                 loads.update({segments: fields["segments"], reference: streamed})
             weight = popxl.graph_input((), popxl.float32, "loss_weight")
-            loss = popxl.graph_input((3 if preference else 1,), popxl.float32, "loss", by_ref=True)
+            loss = popxl.graph_input(_sums_shape(preference), popxl.float32, "loss", by_ref=True)
             named = forward.args.map(lambda t: popxl.graph_input(**t.spec))
             named.update(backward.args.map(lambda t: popxl.graph_input(**t.spec, by_ref=True)))
             call = forward.bind(named).call_with_info(x, targets)
@@ -245,6 +245,10 @@ class _Loops:
                 popxl.graph_output(ops.init(x.shape, x.dtype))
         stores = dict(zip(graph.outputs, [source.gradient, memory and memory.gradient]))
         return self._serialise(GraphWithNamedArgs(graph, named), loads, stores)
+
+
+def _sums_shape(preference: Optional[Preference]) -> Tuple[int, ...]:
+    return (3,) if preference else ()
 
 
 def _accumulating_gradient(

@@ -170,7 +170,7 @@ class TrainingProgram(Program):
         if self._batches.reference and reference is not None:
             count = int(batch.segments.max(axis=1).sum()) // 2
             streamed[self._batches.reference] = self._batches.cut_reference(reference)
-        totals = np.zeros(self._pass.loss.shape)
+        totals = np.zeros(self._pass.loss.shape or 1)
         for index, micro_batches in enumerate(zip(*streamed.values())):
             seeds = [
                 np.random.SeedSequence([self._seed, number, index, copy]).generate_state(2)

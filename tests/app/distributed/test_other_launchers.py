@@ -129,7 +129,7 @@ def test_a_restart_reads_nothing_that_an_earlier_attempt_stored():
 def test_a_task_takes_its_own_gpu_or_the_one_that_it_sees(export, monkeypatch, visible, expected):
     export("RANK=1 WORLD_SIZE=2 LOCAL_RANK=1")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
-    monkeypatch.setattr("popxl_torch.fast.Device", lambda place, **_: place)
+    monkeypatch.setattr("popxl_torch.fast.Device", lambda place, *_: place)
     assert device.Device("cuda", "float32")._target() == expected
 
 

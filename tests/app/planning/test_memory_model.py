@@ -22,7 +22,10 @@ SIZES = {"batch_size": 8, "sequence_length": 32, "micro_batch_size": 2}
 
 @pytest.fixture
 def buffer_bytes(monkeypatch):
-    """Gives the size, on one replica, of all the remote buffers made so far."""
+    """Gives the size, on one replica, of all the remote buffers made so far.
+
+    Given a program, it leaves out those that its compiler found no use for.
+    """
     made, make = [], popxl.RemoteBuffer.__init__
 
     def recording(buffer, *arguments, **keywords):
@@ -34,8 +37,13 @@ def buffer_bytes(monkeypatch):
         item = 2 if dtype.name == "bfloat16" else np.dtype(dtype.as_numpy()).itemsize
         return math.prod(buffer.tensor_shape) * buffer.entries * item
 
+    def total(program=None):
+        steps = program._session._executable.program.walk() if program else ()
+        used = {step.attrs.get("buffer") for step in steps}
+        return sum(size(buffer) for buffer in made if not program or buffer._core in used)
+
     monkeypatch.setattr(popxl.RemoteBuffer, "__init__", recording)
-    return lambda: sum(map(size, made))
+    return total
 
 
 def job_for(family, device, training, tp, dp, dropout=0.0, pieces=1, lora=None, **given):
@@ -79,13 +87,13 @@ CPU, HALF, IPU = Device("cpu", "float32"), Device("cpu", "bfloat16"), Device("ip
 def test_training_buffers(family, device, tp, dp, options, buffer_bytes):
     sizes = {"micro_batches_per_pass": 2, "recompute": options.get("recompute", False)}
     job = job_for(family, device, True, tp, dp, **{**options, **sizes})
-    TrainingProgram(
+    program = TrainingProgram(
         job.shape.config, device, AdamW(), micro_batch_size=2, sequence_length=32, seed=0, **sizes
     )
     buffers = footprint(job, Holders()).buffers
     activations = buffers.pop("activations")
     # Small tensors, such as token ids and masks, are left out of the model.
-    assert activations == pytest.approx(buffer_bytes() - sum(buffers.values()), rel=0.1)
+    assert activations == pytest.approx(buffer_bytes(program) - sum(buffers.values()), rel=0.1)
 
 
 @pytest.mark.parametrize("tp, dp, slices", [(16, 1, 16), (4, 1, 4), (12, 1, 1), (16, 8, 1)])

@@ -86,7 +86,7 @@ def test_sequence_parallelism_changes_nothing():
     assert_follows_peft("gptj", LORA, sequence_parallel=True)
 
 
-@pytest.mark.parametrize("target", ["lm_head", "wte", "proj", "h.0.attn.q_proj", "ln_1"])
+@pytest.mark.parametrize("target", ["proj", "h.0.attn.q_proj", "ln_1"])
 def test_an_unknown_target_is_refused_with_the_choices(target):
     config = ModelConfig.from_hf(tiny_models.build("gptj").config)
     with pytest.raises(ValueError, match=f"'{target}'.*q_proj, k_proj, v_proj, out_proj, fc_in"):

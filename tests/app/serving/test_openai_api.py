@@ -203,7 +203,7 @@ SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"type": "nothing"}}}
         (COMPLETIONS, {"suffix": "end"}, "not supported"),
         (COMPLETIONS, {"regex": "("}, "regex"),
         (COMPLETIONS, {"regex": "a", "choices": ["a"]}, "either regex or choices"),
-        (COMPLETIONS, {"regex": r"[^\s\S]"}, "cannot be met"),
+        (COMPLETIONS, {"regex": r"[^\s\S]"}, "no token can come next"),
         (CHAT, {"messages": []}, "messages: "),
         (CHAT, {"messages": ["Hi"]}, "messages.0: "),
         (CHAT, {"messages": [{}]}, "message 1"),
