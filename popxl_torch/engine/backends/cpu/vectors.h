@@ -13,7 +13,7 @@
 //   load_float16, store_float16, from_float16   convert from and to float16's bits
 //   load_shorts, store_shorts                   convert between LANES 16-bit words and Ints
 //   nibbles              one vector of a group of 4-bit codes: every word's top code comes first
-//   dot16                add the products of signed 16-bit integers, two to each lane of the sums
+//   dot16                add the products of signed 16-bit integers, two neighbours to each lane
 //   store_transposed     store element k of the i-th of LANES vectors at `to[k * stride + i]`
 //
 // Arithmetic is the compiler's. A comparison gives Ints: -1 where it holds, and 0 elsewhere.

@@ -49,7 +49,7 @@ INLINE Shorts nibbles(const char *codes, int part) {
 
 INLINE Ints dot16(Ints sums, Shorts a, Shorts b) {
   const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
-  return vmlal_high_s16(vmlal_s16(sums, vget_low_s16(x), vget_low_s16(y)), x, y);
+  return sums + vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
 }
 
 INLINE void store_transposed(float *to, int64_t stride, const Vec *lines) {
