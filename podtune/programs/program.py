@@ -1,6 +1,7 @@
 """The host's side of every program: load its weights, attach it and run a branch."""
 
 import functools
+import math
 from dataclasses import replace
 from typing import Any, Callable, Dict, Iterator, Mapping, Sequence, Tuple, TypeVar
 
@@ -60,7 +61,9 @@ class Program:
         self, read: Callable[[str], torch.Tensor], copies: Mapping[str, Sequence[Variable]]
     ) -> None:
         """Fill the variables that `copies` lists for each parameter, from a checkpoint."""
-        parameters = {name: self._parameters[name] for name in copies}
+        # The largest first, or the copies made on their way would come on top of all the others.
+        order = sorted(copies, key=lambda name: -math.prod(self._parameters[name].shape))
+        parameters = {name: self._parameters[name] for name in order}
 
         def readers() -> Iterator[Tuple[Variable, ShardReader]]:
             for name, whole in read_parameters(self.config, parameters, read):
