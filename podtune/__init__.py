@@ -11,8 +11,10 @@ public interface.
 from typing import TYPE_CHECKING, Any, List
 
 import popxl_torch
+from podtune import threads as _threads
 
 popxl_torch.activate()
+_threads.let_waiting_threads_sleep()
 
 from podtune.api import compare, convert, evaluate, finetune, load, plan, verify
 from podtune.errors import InputError, RunError

@@ -12,6 +12,7 @@ from podtune.console import flush_or_discard, plain_sdk_warnings, report_error, 
 from podtune.distributed.signals import handling, interrupt
 from podtune.distributed.worker import import_name
 from podtune.errors import InputError, RunError
+from podtune.garbage import collect_less
 from podtune.place import find_place, is_first_process
 from podtune.settings import resolve, suggest
 
@@ -21,6 +22,7 @@ _HEAD_START = 5.0  # Seconds.
 def main(argv: Optional[Sequence[str]] = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every locale has every character.
+    collect_less()
     words = list(sys.argv[1:] if argv is None else argv)
     # Under a launcher these must kill, since an exception could not end a collective.
     unwinding = () if find_place().launcher else (signal.SIGTERM, signal.SIGHUP)

@@ -13,6 +13,7 @@ from podtune.console import report_error
 from podtune.distributed.lifelines import Lifelines, LostProcessError
 from podtune.errors import InputError, RunError
 from podtune.place import Layout, Place, find_place
+from podtune.threads import keep_to_share
 
 if TYPE_CHECKING:
     import torch
@@ -142,6 +143,7 @@ def join(layout: Layout, give_up: Callable[[LostProcessError], None] = _exit_now
             f"--instances is {layout.instances}, but {place.launcher} started "
             f"{place.local_processes} on this host. Leave --instances out."
         )
+    keep_to_share(place.local_processes)
     if place.processes == 1:
         return Cluster(place)
     if _joined is None:
@@ -217,9 +219,6 @@ def _connect(place: Place, layout: Layout, give_up: Callable[[LostProcessError],
     gpus = count_gpus(layout.device)
     if gpus:
         torch.cuda.set_device(place.gpu(gpus))  # Or every process would take memory on the first.
-    if "OMP_NUM_THREADS" not in os.environ:  # srun and mpirun may let each process use every core.
-        share = max(1, (os.cpu_count() or 1) // place.local_processes)
-        torch.set_num_threads(min(share, torch.get_num_threads()))
     _lifelines = Lifelines(give_up)
     try:
         store, first_host = open_store(place)

@@ -24,6 +24,7 @@ from podtune.distributed.lifelines import LostProcessError
 from podtune.distributed.signals import handling
 from podtune.errors import Interrupted, RunError
 from podtune.place import Layout, find_place
+from podtune.threads import share_of_cores
 
 TIME_TO_FOLLOW = 15.0  # Seconds between one worker's failure and the end of the others.
 POLL = 0.05
@@ -167,7 +168,7 @@ def _environment(folder: Path, rank: int, count: int) -> Dict[str, str]:
     from podtune.distributed.rendezvous import FILE_VARIABLE
 
     loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
-    threads = max(1, torch.get_num_threads() // count)
+    threads = share_of_cores(torch.get_num_threads(), count)
     return {
         "RANK": str(rank),
         "LOCAL_RANK": str(rank),

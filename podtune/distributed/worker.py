@@ -18,6 +18,7 @@ from podtune.distributed import cluster
 from podtune.distributed.lifelines import LostProcessError
 from podtune.distributed.signals import STOPPING, heeded, interrupt
 from podtune.errors import InputError, Interrupted, RunError
+from podtune.garbage import collect_less
 from podtune.place import Layout, find_place
 
 SIGNALS = heeded(*STOPPING)
@@ -66,6 +67,7 @@ def main(folder_name: str) -> None:
         report(LostProcessError, str(error))
         os._exit(1)
 
+    collect_less()
     _handle_signals(signal.SIG_DFL)  # Python's handlers could not end the wait for the others.
     signal.signal(signal.SIGUSR1, lambda *_: None)
     threading.Thread(target=_deliver_one_signal, daemon=True).start()

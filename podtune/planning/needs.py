@@ -3,21 +3,17 @@
 import os
 import shutil
 import sys
-from contextlib import suppress
 from pathlib import Path
-from typing import Dict, Iterator, List, NamedTuple, Optional, Tuple
+from typing import Dict, List, NamedTuple, Optional, Tuple
 
 import psutil
 import torch
 
+from podtune.cgroups import memory_limits
 from podtune.console import counted
 from podtune.errors import InputError
 from podtune.planning.memory import CACHE, Holders, footprint, variable_bytes
 from podtune.planning.workload import Workload
-
-#: By version of cgroups: the folder, the limit, the usage, and the prefix of the statistics.
-_CGROUP_2 = ("", "memory.max", "memory.current", "")
-_CGROUP_1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 
 
 class Room(NamedTuple):
@@ -57,37 +53,10 @@ def host_memory(root: Path = Path("/")) -> Tuple[int, int]:
     """Return the free and total bytes. Free includes the page cache, and this process's own."""
     system, own = psutil.virtual_memory(), psutil.Process().memory_info()
     free, total = system.available, system.total
-    for limit, used in _cgroup_limits(root):
+    for limit, used in memory_limits(root):
         free, total = min(free, max(0, limit - used)), min(total, limit)
     in_files = getattr(own, "shared", 0)  # Only Linux says.
     return min(total, free + own.rss - in_files), total
-
-
-def _cgroup_limits(root: Path) -> Iterator[Tuple[int, int]]:
-    """Yield the limit and unreclaimable use of this process's cgroup, and of each above it."""
-    for line in _text(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        mount, limit_file, usage_file, prefix = _CGROUP_1 if controllers else _CGROUP_2
-        group = Path(path.lstrip("/"))
-        for folder in (root / "sys/fs/cgroup" / mount / each for each in (group, *group.parents)):
-            limit, usage = _text(folder / limit_file), _text(folder / usage_file)
-            if limit.isdigit() and usage.isdigit():
-                figures = _figures(folder / "memory.stat")
-                cache = sum(figures.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
-                yield int(limit), int(usage) - cache
-
-
-def _figures(path: Path) -> Dict[str, int]:
-    """Parse a cgroup's lines of `name value`."""
-    return {name: int(value) for name, value in map(str.split, _text(path).splitlines())}
-
-
-def _text(path: Path) -> str:
-    with suppress(OSError):
-        return path.read_text(errors="replace").strip()
-    return ""
 
 
 def _nearest_existing(folder: Path) -> Path:
