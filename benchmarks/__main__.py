@@ -23,13 +23,17 @@ ROWS: Dict[str, Callable[[Setup], Row]] = {
     "finetune-llama-float32": partial(finetuning.llama, precision="float32"),
     "finetune-llama-bfloat16": partial(finetuning.llama, precision="bfloat16"),
     "finetune-wide": finetuning.wide,
+    "finetune-busy": finetuning.busy,
     "lora": finetuning.adapter,
     "qlora": finetuning.quantized_adapter,
     "dpo": preferences.row,
     "epoch": commands.epoch,
-    "decode-bfloat16": partial(decoding.wide, precision="bfloat16"),
-    "decode-int8": partial(decoding.wide, precision="int8"),
-    "decode-int4": partial(decoding.wide, precision="int4"),
+    **{
+        f"{work}-{precision}": partial(decoding.wide, precision=precision, work=work)
+        for work in decoding.WORKS
+        for precision in ("bfloat16", "int8", "int4")
+    },
+    **{f"{work}-360m": partial(decoding.larger_llama, work=work) for work in decoding.WORKS},
     "decode-gpt2": decoding.gpt2,
     "decode-llama-float32": partial(decoding.llama, precision="float32"),
     "decode-llama-bfloat16": partial(decoding.llama, precision="bfloat16"),

@@ -39,7 +39,8 @@ def draw(records: List[Record]) -> Figure:
             is_inside = least > 0.8
             x, ink = (0.04, "white") if is_inside else (most + 0.04, "black")
             axes.text(x, y, text, va="center", size=9, weight="bold", color=ink, zorder=7)
-            labels[y] = "tp 2 against tp 1" if each["against"] == OURS else each["against"]
+            is_own = each["against"] == OURS
+            labels[y] = each["program"].partition(", ")[2] if is_own else each["against"]
         y += 1.3
     axes.axvline(1, color="grey", linewidth=0.8, linestyle="--")
     axes.set_yticks(list(labels), list(labels.values()), size=9)

@@ -1,7 +1,9 @@
-"""Greedy decoding of one short prompt, by a model that is already loaded."""
+"""Reading prompts and decoding greedily, by a model that is already loaded."""
 
+import itertools
+from dataclasses import replace
 from functools import partial
-from typing import Any, Callable, Dict, List, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Dict, Iterator, List, Mapping, NamedTuple, Sequence
 
 from . import limits
 from .harness import Measurement
@@ -14,6 +16,7 @@ from .rows import (
     OURS,
     OURS_SPLIT,
     SMOLLM2,
+    SMOLLM2_360M,
     SPLIT_TARGET,
     Agreement,
     Entry,
@@ -35,39 +38,86 @@ _OUR_BITS = {"float32": (32, 32), "bfloat16": (16, 16), "int8": (8.5, 8.5), "int
 _WORST_RANKS = {"float32": 1, "bfloat16": 5, "int8": 25, "int4": 250}
 
 
+class Work(NamedTuple):
+    """What one call does."""
+
+    words: str
+    length: int = 0  # The prompt is repeated to so many tokens, if any.
+    sequences: int = 1
+    decodes: bool = True
+
+
+#: After a long prompt only decoding is timed: all keep the prompt in their caches. It ends one
+#: token after a page of podtune's, since that token is read again.
+WORKS = {
+    "decode": Work("batch 1"),
+    "prompt": Work("a prompt of 512 tokens", 512, decodes=False),
+    "after": Work("after 513 tokens", 513),
+    "long": Work("after 2,001 tokens", 2001),
+    "batch": Work("batch 8", sequences=8),
+}
+
+
 class Request(NamedTuple):
     model: str
     device: str
     threads: int
     precision: str  # A type of float, int8 or int4.
-    prompt: str
     prompt_ids: List[int]
     prompt_tokens: List[str]
     eos: int  # It is forbidden, so that all do the same work.
     new_tokens: int
+    sequences: int
+    keeps_prompt: bool
+
+    def calls(self) -> Iterator[List[List[int]]]:
+        """Yield each call's prompts. Another first token stops a cache from serving them."""
+        first, *rest = self.prompt_ids
+        for start in itertools.count(first, 0 if self.keeps_prompt else self.sequences):
+            yield [[start + number, *rest] for number in range(self.sequences)]
 
 
-def request_for(model: str, prompt: str, **rest: Any) -> Request:
+def request_for(model: str, prompt: str, work: Work = WORKS["decode"], **rest: Any) -> Request:
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(model)
-    spelled = {"prompt_ids": tokenizer.encode(prompt), "prompt_tokens": tokenizer.tokenize(prompt)}
-    return Request(model, prompt=prompt, eos=tokenizer.eos_token_id, **spelled, **rest)
+    ids = tokenizer.encode(prompt)
+    ids = list(itertools.islice(itertools.cycle(ids), work.length or len(ids)))
+    return Request(
+        model,
+        prompt_ids=ids,
+        prompt_tokens=tokenizer.convert_ids_to_tokens(ids),
+        eos=tokenizer.eos_token_id,
+        sequences=work.sequences,
+        keeps_prompt=work.decodes and work.length > 0,
+        **rest,
+    )
 
 
 def ours(request: Request, tp: int) -> Callable[[], List[int]]:
     import podtune
 
     weights = {"quantize" if "int" in request.precision else "precision": request.precision}
-    loaded = podtune.load(
-        request.model, device=request.device, tp=tp, batch_size=1, offload="none", **weights
-    )
+    room = {"batch_size": request.sequences, "offload": "none"}
+    room["max_context"] = len(request.prompt_ids) + request.new_tokens
+    loaded = podtune.load(request.model, device=request.device, tp=tp, **room, **weights)
     lengths = dict.fromkeys(["min_new_tokens", "max_new_tokens"], request.new_tokens)
-    return lambda: loaded.generate(request.prompt, **lengths)[0].token_ids
+    calls, options = request.calls(), replace(loaded._options, **lengths)
+
+    def continue_kept() -> List[int]:
+        """As the server does. `generate` reads every prompt anew."""
+        [built] = loaded._builder.build(next(calls), options)
+        outputs = loaded._engine.stream([built._replace(reuses_cache=True)], 1)
+        return [token.id for _, tokens in outputs for token in tokens]
+
+    if request.keeps_prompt:
+        return continue_kept
+    return lambda: loaded.generate(next(calls), **lengths)[0].token_ids
 
 
-def wide(setup: Setup, precision: str) -> Row:
-    return _row(setup, "4 wide blocks", setup.wide(4), "Once", precision, _WIDE_TARGETS[precision])
+def wide(setup: Setup, precision: str, work: str = "decode") -> Row:
+    targets = _WIDE_TARGETS[precision] if work == "decode" else [Target(_LLAMA_CPP, 1.1, 1.35)]
+    return _row(setup, "4 wide blocks", setup.wide(4), "Once", precision, targets, WORKS[work])
 
 
 def gpt2(setup: Setup) -> Row:
@@ -80,13 +130,24 @@ def llama(setup: Setup, precision: str) -> Row:
     return _row(setup, "SmolLM2-135M", model, prompt, precision, [Target(EAGER, 2)])
 
 
+def larger_llama(setup: Setup, work: str) -> Row:
+    model, prompt = setup.pretrained(SMOLLM2_360M), "Once upon a time"
+    return _row(setup, "SmolLM2-360M", model, prompt, "int8", [Target(_LLAMA_CPP, 1)], WORKS[work])
+
+
 def _row(
-    setup: Setup, name: str, model: str, prompt: str, precision: str, targets: Sequence[Target]
+    setup: Setup,
+    name: str,
+    model: str,
+    prompt: str,
+    precision: str,
+    targets: Sequence[Target],
+    work: Work = WORKS["decode"],
 ) -> Row:
     """The contenders are those that the targets name."""
-    shape, count = Shape.of(model), setup.new_tokens
+    shape, count = Shape.of(model), setup.new_tokens if work.decodes else 1
     machine = {"device": setup.device, "threads": setup.threads}
-    request = request_for(model, prompt, precision=precision, new_tokens=count, **machine)
+    request = request_for(model, prompt, work, precision=precision, new_tokens=count, **machine)
 
     def read(block_bits: float, head_bits: float) -> float:
         return count * (shape.block_weights * block_bits + shape.head_weights * head_bits) / 8
@@ -107,20 +168,22 @@ def _row(
         OURS_SPLIT: ready(partial(ours, request, 2), read(*_OUR_BITS[precision])),
     }
     named = {name for target in targets for name in (target.program, target.against)}
+    what = f"Decode {count} tokens, {work.words}" if work.decodes else f"Read {work.words}"
+    is_bound_by_weights = work == WORKS["decode"]
     return Row(
-        f"Decode {name}, batch 1, {count} tokens, {precision}",
+        f"{what}: {name}, {precision}",
         {name: entry for name, entry in entries.items() if name in named},
         targets,
         partial(_check, request),
         rounds=5,
-        tokens=count,
-        limit=partial(limits.memory, setup.device, setup.tiny),
+        tokens=count * work.sequences if work.decodes else work.length,
+        limit=partial(limits.memory, setup.device, setup.tiny) if is_bound_by_weights else None,
     )
 
 
 def _check(request: Request, found: Mapping[str, Measurement]) -> Dict[str, Agreement]:
     """Texts part for good at the first close call, so float32 judges each token in its context."""
-    ranks = transformers.ranks(request, [own.last_result for own in found.values()])
+    ranks = transformers.ranks(request, [own.first_result for own in found.values()])
     return {
         name: Agreement(
             len(own) == request.new_tokens and max(own) <= _WORST_RANKS[request.precision],

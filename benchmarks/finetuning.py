@@ -1,6 +1,9 @@
 """One AdamW step with clipping, on full rows in which every token is supervised."""
 
+import sys
+from contextlib import ExitStack
 from functools import partial
+from subprocess import Popen
 from typing import Callable, Dict, Mapping, NamedTuple, Sequence, Tuple
 
 import numpy as np
@@ -27,6 +30,7 @@ from .rows import (
 )
 
 _WIDE_VOCABULARY = 512  # A full one would double the model, and two would not fit in 24 GiB.
+_CROWDED = f"{OURS}, on busy cores"
 _TOLERANCES = {"float32": 1e-3, "bfloat16": 5e-2}
 
 
@@ -56,13 +60,35 @@ def ours(step: Step, tp: int) -> Callable[[], float]:
     return lambda: program.step(batch, 1, step.learning_rate).loss
 
 
+def ours_crowded(step: Step, others: int) -> Callable[[], float]:
+    """So many processes spin while each step runs."""
+    update = ours(step, 1)
+
+    def crowded() -> float:
+        with ExitStack() as stack:
+            for _ in range(others):
+                process = stack.enter_context(Popen([sys.executable, "-Sc", "while True: pass"]))
+                stack.callback(process.kill)
+            return update()
+
+    return crowded
+
+
 def small(setup: Setup, precision: str) -> Row:
     batch = setup.batch if precision == "float32" else setup.bfloat16_batch
-    targets = [Target(EAGER, 1.6, memory=0.85), Target(COMPILED, 1.3)]
+    targets = [
+        Target(EAGER, 1.8 if setup.has_bfloat16 else 1.6, memory=0.85),
+        Target(COMPILED, 1.3),
+    ]
     targets += [SPLIT_TARGET] * (precision == setup.fastest_precision)
     row = _row(setup, "GPT-Neo 125M", setup.pretrained(GPT_NEO), precision, batch, targets)
     is_slow = precision == "bfloat16" and not setup.has_bfloat16
     return row._replace(title=f"{row.title} (emulated)", rounds=1) if is_slow else row
+
+
+def busy(setup: Setup) -> Row:
+    model, targets = setup.pretrained(GPT_NEO), [Target(OURS, 0.45, program=_CROWDED)]
+    return _row(setup, "GPT-Neo 125M", model, setup.fastest_precision, setup.batch, targets)
 
 
 def llama(setup: Setup, precision: str) -> Row:
@@ -135,6 +161,7 @@ def _row(
         COMPILED: partial(transformers.trainer, step, compiled=True),
         OURS: partial(ours, step, 1),
         OURS_SPLIT: partial(ours, step, 2),
+        _CROWDED: partial(ours_crowded, step, setup.threads),
     }
     named = {name for target in targets for name in (target.program, target.against)}
 

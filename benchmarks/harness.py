@@ -36,6 +36,7 @@ def race(
 
     Those that `may_fail` are left out if they die in the warm-up.
     """
+    os.environ.pop("GOMP_SPINCOUNT", None)  # Importing podtune sets it, but peers keep their own.
     context = multiprocessing.get_context("spawn")
     pipes, first, last = {}, {}, {}
     with ExitStack() as stack:

@@ -10,7 +10,7 @@ from .models import VOCABULARY, random_neox
 OURS, OURS_SPLIT = "podtune", "podtune, tp 2"
 EAGER, COMPILED = "Transformers", "Transformers, compiled"
 GPT2, GPT_NEO = "openai-community/gpt2", "EleutherAI/gpt-neo-125m"
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+SMOLLM2, SMOLLM2_360M = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M"
 
 
 @dataclass(frozen=True)
