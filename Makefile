@@ -9,6 +9,8 @@ PY38 := .venv-py38
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 # The models are tiny, so processes use the cores better than threads do.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
+# Or each of the hundreds of processes that tests start would compile the source anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install install-peers test test-slow test-triton test-gpu test-py38 soak lint demo
 .PHONY: bench bench-memory

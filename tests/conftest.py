@@ -1,7 +1,9 @@
 """Fixtures shared by every test."""
 
 import functools
+import gc
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -9,6 +11,8 @@ from hypothesis import HealthCheck, settings
 import popxl_torch
 
 popxl_torch.activate()
+# A shell's background jobs ignore Ctrl-C, which some tests press.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "podtune",
@@ -18,6 +22,16 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("podtune")
+
+
+def pytest_sessionstart():
+    from podtune.garbage import collect_less
+
+    collect_less()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # What is imported by now stays to the end.
 
 
 @pytest.fixture(scope="session", autouse=True)

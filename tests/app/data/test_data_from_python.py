@@ -19,6 +19,7 @@ pandas = pytest.importorskip("pandas")
 ROWS = [{"prompt": f"{n} é\r\n", "completion": f" {n * n}"} for n in range(12)]
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
 RUN = {"model": "tiny", "sequence_length": 16, "batch_size": 2, "schedule": "constant"}
+RUN["precision"] = "float32"  # Layouts round bfloat16 differently.
 
 
 def source(data):
@@ -153,7 +154,9 @@ def test_only_the_training_data_is_sampled(unbroken):
     config = unbroken.model.parent / "settings.yaml"
     assert resolve(EvaluateSettings, config).max_examples == 4
     assert resolve(EvaluateSettings, config, data=ROWS).max_examples is None
-    whole = podtune.evaluate(model=unbroken.model, data=ROWS[:5], sequence_length=16)
+    whole = podtune.evaluate(
+        model=unbroken.model, data=ROWS[:5], sequence_length=16, precision="float32"
+    )
     assert unbroken.eval_loss == pytest.approx(whole.loss, abs=1e-5)
 
 
@@ -161,9 +164,7 @@ def test_only_the_training_data_is_sampled(unbroken):
 def test_a_run_on_records_resumes_from_its_folder_alone(unbroken, tmp_path, instances):
     flags = {"output": tmp_path / "run", "max_examples": 4, "eval_every": 2, **RUN}
     data = {"data": pandas.DataFrame(ROWS), "eval_data": ROWS[:5]}
-    layout = (
-        {"tp": 2, "instances": 2, "precision": unbroken.settings.precision} if instances else {}
-    )
+    layout = {"tp": 2, "instances": 2} if instances else {}
     first = podtune.finetune(steps=2, **data, **flags, **layout)
     assert Path(first.settings.data).parent == tmp_path / "run"
     with pytest.raises(podtune.InputError, match="<list of 11 rows> holds other examples"):

@@ -54,4 +54,4 @@ def test_processes_sample_the_same_tokens_and_refuse_a_mismatch(start, tmp_path)
     assert {result.finish_reason for result in expected} == {"eos", "length"}
     assert first["prompts"].startswith("InputError: The processes differ in the prompts (")
     assert first["weights"].startswith("InputError: The processes differ in the model's weights (")
-    assert "differ in --top_k (0 on process 0, 1 on process 1)" in first["flags"]
+    assert "differ in top_k (0 on process 0, 1 on process 1)" in first["flags"]
