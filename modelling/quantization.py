@@ -31,8 +31,7 @@ def quantize(weight: torch.Tensor, bits: int, unit: int) -> Dict[str, torch.Tens
 
     No group spans two `unit`s of inputs, such as heads.
     """
-    pieces = [(_packed(codes, bits), *rest) for codes, *rest in _round_rows(weight, bits, unit)]
-    return dict(zip((CODES, SCALES, OFFSETS), map(torch.cat, zip(*pieces))))
+    return _collected(_round_rows(weight, bits, unit), len(weight), bits)
 
 
 def rounded(weight: torch.Tensor, bits: int, unit: int) -> torch.Tensor:
@@ -54,9 +53,24 @@ def quantize_head(weight: torch.Tensor) -> Dict[str, torch.Tensor]:
     means = torch.stack([rows.float().sum(0) for rows in blocks]).sum(0) / len(weight)
     squares = torch.stack([(rows - means).square_().sum(0) for rows in blocks]).sum(0)
     spreads = (squares / len(weight)).sqrt().clamp(min=1e-20)
-    pieces = [quantize((rows - means) / spreads, 8, weight.shape[1]) for rows in blocks]
-    parts = {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
-    return {**parts, MEANS: means, SPREADS: spreads}
+    standard = ((rows - means) / spreads for rows in blocks)
+    pieces = (piece for rows in standard for piece in _round_rows(rows, 8, weight.shape[1]))
+    return {**_collected(pieces, len(weight), 8), MEANS: means, SPREADS: spreads}
+
+
+def _collected(
+    pieces: Iterator[Tuple[torch.Tensor, ...]], rows: int, bits: int
+) -> Dict[str, torch.Tensor]:
+    """Copy each piece to its place. Kept in a list, they would pin the heap between them."""
+    parts: Dict[str, torch.Tensor] = {}
+    start = 0
+    for codes, scales, offsets in pieces:
+        piece = {CODES: _packed(codes, bits), SCALES: scales, OFFSETS: offsets}
+        parts = parts or {name: t.new_empty((rows, *t.shape[1:])) for name, t in piece.items()}
+        for name, t in piece.items():
+            parts[name][start : start + len(t)] = t
+        start += len(codes)
+    return parts
 
 
 def _round_rows(weight: torch.Tensor, bits: int, unit: int) -> Iterator[Tuple[torch.Tensor, ...]]:
