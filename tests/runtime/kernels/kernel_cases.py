@@ -104,7 +104,7 @@ def packed_matmul(dtype):
 def quantized_matmul(dtype):
     yield from quantized_products(dtype, [1, 2, 3, 9], [(1, 1), (37, 7), (20, 19)])
     with torch.random.fork_rng():  # Rows for one panel, and for more.
-        yield from quantized_products(dtype, [7, 8, 134], [(3, 1), (70, 3)])
+        yield from quantized_products(dtype, [7, 8, 13, 134], [(3, 1), (70, 3)])
 
 
 def dequantize(dtype):
@@ -152,6 +152,7 @@ def write_pages(dtype):
     for features, size, tokens, starts, lengths in [
         (8, 16, 3, [0, 1, 2, 3], [141, 1, 0]),
         (40, 150, 3, [0, 2, 2, 2], [150, 9, 9]),
+        (128, 16, 2, [0, 1, 2, 2], [150, 65, 0]),
         (64, 7, 19, [0, 1, 15, 17], [70, 140, 2]),
     ]:
         width = -(-150 // size)
@@ -163,7 +164,7 @@ def write_pages(dtype):
 
 def paged_attention(dtype):
     for (operands, attrs), (group, reach) in itertools.product(
-        write_pages(dtype), [(1, 0), (2, 0), (2, 11)]
+        write_pages(dtype), [(1, 0), (13, 0), (2, 11)]
     ):
         keys, values, new, _, *sequences = operands
         q, scalars = (

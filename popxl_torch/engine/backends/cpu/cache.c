@@ -3,7 +3,7 @@
 
 #include "vectors.h"
 
-enum { SPAN = 64 };
+enum { SPAN = 64, MOST_TOGETHER = 16 };  // keys, and heads
 
 typedef struct {
   char *keys, *values;
@@ -75,50 +75,75 @@ typedef struct {
   int64_t most_siblings;  // The tokens of a sequence that has more count as padding.
 } Reading;
 
-// Online softmax, a span of keys at a time: the sums so far shrink when a higher score turns up.
-INLINE void attend_head(const Reading *r, int64_t number, int64_t head, int type) {
-  const Cache *c = &r->cache;
-  const Token token = token_at(c, number);
-  const int64_t end = token.siblings > r->most_siblings ? 0 : token.position + 1;
-  const int64_t features = c->features, bytes = size_of(type);
-  const int64_t key_head = head * c->heads / r->heads * features * bytes;
-  const char *keys = c->keys + key_head, *values = c->values + key_head;
-  const char *q = r->q + (number * r->q_stride + head * features) * bytes;
+// One head's softmax so far.
+typedef struct {
   Vec query[MOST_FEATURES / LANES], sums[MOST_FEATURES / LANES];
-#define EACH_VECTOR for (int64_t f = 0, v = 0; f < features; f += LANES, v++)
-  EACH_VECTOR query[v] = widen_first(q, f, features - f, type), sums[v] = splat(0);
-  float peak = -3e38f, weight_sum = 0, scores[SPAN];
-  for (int64_t start = MAX(0, end - *r->window), at[SPAN]; start < end; start += SPAN) {
-    const int64_t size = MIN(SPAN, end - start);
-    find(c, token.pages, start, size, at);
-    float top = peak;
-    for (int64_t j = 0; j < size; j++) {
-      Vec dot = splat(0);
-      EACH_VECTOR {
-        prefetch_to_l2(values + (at[j] + f) * bytes);
-        prefetch(keys + (at[MIN(j + 4, size - 1)] + f) * bytes);
-        dot += query[v] * widen_first(keys, at[j] + f, features - f, type);
-      }
-      scores[j] = total(dot) * *r->scale;
-      if (r->bias) {
-        const int64_t bucket = r->buckets[MAX(0, r->reach + start + j - token.position)];
-        scores[j] += widen_one(r->bias, bucket * r->heads + head, type);
-      }
-      top = MAX(top, scores[j]);
+  float peak, weight_sum;
+} Head;
+
+#define EACH_VECTOR _Pragma("GCC unroll 8") for (int64_t f = 0, v = 0; f < features; f += LANES, v++)
+
+// Take in `size` keys, the first of which is `back` positions before the query. The sums so far
+// shrink when a higher score turns up.
+INLINE void add_span(const Reading *r, Head *h, int64_t head, const int64_t *at, int64_t size,
+                     int64_t back, int64_t features, int type) {
+  const int64_t bytes = size_of(type), key_head = head * r->cache.heads / r->heads * features * bytes;
+  const char *keys = r->cache.keys + key_head, *values = r->cache.values + key_head;
+  float top = h->peak, scores[SPAN];
+  for (int64_t j = 0; j < size; j++) {
+    Vec dot = splat(0);
+    EACH_VECTOR {
+      prefetch_to_l2(values + (at[j] + f) * bytes);
+      prefetch(keys + (at[MIN(j + 4, size - 1)] + f) * bytes);
+      dot += h->query[v] * widen_first(keys, at[j] + f, features - f, type);
     }
-    const Vec shrink = exponential(splat(peak - top));
-    peak = top, weight_sum *= shrink[0];
-    for (int64_t j = 0; j < size; j += LANES) {
-      const Vec weights = exponential(load_first(scores + j, size - j) - top);
-      store(scores + j, weights);
-      weight_sum += total(where(first_lanes(size - j), weights));
+    scores[j] = total(dot) * *r->scale;
+    if (r->bias) {
+      const int64_t bucket = r->buckets[MAX(0, r->reach + j - back)];
+      scores[j] += widen_one(r->bias, bucket * r->heads + head, type);
     }
-    EACH_VECTOR sums[v] *= shrink;
-    for (int64_t j = 0; j < size; j++)
-      EACH_VECTOR sums[v] += scores[j] * widen_first(values, at[j] + f, features - f, type);
+    top = MAX(top, scores[j]);
   }
-  char *out = r->out + (number * r->heads + head) * features * bytes;
-  EACH_VECTOR narrow_first(out, f, features - f, type, sums[v] * (end > 0 ? 1 / weight_sum : 0));
+  const Vec shrink = exponential(splat(h->peak - top));
+  h->peak = top, h->weight_sum *= shrink[0];
+  for (int64_t j = 0; j < size; j += LANES) {
+    const Vec weights = exponential(load_first(scores + j, size - j) - top);
+    store(scores + j, weights);
+    h->weight_sum += total(where(first_lanes(size - j), weights));
+  }
+  Vec sums[MOST_FEATURES / LANES];
+  EACH_VECTOR sums[v] = h->sums[v] * shrink;
+  for (int64_t j = 0; j < size; j++)
+    EACH_VECTOR sums[v] += scores[j] * widen_first(values, at[j] + f, features - f, type);
+  EACH_VECTOR h->sums[v] = sums[v];
+}
+
+// Neighbouring heads take each span in turn, so keys that they share come from memory once.
+INLINE void attend(const Reading *r, int64_t number, int64_t first, int64_t count, int type) {
+  const Token token = token_at(&r->cache, number);
+  const int64_t end = token.siblings > r->most_siblings ? 0 : token.position + 1;
+  const int64_t features = r->cache.features;
+  Head heads[MOST_TOGETHER];
+  for (int64_t i = 0; i < count; i++) {
+    const int64_t place = number * r->q_stride + (first + i) * features;
+    Head *h = heads + i;
+    EACH_VECTOR h->query[v] = widen_first(r->q, place + f, features - f, type), h->sums[v] = splat(0);
+    h->peak = -3e38f, h->weight_sum = 0;
+  }
+  for (int64_t start = MAX(0, end - *r->window), at[SPAN]; start < end; start += SPAN) {
+    const int64_t size = MIN(SPAN, end - start), back = token.position - start;
+    find(&r->cache, token.pages, start, size, at);
+    for (int64_t i = 0; i < count; i++) {  // With a constant size, the sums stay in registers.
+      if (features == 64) add_span(r, heads + i, first + i, at, size, back, 64, type);
+      else if (features == 128) add_span(r, heads + i, first + i, at, size, back, 128, type);
+      else add_span(r, heads + i, first + i, at, size, back, features, type);
+    }
+  }
+  for (int64_t i = 0; i < count; i++) {
+    const int64_t place = (number * r->heads + first + i) * features;
+    const float factor = end > 0 ? 1 / heads[i].weight_sum : 0;
+    EACH_VECTOR narrow_first(r->out, place + f, features - f, type, heads[i].sums[v] * factor);
+  }
 }
 
 int read_tokens(const int64_t *args) {
@@ -128,12 +153,15 @@ int read_tokens(const int64_t *args) {
   for (int64_t d = 0; r->bias && d <= r->reach; d++)
     if (r->buckets[d] < 0 || r->buckets[d] >= r->bucket_count) return 1;
   // By head first, so that each thread gets sequences of every length.
+  const int64_t runs = a.threads * ((r->heads - 1) / (a.threads * MOST_TOGETHER) + 1);
+  const int64_t parts = MIN(runs, r->heads);
 #pragma omp parallel for schedule(static) num_threads(a.threads)
-  for (int64_t task = 0; task < r->heads * r->cache.tokens; task++) {
-    const int64_t head = task / r->cache.tokens, number = task % r->cache.tokens;
-    if (r->cache.type == FLOAT32) attend_head(r, number, head, FLOAT32);
-    else if (r->cache.type == BFLOAT16) attend_head(r, number, head, BFLOAT16);
-    else attend_head(r, number, head, FLOAT16);
+  for (int64_t task = 0; task < parts * r->cache.tokens; task++) {
+    const int64_t part = task / r->cache.tokens, number = task % r->cache.tokens;
+    const int64_t first = part * r->heads / parts, count = (part + 1) * r->heads / parts - first;
+    if (r->cache.type == FLOAT32) attend(r, number, first, count, FLOAT32);
+    else if (r->cache.type == BFLOAT16) attend(r, number, first, count, BFLOAT16);
+    else attend(r, number, first, count, FLOAT16);
   }
   return 0;
 }

@@ -9,6 +9,7 @@ enum { PARTS = GROUP / (2 * LANES) };  // vectors of 16-bit integers in a group
 enum { WORTH_THREADS = 128 };          // groups to round
 enum { WIDE = 2 * LANES, TALL = 128 };  // the outputs and rows of a panel
 enum { FEWEST_IN_PANEL = 7 };           // rows
+enum { AT_ONCE = MAX(PANEL_ROWS, MOST) };  // of those rows, with their sums in registers
 
 typedef struct {
   const int16_t *integers;  // in the order in which `unpack` gives the codes
@@ -170,36 +171,39 @@ INLINE void turn(Matrix w, int64_t first, int64_t g, Turned *to, int bits) {
 }
 
 // Add that group's part of a few rows' results. `at` is its place in the first of them.
-INLINE void add_group(Rows x, int64_t at, int64_t groups, const Turned *t, Vec *totals, int rows) {
+INLINE void add_group(Rows x, int64_t at, const Turned *t, Vec *totals, int rows) {
   const int32_t *own = (const int32_t *)(x.integers + at * GROUP);
-  Ints sums[2 * MOST] = {0};
+  Ints sums[2 * AT_ONCE] = {0};
 #pragma GCC unroll 2
   for (int p = 0; p < GROUP / 2; p++)
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int i = 0; i < 2 * rows; i++) {
-      const Ints inputs = (Ints){0} + own[i / 2 * groups * (GROUP / 2) + p];
+      const Ints inputs = (Ints){0} + own[i / 2 * (GROUP / 2) + p];
       sums[i] = dot16(sums[i], (Shorts)t->pairs[p][i % 2], (Shorts)inputs);
     }
-#pragma GCC unroll 8
+#pragma GCC unroll 16
   for (int i = 0; i < 2 * rows; i++) {
-    const int64_t place = at + i / 2 * groups;
-    totals[i] += to_floats(sums[i]) * (t->scales[i % 2] * x.units[place]);
-    totals[i] += t->offsets[i % 2] * x.sums[place];
+    totals[i] += to_floats(sums[i]) * (t->scales[i % 2] * x.units[at + i / 2]);
+    totals[i] += t->offsets[i % 2] * x.sums[at + i / 2];
   }
 }
 
 // WIDE outputs of up to TALL rows. Turning the codes once spares every row the sums across lanes.
-INLINE void panel(Rows x, Matrix w, void *out, int64_t first, int64_t top, int64_t rows, int bits) {
+// Here `x` has all `height` rows of one group, and then those of the next.
+INLINE void panel(Rows x, Matrix w, void *out, int64_t first, int64_t top, int64_t height,
+                  int bits) {
+  const int64_t rows = MIN(TALL, height - top);
   Vec totals[2 * TALL];
   Turned turned;
   for (int64_t i = 0; i < 2 * rows; i++) totals[i] = splat(0);
   for (int64_t g = 0; g < w.groups; g++) {
     turn(w, first, g, &turned, bits);
-    int64_t r = 0;
-    for (; r + MOST <= rows; r += MOST)
-      add_group(x, (top + r) * w.groups + g, w.groups, &turned, totals + 2 * r, MOST);
-    for (; r < rows; r++)
-      add_group(x, (top + r) * w.groups + g, w.groups, &turned, totals + 2 * r, 1);
+    for (int64_t r = 0, left; (left = rows - r);) {
+#define ADD(count) add_group(x, g * height + top + r, &turned, totals + 2 * r, count), r += count
+      if (left >= AT_ONCE) ADD(AT_ONCE);
+      else if (left >= MOST) ADD(MOST);
+      else ADD(1);
+    }
   }
   for (int64_t i = 0; i < 2 * rows; i++) {
     const int64_t n = first + i % 2 * LANES, left = w.width - n;
@@ -230,15 +234,16 @@ int quantized(const int64_t *args) {
 #pragma omp parallel for num_threads(a.threads) if (count > WORTH_THREADS)
   for (int64_t i = 0; i < count; i++) {
     const void *group = a.x + i * GROUP * size_of(w.type);
-    if (a.bits == 4) round_group(group, w.type, integers + i * GROUP, units + i, sums + i, 4);
-    else round_group(group, w.type, integers + i * GROUP, units + i, sums + i, 8);
+    const int64_t to = a.rows >= FEWEST_IN_PANEL ? i % w.groups * a.rows + i / w.groups : i;
+    if (a.bits == 4) round_group(group, w.type, integers + to * GROUP, units + to, sums + to, 4);
+    else round_group(group, w.type, integers + to * GROUP, units + to, sums + to, 8);
   }
   if (a.rows >= FEWEST_IN_PANEL) {
 #pragma omp parallel for firstprivate(a, w, rounded) schedule(static) num_threads(a.threads)
     for (int64_t first = 0; first < w.width; first += WIDE)
       for (int64_t top = 0; top < a.rows; top += TALL) {
-        if (a.bits == 4) panel(rounded, w, a.out, first, top, MIN(TALL, a.rows - top), 4);
-        else panel(rounded, w, a.out, first, top, MIN(TALL, a.rows - top), 8);
+        if (a.bits == 4) panel(rounded, w, a.out, first, top, a.rows, 4);
+        else panel(rounded, w, a.out, first, top, a.rows, 8);
       }
     return 0;
   }
