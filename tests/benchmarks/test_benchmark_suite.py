@@ -1,5 +1,7 @@
 """The benchmarks' verdicts, and that each peer is given the same model."""
 
+import itertools
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -73,4 +75,18 @@ def test_a_converted_model_gives_the_tokens_of_transformers(asked, peer, tmp_pat
     request, expected = asked
     generate = peer.prepare(request, tmp_path)()
     assert len(set(expected)) > 8
-    assert generate() == generate() == expected
+    assert generate() == expected
+
+
+@pytest.mark.parametrize("work", [{}, {"sequences": 3}, {"keeps_prompt": True}])
+@pytest.mark.parametrize("program", [OURS, "llama_cpp"])
+def test_every_call_continues_its_own_prompt(asked, program, work, tmp_path):
+    request = asked[0]._replace(prompt_ids=(asked[0].prompt_ids * 2)[:17], **work)
+    if program != OURS:
+        pytest.importorskip(program, reason="It is in the bench extra.")
+    is_ours = program == OURS
+    generate = decoding.ours(request, 1) if is_ours else llama_cpp.prepare(request, tmp_path)()
+    first, second = (prompts[0] for prompts in itertools.islice(request.calls(), 2))
+    assert (first == second) == request.keeps_prompt
+    for prompt in (first, second):
+        assert transformers.ranks(request._replace(prompt_ids=prompt), [generate()]) == [[1] * 16]
