@@ -21,8 +21,8 @@ from podtune.serving.orders import Order
 _BUILDING_THREADS = 2
 #: Seconds for which an idle first process keeps the others waiting, and the same during a build.
 _HEARTBEAT, _POLL = 0.5, 0.002
-#: A step that reads prompts is long, and requests come in bursts. So while there is a free slot,
-#: such a step waits for more of them: for this share of the last one's time, up to these seconds.
+#: A step that reads prompts is long, and requests come in bursts, or right after an answer. Then a
+#: step waits for them: for this share of the last such step's time, up to these seconds.
 _PAUSE_SHARE, _LONGEST_PAUSE = 0.1, 0.02
 
 
@@ -118,15 +118,14 @@ class Scheduler:
     def run(self) -> None:
         """Serve until some process has called `close`, and all the accepted calls have ended."""
         try:
+            has_answered = False
             while self._share_news():
-                if (
-                    self._is_reading
-                    and self._engine.occupancy.free_slots > self._engine.occupancy.waiting
-                ):
-                    sleep(min(self._reading_seconds * _PAUSE_SHARE, _LONGEST_PAUSE))
-                    self._share_news()
-                if self._submitted:
+                if self._is_reading or (has_answered and self._submitted):
+                    self._gather()
+                count = len(self._submitted)
+                if count:
                     self._step()
+                has_answered = len(self._submitted) < count
                 self._publish()
         finally:
             with self._lock:
@@ -136,6 +135,19 @@ class Scheduler:
             self._publish()
             for threads in self._threads.values():
                 threads.shutdown(wait=False)
+
+    def _gather(self) -> None:
+        """Wait a moment for requests to fill the free slots, and submit those that have come."""
+        room = self._engine.occupancy.free_slots - self._engine.occupancy.waiting
+        if room <= 0:
+            return
+        deadline = monotonic() + min(self._reading_seconds * _PAUSE_SHARE, _LONGEST_PAUSE)
+        while monotonic() < deadline:
+            calls = [*self._building.values(), *self._arrived]
+            if sum(call.order.size for call in calls if call.requests.done()) >= room:
+                break
+            sleep(_POLL / 2)
+        self._share_news()
 
     def _begin(self, number: int, order: Order) -> Call:
         return Call(
