@@ -27,6 +27,7 @@ from podtune.planning.workload import Shape, Workload
 from podtune.settings import DEFAULT_NEW_TOKENS, DataSettings, FinetuneSettings, ModelSettings
 from podtune.settings.declared import LOCAL, MODEL_NAMES
 from podtune.sources import Source
+from podtune.threads import keep_to_share
 
 _FIRST_PROCESS_ONLY = ("prompt", "prompts", "json")
 _INCIDENTAL_CONFIG_KEYS = ("_name_or_path", "transformers_version")
@@ -60,6 +61,7 @@ class Job:
     def open(cls, settings: ModelSettings) -> "Job":
         """Choose the device, and read the model's config and tokenizer."""
         cluster = join(settings.layout)
+        keep_to_share(cluster.local_count)
         exempt = (*LOCAL, *MODEL_NAMES, *_FIRST_PROCESS_ONLY)
         cluster.require_same({f"--{k}": v for k, v in asdict(settings).items() if k not in exempt})
         device = cluster.on_all(lambda: _device_of(settings))

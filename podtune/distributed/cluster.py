@@ -13,7 +13,6 @@ from podtune.console import report_error
 from podtune.distributed.lifelines import Lifelines, LostProcessError
 from podtune.errors import InputError, RunError
 from podtune.place import Layout, Place, find_place
-from podtune.threads import keep_to_share
 
 if TYPE_CHECKING:
     import torch
@@ -143,7 +142,6 @@ def join(layout: Layout, give_up: Callable[[LostProcessError], None] = _exit_now
             f"--instances is {layout.instances}, but {place.launcher} started "
             f"{place.local_processes} on this host. Leave --instances out."
         )
-    keep_to_share(place.local_processes)
     if place.processes == 1:
         return Cluster(place)
     if _joined is None:
