@@ -36,7 +36,7 @@ def draw(records: List[Record]) -> Figure:
             if target:
                 axes.plot(target, y, **_TARGET, zorder=6)
             text = f"{speed:.2f}" + " (cut)" * (speed > _LONGEST)
-            is_inside = least > 0.8
+            is_inside = least > 0.5
             x, ink = (0.04, "white") if is_inside else (most + 0.04, "black")
             axes.text(x, y, text, va="center", size=9, weight="bold", color=ink, zorder=7)
             is_own = each["against"] == OURS
