@@ -102,17 +102,17 @@ def ours(request: Request, tp: int) -> Callable[[], List[int]]:
     room["max_context"] = len(request.prompt_ids) + request.new_tokens
     loaded = podtune.load(request.model, device=request.device, tp=tp, **room, **weights)
     lengths = dict.fromkeys(["min_new_tokens", "max_new_tokens"], request.new_tokens)
-    calls, options = request.calls(), replace(loaded._options, **lengths)
-
-    def continue_kept() -> List[int]:
-        """As the server does. `generate` reads every prompt anew."""
-        [built] = loaded._builder.build(next(calls), options)
-        outputs = loaded._engine.stream([built._replace(reuses_cache=True)], 1)
-        return [token.id for _, tokens in outputs for token in tokens]
-
+    calls = request.calls()
     if request.keeps_prompt:
-        return continue_kept
+        return lambda: through_engine(loaded, next(calls)[0], reuses_cache=True, **lengths)
     return lambda: loaded.generate(next(calls), **lengths)[0].token_ids
+
+
+def through_engine(loaded: Any, prompt: Any, reuses_cache: bool, **options: Any) -> List[int]:
+    """Continue one prompt, with the choice of reusing the cache that only the server has."""
+    [request] = loaded._builder.build([prompt], replace(loaded._options, **options))
+    outputs = loaded._engine.stream([request._replace(reuses_cache=reuses_cache)], 1)
+    return [token.id for _, tokens in outputs for token in tokens]
 
 
 def wide(setup: Setup, precision: str, work: str = "decode") -> Row:

@@ -1,9 +1,9 @@
 """`--draft ngram` beside no draft, on a task that copies from its prompt and one that cannot."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Callable, Dict, List, Mapping, Optional
 
+from .decoding import through_engine
 from .harness import Measurement
 from .rows import OURS, SMOLLM2, Agreement, Row, Setup, Target, ready
 
@@ -28,15 +28,9 @@ def ours(model: str, setup: Setup, prompt: str, draft: Optional[str]) -> Callabl
 
     where = {"device": setup.device, "precision": "float32", "batch_size": 1, "max_context": 512}
     loaded = podtune.load(model, draft=draft, **where)
-    options = {"max_new_tokens": 2 * setup.new_tokens}
-
-    def answer() -> List[int]:
-        [request] = loaded._builder.build([prompt], replace(loaded._options, chat=True, **options))
-        # Each round reads the prompt anew, as a user's one request would.
-        outputs = loaded._engine.stream([request._replace(reuses_cache=False)], 1)
-        return [token.id for _, tokens in outputs for token in tokens]
-
-    return answer
+    options = {"chat": True, "max_new_tokens": 2 * setup.new_tokens}
+    # Each round reads the prompt anew, as a user's one request would.
+    return partial(through_engine, loaded, prompt, reuses_cache=False, **options)
 
 
 def row(setup: Setup, task: str) -> Row:
