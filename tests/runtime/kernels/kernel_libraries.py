@@ -1,7 +1,9 @@
-"""The C library for each instruction set: natively, or for NEON under an emulator."""
+"""The C library for each instruction set and compiler: natively, or emulated."""
 
+import ctypes
 import functools
 import os
+import shlex
 import shutil
 import struct
 import subprocess
@@ -11,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from popxl_torch.engine.backends.cpu import build, cpu_backend
+from popxl_torch.engine.backends.cpu import build, cpu_backend, packing
 from popxl_torch.engine.backends.cpu.library import Library
 from popxl_torch.engine.backends.cpu.processor import Processor
 
@@ -19,12 +21,50 @@ X86 = ["avx2", "avx512", "avx512_vnni"]  # The last differs only in quantised pr
 _CROSS_COMPILER, _EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 
 
+def _require(is_installed, what):
+    if not is_installed:
+        assert os.environ.get("CI") != "true", f".ci/run installs {what}"
+        pytest.skip(f"needs {what}")
+
+
+def _require_processor(instruction_set):
+    if instruction_set not in build.instruction_sets():
+        pytest.skip(f"this processor lacks {instruction_set}")
+
+
 @functools.lru_cache(maxsize=None)
 def native_library(instruction_set):
     """A build that fails is an error here. Only the processor can cause a skip."""
-    if instruction_set not in build.instruction_sets():
-        pytest.skip(f"this processor lacks {instruction_set}")
+    _require_processor(instruction_set)
     return build.load(instruction_set)
+
+
+def fastest_instruction_set():
+    return next(iter(build.instruction_sets()), None) or pytest.skip("no header suits this CPU")
+
+
+def built_with(flags, instruction_set, folder):
+    """The flags come last, so that they override the build's own."""
+    compiler = ["sh", "-c", f'exec cc "$@" {shlex.join(flags)}', "cc"]
+    return Library(ctypes.CDLL(str(build.build(compiler, instruction_set, folder))))
+
+
+def clang_library():
+    _require(shutil.which("clang"), "clang")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CC", "clang")
+        return build.load(fastest_instruction_set())
+
+
+@contextmanager
+def emulated_avx512(folder):
+    """With VNNI and bfloat16, through SIMDe's headers, in instructions no newer than AVX2."""
+    _require_processor("avx2")
+    _require(Path("/usr/include/simde").exists(), "libsimde-dev")
+    flags = ["-O0", "-mno-avx512f", f"-I{Path(__file__).with_name('simde_avx512')}"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(packing, "cpuinfo_words", lambda: {"avx512_vnni", "avx512_bf16"})
+        yield built_with(flags, "avx512_vnni", folder)
 
 
 def kernels_of(library, op):
@@ -64,9 +104,8 @@ class _EmulatedLibrary(Library):
 
 @contextmanager
 def emulated_neon(folder):
-    if not (shutil.which(_CROSS_COMPILER) and shutil.which(_EMULATOR)):
-        assert os.environ.get("CI") != "true", ".ci/run installs these"
-        pytest.skip(f"needs {_CROSS_COMPILER} and {_EMULATOR}")
+    for program in (_CROSS_COMPILER, _EMULATOR):
+        _require(shutil.which(program), program)
     library, server = build.build([_CROSS_COMPILER], "neon", folder), folder / "remote_calls"
     source = Path(__file__).with_name("remote_calls.c")
     linked = ["-Wl,--no-as-needed", "-lgomp", "-lm"]  # as PyTorch has, when it loads the kernels

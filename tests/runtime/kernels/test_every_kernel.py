@@ -5,7 +5,14 @@ import itertools
 import pytest
 import torch
 from kernel_cases import CASES
-from kernel_libraries import X86, emulated_neon, kernels_of, native_library
+from kernel_libraries import (
+    X86,
+    clang_library,
+    emulated_avx512,
+    emulated_neon,
+    kernels_of,
+    native_library,
+)
 from torch.utils._pytree import tree_leaves, tree_map
 
 from popxl_torch.engine.backends.cpu import build, cpu_backend
@@ -19,11 +26,17 @@ from popxl_torch.engine.ops.random import DROPOUT
 pytestmark = pytest.mark.usefixtures("threads")
 
 
-@pytest.fixture(scope="module", params=[None, *X86, pytest.param("neon", marks=pytest.mark.slow)])
+EMULATED = {"neon": emulated_neon, "simde": emulated_avx512}
+SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in (*EMULATED, "clang")]
+
+
+@pytest.fixture(scope="module", params=[None, *X86, *SLOW])
 def library(request, tmp_path_factory):
-    if request.param == "neon" and "neon" not in build.instruction_sets():
-        with emulated_neon(tmp_path_factory.mktemp("neon")) as emulated:
+    if request.param in EMULATED and request.param not in build.instruction_sets():
+        with EMULATED[request.param](tmp_path_factory.mktemp(request.param)) as emulated:
             yield emulated
+    elif request.param == "clang":
+        yield clang_library()
     else:
         yield request.param and native_library(request.param)
 

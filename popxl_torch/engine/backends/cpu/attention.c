@@ -1,8 +1,6 @@
 // Attention over packed rows, forwards and backwards, in float32. Each block of queries meets only
 // the span of keys that it can see, so short examples in a long row cost what they would alone.
 
-#include <omp.h>
-
 #include "vectors.h"
 
 enum { ROWS = 4 };     // of a tile

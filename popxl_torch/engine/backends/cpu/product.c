@@ -1,8 +1,6 @@
 // c = start + a @ b in float32, for processors on which PyTorch's BLAS falls short.
 // The operands may have any strides: blocks are copied into the order in which they are read.
 
-#include <omp.h>
-
 #include "vectors.h"
 
 // A tile's sums fill the registers, a strip of `a` stays in L1, and a block of `b` in L2.
@@ -72,9 +70,12 @@ INLINE void copy_block(float *restrict to, Matrix b, int64_t at, int64_t columns
         store_transposed(PLACE(j, k), TILE_COLUMNS, lines);
       }
   }
-  for (int64_t j = 0; j < columns || j % TILE_COLUMNS; j++)
-    for (int64_t k = j < whole ? done : 0; k < depth; k++)
-      *PLACE(j, k) = j < columns ? widen_one(b.data, at + j * b.by_line + k * b.by_depth, type) : 0;
+  // Panel by panel, since Clang 14 miscompiles PLACE in a loop over single columns.
+  for (int64_t side = 0; side < columns; side += TILE_COLUMNS, to += TILE_COLUMNS * depth)
+    for (int64_t j = side; j < side + TILE_COLUMNS; j++)
+      for (int64_t k = j < whole ? done : 0; k < depth; k++)
+        to[k * TILE_COLUMNS + j - side] =
+            j < columns ? widen_one(b.data, at + j * b.by_line + k * b.by_depth, type) : 0;
 }
 
 INLINE void add_term(Vec sums[][2], const float *a, const float *b, int64_t k, int interleaved) {

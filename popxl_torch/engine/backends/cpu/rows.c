@@ -1,7 +1,5 @@
 // Activations, rotation, RMSNorm, dropout and the parts of a softmax, each in one pass.
 
-#include <omp.h>
-
 #include "vectors.h"
 
 #define THREADS_FOR(elements) ((elements) > 1 << 15 ? a.threads : 1)

@@ -68,8 +68,9 @@ int replay(const int64_t *args) {
     if (CALL(first)->together == 1) failed = CALL(first)->function(CALL(first)->args);
     else {
       const int64_t end = first + CALL(first)->together;
-#pragma omp parallel for reduction(| : failed) num_threads(a.threads)
-      for (int64_t i = first; i < end; i++) failed |= CALL(i)->function(CALL(i)->args);
+#pragma omp parallel for num_threads(a.threads)
+      for (int64_t i = first; i < end; i++)
+        if (CALL(i)->function(CALL(i)->args)) __atomic_store_n(&failed, 1, __ATOMIC_RELAXED);
     }
   return failed;
 }

@@ -1,8 +1,6 @@
 // c += a @ b in float32 when one of the three sizes is small, as an adapter's rank is. Such a
 // product takes as long as its one large matrix takes to read, so that is read in order, uncopied.
 
-#include <omp.h>
-
 #include "vectors.h"
 
 enum { ROWS = 4, MOST = 3, STREAMS = 16 };

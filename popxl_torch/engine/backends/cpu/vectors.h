@@ -27,6 +27,9 @@
 
 #include SIMD_HEADER
 
+// Clang has no omp.h unless LLVM's runtime is installed, and clang.c does without that.
+int omp_get_thread_num(void), omp_get_num_threads(void);
+
 // Every entry point is `int f(const int64_t *args)`, and returns 0 if it has done its work. This
 // names the arguments, as fields of `a`. Each takes 8 bytes, and the thread count comes first.
 #define ARGUMENTS(...)                       \

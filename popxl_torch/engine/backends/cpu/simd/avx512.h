@@ -62,11 +62,15 @@ INLINE Ints dot16(Ints sums, Shorts a, Shorts b) {
 }
 
 // Add the products of bfloat16s, two to each lane. Only some processors have the instruction, so
-// the caller must know. It is not an intrinsic, since compilers before 2020 lack that.
+// the caller must know. Compilers before 2020 lack the intrinsic, and others need a flag for it.
 #define HAS_DOT_BFLOAT16
 INLINE Vec dot_bfloat16(Vec sums, Ints a, Ints b) {
+#ifdef __AVX512BF16__
+  return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
+#else
   __asm__("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
   return sums;
+#endif
 }
 
 // Pair up the elements of two vectors of 16-bit words: their first halves, or their second.
