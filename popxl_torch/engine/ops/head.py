@@ -190,7 +190,7 @@ def _head_gradient(tape: Any, node: Node, *grads: Value) -> List[Optional[Value]
     if not tape.needs(node.inputs[1]):
         x_grad, bias_grad = tape(_FROZEN_HEAD_GRADIENTS, *operands, classes=classes)
         return [x_grad, None, None, None, bias_grad]
-    weight_grad, x_grad, bias_grad = tape(_HEAD_GRADIENTS, *operands, classes=classes)
+    weight_grad, x_grad, bias_grad = tape(HEAD_GRADIENTS, *operands, classes=classes)
     return [x_grad, weight_grad, None, None, bias_grad]
 
 
@@ -199,7 +199,7 @@ def _head_specs(x: Spec, *others: Spec, classes: int, keep: int) -> List[Spec]:
 
 
 _HEAD_GRADIENTS_INTO = Op("head_gradients_into", _add_gradients, mutates=1, host_operands=(7, 8))
-_HEAD_GRADIENTS = Op(
+HEAD_GRADIENTS = Op(
     "head_gradients",
     _head_gradients,
     Flow.REFUSED,
@@ -238,7 +238,7 @@ HEAD_SCORES = Op(
 PLACE_OF_X = {
     HEAD: 0,
     HEAD_SCORES: 0,
-    _HEAD_GRADIENTS: 4,
+    HEAD_GRADIENTS: 4,
     _FROZEN_HEAD_GRADIENTS: 4,
     _HEAD_GRADIENTS_INTO: 5,
 }

@@ -25,6 +25,7 @@ def repeats(monkeypatch, threads):
     """Grows by one with each replay."""
     if not build.instruction_sets():
         pytest.skip("no header suits this processor")
+    build.default_library()  # The trial of a new one replays too.
     found, call = [], Library.call
 
     def counting(library, name, *arguments):

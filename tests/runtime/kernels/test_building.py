@@ -1,5 +1,6 @@
 """Building the C kernels, and doing without them."""
 
+import ctypes
 import re
 import subprocess
 import sys
@@ -10,10 +11,13 @@ import numpy as np
 import popxl
 import popxl_addons as addons
 import pytest
+import torch
 
 import popxl_torch
-from popxl_torch.engine.backends.cpu import build
-from popxl_torch.fast import Device
+from popxl_torch.engine.backends.cpu import build, trial
+from popxl_torch.engine.backends.cpu.library import Library, recorded_calls
+from popxl_torch.engine.backends.cpu.processor import cpuinfo_words
+from popxl_torch.fast import Device, kernels_used
 
 FOLDER = Path(build.__file__).parent
 pytestmark = pytest.mark.skipif(not build.instruction_sets(), reason="no header suits this CPU")
@@ -63,6 +67,7 @@ def test_the_library_is_built_once_and_also_without_a_cache(tmp_path, monkeypatc
     sizes = build.load(fastest).sizes
     with monkeypatch.context() as patch:
         patch.setenv("PATH", "")
+        patch.delattr(trial, "check")
         assert build.load(fastest).sizes == sizes
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
@@ -91,6 +96,74 @@ for damaged in (content[:half], b"", bytes(len(content)), content[:half] + bytes
     assert path.read_bytes() == content
 """
     subprocess.run([sys.executable, "-c", program], check=True, cwd=FOLDER.parents[3])
+
+
+def test_a_miscompiled_library_is_neither_used_nor_kept(tmp_path, monkeypatch, unbuilt):
+    """This compiler gets one constant of GELU wrong, and does not optimise, to save time."""
+    compiler = tmp_path / "cc"
+    compiler.write_text(f"""
+for each; do
+  shift
+  case $each in */rows.c) sed s/0.044715/0.034715/ "$each" > "{tmp_path}/rows.c"
+                          each="{tmp_path}/rows.c" ;; esac
+  set -- "$@" "$each"
+done
+exec cc "$@" -O0 -I "{FOLDER}"
+""")
+    monkeypatch.setenv("CC", f"sh {compiler}")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        profiles = [multiply_and_profile() for _ in range(2)]
+    (warning,) = caught
+    assert warning.category is build.KernelBuildWarning
+    assert "the kernel one_pass for gelu is wrong in torch.float32" in str(warning.message)
+    assert all("packed_matmul: embedding_bag" in profile.by_kernel for profile in profiles)
+    assert not any((tmp_path / "popxl_torch").iterdir())
+
+
+def entry_points(library):
+    sources = "".join(path.read_text() for path in FOLDER.glob("*.c"))
+    names = set(re.findall(r"^int (\w+)\(const int64_t \*args\)", sources, re.MULTILINE))
+    unused = {"sizes"} if "avx512_bf16" in cpuinfo_words() else {"sizes", "panels_in_pairs"}
+    return sorted(filter(library.has, names - unused))
+
+
+def test_the_trial_notices_any_entry_point_that_does_nothing():
+    class Lacking(Library):
+        def call(self, name, *arguments):
+            return 0 if name == lost else super().call(name, *arguments)
+
+        def address(self, name):
+            return ctypes.cast(nothing, ctypes.c_void_p).value if name == lost else address(name)
+
+    good, nothing = build.default_library(), ctypes.CFUNCTYPE(ctypes.c_int)(lambda: 0)
+    address, names = good.address, entry_points(good)
+    assert {"attend_backward", "copy", "replay", "thin"} < set(names)
+    torch.use_deterministic_algorithms(True)  # New tensors hold NaN, and no earlier result.
+    try:
+        for lost in names:
+            with pytest.raises(trial.TrialError):
+                trial.check(Lacking(good._functions))
+                pytest.fail(f"{lost} is not tried")
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_the_trial_neither_feels_nor_changes_the_callers_state():
+    library, random_state, calls = build.default_library(), torch.get_rng_state(), []
+    earlier = recorded_calls.set(calls)
+    torch.set_default_dtype(torch.float64)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with kernels_used() as used, torch.inference_mode(), torch.autocast("cpu"):
+            trial.check(library)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+        torch.set_default_dtype(torch.float32)
+        recorded_calls.reset(earlier)
+    assert not used and not calls and torch.backends.mkldnn.enabled
+    assert torch.equal(torch.get_rng_state(), random_state)
 
 
 def test_only_the_headers_of_instruction_sets_use_intrinsics():

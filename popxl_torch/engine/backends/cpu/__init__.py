@@ -1,30 +1,9 @@
 """The CPU's kernels: our own in C, and PyTorch's private ops where they are faster."""
 
-import functools
-from typing import Optional
-
-from .. import adamw
 from ..protocol import Backend
-from . import attention, cache, matmul, packing, rows, small
+from .backend import cpu_backend
 from .build import default_library
-from .capture import Replay
-from .library import Library
-from .processor import Processor, this_processor
-
-
-def cpu_backend(processor: Processor, library: Optional[Library]) -> Backend:
-    """List every kernel that can run here. `processor` only decides which of them pay."""
-    kernels = [
-        *matmul.kernels(processor, library),
-        *packing.kernels(processor, library),
-        *rows.head_kernels(processor, library),
-        *adamw.kernels(),
-    ]
-    if library is None:
-        return Backend(kernels)
-    for module in (attention, cache, rows, small):
-        kernels += module.kernels(library)
-    return Backend(kernels, functools.partial(Replay, library))
+from .processor import this_processor
 
 
 def default_backend() -> Backend:

@@ -16,6 +16,7 @@ from typing import List, Optional
 
 import torch
 
+from . import trial
 from .library import Library
 from .processor import cpuinfo_words
 
@@ -56,6 +57,8 @@ def default_library() -> Optional[Library]:
     except subprocess.CalledProcessError as error:
         lines = error.stderr.strip().splitlines() or [f"exit status {error.returncode}"]
         reason = f"{error.cmd[0]} failed: {next((s for s in lines if 'error' in s), lines[0])}"
+    except trial.TrialError as error:
+        reason = f"Name another compiler in CC, since with this one {error}."
     except (OSError, ValueError) as error:
         reason = f"Install a C compiler with OpenMP, or name one in CC: {error}"
     warnings.warn(
@@ -77,6 +80,11 @@ def load(instruction_set: str) -> Library:
         """The name holds a checksum, since loading a damaged library can crash the process."""
         return f"{stem}-{_digest(library.read_bytes())}.so"
 
+    def checked(folder: str) -> Path:
+        built = build(compiler, instruction_set, Path(folder))
+        trial.check(Library(ctypes.CDLL(str(built))))
+        return built
+
     # No home (a KeyError in Python 3.8), or none in which a library can be written and run.
     with suppress(OSError, RuntimeError, KeyError):
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "popxl_torch")
@@ -84,11 +92,11 @@ def load(instruction_set: str) -> Library:
         path = next((each for each in cache.glob(f"{stem}-*") if each.name == name(each)), None)
         if path is None:
             with tempfile.TemporaryDirectory(dir=cache) as folder:
-                built = build(compiler, instruction_set, Path(folder))
+                built = checked(folder)
                 path = built.replace(cache / name(built))
         return Library(ctypes.CDLL(str(path)))
     with tempfile.TemporaryDirectory() as folder:
-        return Library(ctypes.CDLL(str(build(compiler, instruction_set, Path(folder)))))
+        return Library(ctypes.CDLL(str(checked(folder))))
 
 
 def _digest(content: bytes) -> str:

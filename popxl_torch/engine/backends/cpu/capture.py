@@ -24,7 +24,7 @@ class Replay:
 
     def __init__(self, library: Library, count_moves: Callable[[], int]) -> None:
         self._library, self._count_moves = library, count_moves
-        self._recording: Optional[_Recording] = None
+        self._recording: Optional[Recording] = None
         #: While recording: each step, its round, and the calls that one replica made for it.
         self._steps: List[Tuple[Hashable, int, List[Call]]] = []
         self._rounds: Counter[Any] = Counter()
@@ -58,7 +58,7 @@ class Replay:
 
     def _record(
         self, loop: Callable[..., Sequence[Tensor]], operands: Sequence[Tensor]
-    ) -> "_Recording":
+    ) -> "Recording":
         usage.note("captured", "repeat")
         own = [t.clone(memory_format=torch.contiguous_format) for t in operands]
         try:
@@ -67,10 +67,10 @@ class Replay:
             steps = [[calls for _, _, calls in replicas] for _, replicas in by_round]
         finally:
             self._steps, self._rounds = [], Counter()
-        return _Recording(self._library, own, results, steps, self._conditions())
+        return Recording(self._library, own, results, steps, self._conditions())
 
 
-class _Recording:
+class Recording:
     def __init__(
         self,
         library: Library,

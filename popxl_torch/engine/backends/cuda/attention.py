@@ -8,10 +8,11 @@ from torch import Tensor
 
 from ...ops.attention import ATTENTION, ATTENTION_GRADIENTS_GIVEN_OUTPUT
 from ...ops.random import Mask
+from ..comparing import Sample
 from ..protocol import Kernel, Operand
 from .cache import WIDEST_HEAD, pipelining
 from .launch import are_floats, blocks, launch, padded
-from .trial import Candidate, Case, Sample
+from .trial import Candidate, Case
 
 _SAVED = 3  # operands of the backward pass that precede the forward pass's
 

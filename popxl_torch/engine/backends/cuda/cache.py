@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from ...ops.cache import PAGED_ATTENTION, WRITE_PAGES
+from ..comparing import Sample
 from ..protocol import Kernel, Operand
 from .launch import are_floats, blocks, launch, padded
-from .trial import Candidate, Case, Sample
+from .trial import Candidate, Case
 
 WIDEST_HEAD = 256  # features
 _ROWS = 16  # of a tile: tokens, times the query heads that share a key head

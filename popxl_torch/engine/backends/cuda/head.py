@@ -8,10 +8,11 @@ from torch import Tensor
 
 from ...ir.graph import Op
 from ...ops import head
+from ..comparing import Sample
 from ..protocol import Kernel, Operand
 from .launch import are_floats, blocks, launch
 from .products import add_product
-from .trial import Candidate, Case, Sample
+from .trial import Candidate, Case
 
 _SIZE = 2048  # logits at a time
 _ROUTINES = head.Routines(widen=lambda t: t, add_product=add_product)

@@ -5,8 +5,9 @@ from typing import Any, List
 import torch
 
 from .. import adamw
+from ..comparing import Sample
 from ..protocol import Operand
-from .trial import Candidate, Case, Sample
+from .trial import Candidate, Case
 
 
 def candidates() -> List[Candidate]:

@@ -8,9 +8,10 @@ from torch import Tensor
 from ...ops.gating import GATE, GATE_GRADIENTS
 from ...ops.products import ROTATE
 from ...ops.random import DROPOUT, Mask
+from ..comparing import Sample
 from ..protocol import Kernel, Operand
 from .launch import are_floats, blocks, launch, padded
-from .trial import Candidate, Case, Sample, few_rows
+from .trial import Candidate, Case, few_rows
 
 _SIZE = 1024  # elements for each program
 

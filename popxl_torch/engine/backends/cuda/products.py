@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ...ops.products import MATMUL_INTO
+from ..comparing import Sample
 from ..protocol import Kernel, Operand
 from .launch import HALVES
-from .trial import Candidate, Case, Sample
+from .trial import Candidate, Case
 
 
 def candidates() -> List[Candidate]:

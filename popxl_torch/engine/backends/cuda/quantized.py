@@ -11,9 +11,10 @@ from torch import Tensor
 
 from ...ir import dtypes
 from ...ops.quantized import DEQUANTIZE, GROUP, QUANTIZED_MATMUL
+from ..comparing import Sample
 from ..protocol import Kernel, Operand
 from .launch import are_floats, blocks, launch
-from .trial import Candidate, Case, Sample
+from .trial import Candidate, Case
 
 _FEW_ROWS = 64
 _DECODED_AT_ONCE = 1 << 26  # weights

@@ -7,11 +7,12 @@ captured as its plain form needs.
 import functools
 import warnings
 from dataclasses import replace
-from typing import Any, Callable, Dict, Hashable, List, NamedTuple, Optional, Sequence, Set
+from typing import Any, Callable, Dict, Hashable, NamedTuple, Optional, Sequence, Set
 
 import torch
 from torch import Tensor
 
+from ..comparing import Sample, compare, listed
 from ..protocol import Kernel, Operand
 from .launch import LaunchError, summary
 
@@ -21,27 +22,6 @@ _TOLERANCES = {torch.bfloat16: 4e-2, torch.float16: 1e-2, torch.float32: 4e-3}
 
 class KernelWarning(UserWarning):
     """A kernel failed its trial, so a slower form runs in its place."""
-
-
-class Sample:
-    """Draws a trial's operands on the host, and leaves PyTorch's own generator alone."""
-
-    def __init__(self) -> None:
-        self._generator = torch.Generator().manual_seed(0)
-
-    def normal(self, dtype: torch.dtype, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._generator).to(dtype)
-
-    def integers(self, low: int, high: int, *shape: int) -> Tensor:
-        return torch.randint(low, high, shape, generator=self._generator, dtype=torch.int32)
-
-    def order(self, count: int) -> Tensor:
-        return torch.randperm(count, generator=self._generator, dtype=torch.int32)
-
-    def like(self, operand: Operand, rows: int = 3) -> Tensor:
-        """Return a random tensor with the operand's last axis, and few rows on each other."""
-        leading = [min(size, rows) for size in operand.shape[:-1]]
-        return self.normal(operand.dtype, *leading, *operand.shape[-1:])
 
 
 class Case(NamedTuple):
@@ -113,10 +93,10 @@ class Trials:
         plain = case.plain or kernel.op.run
         assert plain
         tolerance = max(_TOLERANCES.get(t.dtype, 0.0) for t in case.operands)
-        expected = _listed(plain(*case.operands, **case.attrs))
+        expected = listed(plain(*case.operands, **case.attrs))
         try:
-            found = _listed((case.own or kernel.run)(*given, **case.attrs))
-            _compare([t.cpu() for t in found], expected, tolerance)
+            found = listed((case.own or kernel.run)(*given, **case.attrs))
+            compare([t.cpu() for t in found], expected, tolerance)
         except LaunchError as error:  # Its advice is for a job that it ends.
             return error.__cause__
         except Exception as error:  # Drivers and compilers raise errors of every kind.
@@ -134,18 +114,3 @@ class Trials:
         if message not in self._reported:
             self._reported.add(message)
             warnings.warn(f"{message}. That is slower, and as correct.", KernelWarning, 2)
-
-
-def _listed(results: Any) -> List[Tensor]:
-    return [results] if isinstance(results, Tensor) else list(results)
-
-
-def _compare(found: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> None:
-    if [(t.shape, t.dtype) for t in found] != [(t.shape, t.dtype) for t in expected]:
-        raise ValueError("its results have other shapes or types than the plain form's")
-    for own, plain in zip(found, expected):
-        if not plain.numel():
-            continue
-        error, size = (float(t.abs().max()) for t in (own.double() - plain, plain))
-        if not error <= tolerance * size * plain.is_floating_point():  # also if it is NaN
-            raise ValueError(f"it is {error:.2g} from the plain form, in values up to {size:.2g}")
