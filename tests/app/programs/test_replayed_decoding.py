@@ -124,16 +124,32 @@ def test_other_activations_are_captured(activation, repeats, monkeypatch):
 
 
 @pytest.mark.parametrize("precision, tolerance", [("float16", 5e-3), ("bfloat16", 4e-2)])
-def test_half_precision_is_captured_where_it_is_widened(precision, tolerance, repeats, monkeypatch):
+def test_capture_changes_nothing_in_half_precision(precision, tolerance, repeats, monkeypatch):
     """The tolerances are a few roundings of a logit, since PyTorch's small ops round otherwise."""
-    backend = cpu_backend(Processor(bfloat16=False), build.default_library())
-    monkeypatch.setattr(executable, "default_backend", lambda: backend)
+    if precision == "bfloat16" and this_processor().amx:  # The next test has its default route.
+        choose_kernels_for(this_processor()._replace(amx=False), monkeypatch)
     model, options = tiny_models.build("gptj"), {"precision": precision}
     assert_capture_changes_nothing(model, 2, options, tolerance, repeats, monkeypatch)
 
 
-def test_bfloat16_is_captured_or_says_why_not(repeats):
-    _, status = decode_three(tiny_models.build("gpt2"), 1, precision="bfloat16")
+def choose_kernels_for(processor, monkeypatch):
+    backend = cpu_backend(processor, build.default_library())
+    monkeypatch.setattr(executable, "default_backend", lambda: backend)
+
+
+@pytest.mark.parametrize("weights", ["float32", "bfloat16", "float16", "int8", "int4"])
+@pytest.mark.parametrize(
+    "processor",
+    [None, Processor(), Processor(avx512=True, bfloat16=True, amd=True)],
+    ids=["this", "haswell", "zen4"],
+)
+def test_every_default_route_is_replayed(processor, weights, repeats, monkeypatch):
+    """But for bfloat16 with AMX, which says why not."""
+    if processor:
+        choose_kernels_for(processor, monkeypatch)
+    options = {"quantize" if "int" in weights else "precision": weights}
+    _, status = decode_three(tiny_models.build("gpt2", hidden_size=128), 1, **options)
+    uses_amx = weights == "bfloat16" and (processor or this_processor()).amx
     why_not = "not captured: packed_matmul at .+ uses the kernel onednn, which is not capturable"
-    assert re.fullmatch(why_not if this_processor().amx else "captured", status)
-    assert len(repeats) == 2 * (status == "captured")
+    assert re.fullmatch(why_not if uses_amx else "captured", status)
+    assert len(repeats) == 2 * (not uses_amx)
