@@ -21,7 +21,7 @@ X86 = ["avx2", "avx512", "avx512_vnni"]  # The last differs only in quantised pr
 _CROSS_COMPILER, _EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 
 
-def _require(is_installed, what):
+def require(is_installed, what):
     if not is_installed:
         assert os.environ.get("CI") != "true", f".ci/run installs {what}"
         pytest.skip(f"needs {what}")
@@ -50,7 +50,7 @@ def built_with(flags, instruction_set, folder):
 
 
 def clang_library():
-    _require(shutil.which("clang"), "clang")
+    require(shutil.which("clang"), "clang")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CC", "clang")
         return build.load(fastest_instruction_set())
@@ -60,7 +60,7 @@ def clang_library():
 def emulated_avx512(folder):
     """With VNNI and bfloat16, through SIMDe's headers, in instructions no newer than AVX2."""
     _require_processor("avx2")
-    _require(Path("/usr/include/simde").exists(), "libsimde-dev")
+    require(Path("/usr/include/simde").exists(), "libsimde-dev")
     flags = ["-O0", "-mno-avx512f", f"-I{Path(__file__).with_name('simde_avx512')}"]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(packing, "cpuinfo_words", lambda: {"avx512_vnni", "avx512_bf16"})
@@ -105,7 +105,7 @@ class _EmulatedLibrary(Library):
 @contextmanager
 def emulated_neon(folder):
     for program in (_CROSS_COMPILER, _EMULATOR):
-        _require(shutil.which(program), program)
+        require(shutil.which(program), program)
     library, server = build.build([_CROSS_COMPILER], "neon", folder), folder / "remote_calls"
     source = Path(__file__).with_name("remote_calls.c")
     linked = ["-Wl,--no-as-needed", "-lgomp", "-lm"]  # as PyTorch has, when it loads the kernels

@@ -10,6 +10,7 @@ from kernel_libraries import (
     clang_library,
     emulated_avx512,
     emulated_neon,
+    fastest_instruction_set,
     kernels_of,
     native_library,
 )
@@ -27,6 +28,9 @@ pytestmark = pytest.mark.usefixtures("threads")
 
 
 EMULATED = {"neon": emulated_neon, "simde": emulated_avx512}
+# An op for each way in which the kernels divide their work.
+THREADED = ["attention", "attention_gradients", "paged_attention", "gelu", "rms_norm_gradients"]
+THREADED += ["matmul_into", "packed_matmul", "quantized_matmul", "head_gradients"]
 SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in (*EMULATED, "clang")]
 
 
@@ -91,13 +95,25 @@ def check(kernel, backend, library, operands, attrs, dtype):
 @pytest.mark.parametrize("name", CASES)
 def test_a_kernel_gives_what_the_plain_form_does(name, library):
     """Whatever the strides, and if it claims to be capturable, also when it is replayed."""
+    check_cases(name, library, (torch.clone, strided))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [16, 64])
+@pytest.mark.parametrize("name", THREADED)
+def test_many_threads_give_the_same(name, count):
+    torch.set_num_threads(count)
+    check_cases(name, native_library(fastest_instruction_set()), [torch.clone])
+
+
+def check_cases(name, library, layouts):
     backend = cpu_backend(Processor(), library)
     listed = backend.kernels
     assert {kernel.op.name for kernel in listed} <= set(CASES)
     for kernel in (kernel for kernel in listed if kernel.op.name == name):
         torch.manual_seed(0)
         count = 0
-        for dtype, lay_out in itertools.product(TYPES, (torch.clone, strided)):
+        for dtype, lay_out in itertools.product(TYPES, layouts):
             for operands, attrs in CASES[name](dtype):
                 tensors = operands[0][:1] if kernel.op.collective else operands
                 if kernel.accepts(*(Operand(tuple(t.shape), t.dtype) for t in tensors), **attrs):

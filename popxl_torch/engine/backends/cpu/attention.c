@@ -18,13 +18,26 @@ typedef struct {
   int64_t window;        // 0: a query sees its whole segment, wherever that stands
   int64_t strides[3];    // from one token of q, k and v to the next
   int64_t thread_space;  // of the workspace
+  int64_t turns;         // So many tasks share a head, and take its blocks of queries in turn.
   Mask mask;             // with a factor of 0 if there is no dropout
 } Attention;
+
+// Blocks of tokens: the one that starts at `first`, and another every `step` tokens.
+typedef struct {
+  int64_t first, step;
+} Blocks;
+
+static const Blocks ALL = {0, QUERY_BLOCK};
+
+#define EACH_TOKEN(blocks, end)                                     \
+  for (int64_t top = blocks.first; top < (end); top += blocks.step) \
+    for (int64_t i = top; i < MIN(top + QUERY_BLOCK, end); i++)
 
 // One head of one row, copied and padded to whole tiles.
 typedef struct {
   Attention s;
-  int64_t row, head, width, long_side, stride;
+  int64_t row, head, turn, width, long_side, stride;
+  Blocks own;  // of the queries
   const int32_t *segments, *key_segments;
   float *next_free;
 } Task;
@@ -32,11 +45,12 @@ typedef struct {
 INLINE int64_t rounded_up(int64_t size, int64_t unit) { return (size + unit - 1) / unit * unit; }
 
 INLINE Task task(const Attention *s, int64_t number) {
-  const int64_t row = number / s->heads;
+  const int64_t turn = number % s->turns, head = number / s->turns, row = head / s->heads;
   const int64_t long_side = rounded_up(MAX(s->queries, s->keys), QUERY_BLOCK);
   // The odd stride keeps a column's elements in different sets of the cache.
-  return (Task){*s, row, number % s->heads, rounded_up(s->features, TILE_COLUMNS), long_side,
-                long_side + 16, s->segments + row * s->queries, s->key_segments + row * s->keys,
+  return (Task){*s, row, head % s->heads, turn, rounded_up(s->features, TILE_COLUMNS), long_side,
+                long_side + 16, {turn * QUERY_BLOCK, s->turns * QUERY_BLOCK},
+                s->segments + row * s->queries, s->key_segments + row * s->keys,
                 s->workspace + omp_get_thread_num() * s->thread_space};
 }
 
@@ -51,10 +65,11 @@ static float *zeros(Task *t) {
   return __builtin_memset(take(t), 0, t->long_side * t->width * sizeof(float));
 }
 
-static float *gather(Task *t, const float *from, int64_t length, int64_t heads, int64_t by_token) {
+static float *gather(Task *t, Blocks blocks, const float *from, int64_t length, int64_t heads,
+                     int64_t by_token) {
   float *to = take(t);
   from += t->row * length * by_token + t->head * heads / t->s.heads * t->s.features;
-  for (int64_t i = 0; i < t->long_side; i++)
+  EACH_TOKEN(blocks, t->long_side)
     for (int64_t f = 0; f < t->width; f += LANES) {
       const float *some = from + i * by_token + f;
       prefetch_to_l2(some + AHEAD * by_token);
@@ -63,10 +78,10 @@ static float *gather(Task *t, const float *from, int64_t length, int64_t heads, 
   return to;
 }
 
-static void scatter(const Task *t, const float *from, float *to, int64_t length) {
+static void scatter(const Task *t, Blocks blocks, const float *from, float *to, int64_t length) {
   const int64_t features = t->s.features, by_token = t->s.heads * features;
   to += t->row * length * by_token + t->head * features;
-  for (int64_t i = 0; i < length; i++)
+  EACH_TOKEN(blocks, length)
     for (int64_t f = 0; f < features; f += LANES) {
       prefetch_to_l2(to + (i + AHEAD) * by_token + f);
       store_first(to + i * by_token + f, features - f, load(from + i * t->width + f));
@@ -158,15 +173,16 @@ int attend(const int64_t *args) {
   ARGUMENTS(Attention attention; float *out, *statistics;);
   const Attention *s = &a.attention;
 #pragma omp parallel for schedule(dynamic) num_threads(a.threads)
-  for (int64_t number = 0; number < s->batch * s->heads; number++) {
+  for (int64_t number = 0; number < s->batch * s->heads * s->turns; number++) {
     Task t = task(s, number);
-    float *queries = gather(&t, s->q, s->queries, s->heads, s->strides[0]), *scores = take(&t);
-    const float *keys = transposed(&t, gather(&t, s->k, s->keys, s->key_heads, s->strides[1]));
-    const float *values = gather(&t, s->v, s->keys, s->key_heads, s->strides[2]);
+    float *queries = gather(&t, t.own, s->q, s->queries, s->heads, s->strides[0]);
+    float *scores = take(&t);
+    const float *keys = transposed(&t, gather(&t, ALL, s->k, s->keys, s->key_heads, s->strides[1]));
+    const float *values = gather(&t, ALL, s->v, s->keys, s->key_heads, s->strides[2]);
     const float factor = *s->scale;
-    float *tops = a.statistics + number * s->queries;
+    float *tops = a.statistics + number / s->turns * s->queries;
     float *shares = tops + s->batch * s->heads * s->queries;
-    for (int64_t top = 0, first, count; top < s->queries; top += QUERY_BLOCK) {
+    for (int64_t top = t.own.first, first, count; top < s->queries; top += t.own.step) {
       find_span(&t, top, &first, &count);
       float *own = queries + top * t.width;
       multiply(scores, t.stride, own, t.width, 1, keys + first, t.stride, QUERY_BLOCK, count,
@@ -197,32 +213,33 @@ int attend(const int64_t *args) {
         for (float *f = queries + i * t.width; f < queries + (i + 1) * t.width; f += LANES)
           store(f, load(f) * shares[i]);
     }
-    scatter(&t, queries, a.out, s->queries);
+    scatter(&t, t.own, queries, a.out, s->queries);
   }
   return 0;
 }
 
-// Each query head gets gradients of keys and values of its own, and each row adds to a bias's.
+// Each task gets gradients of keys and values of its own, and adds to its own line of a bias's. The
+// turn is their first axis.
 int attend_backward(const int64_t *args) {
   ARGUMENTS(Attention attention; const float *grad, *statistics;
             float *q_grad, *k_grad, *v_grad, *bias_grad;);
   const Attention *s = &a.attention;
 #pragma omp parallel for schedule(dynamic) num_threads(a.threads)
-  for (int64_t number = 0; number < s->batch * s->heads; number++) {
+  for (int64_t number = 0; number < s->batch * s->heads * s->turns; number++) {
     Task t = task(s, number);
     const int64_t width = t.width, stride = t.stride;
-    float *queries = gather(&t, s->q, s->queries, s->heads, s->strides[0]);
-    const float *keys = gather(&t, s->k, s->keys, s->key_heads, s->strides[1]);
+    float *queries = gather(&t, t.own, s->q, s->queries, s->heads, s->strides[0]);
+    const float *keys = gather(&t, ALL, s->k, s->keys, s->key_heads, s->strides[1]);
     const float *transposed_keys = transposed(&t, keys);
-    const float *values = gather(&t, s->v, s->keys, s->key_heads, s->strides[2]);
+    const float *values = gather(&t, ALL, s->v, s->keys, s->key_heads, s->strides[2]);
     const float *transposed_values = transposed(&t, values);
-    const float *grads = gather(&t, a.grad, s->queries, s->heads, s->heads * s->features);
+    const float *grads = gather(&t, t.own, a.grad, s->queries, s->heads, s->heads * s->features);
     const float factor = *s->scale;
     float *key_sums = zeros(&t), *value_sums = zeros(&t);
     float *weights = take(&t), *changes = take(&t), *dropped = take(&t);
-    const float *tops = a.statistics + number * s->queries;
+    const float *tops = a.statistics + number / s->turns * s->queries;
     const float *shares = tops + s->batch * s->heads * s->queries;
-    for (int64_t top = 0, first, count; top < s->queries; top += QUERY_BLOCK) {
+    for (int64_t top = t.own.first, first, count; top < s->queries; top += t.own.step) {
       find_span(&t, top, &first, &count);
       float *own = queries + top * width;
       const float *own_grads = grads + top * width;
@@ -248,7 +265,7 @@ int attend_backward(const int64_t *args) {
           const Vec of_score = load(weights + at) * (load(changes + at) - centre);
           store(changes + at, of_score * factor);
           if (!s->bias) continue;
-          float *sums = a.bias_grad + t.row * s->heads * s->bias_stride;
+          float *sums = a.bias_grad + (t.turn * s->batch + t.row) * s->heads * s->bias_stride;
           sums += place_in_bias(&t, i, first + j);
           store(sums, load(sums) + of_score);
         }
@@ -258,8 +275,10 @@ int attend_backward(const int64_t *args) {
       multiply(key_sums + at, width, changes, 1, stride, own, width, count, width, rows, 1);
       multiply(own, width, changes, stride, 1, keys + at, width, QUERY_BLOCK, width, count, 0);
     }
-    scatter(&t, queries, a.q_grad, s->queries);
-    scatter(&t, key_sums, a.k_grad, s->keys), scatter(&t, value_sums, a.v_grad, s->keys);
+    const int64_t copy = t.turn * s->batch * s->keys * s->heads * s->features;
+    scatter(&t, t.own, queries, a.q_grad, s->queries);
+    scatter(&t, ALL, key_sums, a.k_grad + copy, s->keys);
+    scatter(&t, ALL, value_sums, a.v_grad + copy, s->keys);
   }
   return 0;
 }

@@ -1,5 +1,6 @@
 """Kernels for attention over packed rows."""
 
+import math
 from functools import partial
 from typing import Any, List, Tuple
 
@@ -33,18 +34,33 @@ def _attend_backward(
     library: Library, grad: Tensor, statistics: Tensor, *operands: Tensor, **attrs: Any
 ) -> Tuple[Tensor, ...]:
     (batch, _, heads, features), keys = grad.shape, operands[1].shape[1]
-    of_qkv = [statistics.new_empty((batch, t.shape[1], heads, features)) for t in operands[:3]]
+    turns, key_heads = _turns(library, grad), operands[1].shape[2]
+    by_task = turns, batch, keys, key_heads, heads // key_heads, features
+    of_qkv = [statistics.new_empty(shape) for shape in (grad.shape, by_task, by_task)]
     saved, bias = (grad.float().contiguous(), statistics.contiguous()), operands[8:]
     buckets = _buckets_in_line(library, *operands) if bias else None
-    of_lines = None if buckets is None else statistics.new_zeros((batch, heads, len(buckets)))
+    rows = turns * batch
+    of_lines = None if buckets is None else statistics.new_zeros((rows, heads, len(buckets)))
     fields = _attention(library, *operands, **attrs)
     library.call("attend_backward", *fields, *saved, *of_qkv, of_lines)
-    key_heads = operands[1].shape[2]
-    if key_heads < heads:
-        of_qkv[1:] = [t.view(batch, keys, key_heads, -1, features).sum(3) for t in of_qkv[1:]]
+    of_qkv[1:] = [_summed(_summed(t, 4), 0) for t in of_qkv[1:]]
     if buckets is not None and of_lines is not None:
         of_qkv.append(of_lines.new_zeros(bias[0].shape).index_add_(0, buckets, of_lines.sum(0).T))
     return tuple(gradient.to(grad.dtype) for gradient in of_qkv)
+
+
+def _summed(t: Tensor, axis: int) -> Tensor:
+    return t.squeeze(axis) if t.shape[axis] == 1 else t.sum(axis)
+
+
+def _turns(library: Library, q: Tensor) -> int:
+    """Return how many tasks share a head. Each copies its keys, so they are few."""
+    batch, queries, heads, _ = q.shape
+    count, threads = max(1, batch * heads), torch.get_num_threads()
+    turns = max(1, threads // count)
+    if turns * count < 3 / 4 * threads:  # Rather than leave so many idle, give each up to two.
+        turns = 2 * threads // count
+    return max(1, min(turns, math.ceil(queries / library.sizes.query_block)))
 
 
 def _buckets_in_line(library: Library, q: Tensor, k: Tensor, *others: Tensor) -> Tensor:
@@ -72,6 +88,7 @@ def _attention(library: Library, *operands: Tensor, causal: bool, rate: float) -
         max(1, int(window)) if causal else 0,
         *(t.stride(1) for t in qkv),
         space,
+        _turns(library, qkv[0]),
         *(mask_words(seed, rate) if rate else [0] * 4),
     ]
 

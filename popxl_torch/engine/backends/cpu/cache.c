@@ -4,6 +4,7 @@
 #include "vectors.h"
 
 enum { SPAN = 64, MOST_TOGETHER = 16 };  // keys, and heads
+enum { WORTH_THREADS = 1 << 17 };        // bytes of keys to write
 
 typedef struct {
   char *keys, *values;
@@ -53,9 +54,11 @@ int write_tokens(const int64_t *args) {
   const Cache c = a.cache;
   if (is_outside(&c)) return 1;
   const int64_t size = size_of(c.type), bytes = c.heads * c.features * size;
-  for (int64_t number = 0, at; number < c.tokens; number++) {
+#pragma omp parallel for num_threads(a.threads) if (c.tokens * bytes > WORTH_THREADS)
+  for (int64_t number = 0; number < c.tokens; number++) {
     const Token token = token_at(&c, number);
     if (token.position < 0) continue;
+    int64_t at;
     find(&c, token.pages, token.position, 1, &at);
     __builtin_memcpy(c.keys + at * size, a.k + number * a.k_stride * size, bytes);
     __builtin_memcpy(c.values + at * size, a.v + number * a.v_stride * size, bytes);
@@ -73,6 +76,9 @@ typedef struct {
   const int32_t *buckets;
   int64_t q_stride, heads, bucket_count, reach;
   int64_t most_siblings;  // The tokens of a sequence that has more count as padding.
+  int64_t stretches;      // into which each token's keys are divided
+  // If there are several, (tokens, heads, stretches, features + 2): sums, peak and weight_sum.
+  float *partial;
 } Reading;
 
 // One head's softmax so far.
@@ -118,11 +124,21 @@ INLINE void add_span(const Reading *r, Head *h, int64_t head, const int64_t *at,
   EACH_VECTOR h->sums[v] = sums[v];
 }
 
-// Neighbouring heads take each span in turn, so keys that they share come from memory once.
-INLINE void attend(const Reading *r, int64_t number, int64_t first, int64_t count, int type) {
-  const Token token = token_at(&r->cache, number);
-  const int64_t end = token.siblings > r->most_siblings ? 0 : token.position + 1;
+// A head that has seen nothing gives zeros.
+INLINE void finish(const Reading *r, const Head *h, int64_t row, int type) {
   const int64_t features = r->cache.features;
+  const float factor = h->weight_sum ? 1 / h->weight_sum : 0;
+  EACH_VECTOR narrow_first(r->out, row * features + f, features - f, type, h->sums[v] * factor);
+}
+
+// Neighbouring heads take each span in turn, so keys that they share come from memory once.
+INLINE void attend(const Reading *r, int64_t number, int64_t stretch, int64_t first, int64_t count,
+                   int type) {
+  const Token token = token_at(&r->cache, number);
+  const int64_t length = token.siblings > r->most_siblings ? 0 : MAX(0, token.position + 1);
+  const int64_t seen = MIN(length, *r->window), features = r->cache.features;
+  const int64_t begin = length - seen + seen * stretch / r->stretches;
+  const int64_t end = length - seen + seen * (stretch + 1) / r->stretches;
   Head heads[MOST_TOGETHER];
   for (int64_t i = 0; i < count; i++) {
     const int64_t place = number * r->q_stride + (first + i) * features;
@@ -130,7 +146,7 @@ INLINE void attend(const Reading *r, int64_t number, int64_t first, int64_t coun
     EACH_VECTOR h->query[v] = widen_first(r->q, place + f, features - f, type), h->sums[v] = splat(0);
     h->peak = -3e38f, h->weight_sum = 0;
   }
-  for (int64_t start = MAX(0, end - *r->window), at[SPAN]; start < end; start += SPAN) {
+  for (int64_t start = begin, at[SPAN]; start < end; start += SPAN) {
     const int64_t size = MIN(SPAN, end - start), back = token.position - start;
     find(&r->cache, token.pages, start, size, at);
     for (int64_t i = 0; i < count; i++) {  // With a constant size, the sums stay in registers.
@@ -140,10 +156,27 @@ INLINE void attend(const Reading *r, int64_t number, int64_t first, int64_t coun
     }
   }
   for (int64_t i = 0; i < count; i++) {
-    const int64_t place = (number * r->heads + first + i) * features;
-    const float factor = end > 0 ? 1 / heads[i].weight_sum : 0;
-    EACH_VECTOR narrow_first(r->out, place + f, features - f, type, heads[i].sums[v] * factor);
+    const int64_t row = number * r->heads + first + i;
+    if (r->stretches == 1) finish(r, heads + i, row, type);
+    else {
+      float *to = r->partial + (row * r->stretches + stretch) * (features + 2);
+      EACH_VECTOR store_first(to + f, features - f, heads[i].sums[v]);
+      to[features] = heads[i].peak, to[features + 1] = heads[i].weight_sum;
+    }
   }
+}
+
+static void join_stretches(const Reading *r, int64_t row) {
+  const int64_t features = r->cache.features, each = features + 2;
+  const float *first = r->partial + row * r->stretches * each, *end = first + r->stretches * each;
+  Head h = {.peak = first[features]};
+  for (const float *own = first; own < end; own += each) h.peak = MAX(h.peak, own[features]);
+  for (const float *own = first; own < end; own += each) {
+    const Vec shrink = exponential(splat(own[features] - h.peak));
+    h.weight_sum += own[features + 1] * shrink[0];
+    EACH_VECTOR h.sums[v] += load_first(own + f, features - f) * shrink;
+  }
+  finish(r, &h, row, r->cache.type);
 }
 
 int read_tokens(const int64_t *args) {
@@ -154,14 +187,23 @@ int read_tokens(const int64_t *args) {
     if (r->buckets[d] < 0 || r->buckets[d] >= r->bucket_count) return 1;
   // By head first, so that each thread gets sequences of every length.
   const int64_t runs = a.threads * ((r->heads - 1) / (a.threads * MOST_TOGETHER) + 1);
-  const int64_t parts = MIN(runs, r->heads);
-#pragma omp parallel for schedule(static) num_threads(a.threads)
-  for (int64_t task = 0; task < parts * r->cache.tokens; task++) {
-    const int64_t part = task / r->cache.tokens, number = task % r->cache.tokens;
-    const int64_t first = part * r->heads / parts, count = (part + 1) * r->heads / parts - first;
-    if (r->cache.type == FLOAT32) attend(r, number, first, count, FLOAT32);
-    else if (r->cache.type == BFLOAT16) attend(r, number, first, count, BFLOAT16);
-    else attend(r, number, first, count, FLOAT16);
+  const int64_t parts = MIN(runs, r->heads), tokens = r->cache.tokens;
+#pragma omp parallel num_threads(a.threads)
+  {
+#pragma omp for schedule(static) nowait
+    for (int64_t task = 0; task < r->stretches * parts * tokens; task++) {
+      const int64_t stretch = task / tokens / parts, part = task / tokens % parts;
+      const int64_t number = task % tokens;
+      const int64_t first = part * r->heads / parts, count = (part + 1) * r->heads / parts - first;
+      if (r->cache.type == FLOAT32) attend(r, number, stretch, first, count, FLOAT32);
+      else if (r->cache.type == BFLOAT16) attend(r, number, stretch, first, count, BFLOAT16);
+      else attend(r, number, stretch, first, count, FLOAT16);
+    }
+    if (r->stretches > 1) {
+#pragma omp barrier
+#pragma omp for schedule(static) nowait
+      for (int64_t row = 0; row < tokens * r->heads; row++) join_stretches(r, row);
+    }
   }
   return 0;
 }

@@ -1,8 +1,9 @@
 """Kernels that write and read the paged key-value cache."""
 
 from functools import partial
-from typing import List, Sequence, Tuple
+from typing import List, Optional, Sequence, Tuple
 
+import torch
 from torch import Tensor
 
 from ...ops.cache import PAGED_ATTENTION, WRITE_PAGES, attend_span, spans
@@ -47,8 +48,20 @@ def _read(library: Library, q: Tensor, *others: Tensor, most_tokens: int = 2**31
     extent = (len(bias[0]), len(bias[1]) // 2) if bias else (0, 0)
     tensors: List[Argument] = [q, out, window, scale, *(bias or (None, None))]
     sizes = q.stride(0), q.shape[1], *extent, most_tokens
-    _call(library, "read_tokens", cache, len(q), *tensors, *sizes)
+    _call(library, "read_tokens", cache, len(q), *tensors, *sizes, *_stretches(q))
     return out
+
+
+def _stretches(q: Tensor) -> Tuple[int, Optional[Tensor]]:
+    """Return into how many each token's keys are divided, and room for their results.
+
+    With fewer heads than threads, each thread gets one or two, so that none is left out.
+    """
+    rows, threads = len(q) * q.shape[1], torch.get_num_threads()
+    if not 0 < rows < threads:
+        return 1, None
+    count = 2 * threads // rows
+    return count, q.new_empty((rows, count, q.shape[2] + 2), dtype=torch.float32)
 
 
 def _read_ragged(library: Library, q: Tensor, *others: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
-// Clang turns OpenMP's directives into calls to LLVM's runtime, but PyTorch usually loads GNU's, and
-// a second pool of threads would fight the first for the cores. So these pass the calls on to GNU's
-// interface, which LLVM's and Intel's runtimes have too. They cover `parallel`, `for` and `barrier`.
-// With any other directive, or a reduction, the library does not load.
+// Clang turns OpenMP's directives into calls to LLVM's runtime, but PyTorch usually loads GNU's,
+// and a second pool of threads would fight the first for the cores. So these pass the calls on to
+// GNU's interface, which LLVM's and Intel's runtimes have too. They cover `parallel`, `for` and
+// `barrier`. With any other directive, or a reduction, the library does not load.
 
 #ifdef __clang__
 

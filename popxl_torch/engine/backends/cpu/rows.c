@@ -54,9 +54,11 @@ INLINE Vec activated(Vec x, int kind) {
   return 0.5f * x * (1 + load(errors));
 }
 
-// Any activation in any type, on one thread, for the few rows of a captured loop.
+// Any activation in any type, for a captured loop. `erff` is so slow that fewer are worth sharing.
 int activation(const int64_t *args) {
   ARGUMENTS(const void *x; void *out; int64_t count, type, kind;);
+  const int64_t work = a.kind == EXACT_GELU ? 16 * a.count : a.count;
+#pragma omp parallel for firstprivate(a) num_threads(THREADS_FOR(work))
   for (int64_t at = 0; at < a.count; at += LANES) {
     const Vec x = widen_first(a.x, at, a.count - at, a.type);
     narrow_first(a.out, at, a.count - at, a.type, activated(x, a.kind));

@@ -49,11 +49,13 @@ int thin(const int64_t *args) {
   const int64_t step = by_columns ? STREAMS : k;
 #pragma omp parallel num_threads(a.threads)
   {
-    const int64_t unit = by_columns ? LANES : 1, units = by_columns ? n / LANES : m;
-    const int64_t own = omp_get_thread_num(), team = omp_get_num_threads();
-    const int64_t first = units * own / team * unit, end = units * (own + 1) / team * unit;
-    const int64_t side = by_columns ? first : 0, columns = by_columns ? end - first : n;
-    const int64_t top = by_columns ? 0 : first, bottom = by_columns ? m : end;
+    const int64_t own = omp_get_thread_num(), team = omp_get_num_threads(), vectors = n / LANES;
+    // The threads form bands of rows, as few as give each thread a vector of columns.
+    const int64_t bands = by_columns ? (team + vectors - 1) / vectors : team, band = own % bands;
+    const int64_t across = (team - band + bands - 1) / bands, place = own / bands;
+    const int64_t side = vectors * place / across * LANES;
+    const int64_t columns = vectors * (place + 1) / across * LANES - side;
+    const int64_t top = m * band / bands, bottom = m * (band + 1) / bands;
     for (int64_t front = 0; front < k; front += step)
       for (int64_t i = top; i < bottom; i += ROWS) {
         const Operands o = {a.x + i * a.x_by_row + front * a.x_by_depth, a.y + front * n + side,
