@@ -13,6 +13,9 @@ from .specs import broadcast_shapes, floating, of_numbers
 
 #: A product with a size no larger than this takes as long as its operands take to read.
 THIN = 64
+# A CPU adds a large product in bands of so many elements, whose memory glibc reuses without page
+# faults. With fewer rows than this, packing the right operand for each band would cost more.
+_BAND, _LEAST_BAND_ROWS = 1 << 22, 256
 
 
 def _matmul_specs(a: Spec, b: Spec, to: dtype) -> List[Spec]:
@@ -54,7 +57,14 @@ def add_product(total: Tensor, a: Tensor, b: Tensor, widen: Callable = widen_hal
     """Add `a @ b` to `total`, for matrices."""
     a = widen(a)
     b = b.to(a.dtype)
-    return total.addmm_(a, b) if a.dtype is total.dtype else total.add_(a @ b)
+    if a.dtype is total.dtype:
+        return total.addmm_(a, b)
+    if not total.is_cpu or total.numel() <= _BAND:
+        return total.add_(a @ b)
+    height = max(_LEAST_BAND_ROWS, _BAND // total.shape[1])
+    for band, rows in zip(total.split(height), a.split(height)):
+        band.add_(rows @ b)
+    return total
 
 
 MATMUL_INTO = Op("matmul_into", add_product, mutates=1)

@@ -10,7 +10,7 @@ from popxl_torch.engine.backends.cpu import matmul
 from popxl_torch.engine.backends.cpu.processor import Processor
 from popxl_torch.engine.backends.protocol import Operand
 from popxl_torch.engine.ir.dtypes import float32
-from popxl_torch.engine.ops.products import PACKED_MATMUL
+from popxl_torch.engine.ops.products import PACKED_MATMUL, add_product
 
 pytestmark = pytest.mark.usefixtures("threads")
 
@@ -109,6 +109,16 @@ def test_our_own_product_widens_half_precision(dtype, library):
     for laid_out in (b, b.T.contiguous().T):
         found = matmul.blocked_product(library, torch.empty(7, 141), a, laid_out, None)
         torch.testing.assert_close(found, (a.double() @ b.double()).float(), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("layout", ["rows", "columns"])
+def test_a_large_product_of_another_type_is_added_in_bands(layout):
+    torch.manual_seed(0)
+    a, b = (LAYOUTS[layout](*shape).round().bfloat16() for shape in [(4100, 3), (3, 2048)])
+    total = LAYOUTS[layout](4100, 2048)
+    expected = total + a.float() @ b.float()  # Small whole numbers, which bfloat16 holds exactly.
+    assert add_product(total, a, b, widen=lambda t: t) is total
+    assert torch.equal(total, expected)
 
 
 @pytest.mark.parametrize("a_layout", ["rows", "columns"])
