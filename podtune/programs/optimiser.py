@@ -6,6 +6,7 @@ from typing import List, Sequence
 
 import popxl
 from popxl import Tensor, ops
+from popxl_addons import NamedTensors
 
 from modelling import ModelConfig, kernels
 from modelling.stages import Stage
@@ -36,13 +37,15 @@ class Optimiser:
         self._replicas = Replicas(config)
         # Copies of a weight that are rounded at random would drift apart, so then none are kept.
         self._copies_drift = device.rounds_stochastically
+        self._in_host_memory = device.name == "cpu" and device.offload != "disk"
         remote = functools.partial(
             RemoteTensors, sliced=self._replicas.dp > 1 or self._copies_drift
         )
         self.weights = remote("weights", frozen_too=True)
         has_masters = device.keeps_master_weights
         self.masters = remote("masters", popxl.float32) if has_masters else self.weights
-        self.gradients = remote("gradients", popxl.float32, on_host=False)
+        # Nothing reads these from the host, but variables get huge pages there.
+        self.gradients = remote("gradients", popxl.float32, on_host=self._in_host_memory)
         self.moments = {kind: remote(kind, popxl.float32) for kind in MOMENTS}
         self._state = [self.masters, self.gradients, *self.moments.values()]
         #: The learning rate, the update's number from 1, and what to divide the gradients by.
@@ -94,11 +97,19 @@ class Optimiser:
         if self._copies_drift:  # Some sizes cannot be sliced.
             state[0] = self.masters.from_first_copy(stage, state[0])
         if self.masters is not self.weights:
-            rounded = state[0].map(lambda master: ops.cast(master, self._config.dtype))
-            self.weights.store(stage, index, rounded)
+            self.weights.store(stage, index, self._rounded(stage, index, state[0]))
         for tensors, loaded in zip(self._state, state):
             tensors.store(stage, index, loaded)
         return [scalars]
+
+    def _rounded(self, stage: Stage, index: Tensor, masters: NamedTensors) -> NamedTensors:
+        if not self._in_host_memory:
+            return masters.map(lambda master: ops.cast(master, self._config.dtype))
+        # Loading the old weights costs nothing here, and new ones would cost page faults.
+        weights = self.weights.load(stage, index)
+        for name, weight in weights.to_dict().items():
+            ops.var_updates.copy_var_update_(weight, masters[name])
+        return weights
 
     def _discard(self, stage: Stage, index: Tensor) -> List[Tensor]:
         gradients = self.gradients.load(stage, index)

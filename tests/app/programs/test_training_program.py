@@ -131,6 +131,18 @@ def test_fast_mode_never_copies_a_weight_or_its_state(family, precision):
     assert [spec for spec in copied if spec.dtype.is_floating_point and spec.shape] == []
 
 
+def test_an_update_rounds_the_masters_into_the_weights_own_memory():
+    model = tiny_models.build("gpt_neo")
+    with program_for(model, precision="bfloat16") as program:
+        program.load(model.state_dict().__getitem__)
+        variables = program._optimiser.weights.variables.values()
+        read = program._session._executable.read
+        before = [read(variable._core, 0) for variable in variables]
+        program.step(random_batch(1)[0], 1, 1e-2)
+        after = [read(variable._core, 0) for variable in variables]
+        assert [t.data_ptr() for t in before] == [t.data_ptr() for t in after]
+
+
 def test_moments_and_counters_carry_a_run_to_another_layout():
     model = tiny_models.build("gpt_neo")
     expected, _ = reference_steps(model, 4)
