@@ -44,6 +44,7 @@ def read_tokenizer(
     for file in _SETTINGS_FILES:
         repository.find(file)
     hf_config = hf_config or repository.read_json("config.json") or {}
+    settings = repository.read_json("tokenizer_config.json") or {}
     templates = read_templates(repository)
     if files in _SENTENCEPIECE and not _has_sentencepiece(with_protobuf=len(files) == 1):
         raise missing_extra(f"The tokenizer of {repository.name}", "sentencepiece")
@@ -54,7 +55,7 @@ def read_tokenizer(
         with utf8_path(paths[0].parent) as folder:
             tokenizer = AutoTokenizer.from_pretrained(
                 folder,
-                config=_minimal_config(hf_config),
+                config=_minimal_config(hf_config, settings),
                 local_files_only=True,
                 trust_remote_code=False,
             )
@@ -84,13 +85,18 @@ def _has_sentencepiece(with_protobuf: bool) -> bool:
     return all(map(find_spec, names))
 
 
-def _minimal_config(hf_config: Dict[str, Any]) -> "PretrainedConfig":
+def _minimal_config(hf_config: Dict[str, Any], settings: Dict[str, Any]) -> "PretrainedConfig":
     """Keep only what picks the tokenizer's class: finetuneanon's full config does not parse."""
     from transformers import CONFIG_MAPPING, PretrainedConfig
 
     model_type = str(hf_config.get("model_type"))
-    config_class = CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else PretrainedConfig  # noqa: SIM401
-    return config_class.from_dict({"tokenizer_class": hf_config.get("tokenizer_class")})
+    fields = {"tokenizer_class": hf_config.get("tokenizer_class")}
+    if model_type not in CONFIG_MAPPING:
+        return PretrainedConfig.from_dict(fields)
+    if settings.get("tokenizer_class") and "auto_map" not in settings:
+        # The type's name then suffices. Llama's own class would import SymPy and much else.
+        return PretrainedConfig.from_dict({**fields, "model_type": model_type})
+    return CONFIG_MAPPING[model_type].from_dict(fields)
 
 
 def write_tokenizer(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> None:

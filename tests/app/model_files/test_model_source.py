@@ -1,4 +1,5 @@
 import json
+import subprocess
 import sys
 
 import pytest
@@ -55,6 +56,14 @@ def test_tokenizer_from_vocabulary_and_merges(copy_model):
     tiny_models.tokenizer().backend_tokenizer.model.save(str(folder))
     source = open_model(str(folder))
     assert (source.tokenizer.encode("a b"), source.eos_token_id) == ([97, 32, 98], 256)
+
+
+def test_a_tokenizer_that_names_its_class_does_not_import_the_models(copy_model):
+    code = (
+        "import sys; from podtune.model_files.source import open_model; open_model(sys.argv[1]); "
+        "sys.exit('transformers.models.llama.configuration_llama' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code, copy_model("llama")], check=True)
 
 
 def test_damaged_tokenizer(copy_model):
