@@ -30,7 +30,8 @@ from .meter import Meter
 from .pinning import PinnedLocation
 from .storage import BufferStorage, StreamQueue
 
-_WORTH_TRIMMING = 1 << 18  # elements
+# Elements written between trims of the heap. After each, the next write faults its copies in anew.
+_WORTH_TRIMMING = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,7 @@ class Executable:
         for grouping in dict.fromkeys(step.attrs["group"] for step in steps if step.op.collective):
             processes.connect(grouping)
         self._captures: List[Capture] = []
+        self._untrimmed = 0
 
         def capture(count_moves: Callable[[], int]) -> Capture:
             assert backend and backend.capture
@@ -136,8 +138,10 @@ class Executable:
             for replica in leaders.intersection(variable.grouping.members(group)):
                 piece = _slice_of(data, variable, replica)
                 self._resources[variable.buffer, replica].write(variable.entry, piece)
-            if any(data.stride()) and data.numel() >= _WORTH_TRIMMING:
+            self._untrimmed += data.numel() if any(data.stride()) else 0
+            if self._untrimmed >= _WORTH_TRIMMING:
                 del data, piece
+                self._untrimmed = 0
                 release_freed_memory()
 
     def read(self, variable: Variable, replica: int) -> Tensor:
