@@ -27,6 +27,13 @@ def test_an_empty_slot_takes_only_the_pages_that_are_written():
     assert resident_bytes() - before < 32 << 20
 
 
+def test_huge_pages_start_at_a_boundary_and_take_no_more_than_their_size():
+    before = resident_bytes()
+    held = [allocator.empty_in_huge_pages((9 << 18,), torch.uint8).zero_() for _ in range(32)]
+    assert {tensor.data_ptr() % (2 << 20) for tensor in held} == {0}
+    assert resident_bytes() - before < 80 << 20  # They hold 72 MiB.
+
+
 @pytest.mark.parametrize("count", [8, 1 << 23])
 def test_kernels_get_the_hosts_memory_whatever_the_default_device(count):
     with torch.device("meta"):

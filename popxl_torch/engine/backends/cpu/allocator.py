@@ -15,7 +15,7 @@ import torch
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_MMAP_THRESHOLD = 32 << 20
 _HUGE_PAGE = 2 << 20
-_spare: List[mmap.mmap] = []
+_spare: List[memoryview] = []
 
 
 def keep_freed_memory() -> None:
@@ -69,8 +69,11 @@ def recycled(count: int, dtype: torch.dtype) -> torch.Tensor:
     return torch.from_numpy(lease).view(dtype)
 
 
-def _huge_pages(size: int) -> mmap.mmap:
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+def _huge_pages(size: int) -> memoryview:
+    """Start at a huge page's boundary, or a tensor of a few MiB would get mostly small pages."""
+    memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    start = -np.frombuffer(memory, np.uint8).ctypes.data % _HUGE_PAGE
     with suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
+        memory.madvise(mmap.MADV_NOHUGEPAGE)  # A huge page at either end would be partly wasted.
+        memory.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
+    return memoryview(memory)[start : start + size]
