@@ -1,7 +1,7 @@
 """What a backend offers the compiler: kernels, and a way to capture loops."""
 
 from dataclasses import dataclass
-from typing import Any, Callable, Hashable, NamedTuple, Optional, Protocol, Sequence, Tuple
+from typing import Any, Callable, Hashable, List, NamedTuple, Optional, Protocol, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ class Operand(NamedTuple):
 
 
 class PackedWeight(Protocol):
-    """An (inputs, outputs) matrix in a kernel's own layout."""
+    """A constant operand in a kernel's own layout."""
 
     def unpack(self) -> Tensor: ...
 
@@ -45,11 +45,19 @@ class Kernel:
     pays: Callable[..., bool] = always
     #: As `Op.host_operands`.
     host_operands: Tuple[int, ...] = ()
-    #: Packs the second operand, a constant weight, when it is written.
+    #: Packs each of the operands that `weights` numbers, a constant, when it is written.
     weight_layout: Optional[Callable[[Tensor], PackedWeight]] = None
+    weights: Tuple[int, ...] = (1,)
+    #: A float32 weight that is written in half precision may be packed so, which loses nothing.
+    widens: bool = False
     #: Whatever the strides, `run` reads and writes tensors' contents only in ways that the
     #: backend's `Capture` records.
     capturable: bool = False
+
+    def packed(self, operands: Sequence[Tensor]) -> List[Any]:
+        """Return the operands as `run` takes them."""
+        layout = self.weight_layout
+        return [layout(t) if layout and n in self.weights else t for n, t in enumerate(operands)]
 
 
 class Watched(Hashable, Protocol):

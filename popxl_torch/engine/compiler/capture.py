@@ -115,7 +115,11 @@ def _obstacles(
                 yield f"{name} stores something other than what that entry held"
         elif flaw := flaw_of(step):
             yield f"{name} {flaw}"
-        elif kernel and kernel.weight_layout and step.inputs[1] not in loads:
+        elif (
+            kernel
+            and kernel.weight_layout
+            and any(step.inputs[n] not in loads for n in kernel.weights)
+        ):
             yield f"{name} takes a packed weight from outside the loop"
         elif not all(register in loads for register in step.inputs[: step.op.mutates]):
             yield f"{name} overwrites a tensor that the loop has not loaded"

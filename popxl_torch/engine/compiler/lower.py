@@ -23,9 +23,9 @@ class Chooser:
             if step.op is TRANSPOSE and step.inputs[0] not in self._transposed:
                 self._transposed.add(step.outputs[0])
 
-    def fastest(self, step: Step) -> Optional[Kernel]:
+    def fastest(self, step: Step, packs: bool = False) -> Optional[Kernel]:
         """Return the first kernel that accepts the step and pays, or None for the plain form."""
-        accepting = self._accepting(step)
+        accepting = self._accepting(step, packs)
         return next((k for k in accepting if k.pays(*self._operands(step), **step.attrs)), None)
 
     def capturable(self, step: Step) -> Optional[Kernel]:
@@ -34,8 +34,8 @@ class Chooser:
             return step.kernel
         return next((kernel for kernel in self._accepting(step) if kernel.capturable), step.kernel)
 
-    def _accepting(self, step: Step) -> Iterator[Kernel]:
-        kernels = self._kernels.get(step.op, ())
+    def _accepting(self, step: Step, packs: bool = False) -> Iterator[Kernel]:
+        kernels = (k for k in self._kernels.get(step.op, ()) if bool(k.weight_layout) == packs)
         return (k for k in kernels if k.accepts(*self._operands(step), **step.attrs))
 
     def _operands(self, step: Step) -> Sequence[Operand]:

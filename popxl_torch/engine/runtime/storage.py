@@ -67,7 +67,7 @@ class BufferStorage:
         if data.numel() > 1 and not any(data.stride()):
             self._uniform[entry] = data
         elif self._packing:  # which copies
-            self._held[entry] = self._packing.pack(data.to(self._spec.dtype.storage))
+            self._held[entry] = self._packing.pack(data)
         else:
             self._held[entry] = self._location.copy(data, self._spec)
 

@@ -101,8 +101,13 @@ def packed_matmul(dtype):
         yield [normal(dtype, rows, depth), normal(dtype, depth, width), *bias], {}
 
 
+def gather(dtype):
+    for indices in ([[3]], [[0, 9], [-1, 4]]):
+        yield [normal(dtype, 5, 7), torch.tensor(indices)], {"axis": 0, "outside": 0}
+
+
 def quantized_matmul(dtype):
-    yield from quantized_products(dtype, [1, 2, 3, 9], [(1, 1), (37, 7), (20, 19)])
+    yield from quantized_products(dtype, [1, 2, 3, 9], [(1, 1), (37, 7), (20, 19), (430, 2)])
     with torch.random.fork_rng():  # Rows for one panel, and for more.
         yield from quantized_products(dtype, [7, 8, 13, 134], [(3, 1), (70, 3)])
 
@@ -226,6 +231,7 @@ CASES = {
     "frozen_head_gradients": head_gradients,
     "gate": gate,
     "gate_gradients": gate_gradients,
+    "gather": gather,
     "gelu": elementwise({}, {"approximate": "tanh"}),
     "gelu_gradient": gelu_gradient,
     "head_gradients": head_gradients,

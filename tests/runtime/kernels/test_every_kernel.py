@@ -73,10 +73,9 @@ def check(kernel, backend, library, operands, attrs, dtype):
     def run():
         return tree_leaves(kernel.run(*given, **attrs))
 
-    given = list(operands)
-    if kernel.weight_layout:
-        given[1] = kernel.weight_layout(operands[1])
-        assert torch.equal(given[1].unpack(), operands[1])
+    given = kernel.packed(operands)
+    for number in kernel.weights if kernel.weight_layout else ():
+        assert torch.equal(given[number].unpack(), operands[number])
     if kernel.op is ATTENTION_GRADIENTS:
         given[1] = kernels_of(library, ATTENTION)[0].run(*operands[2:], **attrs)[1]
     if not kernel.capturable or type(library) is not Library:  # An emulator has other addresses.

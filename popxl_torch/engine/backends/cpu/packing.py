@@ -2,12 +2,13 @@
 
 import functools
 from functools import partial
-from typing import Iterator, Optional, Tuple
+from typing import Any, Iterator, Optional, Tuple, Union
 
 import torch
 from torch import Tensor
 
 from ...ir.dtypes import dtype
+from ...ops.indexing import GATHER
 from ...ops.products import PACKED_MATMUL
 from ...ops.quantized import DEQUANTIZE, GROUP, QUANTIZED_MATMUL
 from ..protocol import Kernel, Operand
@@ -44,10 +45,20 @@ def kernels(processor: Processor, library: Optional[Library]) -> Iterator[Kernel
             is_float,
             beats_onednn,
             weight_layout=partial(Panels, width=library.sizes.panel_width),
+            widens=True,
             capturable=True,
         )
         multiply = partial(_multiply_quantized, library)
         yield Kernel("integer", QUANTIZED_MATMUL, multiply, is_float, capturable=True)
+        yield Kernel(
+            "integer_panels",
+            QUANTIZED_MATMUL,
+            multiply,
+            is_float,
+            weight_layout=partial(GroupPanels, width=library.sizes.tile_columns),
+            weights=(1, 2, 3),
+            capturable=True,
+        )
         yield Kernel("decode", DEQUANTIZE, partial(_decode, library))
     if has_onednn(torch.float32):
         yield Kernel(
@@ -60,6 +71,15 @@ def kernels(processor: Processor, library: Optional[Library]) -> Iterator[Kernel
         )
     layout = partial(Panels, width=_BAG_WIDTH)
     yield Kernel("embedding_bag", PACKED_MATMUL, _multiply_bags, is_float, weight_layout=layout)
+    yield Kernel(
+        "widening",
+        GATHER,
+        _look_up,
+        lambda table, indices, **attrs: table.dtype is torch.float32,
+        weight_layout=Table,
+        weights=(0,),
+        widens=True,
+    )
 
 
 class OneDnnBlocks:
@@ -88,6 +108,34 @@ class Panels:
         return self.panels.transpose(0, 1).flatten(1)[:, : self.columns]
 
 
+class GroupPanels:
+    """Codes, scales or offsets, in panels of outputs. Codes are moved as 32-bit words."""
+
+    def __init__(self, part: Tensor, width: int) -> None:
+        self.shape, self._dtype = part.shape, part.dtype
+        rows = part.contiguous().flatten(1)
+        self.words = Panels((rows if part.is_floating_point() else rows.view(torch.int32)).T, width)
+
+    def unpack(self) -> Tensor:
+        rows = self.words.unpack().T.clone(memory_format=torch.contiguous_format)
+        return rows.flatten().view(self._dtype).view(self.shape)
+
+
+class Table:
+    """A table in the type in which it was written, of which only the rows in use are widened."""
+
+    def __init__(self, table: Tensor) -> None:
+        self._table = empty_in_huge_pages(tuple(table.shape), table.dtype).copy_(table)
+
+    def unpack(self) -> Tensor:
+        return self._table
+
+
+def _look_up(table: Table, indices: Tensor, **attrs: Any) -> Tensor:
+    assert GATHER.run
+    return GATHER.run(table.unpack(), indices, **attrs).float()
+
+
 def _multiply_blocks(x: Tensor, weight: OneDnnBlocks, bias: Optional[Tensor] = None) -> Tensor:
     return onednn_linear(x, weight.blocks, bias)
 
@@ -96,11 +144,11 @@ def _multiply_panels(
     library: Library, in_pairs: bool, x: Tensor, weight: Panels, bias: Optional[Tensor] = None
 ) -> Tensor:
     rows, depth = x.shape
-    assert depth == weight.depth and x.dtype is weight.panels.dtype
+    assert depth == weight.depth and x.dtype in (weight.panels.dtype, torch.float32)
     out = x.new_empty((rows, weight.columns))
     bias = bias if bias is None else library.contiguous(bias)
     tensors = library.contiguous(x), weight.panels, bias, out
-    product = *tensors, rows, depth, weight.columns, TYPES[x.dtype]
+    product = *tensors, rows, depth, weight.columns, TYPES[x.dtype], TYPES[weight.panels.dtype]
     if in_pairs and x.dtype is torch.bfloat16 and rows >= _FEWEST_IN_PAIRS and depth % 2 == 0:
         library.call("panels_in_pairs", *product)
     else:
@@ -136,16 +184,20 @@ def _bags(count: int, depth: int) -> Tuple[Tensor, Tensor]:
 def _multiply_quantized(
     library: Library,
     x: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    offsets: Tensor,
+    codes: Union[Tensor, GroupPanels],
+    scales: Union[Tensor, GroupPanels],
+    offsets: Union[Tensor, GroupPanels],
     bias: Optional[Tensor] = None,
 ) -> Tensor:
     rows, (width, groups, words) = x.shape[0], codes.shape
     out, workspace = x.new_empty((rows, width)), x.new_empty(x.shape, dtype=torch.float32)
-    parts = [t if t is None else library.contiguous(t) for t in (codes, scales, offsets, bias)]
-    matrix, bits = (*parts, groups, width, TYPES[x.dtype]), 8 if words == GROUP else 4
-    library.call("quantized", *matrix, library.contiguous(x), out, workspace, rows, bits)
+    parts = [
+        part.words.panels if isinstance(part, GroupPanels) else library.contiguous(part)
+        for part in (codes, scales, offsets)
+    ]
+    bias, bits = bias if bias is None else library.contiguous(bias), 8 if words == GROUP else 4
+    matrix = *parts, bias, groups, width, bits, int(isinstance(codes, GroupPanels)), TYPES[x.dtype]
+    library.call("quantized", *matrix, library.contiguous(x), out, workspace, rows)
     return out
 
 

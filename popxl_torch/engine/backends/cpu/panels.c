@@ -5,13 +5,13 @@
 enum { VECTORS = PANEL_WIDTH / LANES, STREAMS = 3, PREFETCH_BYTES = 1024 };
 
 // x is (rows, depth), the panels are (count, depth, PANEL_WIDTH), and out is (rows, width). The
-// bias may be null. All but x are of `type`.
+// bias may be null. The bias and out are of `type`.
 typedef struct {
   const float *x;
   const char *panels;
   const void *bias;
   void *out;
-  int64_t rows, depth, width, type;
+  int64_t rows, depth, width, type, weight_type;
 } Product;
 
 static __attribute__((noinline)) void finish(const Product *o, int64_t row, int64_t panel,
@@ -57,7 +57,7 @@ INLINE void tile(const Product *o, int64_t top, int64_t panel, int64_t apart, in
 }
 
 INLINE void multiply(const Product *o, int type) {
-  const int64_t count = (o->width + PANEL_WIDTH - 1) / PANEL_WIDTH;
+  const int64_t count = count_panels(o->width, PANEL_WIDTH);
   const int64_t apart = o->rows == 1 ? count / STREAMS : 0;
 #pragma omp for schedule(static) nowait
   for (int64_t p = 0; p < apart; p++) tile(o, 0, p, apart, 1, STREAMS, type);
@@ -97,7 +97,7 @@ int panels_in_pairs(const int64_t *args) {
   ARGUMENTS(Product product;);
   const Product *o = &a.product;
 #pragma omp parallel for schedule(static) num_threads(a.threads)
-  for (int64_t p = 0; p < (o->width + PANEL_WIDTH - 1) / PANEL_WIDTH; p++)
+  for (int64_t p = 0; p < count_panels(o->width, PANEL_WIDTH); p++)
     for (int64_t top = 0, left; (left = o->rows - top);) {
       if (left >= PANEL_ROWS) tile_in_pairs(o, top, p, PANEL_ROWS), top += PANEL_ROWS;
       else if (left >= 4) tile_in_pairs(o, top, p, 4), top += 4;
@@ -120,8 +120,8 @@ int panels(const int64_t *args) {
       for (int64_t at = 0; at < count; at += LANES)
         store_first(a.workspace + at, count - at, widen_first(a.product.x, at, count - at, o.type));
     }
-    if (o.type == FLOAT32) multiply(&o, FLOAT32);
-    else if (o.type == BFLOAT16) multiply(&o, BFLOAT16);
+    if (o.weight_type == FLOAT32) multiply(&o, FLOAT32);
+    else if (o.weight_type == BFLOAT16) multiply(&o, BFLOAT16);
     else multiply(&o, FLOAT16);
   }
   return 0;

@@ -4,29 +4,35 @@
 
 #include "vectors.h"
 
-enum { GROUP = 64, MOST = 4, STREAMS = 4, BLOCK = 16, PREFETCH_BYTES = 1024 };
-enum { PARTS = GROUP / (2 * LANES) };  // vectors of 16-bit integers in a group
-enum { WORTH_THREADS = 128 };          // groups to round
-enum { WIDE = 2 * LANES, TALL = 128 };  // the outputs and rows of a panel
-enum { FEWEST_IN_PANEL = 7 };           // rows
-enum { AT_ONCE = MAX(PANEL_ROWS, MOST) };  // of those rows, with their sums in registers
+enum { GROUP = 64, WORTH_THREADS = 128 };  // groups to round
+enum { WIDE = TILE_COLUMNS, TALL = 128 };  // the outputs and rows of a piece of work
+enum { STREAMS = 2, PREFETCH_BYTES = 2048 };
 
+// All `height` rows of one group, and then those of the next.
 typedef struct {
-  const int16_t *integers;  // in the order in which `unpack` gives the codes
-  const float *units;       // what 1 stands for in each group
-  const float *sums;        // of each group, for the offsets
+  const int32_t *pairs;  // of 16-bit integers, in the order in which `unpack` gives the codes
+  const float *units;    // what 1 stands for in each group
+  const float *sums;     // of each group, for the offsets
+  int64_t height;
 } Rows;
 
+// If it is packed, each of the three is in panels of WIDE outputs, with the outputs last. The codes
+// are then taken as 32-bit words, so that a vector holds the same inputs of many outputs.
 typedef struct {
-  const char *codes;
+  const int32_t *codes;
   const uint16_t *scales, *offsets;
   const void *bias;  // may be null
-  int64_t groups, width;
+  int64_t groups, width, bits, is_packed;
   int64_t type;  // of the bias, the rows and the result
-  // Padded copies of the scales and offsets from `late` on, so that reading on is safe there too.
-  int64_t late;
-  const uint16_t *late_scales, *late_offsets;
 } Matrix;
+
+// One group of a panel.
+typedef struct {
+  const int32_t *codes;
+  const uint16_t *scales, *offsets;
+} Group;
+
+INLINE int words_in_group(int bits) { return GROUP * bits / 32; }
 
 INLINE void round_group(const void *x, int type, int16_t *integers, float *unit, float *sum,
                         int bits) {
@@ -43,222 +49,153 @@ INLINE void round_group(const void *x, int type, int16_t *integers, float *unit,
     store(whole + v * LANES, (Vec)some);
     rounded += to_floats(some);
   }
-  const int bytes = sizeof(Vec);
+  const int planes = 16 / bits;
 #pragma GCC unroll 64
-  for (int i = 0; i < GROUP; i++) {
-    const int by_byte = i / bytes * bytes + i % 2 * bytes / 2 + i % bytes / 2;
-    integers[bits == 4 ? i % 4 * 16 + i / 4 : by_byte] = whole[i];
-  }
+  for (int i = 0; i < GROUP; i++)
+    integers[i - i % (2 * planes) + i % planes * 2 + i / planes % 2] = whole[i];
   *unit = peak / 32767;
   *sum = total(rounded + poison) * *unit;
 }
 
-// One vector of a group's codes. A vector of bytes gives its even ones, and then its odd ones.
-INLINE Shorts unpack(const char *codes, int part, int bits) {
-  if (bits == 4) return nibbles(codes, part);
-  const Shorts pairs = (Shorts)load(codes + part / 2 * sizeof(Vec));
-  return part % 2 ? pairs >> 8 : pairs & 255;
+// One code from each half of each word.
+INLINE Shorts unpack(const int32_t *words, int plane, int bits) {
+  const Shorts halves = (Shorts)load(words);
+  if (bits == 4) return halves >> (12 - 4 * plane) & 15;
+  return bits == 16 ? halves : plane ? halves >> 8 : halves & 255;
 }
 
-// Multiply each group's scale by the row's unit. The result's lanes add up to the offsets' part.
-// The last vector reads on into the next output and the next row, which is faster than a mask.
-INLINE Vec combine(const uint16_t *scales, const uint16_t *offsets, const float *units,
-                   const float *sums, float *factors, int64_t groups, Ints is_in_last) {
-  Vec added = splat(0);
-  int64_t g = 0;
-  for (; g + LANES < groups; g += LANES) {
-    store(factors + g, load_float16(scales + g) * load(units + g));
-    added += load_float16(offsets + g) * load(sums + g);
-  }
-  store(factors + g, load_float16(scales + g) * load(units + g));
-  return added + where(is_in_last, load_float16(offsets + g) * load(sums + g));
-}
-
-static __attribute__((noinline)) void store_half(void *out, int64_t at, int type, float value) {
-  uint16_t halves[2 * LANES];
-  narrow(halves, 0, type, splat(value));
-  ((uint16_t *)out)[at] = halves[0];
-}
-
-// A few rows times the output `n`, or one row times a few outputs that lie far `apart`, since a
-// core reads several streams faster than one. The last three arguments are constants at each call,
-// so the sums stay in registers.
-INLINE void tile(Rows x, Matrix w, void *out, int64_t n, int64_t apart, int rows, int streams,
-                 int bits) {
-  const int64_t groups = w.groups;
-  float factors[rows * streams][groups + LANES];
-  Vec sums[MOST];
-  const Ints is_in_last = first_lanes((groups - 1) % LANES + 1);
-#pragma GCC unroll 4
-  for (int i = 0; i < rows * streams; i++) {
-    const int64_t theirs = (n + i / rows * apart) * groups, own = i % rows * groups;
-    const int is_late = theirs >= w.late;
-    const uint16_t *scales = is_late ? w.late_scales + (theirs - w.late) : w.scales + theirs;
-    const uint16_t *offsets = is_late ? w.late_offsets + (theirs - w.late) : w.offsets + theirs;
-    prefetch(scales + groups + 64), prefetch(offsets + groups + 64);
-    sums[i] = combine(scales, offsets, x.units + own, x.sums + own, factors[i], groups, is_in_last);
-  }
-  for (int64_t g = 0; g < groups; g++)
-#pragma GCC unroll 4
-    for (int s = 0; s < streams; s++) {
-      const char *codes = w.codes + ((n + s * apart) * groups + g) * (bits * GROUP / 8);
-      prefetch_once(codes + PREFETCH_BYTES);
-      Shorts weights[PARTS];
-#pragma GCC unroll 8
-      for (int v = 0; v < PARTS; v++) weights[v] = unpack(codes, v, bits);
-#pragma GCC unroll 4
-      for (int r = 0; r < rows; r++) {
-        const int16_t *own = x.integers + (r * groups + g) * GROUP;
-        Ints sum = {0};
-#pragma GCC unroll 8
-        for (int v = 0; v < PARTS; v++)
-          sum = dot16(sum, weights[v], (Shorts)load(own + v * 2 * LANES));
-        sums[s * rows + r] += to_floats(sum) * factors[s * rows + r][g];
-      }
+// Add a group's part of a few rows' results. `at` is its place in the first of them. The last two
+// arguments are constants at each call, so the sums stay in registers.
+INLINE void add_rows(Rows x, int64_t at, Group group, Vec *totals, int rows, int bits) {
+  const int32_t *own = x.pairs + at * (GROUP / 2);
+  const int planes = 16 / bits, chains = rows <= 2 ? 2 : 1;  // so that few sums wait for others
+  Ints sums[2][2 * QUANTIZED_ROWS] = {0};
+#pragma GCC unroll 2
+  for (int word = 0; word < words_in_group(bits); word++) {
+    if (bits < 16) {
+      prefetch_once((const char *)(group.codes + word * WIDE) + PREFETCH_BYTES);
+      if (WIDE > 16) prefetch_once((const char *)(group.codes + word * WIDE) + PREFETCH_BYTES + 64);
     }
-  float results[MOST];
 #pragma GCC unroll 4
-  for (int i = 0; i < rows * streams; i++) results[i] = total(sums[i]);
-#pragma GCC unroll 4
-  for (int i = 0; i < rows * streams; i++) {
-    const int64_t output = n + i / rows * apart, at = i % rows * w.width + output;
-    const float result = results[i] + (w.bias ? widen_one(w.bias, output, w.type) : 0);
-    if (w.type == FLOAT32) ((float *)out)[at] = result;
-    else store_half(out, at, w.type, result);
-  }
-}
-
-// Some outputs of all the rows. Their codes stay in the cache while the rows pass by.
-INLINE void block(Rows x, Matrix w, void *out, int64_t first, int64_t rows, int bits) {
-  for (int64_t r = 0; r < rows; r += MOST) {
-    const int64_t at = r * w.groups;
-    const Rows some = {x.integers + at * GROUP, x.units + at, x.sums + at};
-    void *theirs = out + r * w.width * size_of(w.type);
-    for (int64_t n = first; n < MIN(first + BLOCK, w.width); n++) switch (rows - r) {
-        case 1: tile(some, w, theirs, n, 0, 1, 1, bits); break;
-        case 2: tile(some, w, theirs, n, 0, 2, 1, bits); break;
-        case 3: tile(some, w, theirs, n, 0, 3, 1, bits); break;
-        default: tile(some, w, theirs, n, 0, MOST, 1, bits);
+    for (int plane = 0; plane < planes; plane++)
+#pragma GCC unroll 32
+      for (int i = 0; i < 2 * rows; i++) {
+        const Shorts codes = unpack(group.codes + word * WIDE + i % 2 * LANES, plane, bits);
+        const Ints inputs = (Ints){0} + own[i / 2 * (GROUP / 2) + word * planes + plane];
+        sums[plane % chains][i] = dot16(sums[plane % chains][i], codes, (Shorts)inputs);
       }
   }
+  const Vec scales[] = {load_float16(group.scales), load_float16(group.scales + LANES)};
+  const Vec offsets[] = {load_float16(group.offsets), load_float16(group.offsets + LANES)};
+#pragma GCC unroll 32
+  for (int i = 0; i < 2 * rows; i++) {
+    totals[i] += to_floats(sums[0][i] + sums[1][i]) * (scales[i % 2] * x.units[at + i / 2]);
+    totals[i] += offsets[i % 2] * x.sums[at + i / 2];
+  }
 }
 
-// One group of a panel's outputs, turned so that a vector holds the same two inputs of many outputs.
-typedef struct {
-  Vec pairs[GROUP / 2][2], scales[2], offsets[2];
-} Turned;
+INLINE void add_group(Rows x, int64_t at, Group group, Vec *totals, int64_t rows, int bits) {
+  for (int64_t r = 0, left; (left = rows - r);) {
+#define ADD(count) add_rows(x, at + r, group, totals + 2 * r, count, bits), r += count
+    if (left >= QUANTIZED_ROWS) ADD(QUANTIZED_ROWS);
+    else if (QUANTIZED_ROWS > 4 && left >= 4) ADD(4);
+    else if (left >= 2) ADD(2);
+    else ADD(1);
+  }
+}
 
-INLINE void turn(Matrix w, int64_t first, int64_t g, Turned *to, int bits) {
-  const char *ahead = w.codes + ((first + WIDE) * w.groups + g * WIDE) * (bits * GROUP / 8);
-  for (int half = 0; half < 2; half++) {
-    Vec lines[PARTS][LANES];
-    uint16_t scales[LANES], offsets[LANES];
+// Many rows share the work of unpacking.
+INLINE void add_unpacked(Rows x, int64_t at, Group group, Vec *totals, int64_t rows, int bits) {
+  const int planes = 16 / bits;
+  Vec pairs[GROUP / 2][2];
+  for (int word = 0; word < words_in_group(bits); word++)
+#pragma GCC unroll 8
+    for (int i = 0; i < 2 * planes; i++) {
+      const int32_t *words = group.codes + word * WIDE + i % 2 * LANES;
+      if (i < 2) prefetch_once((const char *)words + PREFETCH_BYTES);
+      store(&pairs[word * planes + i / 2][i % 2], (Vec)unpack(words, i / 2, bits));
+    }
+  group.codes = (const int32_t *)pairs;
+  add_group(x, at, group, totals, rows, 16);
+}
+
+typedef struct {
+  Vec codes[GROUP / 4][2];
+  uint16_t scales[WIDE], offsets[WIDE];
+} Room;
+
+// Return a group of a panel. If the matrix is not packed, this packs that much of it into `room`.
+INLINE Group find_group(Matrix w, int64_t panel, int64_t g, Room *room, int bits) {
+  const int words = words_in_group(bits);
+  if (w.is_packed) {
+    const int64_t at = (panel * w.groups + g) * WIDE;
+    prefetch_once(w.scales + at + 4 * WIDE), prefetch_once(w.offsets + at + 4 * WIDE);
+    return (Group){w.codes + at * words, w.scales + at, w.offsets + at};
+  }
+  for (int n = 0; n < WIDE; n += LANES) {
+    Vec lines[GROUP / 4 / LANES][LANES];
 #pragma GCC unroll 16
     for (int l = 0; l < LANES; l++) {
-      const int64_t at = MIN(first + half * LANES + l, w.width - 1) * w.groups + g;
-      const char *codes = w.codes + at * (bits * GROUP / 8);
+      const int64_t at = MIN(panel * WIDE + n + l, w.width - 1) * w.groups + g;
       // The next panel, in the order of its addresses.
-      prefetch_to_l2(ahead + (half * LANES + l) * (bits * GROUP / 8));
-#pragma GCC unroll 8
-      for (int v = 0; v < PARTS; v++) lines[v][l] = (Vec)unpack(codes, v, bits);
-      scales[l] = w.scales[at], offsets[l] = w.offsets[at];
+      prefetch_to_l2(w.codes + (((panel + 1) * w.groups + g) * WIDE + n + l) * words);
+      for (int word = 0; word < words; word += LANES)
+        lines[word / LANES][l] = load_first((const float *)w.codes + at * words + word, words - word);
+      room->scales[n + l] = w.scales[at], room->offsets[n + l] = w.offsets[at];
     }
-#pragma GCC unroll 8
-    for (int v = 0; v < PARTS; v++)
-      store_transposed((float *)&to->pairs[v * LANES][half], WIDE, lines[v]);
-    to->scales[half] = load_float16(scales), to->offsets[half] = load_float16(offsets);
+    for (int word = 0; word < words; word += LANES)
+      store_transposed((float *)&room->codes[word][n / LANES], WIDE, lines[word / LANES]);
   }
+  return (Group){(const int32_t *)room->codes, room->scales, room->offsets};
 }
 
-// Add that group's part of a few rows' results. `at` is its place in the first of them.
-INLINE void add_group(Rows x, int64_t at, const Turned *t, Vec *totals, int rows) {
-  const int32_t *own = (const int32_t *)(x.integers + at * GROUP);
-  Ints sums[2 * AT_ONCE] = {0};
-#pragma GCC unroll 2
-  for (int p = 0; p < GROUP / 2; p++)
-#pragma GCC unroll 16
-    for (int i = 0; i < 2 * rows; i++) {
-      const Ints inputs = (Ints){0} + own[i / 2 * (GROUP / 2) + p];
-      sums[i] = dot16(sums[i], (Shorts)t->pairs[p][i % 2], (Shorts)inputs);
-    }
-#pragma GCC unroll 16
-  for (int i = 0; i < 2 * rows; i++) {
-    totals[i] += to_floats(sums[i]) * (t->scales[i % 2] * x.units[at + i / 2]);
-    totals[i] += t->offsets[i % 2] * x.sums[at + i / 2];
-  }
-}
-
-// WIDE outputs of up to TALL rows. Turning the codes once spares every row the sums across lanes.
-// Here `x` has all `height` rows of one group, and then those of the next.
-INLINE void panel(Rows x, Matrix w, void *out, int64_t first, int64_t top, int64_t height,
-                  int bits) {
-  const int64_t rows = MIN(TALL, height - top);
+// Up to TALL rows from `top` on times a panel, or a few rows times a few panels that lie far
+// `apart`, since a core reads several streams faster than one.
+INLINE void multiply(Rows x, Matrix w, void *out, int64_t top, int64_t panel, int64_t apart,
+                     int bits) {
+  const int64_t rows = MIN(TALL, x.height - top), panels = count_panels(w.width, WIDE);
   Vec totals[2 * TALL];
-  Turned turned;
-  for (int64_t i = 0; i < 2 * rows; i++) totals[i] = splat(0);
-  for (int64_t g = 0; g < w.groups; g++) {
-    turn(w, first, g, &turned, bits);
-    for (int64_t r = 0, left; (left = rows - r);) {
-#define ADD(count) add_group(x, g * height + top + r, &turned, totals + 2 * r, count), r += count
-      if (left >= AT_ONCE) ADD(AT_ONCE);
-      else if (left >= MOST) ADD(MOST);
-      else ADD(1);
+  Room room;
+  const int streams = (panels - panel + apart - 1) / apart;
+  for (int64_t i = 0; i < 2 * rows * streams; i++) totals[i] = splat(0);
+  for (int64_t g = 0; g < w.groups; g++)
+    for (int s = 0; s < streams; s++) {
+      const Group group = find_group(w, panel + s * apart, g, &room, bits);
+      const int64_t at = g * x.height + top;
+      if (rows > QUANTIZED_ROWS) add_unpacked(x, at, group, totals, rows, bits);
+      else add_group(x, at, group, totals + 2 * rows * s, rows, bits);
     }
-  }
-  for (int64_t i = 0; i < 2 * rows; i++) {
-    const int64_t n = first + i % 2 * LANES, left = w.width - n;
+  for (int64_t i = 0; i < 2 * rows * streams; i++) {
+    const int64_t n = (panel + i / (2 * rows) * apart) * WIDE + i % 2 * LANES, left = w.width - n;
     if (left <= 0) continue;
     if (w.bias) totals[i] += widen_first(w.bias, n, left, w.type);
-    narrow_first(out, (top + i / 2) * w.width + n, left, w.type, totals[i]);
+    narrow_first(out, (top + i / 2 % rows) * w.width + n, left, w.type, totals[i]);
   }
 }
 
 // x is (rows, groups * GROUP) and out is (rows, width). The workspace has a float for each element
-// of x. What it has to spare is zeroed where `combine` may read it.
+// of x.
 int quantized(const int64_t *args) {
-  ARGUMENTS(const char *codes; const uint16_t *scales, *offsets; const void *bias;
-            int64_t groups, width, type; const void *x; void *out; float *workspace;
-            int64_t rows, bits;);
-  const int64_t all = a.width * a.groups, late = MAX(0, all - a.groups - LANES);
-  uint16_t copies[2][a.groups + 2 * LANES];
-  __builtin_memset(copies, 0, sizeof copies);
-  __builtin_memcpy(copies[0], a.scales + late, (all - late) * sizeof(uint16_t));
-  __builtin_memcpy(copies[1], a.offsets + late, (all - late) * sizeof(uint16_t));
-  const Matrix w = {a.codes, a.scales, a.offsets, a.bias,    a.groups,
-                    a.width, a.type,   late,      copies[0], copies[1]};
-  const int64_t count = a.rows * w.groups, apart = a.rows == 1 ? w.width / STREAMS : 0;
-  int16_t *integers = (int16_t *)a.workspace;
-  float *units = a.workspace + count * GROUP / 2, *sums = units + count;
-  store(sums + count, splat(0));
-  const Rows rounded = {integers, units, sums};
+  ARGUMENTS(Matrix w; const void *x; void *out; int32_t *workspace; int64_t rows;);
+  const Matrix w = a.w;
+  const int64_t count = a.rows * w.groups, panels = count_panels(w.width, WIDE);
+  float *units = (float *)a.workspace + count * GROUP / 2, *sums = units + count;
+  const Rows rounded = {a.workspace, units, sums, a.rows};
 #pragma omp parallel for num_threads(a.threads) if (count > WORTH_THREADS)
   for (int64_t i = 0; i < count; i++) {
     const void *group = a.x + i * GROUP * size_of(w.type);
-    const int64_t to = a.rows >= FEWEST_IN_PANEL ? i % w.groups * a.rows + i / w.groups : i;
-    if (a.bits == 4) round_group(group, w.type, integers + to * GROUP, units + to, sums + to, 4);
-    else round_group(group, w.type, integers + to * GROUP, units + to, sums + to, 8);
+    const int64_t to = i % w.groups * a.rows + i / w.groups;
+    int16_t *integers = (int16_t *)a.workspace + to * GROUP;
+    if (w.bits == 4) round_group(group, w.type, integers, units + to, sums + to, 4);
+    else round_group(group, w.type, integers, units + to, sums + to, 8);
   }
-  if (a.rows >= FEWEST_IN_PANEL) {
-#pragma omp parallel for firstprivate(a, w, rounded) schedule(static) num_threads(a.threads)
-    for (int64_t first = 0; first < w.width; first += WIDE)
-      for (int64_t top = 0; top < a.rows; top += TALL) {
-        if (a.bits == 4) panel(rounded, w, a.out, first, top, a.rows, 4);
-        else panel(rounded, w, a.out, first, top, a.rows, 8);
-      }
-    return 0;
-  }
-#pragma omp parallel firstprivate(a, w, rounded) num_threads(a.threads)
-  {
-#pragma omp for schedule(guided, BLOCK) nowait
-    for (int64_t n = 0; n < apart; n++) {
-      if (a.bits == 4) tile(rounded, w, a.out, n, apart, 1, STREAMS, 4);
-      else tile(rounded, w, a.out, n, apart, 1, STREAMS, 8);
-    }
-#pragma omp for schedule(guided) nowait
-    for (int64_t first = apart * STREAMS; first < w.width; first += BLOCK) {
-      if (a.bits == 4) block(rounded, w, a.out, first, a.rows, 4);
-      else block(rounded, w, a.out, first, a.rows, 8);
-    }
+  const int has_streams = w.is_packed && a.rows <= 2 && panels >= 2 * STREAMS * a.threads;
+  const int64_t apart = has_streams ? count_panels(panels, STREAMS) : panels;
+  const int64_t pieces = apart * count_panels(a.rows, TALL);
+#pragma omp parallel for firstprivate(a, w, rounded) schedule(guided) num_threads(a.threads)
+  for (int64_t i = 0; i < pieces; i++) {
+    if (w.bits == 4) multiply(rounded, w, a.out, i / apart * TALL, i % apart, apart, 4);
+    else multiply(rounded, w, a.out, i / apart * TALL, i % apart, apart, 8);
   }
   return 0;
 }

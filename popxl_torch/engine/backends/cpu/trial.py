@@ -75,8 +75,7 @@ class _Trial:
 
     def _results(self, kernel: Kernel, given: List[Any], attrs: Dict[str, Any]) -> List[Tensor]:
         """Those of a capturable kernel are erased, and come again from a replay."""
-        if kernel.weight_layout:
-            given[1] = kernel.weight_layout(given[1])
+        given = kernel.packed(given)
         if kernel.op is attention.ATTENTION_GRADIENTS:
             forward = next(each for each in self._kernels if each.op is attention.ATTENTION)
             given[1] = forward.run(*given[2:], **attrs)[1]
@@ -124,6 +123,7 @@ def _products(sample: Sample, normal: Callable[..., Tensor]) -> Iterator[Case]:
     for rows, (depth, width) in itertools.product(_ROWS, [(37, 80), (38, 123)]):
         x, weight, bias = normal(rows, depth), normal(depth, width), normal(width)
         yield products.PACKED_MATMUL, [x, weight, bias], {}
+        yield products.PACKED_MATMUL, [x.float(), weight, bias.float()], {}
         yield products.MATMUL, [x, weight, bias], to
         yield (
             products.MATMUL_INTO,
@@ -157,6 +157,8 @@ def _attention(sample: Sample, normal: Callable[..., Tensor]) -> Iterator[Case]:
         pages, q = normal(2, 10, 16, 1, features), normal(2, 2, features)
         yield cache.WRITE_PAGES, [*pages, *normal(2, 2, 1, features), *sequences], {}
         yield cache.PAGED_ATTENTION, [q, *pages, *sequences, _ints(70), scale, *bias], {}
+    lone = [sequences[0][:1], _ints([0, 1]), _ints([75])]  # Several threads divide one head's keys.
+    yield cache.PAGED_ATTENTION, [q[:1, :1], *pages, *lone, _ints(70), scale], {}
 
 
 def _ints(values: Any) -> Tensor:

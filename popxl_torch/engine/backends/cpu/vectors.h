@@ -4,6 +4,7 @@
 //   LANE_NUMBERS         0, 1, 2 and so on
 //   TILE_ROWS            how many rows of two vectors product.c sums in registers
 //   PANEL_ROWS           how many rows of a panel's width panels.c sums in registers
+//   QUANTIZED_ROWS       how many rows of two vectors quantized.c sums in registers
 //   STREAM_LOCALITY      the prefetch hint for weights that are read once
 //   splat                one float in every lane
 //   minimum, maximum     by lane; NaN if the second operand is
@@ -12,7 +13,6 @@
 //   load_part, store_part                       the first 0 to LANES - 1 floats; the rest load as 0
 //   load_float16, store_float16, from_float16   convert from and to float16's bits
 //   load_shorts, store_shorts                   convert between LANES 16-bit words and Ints
-//   nibbles              one vector of a group of 4-bit codes: every word's top code comes first
 //   dot16                add the products of signed 16-bit integers, two neighbours to each lane
 //   store_transposed     store element k of the i-th of LANES vectors at `to[k * stride + i]`
 //
@@ -74,6 +74,8 @@ INLINE void store_first(float *to, int64_t count, Vec v) {
   if (__builtin_expect(count >= LANES, 1)) store(to, v);
   else store_part(to, MAX(count, 0), v);
 }
+
+INLINE int64_t count_panels(int64_t size, int64_t width) { return (size + width - 1) / width; }
 
 INLINE int64_t size_of(int type) { return type == FLOAT32 ? 4 : 2; }
 

@@ -2,7 +2,7 @@
 
 #include <immintrin.h>
 
-enum { LANES = 8, TILE_ROWS = 6, PANEL_ROWS = 3, STREAM_LOCALITY = 0 };
+enum { LANES = 8, TILE_ROWS = 6, PANEL_ROWS = 3, QUANTIZED_ROWS = 4, STREAM_LOCALITY = 0 };
 
 typedef __m256 Vec;
 typedef int32_t Ints __attribute__((vector_size(32)));
@@ -54,10 +54,6 @@ INLINE Ints load_shorts(const uint16_t *from) {
 INLINE void store_shorts(uint16_t *to, Ints v) {
   const __m128i low = _mm256_castsi256_si128((__m256i)v);
   _mm_storeu_si128((__m128i *)to, _mm_packus_epi32(low, _mm256_extracti128_si256((__m256i)v, 1)));
-}
-
-INLINE Shorts nibbles(const char *codes, int part) {
-  return (Shorts)_mm256_loadu_si256((const __m256i *)codes) >> (12 - 4 * part) & 15;
 }
 
 INLINE Ints dot16(Ints sums, Shorts a, Shorts b) {

@@ -2,7 +2,7 @@
 
 #include <immintrin.h>
 
-enum { LANES = 16, TILE_ROWS = 6, PANEL_ROWS = 8 };
+enum { LANES = 16, TILE_ROWS = 6, PANEL_ROWS = 8, QUANTIZED_ROWS = 8 };
 enum { STREAM_LOCALITY = 2 };  // With loads this wide, the non-temporal hint is a tenth slower.
 
 typedef __m512 Vec;
@@ -44,13 +44,6 @@ INLINE Ints load_shorts(const uint16_t *from) {
 
 INLINE void store_shorts(uint16_t *to, Ints v) {
   _mm256_storeu_si256((__m256i *)to, _mm512_cvtepi32_epi16((__m512i)v));
-}
-
-// Both halves of the vector hold the group's 16 words, and each half is shifted by its own count.
-INLINE Shorts nibbles(const char *codes, int part) {
-  const __m512i words = _mm512_broadcast_i64x4(_mm256_loadu_si256((const __m256i *)codes));
-  const Ints counts = 12 - 8 * part - (LANE_NUMBERS >= LANES / 2 & 4);
-  return (Shorts)_mm512_srlv_epi32(words, (__m512i)counts) & 15;
 }
 
 INLINE Ints dot16(Ints sums, Shorts a, Shorts b) {

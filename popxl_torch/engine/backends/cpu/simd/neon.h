@@ -2,7 +2,7 @@
 
 #include <arm_neon.h>
 
-enum { LANES = 4, TILE_ROWS = 6, PANEL_ROWS = 3, STREAM_LOCALITY = 0 };
+enum { LANES = 4, TILE_ROWS = 6, PANEL_ROWS = 3, QUANTIZED_ROWS = 8, STREAM_LOCALITY = 0 };
 
 typedef float32x4_t Vec;
 typedef int32x4_t Ints;
@@ -41,11 +41,6 @@ INLINE float from_float16(uint16_t bits) {
 
 INLINE Ints load_shorts(const uint16_t *from) { return (Ints)vmovl_u16(vld1_u16(from)); }
 INLINE void store_shorts(uint16_t *to, Ints v) { vst1_u16(to, vmovn_u32((uint32x4_t)v)); }
-
-// A group's 16 words take two vectors.
-INLINE Shorts nibbles(const char *codes, int part) {
-  return vld1q_u16((const uint16_t *)codes + part % 2 * 8) >> (12 - part / 2 * 4) & 15;
-}
 
 INLINE Ints dot16(Ints sums, Shorts a, Shorts b) {
   const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
