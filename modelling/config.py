@@ -11,6 +11,7 @@ from .families.family import EMBEDDING, ENCODER_EMBEDDING, HEAD, HEAD_BIAS, Stor
 from .families.options import refuse_cache_limits, refuse_unimplemented
 from .heads import Heads
 from .lora import ADAPTER, TOKEN_ROWS, LoRA, is_adapter
+from .quantization import ROUNDING_RULE, Rounding
 
 ACTIVATIONS = {
     "gelu": ops.geluerf,
@@ -150,6 +151,9 @@ class ModelConfig:
     lora: Optional[LoRA] = None
     #: 4 or 8 quantises the linears of the blocks to that many bits. See `rounds_head`.
     weight_bits: int = 0
+    rounding_rule: int = ROUNDING_RULE
+    #: The model's files hold the quantised tensors, so they are not worked out from its weights.
+    reads_codes: bool = False
     dropout: Dropout = Dropout()
     dtype: popxl.dtype = popxl.float32
     execution: Execution = Execution()
@@ -217,6 +221,17 @@ class ModelConfig:
         if self.encoder is None:
             raise ValueError(f"This {self.family.name} has no encoder.")
         return replace(self, **vars(self.encoder), encoder=None, causal=False)
+
+    @property
+    def rounding(self) -> Optional[Rounding]:
+        """The rules differ only for 4 bits."""
+        rule = self.rounding_rule if self.weight_bits == 4 else 1
+        return Rounding(self.weight_bits, rule) if self.weight_bits else None
+
+    def rounded(self, rounding: Optional[Rounding]) -> "ModelConfig":
+        """Return the config with weights that are quantised so, or not at all."""
+        bits, rule = rounding or Rounding(0)
+        return replace(self, weight_bits=bits, rounding_rule=rule, reads_codes=False)
 
     @property
     def rounds_head(self) -> bool:

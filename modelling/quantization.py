@@ -1,9 +1,13 @@
 """Quantise weights to 4 or 8 bits, in groups of 64 inputs that share a scale and an offset."""
 
-from typing import Dict, Iterator, Tuple
+from dataclasses import dataclass
+from functools import partial
+from typing import Callable, Dict, Iterable, Iterator, Mapping, NamedTuple, Optional, Tuple
 
 import torch
 import torch.nn.functional as F
+
+from .grids import Compensation, Grid, input_spreads, nearest_codes, refitted, searched, spanning
 
 GROUP = 64
 #: The addons' LinearGQ fixes these names, and the layout of 4-bit codes.
@@ -13,69 +17,137 @@ CODES, SCALES, OFFSETS = (
     "weight_decompression_bias",
 )
 MEANS, SPREADS = "input_means", "input_spreads"
+#: Starts the names of the 8-bit part of a 4-bit weight.
+FINE = "fine_"
 
 #: Adapters are tuned to one rounding, and record this. A new way to round needs a new number, and
-#: the old one must stay.
-ROUNDING_RULE = 1
+#: the old ones must stay. Under rule 1, 4 bits have no spreads, no search and no 8-bit part.
+ROUNDING_RULE = 2
 
 _CHUNK = 1 << 17  # weights quantised at a time, few enough to stay in the CPU's cache
-_REFITS = 3
+
+Parts = Dict[str, torch.Tensor]
+_Fit = Callable[[torch.Tensor, int], Grid]
+
+
+class Rounding(NamedTuple):
+    bits: int
+    rule: int = ROUNDING_RULE
 
 
 def count_groups(features: int) -> int:
     return -(-features // GROUP)
 
 
-def quantize(weight: torch.Tensor, bits: int, unit: int) -> Dict[str, torch.Tensor]:
-    """Return the codes, scales and offsets of an (outputs, inputs) weight.
+@dataclass(frozen=True)
+class LinearScheme:
+    """How a block's (outputs, inputs) weight is quantised."""
 
-    No group spans two `unit`s of inputs, such as heads.
-    """
-    return _collected(_round_rows(weight, bits, unit), len(weight), bits)
+    rounding: Rounding
+    inputs: int
+    unit: int  # No group spans two such runs of inputs, such as heads.
+    values: int = 0  # So many of the last outputs are attention's values.
+
+    @property
+    def has_spreads(self) -> bool:
+        return self.rounding.bits == 4 and self.rounding.rule > 1
+
+    @property
+    def fine_outputs(self) -> int:
+        """How many keep 8 bits. For their size, values lose the most by rounding."""
+        return self.values * self.has_spreads
+
+    def round(self, weight: torch.Tensor, moments: Optional[torch.Tensor] = None) -> Parts:
+        """`moments` is the sum of `x.T @ x` over typical inputs. This overwrites it."""
+        if not self.has_spreads:
+            return quantize(weight, self.rounding.bits, self.unit)
+        coarse, fine = weight.split([len(weight) - self.fine_outputs, self.fine_outputs])
+        spreads = input_spreads(_blocks(coarse))
+        even: Iterable[torch.Tensor] = (rows / spreads for rows in _blocks(coarse))
+        if moments is None:
+            pieces = _fitted(even, self.unit, 4, searched)
+        else:
+            pieces = self._calibrated(even, moments.mul_(spreads).mul_(spreads[:, None]))
+        parts = {**_collected(pieces, len(coarse), 4), SPREADS: spreads}
+        if self.fine_outputs:
+            parts.update({FINE + name: t for name, t in quantize(fine, 8, self.unit).items()})
+        return parts
+
+    def restore(self, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        """Return the float32 weight that `round`'s result stands for."""
+        weight = _decoded(parts, self.inputs, self.unit)
+        if self.has_spreads:
+            weight *= parts[SPREADS]
+        if self.fine_outputs:
+            return torch.cat([weight, _decoded(parts, self.inputs, self.unit, FINE)])
+        return weight
+
+    def _calibrated(
+        self, blocks: Iterable[torch.Tensor], moments: torch.Tensor
+    ) -> Iterator[Tuple[torch.Tensor, Grid]]:
+        weight, compensation = torch.cat(list(blocks)), Compensation(moments)
+        importance = _split_into_groups(compensation.importance[None], self.unit)
+        fit = partial(searched, importance=importance)
+        grids = [grid for _, grid in _fitted(_blocks(weight), self.unit, 4, fit)]
+        whole = Grid(*(torch.cat(factors) for factors in zip(*grids)))
+        places = torch.arange(self.inputs)
+        groups = places // self.unit * count_groups(self.unit) + places % self.unit // GROUP
+        adjusted = _blocks(compensation.round(weight, whole, groups, 4))
+        return zip((_split_into_groups(rows, self.unit) for rows in adjusted), grids)
 
 
-def rounded(weight: torch.Tensor, bits: int, unit: int) -> torch.Tensor:
-    """Return the float32 values that `quantize`'s result stands for."""
-    pieces = [
-        c.mul_(scales).add_(offsets) for c, scales, offsets in _round_rows(weight, bits, unit)
-    ]
-    by_unit = torch.cat(pieces).view(len(weight), -1, count_groups(unit) * GROUP)
-    return by_unit[..., :unit].flatten(1)[:, : weight.shape[1]]
-
-
-def quantize_head(weight: torch.Tensor) -> Dict[str, torch.Tensor]:
-    """Quantise to 8 bits, after scaling each input's weights to mean 0 and deviation 1.
+@dataclass(frozen=True)
+class HeadScheme:
+    """Quantises to 8 bits, after scaling each input's weights to mean 0 and deviation 1.
 
     A few of a head's inputs are hundreds of times larger than the rest. Their weights hardly differ
     from token to token, and a grid that suits the others would round those differences away.
     """
-    blocks = weight.split(max(1, _CHUNK // weight.shape[1]))
-    means = torch.stack([rows.float().sum(0) for rows in blocks]).sum(0) / len(weight)
-    squares = torch.stack([(rows - means).square_().sum(0) for rows in blocks]).sum(0)
-    spreads = (squares / len(weight)).sqrt().clamp(min=1e-20)
-    standard = ((rows - means) / spreads for rows in blocks)
-    pieces = (piece for rows in standard for piece in _round_rows(rows, 8, weight.shape[1]))
-    return {**_collected(pieces, len(weight), 8), MEANS: means, SPREADS: spreads}
+
+    inputs: int
+
+    def round(self, weight: torch.Tensor) -> Parts:
+        means = torch.stack([rows.sum(0) for rows in _blocks(weight)]).sum(0) / len(weight)
+        squares = torch.stack([(rows - means).square_().sum(0) for rows in _blocks(weight)]).sum(0)
+        spreads = (squares / len(weight)).sqrt().clamp(min=1e-20)
+        standard = ((rows - means) / spreads for rows in _blocks(weight))
+        pieces = _fitted(standard, self.inputs, 8, spanning)
+        return {**_collected(pieces, len(weight), 8), MEANS: means, SPREADS: spreads}
+
+    def restore(self, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        return _decoded(parts, self.inputs, self.inputs).mul_(parts[SPREADS]).add_(parts[MEANS])
 
 
-def _collected(
-    pieces: Iterator[Tuple[torch.Tensor, ...]], rows: int, bits: int
-) -> Dict[str, torch.Tensor]:
-    """Copy each piece to its place. Kept in a list, they would pin the heap between them."""
-    parts: Dict[str, torch.Tensor] = {}
+def quantize(weight: torch.Tensor, bits: int, unit: int) -> Parts:
+    """Return codes, scales and offsets that by themselves make an (outputs, inputs) weight."""
+    pieces = _fitted(_blocks(weight), unit, bits, refitted if bits == 4 else spanning)
+    return _collected(pieces, len(weight), bits)
+
+
+def _blocks(weight: torch.Tensor) -> Iterator[torch.Tensor]:
+    return (rows.float().contiguous() for rows in weight.split(max(1, _CHUNK // weight.shape[1])))
+
+
+def _fitted(
+    blocks: Iterable[torch.Tensor], unit: int, bits: int, fit: _Fit
+) -> Iterator[Tuple[torch.Tensor, Grid]]:
+    for rows in blocks:
+        groups = _split_into_groups(rows, unit)
+        yield groups, fit(groups, bits).in_float16()
+
+
+def _collected(pieces: Iterator[Tuple[torch.Tensor, Grid]], rows: int, bits: int) -> Parts:
+    """Round each piece into its place. Kept in a list, they would pin the heap between them."""
+    parts: Parts = {}
     start = 0
-    for codes, scales, offsets in pieces:
-        piece = {CODES: _packed(codes, bits), SCALES: scales, OFFSETS: offsets}
+    for groups, grid in pieces:
+        codes = _packed(nearest_codes(groups, grid, bits), bits)
+        piece = {CODES: codes, SCALES: grid.scales, OFFSETS: grid.offsets}
         parts = parts or {name: t.new_empty((rows, *t.shape[1:])) for name, t in piece.items()}
         for name, t in piece.items():
             parts[name][start : start + len(t)] = t
         start += len(codes)
     return parts
-
-
-def _round_rows(weight: torch.Tensor, bits: int, unit: int) -> Iterator[Tuple[torch.Tensor, ...]]:
-    for rows in weight.split(max(1, _CHUNK // weight.shape[1])):
-        yield _round_groups(_split_into_groups(rows.float().contiguous(), unit), bits)
 
 
 def _split_into_groups(rows: torch.Tensor, unit: int) -> torch.Tensor:
@@ -87,30 +159,18 @@ def _split_into_groups(rows: torch.Tensor, unit: int) -> torch.Tensor:
     return rows.flatten(1, 2)
 
 
-def _round_groups(groups: torch.Tensor, bits: int) -> Tuple[torch.Tensor, ...]:
-    top = 2**bits - 1
-    offsets = groups.amin(-1, keepdim=True)
-    scales = (groups.amax(-1, keepdim=True) - offsets) / top
-
-    def nearest_codes() -> torch.Tensor:
-        return (groups - offsets).div_(scales.float().clamp(min=1e-30)).round_().clamp_(0, top)
-
-    # With only 16 levels, a grid from minimum to maximum is wasteful. Refit it by least squares.
-    means = groups.mean(-1, keepdim=True)
-    for _ in range(_REFITS if bits == 4 else 0):
-        codes = nearest_codes()
-        middle = codes.mean(-1, keepdim=True)
-        spread = torch.linalg.vector_norm(codes.sub_(middle), dim=-1, keepdim=True).square_()
-        scales = codes.mul_(groups).sum(-1, keepdim=True) / spread.clamp_(min=1e-30)
-        offsets = means - scales * middle
-    scales, offsets = scales.half(), offsets.half()
-    if not (scales.isfinite().all() and offsets.isfinite().all()):
-        raise ValueError("it holds a weight that is not finite, or beyond the range of float16")
-    return nearest_codes(), scales, offsets
-
-
 def _packed(codes: torch.Tensor, bits: int) -> torch.Tensor:
     if bits == 8:
         return codes.to(torch.uint8)
     words = codes.view(-1, 4) @ codes.new_tensor([4096, 256, 16, 1])
-    return words.to(torch.int32).view(*codes.shape[:2], -1)
+    return words.to(torch.int32).to(torch.int16).view(*codes.shape[:2], -1)
+
+
+def _decoded(
+    parts: Mapping[str, torch.Tensor], inputs: int, unit: int, prefix: str = ""
+) -> torch.Tensor:
+    codes, scales, offsets = (parts[prefix + name] for name in (CODES, SCALES, OFFSETS))
+    if codes.shape[-1] < GROUP:
+        codes = torch.stack([codes >> shift & 15 for shift in (12, 8, 4, 0)], -1).flatten(2)
+    by_unit = codes.float().mul_(scales).add_(offsets).view(len(codes), inputs // unit, -1)
+    return by_unit[..., :unit].flatten(1)

@@ -3,20 +3,21 @@
 import functools
 import zlib
 from dataclasses import replace
-from typing import Callable, Dict, Iterator, Mapping, Tuple
+from typing import Callable, Dict, Iterator, Mapping, Optional, Tuple
 
 import numpy as np
 import torch
 
 from .config import ModelConfig
-from .layers.projection import QuantizedPart
+from .families.family import HEAD
+from .layers.quantized import QuantizedPart, Scheme
 from .lora import is_adapter
 from .model import GPTJLMHeadModelTP
 from .parallel.parameter import Parameter
-from .quantization import rounded
-from .stages import stages_of
+from .quantization import LinearScheme, Parts
 
 Shapes = Dict[str, Tuple[int, ...]]
+Reader = Callable[[str], torch.Tensor]
 
 
 def checkpoint_shapes(config: ModelConfig) -> Shapes:
@@ -53,54 +54,82 @@ def initial_tensors(config: ModelConfig, seed: int) -> Callable[[str], torch.Ten
 
 
 def read_parameters(
-    config: ModelConfig, parameters: Mapping[str, Parameter], read: Callable[[str], torch.Tensor]
+    config: ModelConfig, parameters: Mapping[str, Parameter], read: Reader
 ) -> Iterator[Tuple[str, torch.Tensor]]:
-    """Yield each parameter, unsplit, from a file's tensors, quantising it if the config says so.
-
-    A tied head that the program holds separately is read from the embedding table.
-    """
-    owner = stages_of(replace(config, weight_bits=0))[-1].tied.get("weight", "head.weight")
-
-    def whole(name: str) -> torch.Tensor:
-        stored = config.stored(owner if name == "head.weight" else name)
-        return stored.assemble([read(piece) for piece in stored.names])
-
-    parts: Dict[str, torch.Tensor] = {}
+    """Yield each parameter, unsplit, from a file's tensors, quantising it if the config says so."""
+    parts: Parts = {}
     for name, parameter in parameters.items():
-        if not (isinstance(parameter, QuantizedPart) and parameter.quantizer):
-            yield name, whole(name)
-            continue
-        if name not in parts:
-            module = name.rpartition(".")[0]
-            weight = whole(f"{module}.weight")
-            try:
-                parts.update({f"{module}.{k}": v for k, v in parameter.quantizer(weight).items()})
-            except ValueError as error:
-                raise FloatingPointError(f"{module} cannot be quantised: {error}.") from None
-            del weight
-        yield name, parts.pop(name)
+        if not isinstance(parameter, QuantizedPart):
+            yield name, _whole(config, name, read)
+        elif config.reads_codes:
+            yield name, read(name)
+        else:
+            if name not in parts:
+                parts.update(round_module(config, name.rpartition(".")[0], parameter.scheme, read))
+            yield name, parts.pop(name)
 
 
-def block_rounding(config: ModelConfig, bits: int) -> Callable[[str, torch.Tensor], torch.Tensor]:
-    """Return a function that gives a checkpoint's tensor the values that it has when quantised.
+def round_module(
+    config: ModelConfig,
+    module: str,
+    scheme: Scheme,
+    read: Reader,
+    moments: Optional[torch.Tensor] = None,
+) -> Parts:
+    """Return the quantised tensors of a linear or of the head, by their names in the model."""
+    weight = _whole(config, f"{module}.weight", read)
+    try:
+        if isinstance(scheme, LinearScheme):
+            parts = scheme.round(weight.T, moments)
+        else:
+            parts = scheme.round(weight)
+    except ValueError as error:
+        raise FloatingPointError(f"{module} cannot be quantised: {error}.") from None
+    return {f"{module}.{name}": part for name, part in parts.items()}
 
-    It changes only the linears of the blocks.
+
+def quantized_parts(config: ModelConfig) -> Dict[str, QuantizedPart]:
+    parameters = GPTJLMHeadModelTP(config).parameters()
+    return {name: each for name, each in parameters.items() if isinstance(each, QuantizedPart)}
+
+
+def schemes_of(config: ModelConfig) -> Dict[str, Scheme]:
+    """Return the scheme of each quantised module, by its path."""
+    return {name.rpartition(".")[0]: part.scheme for name, part in quantized_parts(config).items()}
+
+
+def rounded_tensors(config: ModelConfig) -> Dict[str, str]:
+    """Map each of a checkpoint's tensors that quantising replaces to its module.
+
+    A tied head replaces none, since the embedding stays.
     """
-    linears = {}
-    for name, parameter in (
-        GPTJLMHeadModelTP(replace(config, weight_bits=bits)).parameters().items()
-    ):
-        if isinstance(parameter, QuantizedPart) and parameter.unit:
-            stored = config.stored(f"{name.rpartition('.')[0]}.weight")
-            linears.update(dict.fromkeys(stored.names, (stored.transposed, parameter.unit)))
+    weights = {f"{module}.weight": module for module in schemes_of(config)}
+    if config.tied_head:
+        weights.pop(HEAD, None)
+    return {name: weights[weight] for weight in weights for name in config.stored(weight).names}
 
-    def change(name: str, tensor: torch.Tensor) -> torch.Tensor:
-        if name not in linears:
-            return tensor
-        has_outputs_first, unit = linears[name]
-        return rounded(tensor, bits, unit) if has_outputs_first else rounded(tensor.T, bits, unit).T
 
-    return change
+def restoring(config: ModelConfig, read: Reader) -> Reader:
+    """Return a reader that gives each of a checkpoint's tensors the values of its codes, if any."""
+    modules, schemes, every = rounded_tensors(config), schemes_of(config), quantized_parts(config)
+
+    @functools.lru_cache(maxsize=1)  # A fused parameter's tensors are asked for in a row.
+    def restore(module: str) -> Dict[str, torch.Tensor]:
+        own = {name: part for name, part in every.items() if name.rpartition(".")[0] == module}
+        parts = {name[len(module) + 1 :]: t for name, t in read_parameters(config, own, read)}
+        weight, is_linear = (
+            schemes[module].restore(parts),
+            isinstance(schemes[module], LinearScheme),
+        )
+        return config.stored(f"{module}.weight").take_apart(weight.T if is_linear else weight)
+
+    return lambda name: restore(modules[name])[name] if name in modules else read(name)
+
+
+def _whole(config: ModelConfig, name: str, read: Reader) -> torch.Tensor:
+    """A tied head that a program holds separately is read from the embedding table."""
+    stored = config.stored(config.tables[HEAD] if name == HEAD else name)
+    return stored.assemble([read(piece) for piece in stored.names])
 
 
 def _unquantized_parameters(config: ModelConfig) -> Dict[str, Parameter]:

@@ -43,7 +43,8 @@ from .layers.layer import (
 )
 from .layers.norm import Norm, norm_init, rms_norm
 from .layers.positions import distance_buckets, rotate
-from .layers.projection import Projection, split_unit
+from .layers.projection import Projection
+from .layers.quantized import split_unit
 from .parallel.arguments import check_sizes
 from .parallel.parameter import COLUMNS, ROWS, Parameter, Split, xavier_normal
 from .plain_attention import DistanceBias, Sequences
@@ -151,8 +152,9 @@ class GPTJSelfAttentionTP(Layer):
         super().__init__(config)
         width, heads, shards = config.hidden_size, config.attention_heads, self.group.size
         columns, rows = heads.column_split("qkv", shards), heads.row_split(shards)
+        sizes = width, heads.width("qkv"), columns
         self.qkv = _QueryKeyValue(
-            config, "attention.qkv", width, heads.width("qkv"), columns, bias=config.qkv_bias
+            config, "attention.qkv", *sizes, bias=config.qkv_bias, ends_in_values=True
         )
         self.output = Projection(config, "attention.output", heads.width("q"), width, rows)
         if config.attention_output_bias:
@@ -276,7 +278,9 @@ class CrossAttention(Layer):
 
         def by_columns(name: str, parts: str) -> Projection:
             columns = heads.column_split(parts, shards)
-            return Projection(config, name, width, heads.width(parts), columns, has_bias)
+            return Projection(
+                config, name, width, heads.width(parts), columns, has_bias, "v" in parts
+            )
 
         self.query = by_columns("cross_attention.query", "q")
         self.key_value = by_columns("cross_attention.key_value", "kv")

@@ -134,7 +134,7 @@ class Device:
     def new_ir(self, replicas: int, training: bool = False) -> popxl.Ir:
         """Make an empty Ir, whose replicas the job's processes share."""
         is_launched = popdist.isPopdistEnvSet()
-        if is_launched and not _has_sdk():  # Only poprun says how many replicas there are.
+        if is_launched and not has_sdk():  # Only poprun says how many replicas there are.
             os.environ["POPDIST_NUM_TOTAL_REPLICAS"] = str(replicas)
         ir = popxl.Ir(replication="popdist" if is_launched else replicas)
         if ir.replication_factor != replicas:
@@ -196,13 +196,19 @@ class Device:
 
 def _host_array(variable: Variable, reader: ShardReader) -> np.ndarray:
     groups = range(variable.replica_grouping.num_groups)
-    shards = np.stack([to_numpy(reader(group).float(), variable.dtype) for group in groups])
+    shards = np.stack([_as_array(reader(group), variable.dtype) for group in groups])
     return shards.reshape(variable.shape_on_host)
+
+
+def _as_array(shard: torch.Tensor, dtype: popxl.dtype) -> np.ndarray:
+    if shard.is_floating_point():
+        return to_numpy(shard.float(), dtype)
+    return shard.numpy().astype(dtype.as_numpy())  # Codes keep their bits, signed or not.
 
 
 def choose_device(name: str, precision: str, quantize: str = "none") -> Device:
     """Resolve `auto` in either, and raise if this machine lacks the device."""
-    usable = ["ipu_hw"] if _has_sdk() else ["cuda"] * torch.cuda.is_available() + ["cpu"]
+    usable = ["ipu_hw"] if has_sdk() else ["cuda"] * torch.cuda.is_available() + ["cpu"]
     name = usable[0] if name == "auto" else name
     if name not in (*usable, "ipu_model"):
         raise InputError(
@@ -216,7 +222,7 @@ def choose_device(name: str, precision: str, quantize: str = "none") -> Device:
 
 def sdk_refusal(device: Device, quantize: str, replicas: int) -> str:
     """Say why an installed SDK probably cannot run a job. Our own runtime runs it, and warns."""
-    if not _has_sdk():
+    if not has_sdk():
         return ""
     if (launcher := find_place().launcher) in ("srun", "mpirun"):
         return f"The SDK cannot share replicas among the processes of {launcher}. Use poprun."
@@ -257,12 +263,12 @@ def _temporary_scratch() -> "tempfile.TemporaryDirectory[str]":
     return tempfile.TemporaryDirectory(prefix="podtune-")
 
 
-def _has_sdk() -> bool:
+def has_sdk() -> bool:
     return "popxl_torch" not in popart.versionString()
 
 
 def _why_unusable(name: str) -> str:
-    if _has_sdk():
+    if has_sdk():
         return "is hidden by the Poplar SDK: start with `python -m popxl_torch -m podtune`"
     if name == "cuda":
         return "needs a GPU and a CUDA build of PyTorch"

@@ -7,6 +7,7 @@ from typing import Any, Callable, Optional, Protocol, Sequence, Tuple, TypeVar
 
 from modelling import ModelConfig
 from modelling.paging import default_context
+from modelling.quantization import Rounding
 from podtune.atomic import digest
 from podtune.console import printable, stderr, warn
 from podtune.data.columns import NO_FORMATS, Formats
@@ -39,6 +40,7 @@ class _Loadable(Protocol):
 
 
 _Program = TypeVar("_Program", bound=_Loadable)
+_Settings = TypeVar("_Settings", bound=ModelSettings)
 
 
 @dataclass(frozen=True)
@@ -64,10 +66,14 @@ class Job:
         keep_to_share(cluster.local_count)
         exempt = (*LOCAL, *MODEL_NAMES, *_FIRST_PROCESS_ONLY)
         cluster.require_same({f"--{k}": v for k, v in asdict(settings).items() if k not in exempt})
+        cluster.on_all(lambda: _device_of(settings))  # before anything is downloaded
+        names = settings.model, settings.revision, settings.tokenizer, settings.base_model
+        source = cluster.on_all(lambda: open_model(*names))
+        settings = with_stored_bits(settings, source.stored_rounding)
         device = cluster.on_all(lambda: _device_of(settings))
         # Hosts may disagree on the fastest precision, and then the first decides.
         device = replace(device, precision=cluster.gather(device.precision)[0])
-        source, device, config = cluster.on_all(lambda: _open_model(settings, device))
+        device, config = cluster.on_all(lambda: _configure(settings, source, device))
         if cluster.count > 1:
             kept = {k: v for k, v in source.hf_config.items() if k not in _INCIDENTAL_CONFIG_KEYS}
             tokens = digest([source.tokenizer.get_vocab(), source.eos_token_ids])
@@ -224,6 +230,17 @@ def lora_flags(settings: FinetuneSettings) -> LoRAFlags:
     return LoRAFlags(*(getattr(settings, f"lora_{name}") for name in LoRAFlags._fields))
 
 
+def with_stored_bits(settings: _Settings, stored: Optional[Rounding]) -> _Settings:
+    """Quantised files run as they are, unless they are to be trained or rounded otherwise."""
+    given: Any = settings
+    trains = (
+        isinstance(settings, FinetuneSettings) and getattr(given, "job", "finetune") == "finetune"
+    )
+    if stored is None or trains or getattr(given, "quantize", None) != "none":
+        return settings
+    return replace(given, quantize=f"int{stored.bits}")
+
+
 def _device_of(settings: ModelSettings) -> Device:
     quantize, replicas = getattr(settings, "quantize", "none"), settings.layout.replicas
     # The backward pass multiplies by decoded weights, so training suits the usual precision.
@@ -243,12 +260,13 @@ def _device_of(settings: ModelSettings) -> Device:
     )
 
 
-def _open_model(settings: ModelSettings, device: Device) -> Tuple[ModelSource, Device, ModelConfig]:
-    source = open_model(settings.model, settings.revision, settings.tokenizer, settings.base_model)
+def _configure(
+    settings: ModelSettings, source: ModelSource, device: Device
+) -> Tuple[Device, ModelConfig]:
     names = ("dp", "dropout", "attention_serialisation", "sequence_parallel", "quantize")
     given = {name: getattr(settings, name) for name in names if hasattr(settings, name)}
     given.setdefault("dropout", 0.0)  # Only training has any.
     device = device.suited_to(source.hf_config, is_auto=settings.precision == "auto")
     config = device.model_config(source.hf_config, settings.tp, **given)
     is_training = isinstance(settings, FinetuneSettings)
-    return source, device, config if is_training else source.quantized(config)
+    return device, config if is_training else source.quantized(config)

@@ -12,10 +12,10 @@ from ..families.family import HEAD
 from ..parallel.embedding import vocabulary_table
 from ..parallel.loss import losses_from_statistics
 from ..parallel.parameter import Parameter
-from ..quantization import MEANS, SPREADS, count_groups, quantize_head
+from ..quantization import MEANS, SPREADS, HeadScheme, count_groups
 from .embeddings import vocabulary_init
 from .layer import Layer
-from .projection import QuantizedPart, declare_quantized, pad_to_groups, quantized_weight
+from .quantized import QuantizedPart, declare_quantized, pad_to_groups, quantized_weight
 from .token_rows import TokenRows
 
 
@@ -43,9 +43,10 @@ class Head(Layer):
         if config.rounds_head:
             assert table.split
             in_groups = config.vocab_size, count_groups(config.hidden_size)
-            declare_quantized(self, in_groups, table.split, 8, quantize_head)
+            scheme = HeadScheme(config.hidden_size)
+            declare_quantized(self, in_groups, table.split, 8, scheme)
             for name in (MEANS, SPREADS):
-                self.declare(name, QuantizedPart(shape[1:], quantizer=quantize_head))
+                self.declare(name, QuantizedPart(shape[1:], scheme=scheme))
         else:
             self.declare("weight", table)
         if config.head_bias:
@@ -127,7 +128,7 @@ class Head(Layer):
         return self.group.shard_index() * weight.shape[0]
 
     def _standardise(self, x: Tensor) -> Tuple[Tensor, Tensor]:
-        """Return `x` scaled for `quantize_head`'s weights, and the offset to add to its logits."""
+        """Return `x` scaled for `HeadScheme`'s weights, and the offset to add to its logits."""
         x = _cast(x, popxl.float32)
         offset = ops.sum(x * self.parameter(MEANS, x.dtype), axis=1, keepdims=True)
         return pad_to_groups(x * self.parameter(SPREADS, x.dtype), x.shape[1]), offset

@@ -1,14 +1,11 @@
 """The linear layers of a block, with their quantised weights and LoRA adapters."""
 
-import functools
 import itertools
-import math
-from dataclasses import dataclass, replace
-from typing import Callable, Dict, Optional, Sequence, Tuple
+from dataclasses import replace
+from typing import Callable, Optional, Sequence, Tuple
 
 import numpy as np
 import popxl
-import torch
 from popxl import Tensor, ops
 from popxl_addons import NamedTensors
 from popxl_addons.layers.linear_gq import LinearGQ
@@ -16,12 +13,10 @@ from popxl_addons.layers.linear_gq import LinearGQ
 from .. import kernels
 from ..config import ModelConfig
 from ..lora import LoRA
-from ..parallel.group import pad_or_trim
 from ..parallel.module import TPModule
 from ..parallel.parameter import ROWS, Parameter, Split, xavier_normal
-from ..quantization import CODES, GROUP, OFFSETS, SCALES, count_groups, quantize
-
-Quantizer = Callable[[torch.Tensor], Dict[str, torch.Tensor]]
+from ..quantization import CODES, FINE, GROUP, SPREADS, LinearScheme, count_groups
+from .quantized import QuantizedPart, declare_quantized, pad_to_groups, quantized_weight
 
 
 class Projection(TPModule):
@@ -31,8 +26,12 @@ class Projection(TPModule):
     partial sum. Padding needs no mask, since attention and every activation map 0 to 0.
 
     `name` is its path within a block. The config decides its `bits` and whether it has an
-    `adapter`. With both, only the adapter can be trained.
+    `adapter`. With both, only the adapter can be trained. With `ends_in_values`, the last of the
+    split's sections is attention's values.
     """
+
+    #: Called with each input as the graph is built.
+    observer: Optional[Callable[[Tensor], None]] = None
 
     def __init__(
         self,
@@ -42,11 +41,16 @@ class Projection(TPModule):
         outputs: int,
         split: Split,
         bias: bool = False,
+        ends_in_values: bool = False,
     ) -> None:
         super().__init__(split.shards)
         self.config, self.inputs, self.outputs, self.split = config, inputs, outputs, split
         self.bits, self.has_bias = config.weight_bits, bias
-        if self.bits:
+        if config.rounding:
+            # No group crosses a unit of the split, so that tp does not change the rounding.
+            unit = split.unit if split.axis == ROWS else inputs
+            values = split.sizes(outputs)[-1] if ends_in_values else 0
+            self._scheme = LinearScheme(config.rounding, inputs, unit, values)
             self._declare_quantized_weight()
         else:
             shape = inputs, outputs
@@ -57,6 +61,8 @@ class Projection(TPModule):
 
     def local(self, x: Tensor, seed: Optional[Tensor]) -> Tensor:
         """Return this shard's part of the product. `seed` is for the adapter's dropout."""
+        if self.observer:
+            self.observer(x)
         y = self._quantized_product(x) if self.bits else self._product(x)
         return y if self.adapter is None else y + self.adapter(x, seed)
 
@@ -75,30 +81,37 @@ class Projection(TPModule):
         targeted = lora.targeted(stored)
         return Adapter(lora, self, len(stored.names), targeted) if targeted else None
 
-    @property
-    def _input_unit(self) -> int:
-        """The run of inputs that no group may cross, so that tp does not change the rounding."""
-        return self.split.unit if self.split.axis == ROWS else self.inputs
-
     def _declare_quantized_weight(self) -> None:
-        unit, split = self._input_unit, self.split
-        groups = count_groups(unit)
+        scheme, by_rows = self._scheme, self.split.axis == ROWS
+        each = count_groups(scheme.unit)
+        groups, fine = self.inputs // scheme.unit * each, scheme.fine_outputs
         # Codes are (outputs, groups), the other way round from the weight.
-        if split.axis == ROWS:
-            split = replace(split, axis=1, unit=groups)
-        else:
-            split = replace(split, axis=0)
-        shape = self.outputs, self.inputs // unit * groups
-        quantizer = functools.partial(_quantize_transposed, self.bits, unit)
-        declare_quantized(self, shape, split, self.bits, quantizer, unit)
+        split = replace(self.split, axis=1, unit=each) if by_rows else replace(self.split, axis=0)
+        if fine:
+            declare_quantized(self, (fine, groups), replace(split, sections=1), 8, scheme, FINE)
+            split = replace(split, sections=tuple(split.sizes(self.outputs)[:-1]))
+        declare_quantized(self, (self.outputs - fine, groups), split, self.bits, scheme)
+        if scheme.has_spreads:
+            spreads = QuantizedPart((self.inputs,), self.split if by_rows else None, scheme=scheme)
+            self.declare(SPREADS, spreads)
 
     def _quantized_product(self, x: Tensor) -> Tensor:
-        bias = self._bias(x.dtype) if self.has_bias else None
-        x, fused = pad_to_groups(x, self._input_unit), self.config.execution.fused
-        if self.bits == 4 and not fused:
+        scheme, bias = self._scheme, self._bias(x.dtype) if self.has_bias else None
+        even = x * self.parameter(SPREADS, x.dtype) if scheme.has_spreads else x
+        if not scheme.fine_outputs:
+            return self._times_codes(even, self.bits, bias)
+        both = [self._times_codes(even, self.bits, None), self._times_codes(x, 8, None, FINE)]
+        y = ops.concat(both, axis=1)
+        return y if bias is None else y + bias
+
+    def _times_codes(
+        self, x: Tensor, bits: int, bias: Optional[Tensor], prefix: str = ""
+    ) -> Tensor:
+        x, fused = pad_to_groups(x, self._scheme.unit), self.config.execution.fused
+        if bits == 4 and not fused:
             y = self._linear_gq(x)
             return y if bias is None else y + bias
-        return kernels.quantized_product(x, quantized_weight(self, self.bits), bias, fused)
+        return kernels.quantized_product(x, quantized_weight(self, bits, prefix), bias, fused)
 
     def _linear_gq(self, x: Tensor) -> Tensor:
         """Multiply by 4-bit weights with the addons' layer, whose variables become this one's."""
@@ -154,53 +167,6 @@ class Adapter(TPModule):
         wide = ops.concat(pieces, axis=1) if len(pieces) > 1 else up
         scales = popxl.constant(owns[:, None] * lora.alpha / lora.rank, up.dtype)
         return (wide * scales).reshape((-1, len(self._tensor_of)))
-
-
-@dataclass(frozen=True)
-class QuantizedPart(Parameter):
-    """One of the tensors that replace a module's `weight` when it is quantised."""
-
-    #: Computes all of those tensors, by name, from the whole weight.
-    quantizer: Optional[Quantizer] = None
-    #: The run of inputs that no group crosses, in a block's linear.
-    unit: int = 0
-
-
-def split_unit(config: ModelConfig, features: int) -> int:
-    """Return how many of these features stay on one shard together: a group, if quantised."""
-    return math.gcd(features, GROUP) if config.weight_bits else 1
-
-
-def declare_quantized(
-    module: TPModule,
-    shape: Sequence[int],
-    split: Split,
-    bits: int,
-    quantizer: Quantizer,
-    unit: int = 0,
-) -> None:
-    """Declare a weight's codes, scales and offsets. `shape` and `split` are (outputs, groups)."""
-    for name, size in ((CODES, GROUP if bits == 8 else GROUP // 4), (SCALES, 1), (OFFSETS, 1)):
-        module.declare(name, QuantizedPart((*shape, size), split, quantizer=quantizer, unit=unit))
-
-
-def quantized_weight(module: TPModule, bits: int) -> Sequence[Tensor]:
-    """Return this shard's codes, scales and offsets."""
-    # LinearGQ's words are unsigned, but PyTorch computes only with signed ones.
-    codes = module.parameter(CODES, popxl.uint8 if bits == 8 else popxl.int16)
-    return [codes, *(module.parameter(name, popxl.float16) for name in (SCALES, OFFSETS))]
-
-
-def pad_to_groups(x: Tensor, unit: int) -> Tensor:
-    """Pad each run of `unit` features with zeros to whole groups, to match a quantised weight."""
-    for size in (unit, GROUP):
-        x = pad_or_trim(x, x.shape[-1] + -x.shape[-1] % size, axis=x.rank - 1)
-        x = x.reshape((*x.shape[:-1], -1, size))
-    return x.reshape((x.shape[0], -1))
-
-
-def _quantize_transposed(bits: int, unit: int, weight: torch.Tensor) -> Dict[str, torch.Tensor]:
-    return quantize(weight.T, bits, unit)
 
 
 def _fan_in_uniform(shape: Tuple[int, ...]) -> np.ndarray:

@@ -10,7 +10,7 @@ from podtune.console import printable
 from podtune.device import Device, choose_device, scratch_root, sdk_refusal
 from podtune.distributed.cluster import default_instances, require_fit
 from podtune.errors import InputError
-from podtune.job import lora_flags, max_context, typical_length, workload_of
+from podtune.job import lora_flags, max_context, typical_length, with_stored_bits, workload_of
 from podtune.model_files.adapter import with_lora, with_tokens
 from podtune.model_files.repository import open_repository
 from podtune.model_files.source import locate, open_model, read_config
@@ -25,6 +25,9 @@ _USUAL_PRECISIONS = {"cpu": "float32", "cuda": "bfloat16", "ipu_hw": "float16"}
 
 def run(settings: PlanSettings) -> Dict[str, Any]:
     """Return what `--json` prints."""
+    if not settings.shape:
+        location = locate(settings.model, settings.revision, settings.base_model)
+        settings = with_stored_bits(settings, location.read_rounding())
     device, machine = _device_and_machine(settings)
     found = report(_workload(settings, device, machine), machine)
     return {"model": settings.model, "shape": settings.shape, **found}

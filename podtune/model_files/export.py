@@ -1,5 +1,6 @@
 """Write a model as a folder that Transformers 4 and 5 load."""
 
+import itertools
 import json
 import shutil
 from collections import Counter
@@ -11,10 +12,12 @@ from safetensors.torch import save_file
 
 from modelling import ModelConfig, checkpoint_shapes
 from modelling.layers.embeddings import sinusoids
+from modelling.tensors import rounded_tensors
 from podtune.errors import InputError
 from podtune.model_files.record import Record, write_record
 from podtune.model_files.source import ModelSource
 from podtune.model_files.special_ids import as_value
+from podtune.model_files.tensor_files import ROUNDED_FILE
 from podtune.model_files.tokenizer import write_tokenizer
 from podtune.model_files.weights import Weights
 
@@ -34,20 +37,27 @@ def export_model(
     config: ModelConfig,
     tensors: _NamedTensors,
     precision: Optional[str],
+    codes: Optional[_NamedTensors] = None,
 ) -> None:
     """Make the folder, and write the model there with the given tensors.
 
-    Without a `precision`, each tensor keeps its own.
+    Without a `precision`, each tensor keeps its own. `codes` are the config's quantised tensors,
+    if they stand in for some of the others.
     """
     hf_config = {**source.hf_config, "architectures": [config.family.architecture]}
     hf_config.update(config.family.older_spelling(hf_config))
     folder.mkdir(parents=True)
     write_generation_config(folder, source, config)
     write_tokenizer(source.tokenizer, folder)
-    write_record(folder, Record(source.formats, base_bits=source.base_bits))
-    dtype = _write_weights(
-        folder, _group_in_shards(_with_redundant(source, config, tensors), precision)
+    rounding = None if codes is None else config.rounding
+    write_record(
+        folder, Record(source.formats, base_rounding=source.base_rounding, rounding=rounding)
     )
+    sizes: Counter[torch.dtype] = Counter()
+    floats = _in_precision(_with_redundant(source, config, tensors), precision, sizes)
+    shards = _group_in_shards(itertools.chain(floats, codes or ()))
+    _write_weights(folder, shards, ROUNDED_FILE if rounding else "model.safetensors")
+    dtype = str(max(sizes, key=sizes.__getitem__)).rpartition(".")[2]
     hf_config.update(dtype=dtype, torch_dtype=dtype)  # The second is that of Transformers 4.
     _write_json(folder / "config.json", hf_config)
 
@@ -66,15 +76,18 @@ def export_weights(
     config: ModelConfig,
     weights: Weights,
     precision: Optional[str],
+    codes: Optional[_NamedTensors] = None,
 ) -> None:
     """Call `export_model` with tensors that are read from files."""
+    replaced = () if codes is None else rounded_tensors(config)
     with weights.reading("Writing the model") as read:
         # Copies, because the tensors of a pickle may overlap, and those of safetensors may not.
         tensors = (
             (name, read(name).clone(memory_format=torch.contiguous_format))
             for name in checkpoint_shapes(config)
+            if name not in replaced
         )
-        export_model(folder, source, config, tensors, precision)
+        export_model(folder, source, config, tensors, precision, codes)
 
 
 def _with_redundant(
@@ -96,13 +109,21 @@ def _with_redundant(
         yield config.stored(f"{stack}embeddings.positions").names[0], table
 
 
-def _group_in_shards(
-    tensors: _NamedTensors, precision: Optional[str]
-) -> Iterator[Dict[str, torch.Tensor]]:
+def _in_precision(
+    tensors: _NamedTensors, precision: Optional[str], sizes: "Counter[torch.dtype]"
+) -> _NamedTensors:
+    """Convert the tensors, and count the bytes of each type in `sizes`."""
+    for name, tensor in tensors:
+        tensor = _rounded(name, tensor, precision) if precision else tensor
+        sizes[tensor.dtype] += tensor.nbytes
+        yield name, tensor
+
+
+def _group_in_shards(tensors: _NamedTensors) -> Iterator[Dict[str, torch.Tensor]]:
     """Yield each shard in the same dictionary, so that only one is ever in memory."""
     shard: Dict[str, torch.Tensor] = {}
     for name, tensor in tensors:
-        tensor = (_rounded(name, tensor, precision) if precision else tensor).contiguous()
+        tensor = tensor.contiguous()
         if shard and sum(each.nbytes for each in shard.values()) + tensor.nbytes > _SHARD_BYTES:
             yield shard
             shard.clear()
@@ -122,33 +143,31 @@ def _rounded(name: str, tensor: torch.Tensor, precision: str) -> torch.Tensor:
     return rounded
 
 
-def _write_weights(folder: Path, shards: Iterable[Dict[str, torch.Tensor]]) -> str:
-    """Write the shards, and return the name of the dtype that takes the most bytes."""
+def _write_weights(folder: Path, shards: Iterable[Dict[str, torch.Tensor]], whole: str) -> None:
+    """Write the shards. If there is only one, it is named `whole`."""
     written: Dict[Path, List[str]] = {}
-    sizes: Counter[torch.dtype] = Counter()
+    total_size = 0
     for shard in shards:
         path = folder / f"{len(written)}.safetensors"
         save_file(shard, str(path), metadata={"format": "pt"})
         # safetensors makes its files private.
         shutil.copymode(folder / "generation_config.json", path)
         written[path] = list(shard)
-        for name in shard:
-            sizes[shard[name].dtype] += shard[name].nbytes
-    _name_shards(folder, written, sum(sizes.values()))
-    return str(max(sizes, key=sizes.__getitem__)).rpartition(".")[2]
+        total_size += sum(tensor.nbytes for tensor in shard.values())
+    _name_shards(folder, written, total_size, whole)
 
 
-def _name_shards(folder: Path, written: Dict[Path, List[str]], total_size: int) -> None:
+def _name_shards(folder: Path, written: Dict[Path, List[str]], total_size: int, whole: str) -> None:
     if len(written) == 1:
-        next(iter(written)).rename(folder / "model.safetensors")
+        next(iter(written)).rename(folder / whole)
         return
     weight_map: Dict[str, str] = {}
     for number, (path, names) in enumerate(written.items(), 1):
-        file = f"model-{number:05}-of-{len(written):05}.safetensors"
+        file = f"{Path(whole).stem}-{number:05}-of-{len(written):05}.safetensors"
         path.rename(folder / file)
         weight_map.update(dict.fromkeys(names, file))
     index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
-    _write_json(folder / "model.safetensors.index.json", index)
+    _write_json(folder / f"{whole}.index.json", index)
 
 
 def _write_json(path: Path, content: Dict[str, Any]) -> None:

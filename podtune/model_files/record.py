@@ -1,10 +1,10 @@
-"""Read and write `podtune.json`: a model's data formats and token rule, and an adapter's base."""
+"""Read and write `podtune.json`: a model's formats, token rule and rounding, and any base."""
 
 import json
 from pathlib import Path
 from typing import Any, Dict, NamedTuple, Optional
 
-from modelling.quantization import GROUP, ROUNDING_RULE
+from modelling.quantization import GROUP, ROUNDING_RULE, Rounding
 from podtune.data.columns import Formats
 from podtune.data.token_rules import TOKEN_RULE
 from podtune.errors import InputError
@@ -22,8 +22,9 @@ class Record(NamedTuple):
     base_config: Optional[Dict[str, Any]] = None
     #: That of the podtune which wrote the folder. Under 1, the tokenizer's start token was unused.
     token_rule: int = TOKEN_RULE
-    #: The bits to which the base was rounded while the adapter, perhaps merged since, was trained.
-    base_bits: Optional[int] = None
+    #: How the base was rounded while the adapter, perhaps merged since, was trained.
+    base_rounding: Optional[Rounding] = None
+    rounding: Optional[Rounding] = None  # Of the folder's own weights, if it holds them as codes.
 
 
 _KINDS = {
@@ -34,15 +35,13 @@ _KINDS = {
     "base_config": dict,
     "token_rule": int,
     "base_rounding": dict,
+    "rounding": dict,
 }
+_ROUNDINGS = (Rounding(8, 1), *(Rounding(4, rule + 1) for rule in range(ROUNDING_RULE)))
 
 
 def write_record(folder: Path, record: Record) -> None:
-    values = (
-        *record.formats,
-        *record[1:-1],
-        _rounding(record.base_bits) if record.base_bits else None,
-    )
+    values = (*record.formats, *record[1:-2], *(each and _spelt(each) for each in record[-2:]))
     content = {key: value for key, value in zip(_KINDS, values) if value not in (None, ())}
     text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2)
     (folder / FILE).write_text(text + "\n")
@@ -66,15 +65,16 @@ def read_record(repository: Repository) -> Record:
                 f"The {FILE} of {repository.name} has a {key} of the wrong kind. "
                 "Mend that, or remove the file."
             )
-    prompt, completion, skip_rows, fingerprint, config, rule, rounding = values
-    if rounding not in (None, _rounding(4), _rounding(8)):
+    prompt, completion, skip_rows, fingerprint, config, rule, *spellings = values
+    roundings = [next((r for r in _ROUNDINGS if _spelt(r) == each), None) for each in spellings]
+    if roundings.count(None) != spellings.count(None):
         raise InputError(
-            f"The {FILE} of {repository.name} has a base_rounding that this podtune does not "
+            f"The {FILE} of {repository.name} has a rounding that this podtune does not "
             "know. Upgrade podtune."
         )
     formats = Formats(prompt, completion, tuple(skip_rows or ()))
-    return Record(formats, fingerprint, config, rule or 1, rounding and rounding["bits"])
+    return Record(formats, fingerprint, config, rule or 1, *roundings)
 
 
-def _rounding(bits: int) -> Dict[str, int]:
-    return {"bits": bits, "group": GROUP, "rule": ROUNDING_RULE}
+def _spelt(rounding: Rounding) -> Dict[str, int]:
+    return {"bits": rounding.bits, "group": GROUP, "rule": rounding.rule}

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Dict, FrozenSet, List, NamedTuple, Option
 from modelling import ModelConfig, checkpoint_shapes
 from modelling.families import family_of
 from modelling.families.finetuneanon import is_finetuneanon, official_config
+from modelling.quantization import Rounding
 from podtune.console import printable, stderr, warn
 from podtune.data.chat import ChatTemplate
 from podtune.data.columns import Formats
@@ -21,6 +22,7 @@ from podtune.model_files.chat_templates import open_templates
 from podtune.model_files.new_rows import NewRows
 from podtune.model_files.record import Record, read_record
 from podtune.model_files.repository import Repository, open_repository
+from podtune.model_files.rounded import open_rounded
 from podtune.model_files.special_ids import as_ids, as_value, without_stale_ids
 from podtune.model_files.t5_head import with_stored_tie
 from podtune.model_files.tensor_files import (
@@ -56,6 +58,10 @@ class Location(NamedTuple):
 
     def read_config(self) -> Dict[str, Any]:
         return read_config(self.repository) if self.repository else dict(tiny.CONFIGS[self.name])
+
+    def read_rounding(self) -> Optional[Rounding]:
+        """Return how the model's files are quantised, if they are."""
+        return read_record(self.repository).rounding if self.repository else None
 
     def read_generation_config(self) -> Dict[str, Any]:
         own = self.repository.read_json("generation_config.json") if self.repository else None
@@ -147,7 +153,7 @@ class ModelSource:
     location: Location
     formats: Formats
     token_rule: int = TOKEN_RULE  # By which data becomes tokens.
-    base_bits: Optional[int] = None  # As in `Record`.
+    base_rounding: Optional[Rounding] = None  # As in `Record`.
     #: The config that the base's files fit, if an adapter or new tokens have changed the tables.
     stored_config: Optional[Dict[str, Any]] = None
     new_rows: NewRows = field(default_factory=NewRows)
@@ -187,6 +193,11 @@ class ModelSource:
         if not isinstance(rows, int):
             return ids
         return ids - {token for token in self.tokenizer.added_tokens_decoder if token >= rows}
+
+    @cached_property
+    def stored_rounding(self) -> Optional[Rounding]:
+        """How the files of the model, or of an adapter's base, are quantised."""
+        return self.location.read_rounding()
 
     @property
     def reference(self) -> Tuple[str, Optional[str]]:
@@ -232,33 +243,55 @@ class ModelSource:
         adapter.require_own_base(weights.fingerprint)
         if config.lora:
             return weights.changed(merger.merge_tables).beside(merger.factor)
-        return self.with_new_rows(weights.on_grid(self.base_bits).changed(merger.merge), config)
+        return self.with_new_rows(self.as_tuned_on(weights).changed(merger.merge), config)
 
     def with_new_rows(self, weights: Weights, config: ModelConfig) -> Weights:
         new = self.new_rows
         return weights.changed(partial(new.initialise, config)) if new.fresh else weights
+
+    def as_tuned_on(self, base: Weights) -> Weights:
+        """Return the base's weights with the values that they had beside the adapter."""
+        return (
+            base if self.base_rounding == self.stored_rounding else base.on_grid(self.base_rounding)
+        )
+
+    def rounded_as_before(self, config: ModelConfig) -> ModelConfig:
+        """Return the config with the rule of an adapter's base, or with the codes of the files."""
+        tuned_on = self.base_rounding if self.location.adapter else None
+        for earlier in (tuned_on, self.stored_rounding):
+            if earlier and earlier.bits == config.weight_bits:
+                return replace(config.rounded(earlier), reads_codes=earlier == self.stored_rounding)
+        return config
 
     def quantized(self, config: ModelConfig) -> ModelConfig:
         """Return the config with which to run the model, if the one given has quantised weights.
 
         An adapter that was trained on those very weights stays beside them.
         """
-        adapter = self.location.adapter
-        is_own = adapter and config.weight_bits == self.base_bits
-        if adapter and is_own and (beside := own_lora(adapter, config, dropout=0.0)):
+        adapter, kept = self.location.adapter, self.rounded_as_before(config)
+        is_own = kept.rounding and kept.rounding == (self.base_rounding or self.stored_rounding)
+        if adapter and is_own and (beside := own_lora(adapter, kept, dropout=0.0)):
             assert beside.lora  # The tables are not rounded, so its part in them is merged.
             return replace(
                 beside, lora=replace(beside.lora, targets=beside.lora.linears, tokens=())
             )
+        if kept.reads_codes and not adapter:
+            return kept
         self.warn_of_rounding(config.weight_bits)
         return config
 
     def warn_of_rounding(self, bits: int) -> None:
-        if bits and self.base_bits:
+        if bits and self.base_rounding:
+            own = f"int{self.base_rounding.bits}"
             warn(
-                f"{self.name} was tuned beside int{self.base_bits} weights. Rounding their sum "
+                f"{self.name} was tuned beside {own} weights. Rounding their sum "
                 f"to int{bits} gives another model than the run validated. For that one, leave "
-                f"--quantize out, or run the adapter with --quantize int{self.base_bits}."
+                f"--quantize out, or run the adapter with --quantize {own}."
+            )
+        elif bits and self.stored_rounding:
+            warn(
+                f"{self.location.name} holds int{self.stored_rounding.bits} weights, and rounding "
+                "them again loses more. Start from the model that it was converted from."
             )
 
     def base_weights(self, config: ModelConfig) -> Weights:
@@ -268,6 +301,8 @@ class ModelSource:
         stored = ModelConfig.from_hf(self.stored_config) if self.stored_config else config
         if repository is None:
             weights = Weights(name, [tiny.initial_tensors(checkpoint_shapes(stored))], stored)
+        elif self.stored_rounding:
+            weights = open_rounded(repository, stored, self.stored_rounding)
         else:
             weights = Weights(name, open_tensor_files(repository), stored)
         return weights.reshaped(config) if self.stored_config else weights
@@ -300,7 +335,7 @@ def open_model(
         stderr.print(printable(f"{model} was tuned without a start token, so it gets none."))
     configs = without_stale_ids(model, opened, hf_config, location.read_generation_config())
     source = ModelSource(
-        model, *configs, opened, location, record.formats, base_bits=record.base_bits
+        model, *configs, opened, location, record.formats, base_rounding=record.base_rounding
     )
     return source if hf_config == stored else replace(source, stored_config=stored)
 

@@ -19,6 +19,8 @@ from podtune.model_files.utf8_paths import utf8_path
 Shape = Tuple[int, ...]
 
 PIECES_INDEX = "m.pt"
+#: Not Transformers' name, or it would load such a model with random linears.
+ROUNDED_FILE = "rounded.safetensors"
 #: MAGMA was released under this name. It wraps GPT-J, and so is easily mistaken for it.
 DEEPSPEED_FILE = "mp_rank_00_model_states.pt"
 
@@ -180,20 +182,34 @@ def open_tensor_files(repository: Repository) -> List[TensorFile]:
     if named := _open_named(repository):
         return named
     for file, open_file in _FORMATS.items():
-        single = repository.find(file)
-        paths = [single] if single else _find_shards(repository, f"{file}.index.json")
-        if paths:
+        if paths := _find_whole_or_shards(repository, file):
             return [open_file(path) for path in paths]
     subfolder = _subfolder(repository)
     for folder in (subfolder, PurePosixPath()):
         index = repository.find(str(folder / PIECES_INDEX))
         if index:
             return _open_pieces(repository, folder, index)
+    if repository.has(ROUNDED_FILE) or repository.has(f"{ROUNDED_FILE}.index.json"):
+        raise InputError(
+            f"{repository.name} holds quantised weights, but no podtune.json says how they were "
+            "rounded. Copy that file too, or convert the model again."
+        )
     raise repository.lacks(
         "weights",
         f"Expected {' or '.join(_FORMATS)}, whole or as shards with an index, "
         f"or {subfolder / PIECES_INDEX} with its pieces.",
     )
+
+
+def open_rounded_files(repository: Repository) -> List[TensorFile]:
+    if paths := _find_whole_or_shards(repository, ROUNDED_FILE):
+        return [open_safetensors(path) for path in paths]
+    raise repository.lacks(ROUNDED_FILE, "Copy the folder again, or convert the model again.")
+
+
+def _find_whole_or_shards(repository: Repository, file: str) -> List[Path]:
+    single = repository.find(file)
+    return [single] if single else _find_shards(repository, f"{file}.index.json")
 
 
 def _open_named(repository: Repository) -> List[TensorFile]:

@@ -5,7 +5,19 @@ import hashlib
 import itertools
 import math
 from contextlib import contextmanager
-from typing import Callable, Dict, Iterable, Iterator, List, NamedTuple, Optional, Protocol, Tuple
+from dataclasses import replace
+from typing import (
+    Callable,
+    Dict,
+    Iterable,
+    Iterator,
+    List,
+    Mapping,
+    NamedTuple,
+    Optional,
+    Protocol,
+    Tuple,
+)
 
 import torch
 
@@ -13,7 +25,8 @@ from modelling import ModelConfig, checkpoint_shapes
 from modelling.families import FINETUNEANON
 from modelling.families.finetuneanon import official_name
 from modelling.families.gptj import GPTJ
-from modelling.tensors import block_rounding
+from modelling.quantization import Rounding
+from modelling.tensors import restoring
 from podtune.errors import InputError
 from podtune.model_files.new_rows import resized
 from podtune.model_files.tensor_files import ComputedTensors, TensorFile
@@ -50,6 +63,7 @@ class Weights:
         self._copies: Dict[str, List[_Stored]] = {}  # Of shared tensors, until they are compared.
         self._changes: Tuple[Change, ...] = ()
         self._others: Optional[Reader] = None
+        self._codes: Mapping[str, Callable[[], torch.Tensor]] = {}
         self._unshaped: Optional[Weights] = None
         self._match()
 
@@ -67,14 +81,24 @@ class Weights:
         weights._changes, weights._unshaped = (*self._changes, change), None
         return weights
 
-    def on_grid(self, bits: Optional[int]) -> "Weights":
-        """Return a copy with the blocks' linears rounded to these bits, if any, and widened."""
-        return self.changed(block_rounding(self._config, bits)) if bits else self
+    def on_grid(self, rounding: Optional[Rounding]) -> "Weights":
+        """Return a copy with the blocks' linears rounded so, if at all, and widened."""
+        if rounding is None:
+            return self
+        # With a tie, as under adapters, the head is not rounded.
+        restored = restoring(replace(self._config.rounded(rounding), tied_head=True), self.read)
+        return self.changed(lambda name, tensor: restored(name))
 
     def beside(self, others: Reader) -> "Weights":
         """Return a copy that asks `others` for the tensors that are not the model's own."""
         weights = copy.copy(self)
         weights._others = others
+        return weights
+
+    def with_codes(self, codes: Mapping[str, Callable[[], torch.Tensor]]) -> "Weights":
+        """Return a copy that also gives these quantised tensors, which its own stand for."""
+        weights = copy.copy(self)
+        weights._codes = codes
         return weights
 
     def load_into(self, program: _Program) -> None:
@@ -99,6 +123,8 @@ class Weights:
         with Progress(description, total, as_percent=True, longest_silence=math.inf) as progress:
 
             def read(name: str) -> torch.Tensor:
+                if name in self._codes:
+                    return self._codes[name]()
                 if self._others and name not in self._stored:
                     return self._others(name)
                 progress.update(next(counts))

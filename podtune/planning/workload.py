@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Dict, List, NamedTuple, Optional, Tuple
 
 from modelling import GPTJDecoderBlockTP, LoRA, ModelConfig, checkpoint_shapes, trained_shapes
-from modelling.layers.projection import QuantizedPart
+from modelling.layers.quantized import QuantizedPart
 from modelling.paging import default_context
 from modelling.parallel.parameter import Parameter
 from modelling.quantization import CODES, GROUP
@@ -68,8 +68,8 @@ def _size(stage: Stage) -> StageSize:
     def shard(name: str, parameter: Parameter, repeat: int = 1) -> Shard:
         size, item, codes = math.prod(parameter.shard_shape), 0, 0
         if isinstance(parameter, QuantizedPart):
-            is_code = name.rpartition(".")[2] == CODES
-            item = 1 if is_code and parameter.shape[-1] == GROUP else 2 if parameter.split else 4
+            is_code = name.endswith(CODES)
+            item = parameter.dtype.itemsize
             codes = is_code * size * GROUP // parameter.shape[-1]
         return Shard(size, parameter.split is not None, stage.trains(name), item, repeat, codes)
 

@@ -44,16 +44,19 @@ class _Templated(TypedDict, total=False):
     chat_template: Optional[PathLike]
 
 
-class _OnData(_Source, _Device, _Templated, total=False):
-    data: _Data
+class _Reading(_Templated, total=False):
     encoding: Optional[str]
     prompt_format: Optional[str]
     completion_format: Optional[str]
     text_split: Literal["file", "paragraph", "line"]
     skip_rows: _Texts
-    max_examples: Optional[int]
     append_eos: bool
     sequence_length: Optional[int]
+
+
+class _OnData(_Source, _Device, _Reading, total=False):
+    data: _Data
+    max_examples: Optional[int]
     batch_size: int
     micro_batch_size: Optional[int]
 
@@ -138,9 +141,11 @@ class VerifyKeywords(_Source, _Device, total=False):
     sequence_length: Optional[int]
 
 
-class ConvertKeywords(_Source, _Device, _Templated, _Quantizing, total=False):
+class ConvertKeywords(_Source, _Device, _Reading, _Quantizing, total=False):
     output: PathLike
     save_precision: Optional[_Precision]
+    calibration_data: Optional[_Data]
+    calibration_tokens: int
 
 
 class LoadKeywords(_Origin, _Device, _Decoding, _Quantizing, _Templated, total=False):

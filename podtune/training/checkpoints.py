@@ -40,6 +40,10 @@ class RunState:
     def token_rule(self) -> int:
         return int(self.fingerprints.get("token_rule", 1))
 
+    @property
+    def rounding_rule(self) -> int:
+        return int(self.fingerprints.get("rounding_rule", 1))
+
 
 class Checkpoint(NamedTuple):
     folder: Path

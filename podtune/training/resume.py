@@ -139,6 +139,8 @@ def _fingerprints(plan: Plan) -> Dict[str, str]:
         found["chat_template"] = digest(source.tokenizer.chat_template)
     if source.new_rows.ids:
         found[NEW_TOKENS] = digest(source.new_rows.ids)
+    if source.base_rounding and plan.job.config.lora:
+        found["rounding_rule"] = str(source.base_rounding.rule)
     return {**found, "token_rule": str(source.token_rule)}
 
 
@@ -171,7 +173,7 @@ def _changed_model(job: Job, settings: _Settings, checkpoint: Checkpoint, run: P
     model, saved = settings["model"], checkpoint.state
     # Compared once translated, since the keys of config.json vary with Transformers' version.
     config = job.device.model_config(saved_config(checkpoint), 1, settings["dropout"])
-    now = vars(replace(job.config, execution=config.execution, lora=None, weight_bits=0))
+    now = vars(replace(job.config.rounded(None), execution=config.execution, lora=None))
     changed = [name for name, value in vars(config).items() if value != now[name]]
     if changed:
         return [f"--model {model} differs in {', '.join(changed)}"]

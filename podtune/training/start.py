@@ -16,6 +16,7 @@ from modelling import (
 )
 from modelling.families.family import HEAD, HEAD_BIAS
 from modelling.lora import TOKEN_ROWS
+from modelling.quantization import Rounding
 from podtune.atomic import digest
 from podtune.console import counted, printable, stderr, warn
 from podtune.data.columns import Formats
@@ -63,20 +64,28 @@ def for_training(
 ) -> Job:
     """Return the job with its new tokens, its LoRA or random weights, and its results' formats.
 
-    A run that resumes from `earlier` keeps the token rule that it began with.
+    A run that resumes from `earlier` keeps the token rule and the rounding that it began with.
     """
-    config, bits = job.config, job.source.base_bits
-    if lora.rank and job.source.location.adapter and (bits or 0) != config.weight_bits:
+    config, rounding = job.source.rounded_as_before(job.config), job.source.base_rounding
+    if earlier and config.weight_bits and not config.reads_codes:
+        config = config.rounded(Rounding(config.weight_bits, earlier.rounding_rule))
+    bits = rounding.bits if rounding else 0
+    if (
+        lora.rank
+        and job.source.location.adapter
+        and bits != config.weight_bits
+        and not config.reads_codes
+    ):
         kind, flag = (f"int{bits}", f"int{bits}") if bits else ("unrounded", "none")
         warn(
             f"{job.source.name} was trained beside {kind} weights, so this run starts from "
             f"another model. To start from that one, give --quantize {flag}."
         )
-    elif not job.source.location.adapter:
+    elif not (job.source.location.adapter or config.reads_codes):
         job.source.warn_of_rounding(config.weight_bits)
     # A full run needs the old rounding to merge its starting adapter.
-    bits = (config.weight_bits or None) if lora.rank else bits
-    source = replace(job.source, formats=formats, base_bits=bits)
+    rounding = config.rounding if lora.rank else rounding
+    source = replace(job.source, formats=formats, base_rounding=rounding)
     if earlier:
         source = source.under_rule(earlier.token_rule)
     if start.word_vectors and not start.resume:  # A checkpoint has no need of them.

@@ -146,7 +146,7 @@ def write_model(folder: Path, job: Job, tensors: _NamedTensors, precision: str) 
     """Write a whole model. With LoRA, `tensors` are the adapter's, to be merged into the base."""
     source, config = job.source, job.config
     if config.lora is None:
-        export_model(folder, replace(source, base_bits=None), config, tensors, precision)
+        export_model(folder, replace(source, base_rounding=None), config, tensors, precision)
         return
     factors = PeftLayout(config).tensors(dict(tensors))
     file = ComputedTensors({n: tuple(t.shape) for n, t in factors.items()}, factors.__getitem__)
@@ -155,7 +155,7 @@ def write_model(folder: Path, job: Job, tensors: _NamedTensors, precision: str) 
     base = job.open_weights()
     if base.fingerprint() != job.fingerprint:  # Days may have passed since the run read them.
         raise InputError(f"the weights of {source.location.name} have changed since the run began")
-    merged = base.on_grid(source.base_bits).changed(merger.merge)
+    merged = source.as_tuned_on(base).changed(merger.merge)
     export_weights(folder, source, config, merged, precision)
 
 
@@ -167,7 +167,7 @@ def _write_adapter(folder: Path, job: Job, tensors: _NamedTensors) -> None:
     write_tokenizer(source.tokenizer, folder)
     write_generation_config(folder, source, job.config)
     base = record.Record(source.formats, job.fingerprint, source.hf_config)
-    record.write_record(folder, base._replace(base_bits=source.base_bits))
+    record.write_record(folder, base._replace(base_rounding=source.base_rounding))
 
 
 def _peft_config(job: Job) -> Dict[str, Any]:

@@ -12,18 +12,8 @@ from modelling import LoRA, ModelConfig
 from modelling.layers.projection import Projection
 from modelling.parallel.parameter import COLUMNS, ROWS
 from modelling.parallel.transfer import to_host
-from modelling.quantization import CODES, OFFSETS, SCALES, quantize
 
 WIDTH, RANK, ALPHA = 32, 3, 5.0
-
-
-def dequantize(parts, inputs, unit):
-    """Return the (outputs, inputs) weight that the parts stand for."""
-    codes = parts[CODES]
-    if codes.shape[-1] == 16:
-        codes = torch.stack([codes >> shift & 15 for shift in (12, 8, 4, 0)], -1).flatten(2)
-    values = codes * parts[SCALES].float() + parts[OFFSETS].float()
-    return values.reshape(len(values), inputs // unit, -1)[..., :unit].flatten(1)
 
 
 class Standalone(Projection):
@@ -46,19 +36,21 @@ def test_an_adapter_adds_to_a_quantised_product(bits, axis, tp, device):
     lora = LoRA(RANK, ALPHA, targets=("q_proj", "v_proj", "out_proj"))
     config, heads = replace(config, weight_bits=bits, lora=lora), config.attention_heads
     if axis == COLUMNS:
-        split, unit, adapted = heads.column_split("qkv", tp), WIDTH, [0, 2]
-        layer = Standalone(config, "attention.qkv", WIDTH, 3 * WIDTH, split, bias=True)
+        split, adapted = heads.column_split("qkv", tp), [0, 2]
+        layer = Standalone(config, "attention.qkv", WIDTH, 3 * WIDTH, split, True, True)
     else:
-        split, unit, adapted = heads.row_split(tp), heads.size, [0]
+        split, adapted = heads.row_split(tp), [0]
         layer = Standalone(config, "attention.output", WIDTH, WIDTH, split)
 
     torch.manual_seed(0)
     x, weight = torch.randn(5, WIDTH), torch.randn(layer.outputs, WIDTH) / 4
-    parts, parameters = quantize(weight, bits, unit), layer.parameters()
+    parameters = layer.parameters()
+    scheme = parameters["weight_compressed"].scheme
+    parts = scheme.round(weight)
     whole = {name: torch.randn(p.shape) / 4 for name, p in parameters.items()}
     whole.update(parts)
 
-    expected = x @ dequantize(parts, WIDTH, unit).T + whole.get("bias", 0)
+    expected = x @ scheme.restore(parts).T + whole.get("bias", 0)
     pairs = zip(whole["adapter.down"].split(RANK, 1), whole["adapter.up"].split(WIDTH, 1))
     for section, (down, up) in zip(adapted, pairs):
         expected[:, section * WIDTH : (section + 1) * WIDTH] += x @ down @ up * ALPHA / RANK

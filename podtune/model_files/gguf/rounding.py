@@ -38,7 +38,7 @@ def to_bytes(name: str, tensor: torch.Tensor, precision: str, unit: int) -> np.n
 
 
 def _q4_1(rows: torch.Tensor, unit: int) -> np.ndarray:
-    """Round as `--quantize int4` does, and give each group's scale and offset to its blocks."""
+    """Give each group's scale and offset to its blocks. GGUF has no room for inputs' spreads."""
     parts = quantize(rows, 4, unit)
     codes = (parts[CODES][..., None] >> torch.tensor([12, 8, 4, 0])) & 15
     low, high = codes.to(torch.uint8).view(len(rows), -1, 2, BLOCK // 2).unbind(2)

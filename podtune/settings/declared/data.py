@@ -23,12 +23,16 @@ _DEFAULT_SEQUENCE_LENGTH = 512
 
 
 @dataclass(frozen=True)
-class DataSettings(Templated):
-    """Which files hold the examples, and how their records become tokens."""
-
+class _Files(Templated):
     data: Union[str, Tuple[str, ...]] = flags.data(
         None, SOURCE, "A file, folder or glob, or OWNER/NAME:SPLIT on the Hub. May be repeated."
     )
+
+
+@dataclass(frozen=True)
+class Reading(Templated):
+    """How records become tokens."""
+
     encoding: Optional[str] = flags.data(
         None, ENCODING, "For files that are not Unicode, as in cp1252. Default: guessed."
     )
@@ -44,9 +48,6 @@ class DataSettings(Templated):
     skip_rows: Tuple[str, ...] = flags.data(
         (), CELLS, "Leave out, and count, rows that have this value. May be repeated."
     )
-    max_examples: Optional[int] = flags.data(
-        None, SIZE, "Take only this many examples of --data, chosen by --seed."
-    )
     append_eos: bool = flags.data(True, BOOLEAN, "End each example with an end-of-text token.")
     sequence_length: Optional[int] = flags.data(
         None, LENGTH, "Tokens in one packed row. Default: 512, or the model's limit if lower."
@@ -61,6 +62,15 @@ class DataSettings(Templated):
                 f"Give at most {max_positions}."
             )
         return length
+
+
+@dataclass(frozen=True)
+class DataSettings(Reading, _Files):
+    """Which files hold the examples, and how their records become tokens."""
+
+    max_examples: Optional[int] = flags.data(
+        None, SIZE, "Take only this many examples of --data, chosen by --seed."
+    )
 
     def _require_data(self) -> None:
         require(self.data, "--data", "a file, folder or glob of text, JSON, CSV, TSV or Parquet")

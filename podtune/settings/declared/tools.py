@@ -1,19 +1,23 @@
 """The settings of `verify`, `convert` and `compare`."""
 
 from dataclasses import dataclass
-from typing import Optional, Tuple
+from pathlib import Path
+from typing import Optional, Tuple, Union
 
 from podtune.errors import InputError
 from podtune.settings.kinds import (
     BOOLEAN,
     LENGTH,
     PATH,
+    SIZE,
+    SOURCE,
     one_of,
 )
 
 from . import flags
 from .base import PRECISIONS, Settings, require
-from .model import ModelSettings, Quantizing, Templated
+from .data import Reading
+from .model import ModelSettings, Quantizing
 
 
 @dataclass(frozen=True)
@@ -25,17 +29,30 @@ class VerifySettings(ModelSettings):
 
 
 @dataclass(frozen=True)
-class ConvertSettings(ModelSettings, Quantizing, Templated):
-    """The settings of `podtune convert`. It runs no model, so it ignores the device's."""
+class ConvertSettings(ModelSettings, Quantizing, Reading):
+    """The settings of `podtune convert`. It needs only a CPU, so it ignores the device's."""
 
     output: str = flags.result(None, PATH, "A new or empty folder for the model, or NAME.gguf.")
     save_precision: Optional[str] = flags.result(
         None, one_of(*PRECISIONS), "Precision of the new model. Default: the source's."
     )
+    calibration_data: Union[str, Tuple[str, ...], None] = flags.data(
+        None, SOURCE, "Typical text, as for --data, by which int4 makes up for its errors."
+    )
+    calibration_tokens: int = flags.data(32768, SIZE, "How much of that text to use.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.output, "--output", "a new folder for the model")
+        if self.calibration_data is not None and (self.quantize != "int4" or self._is_gguf):
+            raise InputError(
+                "--calibration_data needs --quantize int4, and a folder as --output. "
+                "int8 is accurate without it, and GGUF cannot hold the result."
+            )
+
+    @property
+    def _is_gguf(self) -> bool:
+        return Path(self.output).suffix.lower() == ".gguf"
 
 
 @dataclass(frozen=True)

@@ -168,5 +168,5 @@ def test_tasks_that_see_one_gpu_each_must_not_share_it(
 
 def test_the_sdk_needs_poprun(export, monkeypatch):
     export(SRUN)
-    monkeypatch.setattr(device, "_has_sdk", lambda: True)
+    monkeypatch.setattr(device, "has_sdk", lambda: True)
     assert "srun. Use poprun" in device.sdk_refusal(device.Device("ipu_hw", "float16"), "none", 4)

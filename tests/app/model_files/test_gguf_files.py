@@ -63,7 +63,7 @@ def test_the_flags_choose_the_types(llama, tmp_path, flags, matrix, table):
     assert error < {"Q8_0": 0.01, "Q4_1": 0.1}.get(matrix, 1e-6)
 
 
-def test_int4_has_exactly_the_weights_that_podtune_runs(llama, tmp_path):
+def test_int4_holds_the_refitted_groups_exactly(llama, tmp_path):
     model, folder = llama
     tensors, block = export(folder, tmp_path, quantize="int4"), model.model.layers[0]
     for name, linear, unit in (
@@ -194,8 +194,9 @@ def test_nothing_is_overwritten(tmp_path):
     assert (tmp_path / "model.gguf").read_text() == "mine"
 
 
-def test_a_folder_is_not_quantised(tmp_path):
-    assert_refused("tiny", tmp_path, "only GGUF", name="folder", quantize="int8")
+def test_a_gguf_file_is_not_calibrated(tmp_path):
+    flags = {"quantize": "int4", "calibration_data": "text.txt"}
+    assert_refused("tiny", tmp_path, "GGUF cannot hold", **flags)
 
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):

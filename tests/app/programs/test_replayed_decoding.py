@@ -108,13 +108,16 @@ def assert_capture_changes_nothing(model, tp, options, tolerance, repeats, monke
 @pytest.mark.parametrize("config", [{"hidden_size": 128, "num_attention_heads": 2}, {}], ids=str)
 def test_quantised_weights_are_captured_even_with_padded_heads(config, quantize, tp, repeats):
     model = tiny_models.build("gpt2", **config)
+    for block in model.transformer.h:  # or a wide model's attention would magnify each rounding
+        block.attn.c_attn.weight.data *= (32 / model.config.hidden_size) ** 0.5
     logits, status = decode_three(model, tp, quantize=quantize)
     assert (status, len(repeats)) == ("captured", 2)
-    rounded = with_rounded_weights(model, int(quantize[3:]))
+    rounded = with_rounded_weights(
+        model, Device("cpu", "float32").model_config(model.config.to_dict(), 1, quantize=quantize)
+    )
     expected = [last_logits(rounded, [5, 6], [1, 2, 3][:count]) for count in (1, 2, 3)]
     # The kernel rounds activations to 16 bits. Without it these logits are within 2e-5.
-    tolerance = 2e-3 if config and quantize == "int8" else 1e-3
-    np.testing.assert_allclose(logits, torch.stack(expected), atol=tolerance)
+    np.testing.assert_allclose(logits, torch.stack(expected), atol=1e-3)
 
 
 @pytest.mark.parametrize("activation", ["relu", "silu"])

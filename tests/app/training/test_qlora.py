@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from pathlib import Path
 
 import peft
@@ -13,7 +14,7 @@ from safetensors.torch import load_file
 from watched_runs import metrics
 
 import podtune
-from modelling.quantization import ROUNDING_RULE, quantize
+from modelling.quantization import LinearScheme, Rounding
 
 TEXTS = ["a quantised base", "keeps its bits", "and the adapter learns"]
 EVERY_FAMILY = (*tiny_models.ALL_FAMILIES, *tiny_models.LLAMA_FAMILIES, "flan_t5", "bart")
@@ -83,13 +84,17 @@ def test_the_gradients_are_those_of_peft(family, quantize, layout):
 def test_the_merged_model_scores_what_the_run_validated(family):
     run = podtune.finetune(**job(family, tp=2, steps=1))
     assert loss_of("run/model") == pytest.approx(run.eval_loss, abs=2e-4)
-    assert abs(run.initial_eval_loss - loss_of("base")) > 1e-3
+    # One loss can be near by chance, so this compares with the adapter on the unrounded base too.
+    record = Path("run/adapter/podtune.json")
+    record.write_text(json.dumps({**json.loads(record.read_text()), "base_rounding": None}))
+    changes = run.initial_eval_loss - loss_of("base"), run.eval_loss - loss_of("run/adapter")
+    assert max(map(abs, changes)) > 1e-3
 
 
 def test_every_way_to_run_the_adapter_gives_the_validated_model(capsys):
     run = podtune.finetune(**job("llama"))
     record = json.loads(Path("run/adapter/podtune.json").read_text())
-    assert record["base_rounding"] == {"bits": 4, "group": 64, "rule": 1}
+    assert record["base_rounding"] == {"bits": 4, "group": 64, "rule": 2}
     assert json.loads(Path("run/model/config.json").read_text())["tie_word_embeddings"]
     podtune.convert(model="run/adapter", output="merged")
     capsys.readouterr()
@@ -141,16 +146,37 @@ def test_only_an_adapter_trains_beside_quantised_weights():
 def test_a_rounding_from_a_later_podtune_is_refused():
     podtune.finetune(**job(steps=1))
     record = Path("run/adapter/podtune.json")
-    record.write_text(record.read_text().replace('"rule": 1', '"rule": 2'))
+    record.write_text(record.read_text().replace('"rule": 2', '"rule": 3'))
     with pytest.raises(podtune.InputError, match="Upgrade podtune"):
         loss_of("run/adapter")
 
 
-@pytest.mark.parametrize(("bits", "checksum"), [(4, "d717f58a0c19"), (8, "a46ffa3d674b")])
-def test_the_rounding_that_adapters_record_stays_as_it_is(bits, checksum):
+@pytest.mark.parametrize(
+    ("bits", "rule", "checksum"),
+    [(4, 1, "d717f58a0c19"), (8, 1, "a46ffa3d674b"), (4, 2, "cba5b7bc6cb2")],
+)
+def test_the_rounding_that_adapters_record_stays_as_it_is(bits, rule, checksum):
     weight = (torch.arange(4 * 100) ** 2 % 251 - 125).view(4, 100).float() ** 3 / 2**20
-    codes = quantize(weight, bits, 100)["weight_compressed"].numpy().tobytes()
-    assert (ROUNDING_RULE, hashlib.sha256(codes).hexdigest()[:12]) == (1, checksum)
+    codes = LinearScheme(Rounding(bits, rule), 100, 100).round(weight)["weight_compressed"]
+    words = codes if bits == 8 else codes.int() & 0xFFFF
+    assert hashlib.sha256(words.numpy().tobytes()).hexdigest()[:12] == checksum
+
+
+def test_a_run_under_the_first_rule_resumes_and_runs_as_it_did():
+    """The folder is step 1 of such a run, whose next loss was this one."""
+    stored, expected = Path(__file__).with_name("rounding_rule_1"), pytest.approx(5.52037, abs=2e-5)
+    flags = {"data": stored.with_name("token_rule_1") / "pairs.jsonl", "precision": "float32"}
+    for quantize in ("none", "int4"):
+        assert podtune.evaluate(model=stored, quantize=quantize, **flags).loss == expected
+    flags.update(lora_rank=1, lora_targets=["v_proj"], quantize="int4", dropout=0)
+    flags.update(schedule="constant", learning_rate=0.03)
+    assert podtune.finetune(model=stored, output="next", steps=1, **flags).loss == expected
+    shutil.copytree(stored, "run/checkpoints/step-1")
+    assert (
+        podtune.finetune(model="tiny", output="run", steps=2, resume=True, **flags).loss == expected
+    )
+    podtune.finetune(model="tiny", output="run", steps=3, resume=True, **flags)
+    assert json.loads(Path("run/adapter/podtune.json").read_text())["base_rounding"]["rule"] == 1
 
 
 def test_a_plan_counts_the_quantised_base():
@@ -164,4 +190,5 @@ def test_a_plan_counts_the_quantised_base():
     }
     plans = [podtune.plan(**flags, device="cpu", quantize=bits) for bits in ("none", "int4")]
     whole, rounded = (plan.needs["host"]["parts"]["frozen weights"] for plan in plans)
-    assert whole - rounded == 28 * 12 * 4096**2 * (2 - (32 + 2 + 2) / 64)
+    saved = 4096**2 * (11 * (2 - 4.5 / 8) + (2 - 8.5 / 8))  # The values keep 8 bits.
+    assert whole - rounded == 28 * (saved - 4 * 7 * 4096)  # Each input has a spread.
