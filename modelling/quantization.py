@@ -107,8 +107,9 @@ class HeadScheme:
     inputs: int
 
     def round(self, weight: torch.Tensor) -> Parts:
-        means = torch.stack([rows.sum(0) for rows in _blocks(weight)]).sum(0) / len(weight)
-        squares = torch.stack([(rows - means).square_().sum(0) for rows in _blocks(weight)]).sum(0)
+        zeros = torch.zeros(self.inputs)
+        means = sum((rows.sum(0) for rows in _blocks(weight)), zeros) / len(weight)
+        squares = sum(((rows - means).square_().sum(0) for rows in _blocks(weight)), zeros)
         spreads = (squares / len(weight)).sqrt().clamp(min=1e-20)
         standard = ((rows - means) / spreads for rows in _blocks(weight))
         pieces = _fitted(standard, self.inputs, 8, spanning)

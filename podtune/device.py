@@ -178,6 +178,7 @@ class Device:
         if not self.is_ipu:
             for variable, reader in readers:
                 _fast().write_variable(session, variable, reader)
+                del reader  # It holds a whole tensor.
             return
         arrays = ((variable, _host_array(variable, reader)) for variable, reader in readers)
         if session.is_attached:

@@ -69,6 +69,7 @@ class Program:
             for name, whole in read_parameters(self.config, parameters, read):
                 for variable in copies[name]:
                     yield variable, functools.partial(parameters[name].shard, whole)
+                del whole  # or its file's pages would stay while the next is read
 
         try:
             self._device.write(self._session, readers())

@@ -5,6 +5,7 @@ The work is counted in basic blocks, so the result does not depend on the cores 
 
 import ctypes
 import subprocess
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ from popxl_torch.engine.backends.cpu import matmul, rows
 from popxl_torch.engine.ops.attention import ATTENTION, ATTENTION_GRADIENTS
 from popxl_torch.engine.ops.cache import PAGED_ATTENTION, WRITE_PAGES
 from popxl_torch.engine.ops.gating import GATE
+from popxl_torch.engine.ops.products import PACKED_MATMUL
+from popxl_torch.engine.ops.quantized import QUANTIZED_MATMUL
 from popxl_torch.engine.ops.rms_norm import RMS_NORM
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("threads")]
@@ -109,6 +112,22 @@ def adapter_gradient(library, shard):
     return product(matmul.thin_product, library, RANK, LENGTH, shard.queries)
 
 
+def packed(library, op, name, x, *weights):
+    (kernel,) = (kernel for kernel in kernels_of(library, op) if kernel.name == name)
+    return partial(kernel.run, *kernel.packed([x, *weights]))
+
+
+def one_token(library, shard):
+    x, weight = torch.randn(1, DEPTH), torch.randn(DEPTH, shard.inner)
+    return packed(library, PACKED_MATMUL, "panels", x, weight)
+
+
+def one_quantised_token(library, shard):
+    codes = torch.randint(256, (shard.inner, 1, 64), dtype=torch.uint8)
+    x, factors = torch.randn(1, 64), torch.rand(2, shard.inner, 1, 1).half() / 256
+    return packed(library, QUANTIZED_MATMUL, "integer_panels", x, codes, *factors)
+
+
 def gate(library, shard):
     return run(library, GATE, *torch.randn(2, LENGTH, shard.inner), activation="swish")
 
@@ -126,7 +145,7 @@ def softmax(library, shard):
 SPLIT = [decoding, attention, attention_gradients, projection, adapter_gradient]
 # For these, no other tp is harder.
 OTHERS = [(weight_gradient, 8), (adapter, 8), (writing_a_prompt, 8), (gate, 8)]
-OTHERS += [(norm, 1), (softmax, 1)]
+OTHERS += [(norm, 1), (softmax, 1), (one_token, 1), (one_quantised_token, 1)]
 
 
 @pytest.mark.parametrize("model", MODELS)

@@ -2,7 +2,7 @@
 
 #include "vectors.h"
 
-enum { VECTORS = PANEL_WIDTH / LANES, STREAMS = 3, PREFETCH_BYTES = 1024 };
+enum { VECTORS = PANEL_WIDTH / LANES };
 
 // x is (rows, depth), the panels are (count, depth, PANEL_WIDTH), and out is (rows, width). The
 // bias may be null. The bias and out are of `type`.
@@ -25,8 +25,8 @@ static __attribute__((noinline)) void finish(const Product *o, int64_t row, int6
 }
 
 // A few rows from `top` on times one panel, or one row times a few panels that lie far `apart`,
-// since a core reads several streams faster than one. The last three arguments are constants at
-// each call, so the sums stay in registers.
+// since some cores read several streams faster than one. The last three arguments are constants
+// at each call, so the sums stay in registers.
 INLINE void tile(const Product *o, int64_t top, int64_t panel, int64_t apart, int rows, int streams,
                  int type) {
   const int64_t bytes = PANEL_WIDTH * size_of(type), depth = o->depth;
@@ -39,8 +39,8 @@ INLINE void tile(const Product *o, int64_t top, int64_t panel, int64_t apart, in
       const char *line = o->panels + ((panel + s * apart) * depth + k) * bytes;
       for (int at = 0; at < bytes; at += 64) {
         // Weights that are read once should not push the rest out of the caches.
-        if (is_read_once) prefetch_once(line + PREFETCH_BYTES + at);
-        else prefetch(line + PREFETCH_BYTES + at);
+        if (is_read_once) prefetch_once(line + PANEL_AHEAD + at);
+        else prefetch(line + PANEL_AHEAD + at);
       }
 #pragma GCC unroll 8
       for (int v = 0; v < VECTORS; v++) {
@@ -58,11 +58,12 @@ INLINE void tile(const Product *o, int64_t top, int64_t panel, int64_t apart, in
 
 INLINE void multiply(const Product *o, int type) {
   const int64_t count = count_panels(o->width, PANEL_WIDTH);
-  const int64_t apart = o->rows == 1 ? count / STREAMS : 0;
-#pragma omp for schedule(static) nowait
-  for (int64_t p = 0; p < apart; p++) tile(o, 0, p, apart, 1, STREAMS, type);
-#pragma omp for schedule(static) nowait
-  for (int64_t p = apart * STREAMS; p < count; p++)
+  const int has_streams = o->rows == 1 && count >= PANEL_STREAMS * omp_get_num_threads();
+  const int64_t apart = has_streams ? count / PANEL_STREAMS : 0;
+#pragma omp for schedule(guided) nowait
+  for (int64_t p = 0; p < apart; p++) tile(o, 0, p, apart, 1, PANEL_STREAMS, type);
+#pragma omp for schedule(guided) nowait
+  for (int64_t p = apart * PANEL_STREAMS; p < count; p++)
     for (int64_t top = 0, left; (left = o->rows - top);) {
 #define TILE(rows) tile(o, top, p, 0, rows, 1, type), top += rows
       if (left >= PANEL_ROWS) TILE(PANEL_ROWS);
@@ -80,7 +81,7 @@ INLINE void tile_in_pairs(const Product *o, int64_t top, int64_t panel, int rows
   const char *line = o->panels + panel * o->depth * bytes;
   Vec sums[PANEL_ROWS * VECTORS] = {0}, results[PANEL_ROWS * VECTORS];
   for (int64_t k = 0; k < pairs; k++, line += 2 * bytes) {
-    prefetch(line + 2 * PREFETCH_BYTES), prefetch(line + 2 * PREFETCH_BYTES + bytes);
+    prefetch(line + PANEL_AHEAD), prefetch(line + PANEL_AHEAD + bytes);
     const Shorts even = (Shorts)load(line), odd = (Shorts)load(line + bytes);
     const Ints weights[VECTORS] = {pair_up(even, odd, 0), pair_up(even, odd, 1)};
 #pragma GCC unroll 16
@@ -96,7 +97,7 @@ INLINE void tile_in_pairs(const Product *o, int64_t top, int64_t panel, int rows
 int panels_in_pairs(const int64_t *args) {
   ARGUMENTS(Product product;);
   const Product *o = &a.product;
-#pragma omp parallel for schedule(static) num_threads(a.threads)
+#pragma omp parallel for schedule(guided) num_threads(a.threads)
   for (int64_t p = 0; p < count_panels(o->width, PANEL_WIDTH); p++)
     for (int64_t top = 0, left; (left = o->rows - top);) {
       if (left >= PANEL_ROWS) tile_in_pairs(o, top, p, PANEL_ROWS), top += PANEL_ROWS;

@@ -6,7 +6,6 @@
 
 enum { GROUP = 64, WORTH_THREADS = 128 };  // groups to round
 enum { WIDE = TILE_COLUMNS, TALL = 128 };  // the outputs and rows of a piece of work
-enum { STREAMS = 2, PREFETCH_BYTES = 2048 };
 
 // All `height` rows of one group, and then those of the next.
 typedef struct {
@@ -57,6 +56,11 @@ INLINE void round_group(const void *x, int type, int16_t *integers, float *unit,
   *sum = total(rounded + poison) * *unit;
 }
 
+// Fetch the codes that lie 8 KiB after one word of each of a panel's outputs.
+INLINE void ask_ahead(const int32_t *words) {
+  for (int n = 0; n < WIDE; n += 16) prefetch_to_l2(words + 2048 + n);
+}
+
 // One code from each half of each word.
 INLINE Shorts unpack(const int32_t *words, int plane, int bits) {
   const Shorts halves = (Shorts)load(words);
@@ -72,10 +76,7 @@ INLINE void add_rows(Rows x, int64_t at, Group group, Vec *totals, int rows, int
   Ints sums[2][2 * QUANTIZED_ROWS] = {0};
 #pragma GCC unroll 2
   for (int word = 0; word < words_in_group(bits); word++) {
-    if (bits < 16) {
-      prefetch_once((const char *)(group.codes + word * WIDE) + PREFETCH_BYTES);
-      if (WIDE > 16) prefetch_once((const char *)(group.codes + word * WIDE) + PREFETCH_BYTES + 64);
-    }
+    if (bits < 16) ask_ahead(group.codes + word * WIDE);
 #pragma GCC unroll 4
     for (int plane = 0; plane < planes; plane++)
 #pragma GCC unroll 32
@@ -112,7 +113,7 @@ INLINE void add_unpacked(Rows x, int64_t at, Group group, Vec *totals, int64_t r
 #pragma GCC unroll 8
     for (int i = 0; i < 2 * planes; i++) {
       const int32_t *words = group.codes + word * WIDE + i % 2 * LANES;
-      if (i < 2) prefetch_once((const char *)words + PREFETCH_BYTES);
+      if (i == 0) ask_ahead(words);
       store(&pairs[word * planes + i / 2][i % 2], (Vec)unpack(words, i / 2, bits));
     }
   group.codes = (const int32_t *)pairs;
@@ -129,7 +130,7 @@ INLINE Group find_group(Matrix w, int64_t panel, int64_t g, Room *room, int bits
   const int words = words_in_group(bits);
   if (w.is_packed) {
     const int64_t at = (panel * w.groups + g) * WIDE;
-    prefetch_once(w.scales + at + 4 * WIDE), prefetch_once(w.offsets + at + 4 * WIDE);
+    prefetch_to_l2(w.scales + at + 8 * WIDE), prefetch_to_l2(w.offsets + at + 8 * WIDE);
     return (Group){w.codes + at * words, w.scales + at, w.offsets + at};
   }
   for (int n = 0; n < WIDE; n += LANES) {
@@ -149,27 +150,22 @@ INLINE Group find_group(Matrix w, int64_t panel, int64_t g, Room *room, int bits
   return (Group){(const int32_t *)room->codes, room->scales, room->offsets};
 }
 
-// Up to TALL rows from `top` on times a panel, or a few rows times a few panels that lie far
-// `apart`, since a core reads several streams faster than one.
-INLINE void multiply(Rows x, Matrix w, void *out, int64_t top, int64_t panel, int64_t apart,
-                     int bits) {
-  const int64_t rows = MIN(TALL, x.height - top), panels = count_panels(w.width, WIDE);
+// Up to TALL rows from `top` on times a panel.
+INLINE void multiply(Rows x, Matrix w, void *out, int64_t top, int64_t panel, int bits) {
+  const int64_t rows = MIN(TALL, x.height - top);
   Vec totals[2 * TALL];
   Room room;
-  const int streams = (panels - panel + apart - 1) / apart;
-  for (int64_t i = 0; i < 2 * rows * streams; i++) totals[i] = splat(0);
-  for (int64_t g = 0; g < w.groups; g++)
-    for (int s = 0; s < streams; s++) {
-      const Group group = find_group(w, panel + s * apart, g, &room, bits);
-      const int64_t at = g * x.height + top;
-      if (rows > QUANTIZED_ROWS) add_unpacked(x, at, group, totals, rows, bits);
-      else add_group(x, at, group, totals + 2 * rows * s, rows, bits);
-    }
-  for (int64_t i = 0; i < 2 * rows * streams; i++) {
-    const int64_t n = (panel + i / (2 * rows) * apart) * WIDE + i % 2 * LANES, left = w.width - n;
+  for (int64_t i = 0; i < 2 * rows; i++) totals[i] = splat(0);
+  for (int64_t g = 0; g < w.groups; g++) {
+    const Group group = find_group(w, panel, g, &room, bits);
+    if (rows > QUANTIZED_ROWS) add_unpacked(x, g * x.height + top, group, totals, rows, bits);
+    else add_group(x, g * x.height + top, group, totals, rows, bits);
+  }
+  for (int64_t i = 0; i < 2 * rows; i++) {
+    const int64_t n = panel * WIDE + i % 2 * LANES, left = w.width - n;
     if (left <= 0) continue;
     if (w.bias) totals[i] += widen_first(w.bias, n, left, w.type);
-    narrow_first(out, (top + i / 2 % rows) * w.width + n, left, w.type, totals[i]);
+    narrow_first(out, (top + i / 2) * w.width + n, left, w.type, totals[i]);
   }
 }
 
@@ -189,13 +185,10 @@ int quantized(const int64_t *args) {
     if (w.bits == 4) round_group(group, w.type, integers, units + to, sums + to, 4);
     else round_group(group, w.type, integers, units + to, sums + to, 8);
   }
-  const int has_streams = w.is_packed && a.rows <= 2 && panels >= 2 * STREAMS * a.threads;
-  const int64_t apart = has_streams ? count_panels(panels, STREAMS) : panels;
-  const int64_t pieces = apart * count_panels(a.rows, TALL);
 #pragma omp parallel for firstprivate(a, w, rounded) schedule(guided) num_threads(a.threads)
-  for (int64_t i = 0; i < pieces; i++) {
-    if (w.bits == 4) multiply(rounded, w, a.out, i / apart * TALL, i % apart, apart, 4);
-    else multiply(rounded, w, a.out, i / apart * TALL, i % apart, apart, 8);
+  for (int64_t i = 0; i < panels * count_panels(a.rows, TALL); i++) {
+    if (w.bits == 4) multiply(rounded, w, a.out, i / panels * TALL, i % panels, 4);
+    else multiply(rounded, w, a.out, i / panels * TALL, i % panels, 8);
   }
   return 0;
 }

@@ -6,8 +6,6 @@
 
 enum { TANH_GELU, EXACT_GELU, SILU, RELU };  // as rows.py numbers them
 
-float erff(float);  // from the C library that Python has loaded
-
 // Set each vector of `a.out` to `expression`, in which LOAD reads the same lanes of another array.
 #define FOR_EACH_VECTOR(expression)                                              \
   _Pragma("omp parallel for firstprivate(a) num_threads(THREADS_FOR(a.count))") \
@@ -44,21 +42,28 @@ int gelu_gradient(const int64_t *args) {
 
 INLINE Vec sigmoid(Vec x) { return where(~(x < -87), 1 / (1 + exponential(-x))); }
 
+// The normal distribution function to within 2e-7, by Abramowitz and Stegun's formula 7.1.26.
+INLINE Vec normal_below(Vec x) {
+  const Vec t = 1 / (1 + 0.3275911f * 0.70710678f * (Vec)((Ints)x & 0x7FFFFFFF));
+  Vec series = splat(1.061405429f);
+  const float terms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; i++) series = series * t + terms[i];
+  const Vec tail = 0.5f * t * series * exponential(-0.5f * x * x);
+  return blend(x < 0, tail, 1 - tail);
+}
+
 INLINE Vec activated(Vec x, int kind) {
   if (kind == TANH_GELU) return tanh_gelu(x);
   if (kind == SILU) return where(~(x < -87), x / (1 + exponential(-x)));
   if (kind == RELU) return maximum(splat(0), x);
-  float errors[LANES];
-  store(errors, x * 0.70710678f);
-  for (int i = 0; i < LANES; i++) errors[i] = erff(errors[i]);
-  return 0.5f * x * (1 + load(errors));
+  return x * normal_below(x);
 }
 
-// Any activation in any type, for a captured loop. `erff` is so slow that fewer are worth sharing.
+// Any activation in any type, for a captured loop.
 int activation(const int64_t *args) {
   ARGUMENTS(const void *x; void *out; int64_t count, type, kind;);
-  const int64_t work = a.kind == EXACT_GELU ? 16 * a.count : a.count;
-#pragma omp parallel for firstprivate(a) num_threads(THREADS_FOR(work))
+#pragma omp parallel for firstprivate(a) num_threads(THREADS_FOR(a.count))
   for (int64_t at = 0; at < a.count; at += LANES) {
     const Vec x = widen_first(a.x, at, a.count - at, a.type);
     narrow_first(a.out, at, a.count - at, a.type, activated(x, a.kind));

@@ -5,6 +5,8 @@
 //   TILE_ROWS            how many rows of two vectors product.c sums in registers
 //   PANEL_ROWS           how many rows of a panel's width panels.c sums in registers
 //   QUANTIZED_ROWS       how many rows of two vectors quantized.c sums in registers
+//   PANEL_STREAMS        how many panels of floats a thread reads at once, for a single row
+//   PANEL_AHEAD          how many bytes ahead it asks for them
 //   STREAM_LOCALITY      the prefetch hint for weights that are read once
 //   splat                one float in every lane
 //   minimum, maximum     by lane; NaN if the second operand is

@@ -2,7 +2,8 @@
 
 #include <immintrin.h>
 
-enum { LANES = 8, TILE_ROWS = 6, PANEL_ROWS = 3, QUANTIZED_ROWS = 4, STREAM_LOCALITY = 0 };
+enum { LANES = 8, TILE_ROWS = 6, PANEL_ROWS = 3, QUANTIZED_ROWS = 4 };
+enum { PANEL_STREAMS = 3, PANEL_AHEAD = 1024, STREAM_LOCALITY = 0 };
 
 typedef __m256 Vec;
 typedef int32_t Ints __attribute__((vector_size(32)));

@@ -3,6 +3,7 @@
 #include <immintrin.h>
 
 enum { LANES = 16, TILE_ROWS = 6, PANEL_ROWS = 8, QUANTIZED_ROWS = 8 };
+enum { PANEL_STREAMS = 1, PANEL_AHEAD = 8192 };
 enum { STREAM_LOCALITY = 2 };  // With loads this wide, the non-temporal hint is a tenth slower.
 
 typedef __m512 Vec;

@@ -2,7 +2,8 @@
 
 #include <arm_neon.h>
 
-enum { LANES = 4, TILE_ROWS = 6, PANEL_ROWS = 3, QUANTIZED_ROWS = 8, STREAM_LOCALITY = 0 };
+enum { LANES = 4, TILE_ROWS = 6, PANEL_ROWS = 3, QUANTIZED_ROWS = 8 };
+enum { PANEL_STREAMS = 3, PANEL_AHEAD = 1024, STREAM_LOCALITY = 0 };
 
 typedef float32x4_t Vec;
 typedef int32x4_t Ints;
