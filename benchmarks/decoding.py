@@ -33,7 +33,7 @@ _WIDE_TARGETS = {
     "int4": [Target(_LLAMA_CPP, 1)],
 }
 #: For a weight of the blocks and one of the head, with their scales.
-_OUR_BITS = {"float32": (32, 32), "bfloat16": (16, 16), "int8": (8.5, 8.5), "int4": (4.5, 8.5)}
+_OUR_BITS = {"float32": (32, 32), "bfloat16": (16, 16), "int8": (8.5, 8.5), "int4": (4.8, 8.5)}
 #: Rounding changes close calls, but a wrong model picks from all over the vocabulary.
 _WORST_RANKS = {"float32": 1, "bfloat16": 5, "int8": 25, "int4": 250}
 

@@ -6,6 +6,7 @@
 
 enum { GROUP = 64, WORTH_THREADS = 128 };  // groups to round
 enum { WIDE = TILE_COLUMNS, TALL = 128 };  // the outputs and rows of a piece of work
+enum { WORDS_AHEAD = MAX(PANEL_AHEAD, 2048) / 4 };
 
 // All `height` rows of one group, and then those of the next.
 typedef struct {
@@ -56,9 +57,9 @@ INLINE void round_group(const void *x, int type, int16_t *integers, float *unit,
   *sum = total(rounded + poison) * *unit;
 }
 
-// Fetch the codes that lie 8 KiB after one word of each of a panel's outputs.
+// Fetch the codes that lie far ahead of one word of each of a panel's outputs.
 INLINE void ask_ahead(const int32_t *words) {
-  for (int n = 0; n < WIDE; n += 16) prefetch_to_l2(words + 2048 + n);
+  for (int n = 0; n < WIDE; n += 16) prefetch_once(words + WORDS_AHEAD + n);
 }
 
 // One code from each half of each word.
