@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Callable, Optional, Protocol, Sequence, Tuple, TypeVar
+from typing import Any, Callable, Mapping, Optional, Protocol, Sequence, Tuple, TypeVar
 
 from modelling import ModelConfig
 from modelling.paging import default_context
@@ -177,6 +177,8 @@ class Job:
     def workload(self, command: str, **sizes: Any) -> Workload:
         local = self.cluster.local_count
         processes = {"instances": local, "hosts": max(1, self.cluster.count // local)}
+        is_merged = self.source.location.adapter is not None
+        sizes["is_stored_half"] = is_stored_half(self.source.hf_config) and not is_merged
         return workload_of(command, self._settings, self.config, self.device, **processes, **sizes)
 
     def machine(self, output: Optional[Path] = None) -> Machine:
@@ -208,6 +210,10 @@ def workload_of(
     given.update(command=command, shape=Shape(config), device=device.name)
     given.update(precision=device.precision, **sizes)
     return Workload(**{name: value for name, value in given.items() if value is not None})
+
+
+def is_stored_half(hf_config: Mapping[str, Any]) -> bool:
+    return (hf_config.get("dtype") or hf_config.get("torch_dtype")) in ("float16", "bfloat16")
 
 
 def max_context(config: ModelConfig, asked: Optional[int]) -> int:

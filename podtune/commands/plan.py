@@ -10,7 +10,14 @@ from podtune.console import printable
 from podtune.device import Device, choose_device, scratch_root, sdk_refusal
 from podtune.distributed.cluster import default_instances, require_fit
 from podtune.errors import InputError
-from podtune.job import lora_flags, max_context, typical_length, with_stored_bits, workload_of
+from podtune.job import (
+    is_stored_half,
+    lora_flags,
+    max_context,
+    typical_length,
+    with_stored_bits,
+    workload_of,
+)
 from podtune.model_files.adapter import with_lora, with_tokens
 from podtune.model_files.repository import open_repository
 from podtune.model_files.source import locate, open_model, read_config
@@ -25,11 +32,13 @@ _USUAL_PRECISIONS = {"cpu": "float32", "cuda": "bfloat16", "ipu_hw": "float16"}
 
 def run(settings: PlanSettings) -> Dict[str, Any]:
     """Return what `--json` prints."""
+    is_merged = False
     if not settings.shape:
         location = locate(settings.model, settings.revision, settings.base_model)
         settings = with_stored_bits(settings, location.read_rounding())
+        is_merged = location.adapter is not None
     device, machine = _device_and_machine(settings)
-    found = report(_workload(settings, device, machine), machine)
+    found = report(_workload(settings, device, machine, is_merged), machine)
     return {"model": settings.model, "shape": settings.shape, **found}
 
 
@@ -57,7 +66,9 @@ def _device_and_machine(settings: PlanSettings) -> Tuple[Device, Machine]:
     return device, machine
 
 
-def _workload(settings: PlanSettings, device: Device, machine: Machine) -> Workload:
+def _workload(
+    settings: PlanSettings, device: Device, machine: Machine, is_merged: bool
+) -> Workload:
     hf_config, generation_config = _read_configs(settings)
     device = device.suited_to(hf_config, is_auto=settings.precision == "auto")
     dropout = settings.dropout if settings.job == "finetune" else 0.0
@@ -77,6 +88,7 @@ def _workload(settings: PlanSettings, device: Device, machine: Machine) -> Workl
     instances = settings.instances or default_instances(settings.layout, gpus)
     require_fit(settings.layout, instances, local_processes=1)  # The GPUs may be on another host.
     sizes = {"instances": instances, "sequence_length": length, "num_beams": beams}
+    sizes["is_stored_half"] = is_stored_half(hf_config) and not is_merged
     return workload_of(settings.job, settings, config, device, max_context=context, **sizes)
 
 

@@ -96,7 +96,12 @@ class _Program:
 
     def weights(self, shards: Iterable[Shard], item: int = 0) -> int:
         """`item` is the bytes of an element that is not quantised, if not the precision's."""
-        return sum((s.item or item or self.item) * self.holders.unsliced(s) for s in shards)
+        vector = item or self.item
+        matrix = 2 if self.work.keeps_half else vector
+        return sum(
+            (s.item or (matrix if s.is_matrix else vector)) * self.holders.unsliced(s)
+            for s in shards
+        )
 
     def owned_weights(self, stages: Iterable[StageSize]) -> int:
         return sum(s.repeat * self.weights([s]) for stage in stages for s in stage.owned)

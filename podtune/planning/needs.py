@@ -213,7 +213,7 @@ def _file_transfers(work: Workload) -> int:
         _, *between, head = work.shape.stages(1)
         inner = 2 * 4 * max(shard.size for stage in between for shard in stage.owned)
         # A head is used as stored, which is usually in half precision, unless it is converted.
-        item = 2 * 4 if work.is_ipu else 2 + 4 * (work.precision == "float32")
+        item = 2 * 4 if work.is_ipu else 2 + 4 * (work.item_size == 4 and not work.keeps_half)
         # Generation reads a tied head again.
         last = max((shard.size for shard in (head.owned if work.scoring else head.used)), default=0)
         return max(inner, item * last) * work.instances

@@ -8,9 +8,11 @@ from modelling import GPTJDecoderBlockTP, LoRA, ModelConfig, checkpoint_shapes, 
 from modelling.layers.quantized import QuantizedPart
 from modelling.paging import default_context
 from modelling.parallel.parameter import Parameter
-from modelling.quantization import CODES, GROUP
+from modelling.quantization import CODES, GROUP, SPREADS, LinearScheme
 from modelling.stages import Stage, stages_of
 from podtune.device import QUANTIZED_BITS
+
+_MOST_PACKED_ROWS = 64
 
 
 class Shard(NamedTuple):
@@ -20,6 +22,7 @@ class Shard(NamedTuple):
     item: int  # The bytes of an element, or 0 for those of the precision.
     repeat: int  # One for each of a stage's repeats, or one that they all share.
     codes: int  # The quantised weights that it holds.
+    is_matrix: bool
 
 
 class StageSize(NamedTuple):
@@ -68,10 +71,11 @@ def _size(stage: Stage) -> StageSize:
     def shard(name: str, parameter: Parameter, repeat: int = 1) -> Shard:
         size, item, codes = math.prod(parameter.shard_shape), 0, 0
         if isinstance(parameter, QuantizedPart):
-            is_code = name.endswith(CODES)
-            item = parameter.dtype.itemsize
-            codes = is_code * size * GROUP // parameter.shape[-1]
-        return Shard(size, parameter.split is not None, stage.trains(name), item, repeat, codes)
+            scales_inputs = name.endswith(SPREADS) and isinstance(parameter.scheme, LinearScheme)
+            item = 0 if scales_inputs else parameter.dtype.itemsize
+            codes = name.endswith(CODES) * size * GROUP // parameter.shape[-1]
+        is_split, is_matrix = parameter.split is not None, len(parameter.shape) == 2
+        return Shard(size, is_split, stage.trains(name), item, repeat, codes, is_matrix)
 
     layer, is_block = stage.layer, isinstance(stage.layer, GPTJDecoderBlockTP)
     owned = [shard(*named, of.repeat) for of in stage.owners() for named in of.parameters().items()]
@@ -114,6 +118,7 @@ class Workload:
     ipus: Optional[int] = None
     ipu_memory: Optional[float] = None
     remote_memory: Optional[float] = None
+    is_stored_half: bool = False
 
     def changed(self, change: Change) -> "Workload":
         fields = {name: value for name, value in change.items() if name != "lora_rank"}
@@ -148,6 +153,13 @@ class Workload:
     @property
     def item_size(self) -> int:
         return 4 if self.precision == "float32" else 2
+
+    @property
+    def keeps_half(self) -> bool:
+        """Whether matrices stay as stored, for the CPU's decoding kernels to widen as they read."""
+        way = self.command, self.device, self.offload, self.kernels
+        packs = way == ("generate", "cpu", "none", "auto") and not self.shape.config.encoder
+        return self.is_stored_half and packs and self.rows * self.num_beams <= _MOST_PACKED_ROWS
 
     @property
     def replicas(self) -> int:

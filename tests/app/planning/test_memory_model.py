@@ -7,6 +7,8 @@ import numpy as np
 import popxl
 import pytest
 import tiny_models
+import torch
+from stepping import reader_of
 
 from modelling import LoRA
 from podtune.device import Device
@@ -16,6 +18,7 @@ from podtune.planning.workload import Shape, Workload
 from podtune.programs.generation import GenerationProgram
 from podtune.programs.scoring import ScoringProgram
 from podtune.programs.training import AdamW, TrainingProgram
+from popxl_torch.engine.backends.cpu import build
 
 SIZES = {"batch_size": 8, "sequence_length": 32, "micro_batch_size": 2}
 
@@ -180,6 +183,31 @@ def test_generation_buffers(family, tp, options, buffer_bytes):
     capacity = job.max_context or config.max_positions
     GenerationProgram(config, device, slots=job.batch_size * beams, capacity=capacity, beams=beams)
     assert sum(footprint(job, Holders()).buffers.values()) == buffer_bytes()
+
+
+def bytes_in(held):
+    """Of a tensor, or of the tensors in a packed weight."""
+    if isinstance(held, torch.Tensor):
+        return held.nbytes
+    return sum(map(bytes_in, getattr(held, "__dict__", {}).values()))
+
+
+@pytest.mark.skipif(not build.instruction_sets(), reason="needs the C kernels")
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "family, options", [("gpt2", {}), ("llama", {}), ("llama", {"quantize": "int8"})]
+)
+def test_a_cpu_generates_in_float32_from_matrices_as_they_are_stored(family, options, stored):
+    model = tiny_models.build(family, hidden_size=128, intermediate_size=256).to(stored)
+    config = CPU.model_config(model.config.to_dict(), 1, **options)
+    sizes = {"offload": "none", "is_stored_half": stored is not torch.float32, **options}
+    job = Workload(Shape(config), "generate", "cpu", "float32", 1, 1, 1, 32, **sizes)
+    with GenerationProgram(config, CPU, slots=1, capacity=32) as program:
+        program.load(reader_of(model))
+        resources = program._session._executable._resources.values()
+        held = sum(bytes_in(t) for each in resources for t in getattr(each, "_held", {}).values())
+    # Panels have some padding.
+    assert footprint(job, Holders()).buffers["weights"] == pytest.approx(held, rel=0.03)
 
 
 def test_a_cpu_pays_only_for_the_pages_that_get_written(gptj_job):

@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -50,6 +51,19 @@ def test_the_pod_presets_fit(preset, job, tp, dp, batch, plan):
     assert found["needs"]["remote"]["bytes"] > 12.1e9 / (tp * dp)
     assert (found["settings"]["ipus"], found["needs"]["remote"]["available"]) == (tp * dp, 16e9)
     assert resolve(PlanSettings, preset).half_partials
+
+
+@pytest.mark.parametrize("key", ["dtype", "torch_dtype"])
+def test_half_precision_files_halve_the_weights_of_generation_on_a_cpu(key, plan, gptj_shape):
+    config = json.loads(Path(gptj_shape).read_text())
+    Path("half.json").write_text(json.dumps({**config, key: "float16"}))
+
+    def weights(shape, job):
+        flags = ["--device", "cpu", "--precision", "float32", "--offload", "none", "--json"]
+        return plan("--model", "m", "--shape", shape, "--job", job, *flags)["replica"]["weights"]
+
+    assert weights("half.json", "generate") == pytest.approx(2 * 6_050_882_784, rel=1e-3)
+    assert weights("half.json", "evaluate") == weights(gptj_shape, "generate") == 4 * 6_050_882_784
 
 
 def test_the_groups(plan):
