@@ -9,8 +9,9 @@ from torch import Tensor
 _REFITS = 3
 _NARROWINGS = (1, 0.93, 0.86, 0.79)  # of a group's range
 _LEAST_SPREAD = 0.01  # of the median
-#: Added to each input's moment, as a share of their mean, so that no text is trusted too far.
-_DAMPING = 0.2
+#: Each input's moment gains this share of itself and of the median, so that no text is trusted too
+#: far. The mean would not do: a few inputs are so large that it drowns the rest.
+_DAMPING = 0.3
 _INPUTS_AT_ONCE = 64
 
 
@@ -108,7 +109,7 @@ class Compensation:
         if not sizes.isfinite().all():
             raise ValueError("its inputs on the calibration data are not finite")
         self._order = order = sizes.argsort(stable=True)
-        sizes += _DAMPING * sizes.mean() + 1e-30
+        sizes += _DAMPING * (sizes + sizes[sizes > 0].median().nan_to_num()) + 1e-30
         # The outputs' error is the norm of `lower.T @ errors`, whose row k needs no earlier row.
         lower = torch.linalg.cholesky(moments[order[:, None], order])
         pivots = lower.diagonal().clone()

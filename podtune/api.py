@@ -80,7 +80,7 @@ def compare(*runs: Union[PathLike, Run], plot: PathLike = CompareSettings.plot) 
 
 @python_function
 def convert(config: Optional[PathLike] = None, **keywords: "Unpack[ConvertKeywords]") -> Path:
-    """Write a model, checkpoint or adapter as a Hugging Face folder or GGUF, and return its path.
+    """Write a model, checkpoint or adapter as a folder or GGUF, perhaps quantised. Return its path.
 
     The keywords are the flags of `podtune convert`. Raises `InputError` for an unusable model or
     an output that is taken, and `RunError` if writing fails.

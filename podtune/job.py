@@ -20,7 +20,7 @@ from podtune.device import Device, choose_device, scratch_root, sdk_refusal
 from podtune.distributed.cluster import Cluster, join
 from podtune.errors import InputError
 from podtune.model_files.adapter import LoRAFlags
-from podtune.model_files.source import ModelSource, open_model
+from podtune.model_files.source import ModelSource, locate, open_model
 from podtune.model_files.weights import Reader, Weights
 from podtune.planning.choose import Choices, choose
 from podtune.planning.needs import Machine, this_machine
@@ -69,7 +69,7 @@ class Job:
         cluster.on_all(lambda: _device_of(settings))  # before anything is downloaded
         names = settings.model, settings.revision, settings.tokenizer, settings.base_model
         source = cluster.on_all(lambda: open_model(*names))
-        settings = with_stored_bits(settings, source.stored_rounding)
+        settings = with_stored_bits(settings, source.implied_rounding)
         device = cluster.on_all(lambda: _device_of(settings))
         # Hosts may disagree on the fastest precision, and then the first decides.
         device = replace(device, precision=cluster.gather(device.precision)[0])
@@ -96,9 +96,11 @@ class Job:
         """Open `--draft_model`, if there is one, with the same layout."""
         if not (name := getattr(self._settings, "draft_model", None)):
             return None
-        alone = dict.fromkeys(MODEL_NAMES)
+        own = {**dict.fromkeys(MODEL_NAMES), "model": name}
         try:
-            return Job.open(replace(self._settings, **{**alone, "model": name}))
+            if self.cluster.on_all(lambda: locate(name).read_rounding()):
+                own["quantize"] = "none"  # It keeps the bits of its files.
+            return Job.open(replace(self._settings, **own))
         except InputError as error:
             raise InputError(f"With --draft_model {name} in place of the model: {error}") from None
 

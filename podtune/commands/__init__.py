@@ -164,12 +164,14 @@ _TABLE = [
         run="podtune.commands.convert.run",
         show="podtune.commands.convert.show",
         launches=False,
-        summary="Write any readable model or checkpoint as a Hugging Face folder or GGUF file.",
+        summary="Write any readable model as a Hugging Face folder, a quantised one or GGUF.",
         examples=(
             ("An older layout", "--model old-download --output gpt-j"),
             ("Merge an adapter into its base", "--model run/adapter --output merged"),
+            ("Save 4-bit weights", "--model run/model --output small --quantize int4"),
         ),
-        footnote="convert runs no model, so the flags under Device do not change what it writes.",
+        footnote="convert uses only the CPU. Of the flags under Device, only --seed changes what "
+        "it writes: it draws the text for --calibration_data.",
     ),
 ]
 COMMANDS = {command.name: command for command in _TABLE}

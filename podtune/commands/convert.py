@@ -45,6 +45,9 @@ def _convert(settings: ConvertSettings) -> str:
             f"--precision does not change what convert writes. To store the weights in "
             f"{settings.precision}, give --save_precision {settings.precision}."
         )
+    # Not an error, since a --config may be shared with finetune.
+    if settings.calibration_data is None and (unused := _given_reading_flags(settings)):
+        warn(f"convert uses {unused} only to read --calibration_data, which was not given.")
     source = open_model(settings.model, settings.revision, settings.tokenizer, settings.base_model)
     source.take_chat_template(settings.chat_template)
     # Nothing is computed, and this device exists with the SDK and without it.
@@ -78,13 +81,19 @@ def _convert(settings: ConvertSettings) -> str:
             if is_gguf:  # The rename would replace a file that was made meanwhile.
                 _require_vacant(output, is_gguf)
     except FloatingPointError as error:
-        raise InputError(f"{error} Use --quantize none.") from None
+        raise InputError(f"{error} Convert it without quantising.") from None
     except (OSError, SafetensorError) as error:
         raise RunError(f"The model could not be written to {output}: {error}") from error
     base, _, adapter = source.location
     merged = f", merged into {base}," if adapter else ""
     rounding = f" with int{bits} weights" if bits and not is_gguf else ""
     return f"Saved {settings.model}{merged} as {config.family.name}{rounding} in {output}."
+
+
+def _given_reading_flags(settings: ConvertSettings) -> str:
+    names = ("prompt_format", "completion_format", "skip_rows", "calibration_tokens")
+    given = (name for name in names if getattr(settings, name) != getattr(ConvertSettings, name))
+    return " and ".join(f"--{name}" for name in given)
 
 
 def _calibration_batches(

@@ -34,9 +34,12 @@ def run(settings: PlanSettings) -> Dict[str, Any]:
     """Return what `--json` prints."""
     is_merged = False
     if not settings.shape:
-        location = locate(settings.model, settings.revision, settings.base_model)
-        settings = with_stored_bits(settings, location.read_rounding())
-        is_merged = location.adapter is not None
+        names = settings.model, settings.revision
+        location = locate(*names, settings.base_model)
+        rounding, is_merged = location.read_rounding(), location.adapter is not None
+        if rounding and is_merged:
+            rounding = open_model(*names, settings.tokenizer, settings.base_model).implied_rounding
+        settings = with_stored_bits(settings, rounding)
     device, machine = _device_and_machine(settings)
     found = report(_workload(settings, device, machine, is_merged), machine)
     return {"model": settings.model, "shape": settings.shape, **found}

@@ -200,6 +200,17 @@ class ModelSource:
         return self.location.read_rounding()
 
     @property
+    def implied_rounding(self) -> Optional[Rounding]:
+        """That of the files, unless an adapter must be merged into the values of their codes."""
+        stored, adapter = self.stored_rounding, self.location.adapter
+        if not (stored and adapter):
+            return stored
+        is_own = self.base_rounding in (None, stored)
+        return (
+            stored if is_own and own_lora(adapter, ModelConfig.from_hf(self.hf_config), 0) else None
+        )
+
+    @property
     def reference(self) -> Tuple[str, Optional[str]]:
         """A name and revision that find the model again. For an adapter, those of its base."""
         name, repository, _ = self.location

@@ -69,14 +69,10 @@ def for_training(
     config, rounding = job.source.rounded_as_before(job.config), job.source.base_rounding
     if earlier and config.weight_bits and not config.reads_codes:
         config = config.rounded(Rounding(config.weight_bits, earlier.rounding_rule))
-    bits = rounding.bits if rounding else 0
-    if (
-        lora.rank
-        and job.source.location.adapter
-        and bits != config.weight_bits
-        and not config.reads_codes
-    ):
-        kind, flag = (f"int{bits}", f"int{bits}") if bits else ("unrounded", "none")
+    stored = job.source.stored_rounding
+    was, now = rounding or stored, config.rounding or stored
+    if lora.rank and job.source.location.adapter and (was and was.bits) != (now and now.bits):
+        kind, flag = (f"int{was.bits}",) * 2 if was else ("unrounded", "none")
         warn(
             f"{job.source.name} was trained beside {kind} weights, so this run starts from "
             f"another model. To start from that one, give --quantize {flag}."

@@ -95,7 +95,7 @@ def test_compensation_is_that_of_the_optimal_brain_surgeon():
 
     moments, exact = (x.T @ x).double().numpy(), weight.double().numpy()
     order = np.argsort(-moments.diagonal())
-    moments += 0.2 * moments.diagonal().mean() * np.eye(150)
+    moments += 0.3 * np.diag(moments.diagonal() + np.sort(moments.diagonal())[74])
     expected = exact.copy()
     for count, k in enumerate(order):
         fixed, free = order[:count], order[count:]

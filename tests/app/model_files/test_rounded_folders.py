@@ -122,6 +122,44 @@ def test_it_is_tuned_from_the_values_of_its_codes(rounded, flags, monkeypatch, c
     assert "another model" not in printed(capsys)
 
 
+def tuned_beside(model, quantize, output="run", **flags):
+    files = {"data": "data.jsonl", "eval_data": "data.jsonl", "output": output}
+    steady = {"precision": "float32", "learning_rate": 0.01, "lora_rank": 2, "steps": 2}
+    return podtune.finetune(model=model, quantize=quantize, **files, **steady, **flags)
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_an_adapter_that_cannot_stay_beside_the_codes_is_not_rounded(rounded, quantize):
+    adapter = tuned_beside(rounded, quantize).adapter
+    if quantize == "int4":  # Our layers have one alpha.
+        options = json.loads((adapter / "adapter_config.json").read_text())
+        options["alpha_pattern"] = {"fc_in": 1}
+        (adapter / "adapter_config.json").write_text(json.dumps(options))
+    merged = podtune.convert(model=adapter, output="merged")
+    assert loss_of(adapter) == near(loss_of(merged))
+    planned = (podtune.plan(model=each, job="evaluate").needs["host"] for each in (adapter, merged))
+    assert next(planned)["parts"] == next(planned)["parts"]
+
+
+@pytest.mark.parametrize("first, then", [("int4", "none"), ("none", "int4"), ("int8", "int4")])
+def test_tuning_on_is_warned_of_only_if_the_base_differs(rounded, first, then, capsys):
+    earlier = tuned_beside(rounded, first)
+    capsys.readouterr()
+    later = tuned_beside(earlier.adapter, then, output="later")
+    assert ("another model" in printed(capsys)) == (first == "int8")
+    assert first == "int8" or later.initial_eval_loss == near(earlier.eval_loss)
+
+
+def test_a_draft_keeps_the_bits_of_its_folder(rounded, model_folder, monkeypatch):
+    draft = podtune.convert(model=model_folder("gptj"), output="draft", quantize="int8")
+    monkeypatch.delattr(tensors, "round_module")
+    texts = []
+    for flags in ({}, {"draft_model": draft}):
+        with podtune.load(rounded, **flags) as loaded:
+            texts.append(loaded.generate("and", max_new_tokens=8)[0].token_ids)
+    assert texts[0] == texts[1]
+
+
 def test_rounding_it_again_is_warned_of(rounded, capsys):
     assert loss_of(rounded, quantize="int8") == pytest.approx(loss_of(rounded), abs=0.02)
     assert "rounding them again loses more" in printed(capsys)
@@ -165,6 +203,12 @@ def test_mistakes_in_calibration_write_nothing(flags, message):
     with pytest.raises(InputError, match=message):
         podtune.convert(model="tiny", output="rounded", **flags)
     assert not Path("rounded").exists()
+
+
+@pytest.mark.parametrize("flags", [{}, {"calibration_tokens": 9}, {"prompt_format": "{q}"}])
+def test_calibration_flags_without_data_are_warned_of(flags, capsys):
+    podtune.convert(model="tiny", output="rounded", quantize="int4", **flags)
+    assert ("only to read" in printed(capsys)) == bool(flags)
 
 
 def test_a_weight_that_cannot_be_rounded_is_named():

@@ -191,4 +191,4 @@ def test_a_plan_counts_the_quantised_base():
     plans = [podtune.plan(**flags, device="cpu", quantize=bits) for bits in ("none", "int4")]
     whole, rounded = (plan.needs["host"]["parts"]["frozen weights"] for plan in plans)
     saved = 4096**2 * (11 * (2 - 4.5 / 8) + (2 - 8.5 / 8))  # The values keep 8 bits.
-    assert whole - rounded == 28 * (saved - 4 * 7 * 4096)  # Each input has a spread.
+    assert whole - rounded == 28 * (saved - 2 * 7 * 4096)  # Each input has a bfloat16 spread.
