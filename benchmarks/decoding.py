@@ -152,6 +152,7 @@ def _row(
     def read(block_bits: float, head_bits: float) -> float:
         return count * (shape.block_weights * block_bits + shape.head_weights * head_bits) / 8
 
+    own = read(*_OUR_BITS["bfloat16" if _stays_half(request) else precision])
     floats = read(*_OUR_BITS["float32" if precision == "float32" else "bfloat16"])
     converted = partial(ctranslate2.prepare, request, setup.scratch)
     entries = {
@@ -164,8 +165,8 @@ def _row(
             read(*llama_cpp.BITS.get(precision, (0, 0))),
             ["llama_cpp", "gguf"],
         ),
-        OURS: ready(partial(ours, request, 1), read(*_OUR_BITS[precision])),
-        OURS_SPLIT: ready(partial(ours, request, 2), read(*_OUR_BITS[precision])),
+        OURS: ready(partial(ours, request, 1), own),
+        OURS_SPLIT: ready(partial(ours, request, 2), own),
     }
     named = {name for target in targets for name in (target.program, target.against)}
     what = f"Decode {count} tokens, {work.words}" if work.decodes else f"Read {work.words}"
@@ -179,6 +180,15 @@ def _row(
         tokens=count * work.sequences if work.decodes else work.length,
         limit=partial(limits.memory, setup.device, setup.tiny) if is_bound_by_weights else None,
     )
+
+
+def _stays_half(request: Request) -> bool:
+    """Whether podtune computes in float32 from matrices that it keeps in half precision."""
+    from podtune.job import is_stored_half
+    from podtune.model_files.source import locate
+
+    widens = (request.precision, request.device) == ("float32", "cpu")
+    return widens and is_stored_half(locate(request.model).read_config())
 
 
 def _check(request: Request, found: Mapping[str, Measurement]) -> Dict[str, Agreement]:
