@@ -78,6 +78,19 @@ def test_slots_forks_and_new_weights(family, tp, repeats):
     assert len(repeats) >= 2 * 7
 
 
+def test_with_more_threads_than_heads_a_batch_changes_no_bit(repeats):
+    torch.set_num_threads(5)
+    model, found = tiny_models.build("gptj"), []
+    with program_for(model, 1, slots=2) as program:
+        program.load(reader_of(model))
+        for slots in ([0], [0, 1]):
+            cache = Slots(program)
+            for slot in slots:
+                cache.prefill(slot, range(20))
+            found.append([cache.extend(dict.fromkeys(slots, token))[0] for token in (1, 2, 3)])
+    np.testing.assert_array_equal(*found)
+
+
 def decode_three(model, tp, **options):
     """Return the logits, and what the profile says of the loop. Profiling replays nothing."""
     with program_for(model, tp, **options) as program:

@@ -35,14 +35,14 @@ def visitors_of(function, rows, count, threads, is_parallel):
 
 
 @pytest.mark.parametrize("count", [1, 4, 100])
-@pytest.mark.parametrize("threads", [1, 2, 5])
-def test_a_loop_is_shared_among_pytorchs_threads(threads, count, loops):
-    torch.set_num_threads(threads)
+@pytest.mark.parametrize("team", [1, 2, 5])
+def test_a_loop_is_shared_among_pytorchs_threads(team, count, loops):
+    torch.set_num_threads(team)
     torch.ones(1 << 20)  # This starts them.
     earlier = {thread.id for thread in psutil.Process().threads()}
-    visitors = visitors_of(loops.visit, 16, count, threads, True)
+    visitors = visitors_of(loops.visit, 16, count, team, True)
     assert set(visitors.unique().tolist()) <= earlier
-    assert {len(static.unique()) for static in visitors[::4]} == {min(threads, count)}
+    assert {len(static.unique()) for static in visitors[::4]} == {min(team, count)}
 
 
 @pytest.mark.parametrize("is_parallel", [False, True])

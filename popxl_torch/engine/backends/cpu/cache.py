@@ -55,13 +55,14 @@ def _read(library: Library, q: Tensor, *others: Tensor, most_tokens: int = 2**31
 def _stretches(q: Tensor) -> Tuple[int, Optional[Tensor]]:
     """Return into how many each token's keys are divided, and room for their results.
 
-    With fewer heads than threads, each thread gets one or two, so that none is left out.
+    With fewer heads than threads, each thread gets one or two, so that none is left out. The number
+    of tokens plays no part, or a sequence's rounding would depend on its neighbours in the batch.
     """
-    rows, threads = len(q) * q.shape[1], torch.get_num_threads()
-    if not 0 < rows < threads:
+    (tokens, heads, features), threads = q.shape, torch.get_num_threads()
+    if not 0 < heads < threads:
         return 1, None
-    count = 2 * threads // rows
-    return count, q.new_empty((rows, count, q.shape[2] + 2), dtype=torch.float32)
+    count = 2 * threads // heads
+    return count, q.new_empty((tokens, heads, count, features + 2), dtype=torch.float32)
 
 
 def _read_ragged(library: Library, q: Tensor, *others: Tensor) -> Tensor:
