@@ -188,7 +188,8 @@ def _stays_half(request: Request) -> bool:
     from podtune.model_files.source import locate
 
     widens = (request.precision, request.device) == ("float32", "cpu")
-    return widens and is_stored_half(locate(request.model).read_config())
+    location = locate(request.model)
+    return widens and is_stored_half(location.read_config(), location)
 
 
 def _check(request: Request, found: Mapping[str, Measurement]) -> Dict[str, Agreement]:

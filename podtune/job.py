@@ -20,7 +20,7 @@ from podtune.device import Device, choose_device, scratch_root, sdk_refusal
 from podtune.distributed.cluster import Cluster, join
 from podtune.errors import InputError
 from podtune.model_files.adapter import LoRAFlags
-from podtune.model_files.source import ModelSource, locate, open_model
+from podtune.model_files.source import Location, ModelSource, locate, open_model
 from podtune.model_files.weights import Reader, Weights
 from podtune.planning.choose import Choices, choose
 from podtune.planning.needs import Machine, this_machine
@@ -179,8 +179,7 @@ class Job:
     def workload(self, command: str, **sizes: Any) -> Workload:
         local = self.cluster.local_count
         processes = {"instances": local, "hosts": max(1, self.cluster.count // local)}
-        is_merged = self.source.location.adapter is not None
-        sizes["is_stored_half"] = is_stored_half(self.source.hf_config) and not is_merged
+        sizes["is_stored_half"] = is_stored_half(self.source.hf_config, self.source.location)
         return workload_of(command, self._settings, self.config, self.device, **processes, **sizes)
 
     def machine(self, output: Optional[Path] = None) -> Machine:
@@ -214,8 +213,10 @@ def workload_of(
     return Workload(**{name: value for name, value in given.items() if value is not None})
 
 
-def is_stored_half(hf_config: Mapping[str, Any]) -> bool:
-    return (hf_config.get("dtype") or hf_config.get("torch_dtype")) in ("float16", "bfloat16")
+def is_stored_half(hf_config: Mapping[str, Any], location: Optional[Location]) -> bool:
+    """Whether the weights arrive in half precision. An adapter is merged in float32."""
+    dtype = hf_config.get("dtype") or hf_config.get("torch_dtype")
+    return dtype in ("float16", "bfloat16") and not (location and location.adapter)
 
 
 def max_context(config: ModelConfig, asked: Optional[int]) -> int:

@@ -50,7 +50,7 @@ def _convert(settings: ConvertSettings) -> str:
         warn(f"convert uses {unused} only to read --calibration_data, which was not given.")
     source = open_model(settings.model, settings.revision, settings.tokenizer, settings.base_model)
     source.take_chat_template(settings.chat_template)
-    # Nothing is computed, and this device exists with the SDK and without it.
+    # Only its config is used, and this device exists with the SDK and without it.
     config = Device("ipu_model", "float32").model_config(source.hf_config, 1)
     precision, target = settings.save_precision, output.resolve()
     bits = QUANTIZED_BITS[settings.quantize]

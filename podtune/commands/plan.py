@@ -3,7 +3,7 @@
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Dict, Tuple
+from typing import Any, Dict, Optional, Tuple
 
 from modelling import ModelConfig
 from podtune.console import printable
@@ -20,7 +20,7 @@ from podtune.job import (
 )
 from podtune.model_files.adapter import with_lora, with_tokens
 from podtune.model_files.repository import open_repository
-from podtune.model_files.source import locate, open_model, read_config
+from podtune.model_files.source import Location, locate, open_model, read_config
 from podtune.planning.needs import UNKNOWN_MACHINE, Machine, this_machine
 from podtune.planning.report import as_text, report
 from podtune.planning.workload import Workload
@@ -32,16 +32,16 @@ _USUAL_PRECISIONS = {"cpu": "float32", "cuda": "bfloat16", "ipu_hw": "float16"}
 
 def run(settings: PlanSettings) -> Dict[str, Any]:
     """Return what `--json` prints."""
-    is_merged = False
+    location = None
     if not settings.shape:
         names = settings.model, settings.revision
         location = locate(*names, settings.base_model)
-        rounding, is_merged = location.read_rounding(), location.adapter is not None
-        if rounding and is_merged:
+        rounding = location.read_rounding()
+        if rounding and location.adapter:
             rounding = open_model(*names, settings.tokenizer, settings.base_model).implied_rounding
         settings = with_stored_bits(settings, rounding)
     device, machine = _device_and_machine(settings)
-    found = report(_workload(settings, device, machine, is_merged), machine)
+    found = report(_workload(settings, device, machine, location), machine)
     return {"model": settings.model, "shape": settings.shape, **found}
 
 
@@ -70,9 +70,9 @@ def _device_and_machine(settings: PlanSettings) -> Tuple[Device, Machine]:
 
 
 def _workload(
-    settings: PlanSettings, device: Device, machine: Machine, is_merged: bool
+    settings: PlanSettings, device: Device, machine: Machine, location: Optional[Location]
 ) -> Workload:
-    hf_config, generation_config = _read_configs(settings)
+    hf_config, generation_config = _read_configs(settings, location)
     device = device.suited_to(hf_config, is_auto=settings.precision == "auto")
     dropout = settings.dropout if settings.job == "finetune" else 0.0
     config = device.model_config(hf_config, settings.tp, dropout)
@@ -85,24 +85,25 @@ def _workload(
         context = settings.max_context or max(context, length)
         length = min(length, context)
     elif settings.job == "finetune":
-        config = _as_trained(settings, device, config)
+        config = _as_trained(settings, device, config, location)
     # Without GPUs here, the plan is for a GPU for each replica.
     gpus = (machine.gpus or settings.layout.replicas) if device.name == "cuda" else 0
     instances = settings.instances or default_instances(settings.layout, gpus)
     require_fit(settings.layout, instances, local_processes=1)  # The GPUs may be on another host.
     sizes = {"instances": instances, "sequence_length": length, "num_beams": beams}
-    sizes["is_stored_half"] = is_stored_half(hf_config) and not is_merged
+    sizes["is_stored_half"] = is_stored_half(hf_config, location)
     return workload_of(settings.job, settings, config, device, max_context=context, **sizes)
 
 
-def _as_trained(settings: PlanSettings, device: Device, config: ModelConfig) -> ModelConfig:
+def _as_trained(
+    settings: PlanSettings, device: Device, config: ModelConfig, location: Optional[Location]
+) -> ModelConfig:
     """Add the run's new tokens and its LoRA. Only the former, or an adapter, need a tokenizer."""
     flags, texts = lora_flags(settings), set(settings.add_tokens)
-    names = settings.model, settings.revision
-    if not settings.shape and (
-        texts or settings.tokenizer or (flags.rank and locate(*names, settings.base_model).adapter)
-    ):
-        source = open_model(*names, settings.tokenizer, settings.base_model)
+    if location and (texts or settings.tokenizer or (flags.rank and location.adapter)):
+        source = open_model(
+            settings.model, settings.revision, settings.tokenizer, settings.base_model
+        )
         config = device.model_config(source.hf_config, settings.tp, settings.dropout)
         start = StartOptions(*(getattr(settings, name) for name in StartOptions._fields))
         source, config = learning_tokens(source, config, start)
@@ -112,11 +113,13 @@ def _as_trained(settings: PlanSettings, device: Device, config: ModelConfig) -> 
     return with_tokens(with_lora(flags, config), appended, appended.start) if flags.rank else config
 
 
-def _read_configs(settings: PlanSettings) -> Tuple[Dict[str, Any], Dict[str, Any]]:
+def _read_configs(
+    settings: PlanSettings, location: Optional[Location]
+) -> Tuple[Dict[str, Any], Dict[str, Any]]:
     """Return the model's config and its generation config."""
-    if not settings.shape:
-        location = locate(settings.model, settings.revision, settings.base_model)
+    if location:
         return location.read_config(), location.read_generation_config()
+    assert settings.shape
     path = Path(settings.shape)
     if not path.is_file():
         raise InputError(f"--shape {path} is not a file. Give a model's config.json.")

@@ -202,13 +202,11 @@ class ModelSource:
     @property
     def implied_rounding(self) -> Optional[Rounding]:
         """That of the files, unless an adapter must be merged into the values of their codes."""
-        stored, adapter = self.stored_rounding, self.location.adapter
-        if not (stored and adapter):
+        stored = self.stored_rounding
+        if not (stored and self.location.adapter):
             return stored
-        is_own = self.base_rounding in (None, stored)
-        return (
-            stored if is_own and own_lora(adapter, ModelConfig.from_hf(self.hf_config), 0) else None
-        )
+        beside = self._with_adapter_beside(ModelConfig.from_hf(self.hf_config).rounded(stored))
+        return stored if beside else None
 
     @property
     def reference(self) -> Tuple[str, Optional[str]]:
@@ -279,17 +277,23 @@ class ModelSource:
 
         An adapter that was trained on those very weights stays beside them.
         """
-        adapter, kept = self.location.adapter, self.rounded_as_before(config)
-        is_own = kept.rounding and kept.rounding == (self.base_rounding or self.stored_rounding)
-        if adapter and is_own and (beside := own_lora(adapter, kept, dropout=0.0)):
+        kept = self.rounded_as_before(config)
+        if beside := self._with_adapter_beside(kept):
             assert beside.lora  # The tables are not rounded, so its part in them is merged.
             return replace(
                 beside, lora=replace(beside.lora, targets=beside.lora.linears, tokens=())
             )
-        if kept.reads_codes and not adapter:
+        if kept.reads_codes and not self.location.adapter:
             return kept
         self.warn_of_rounding(config.weight_bits)
         return config
+
+    def _with_adapter_beside(self, config: ModelConfig) -> Optional[ModelConfig]:
+        """Add the adapter's layers, if there is one and it was trained on weights rounded so."""
+        adapter, tuned_on = self.location.adapter, self.base_rounding or self.stored_rounding
+        if adapter and tuned_on and config.rounding == tuned_on:
+            return own_lora(adapter, config, dropout=0.0)
+        return None
 
     def warn_of_rounding(self, bits: int) -> None:
         if bits and self.base_rounding:

@@ -24,6 +24,8 @@ _DEFAULT_SEQUENCE_LENGTH = 512
 
 @dataclass(frozen=True)
 class _Files(Templated):
+    """A base of its own, so that --data is listed before the flags of `Reading`."""
+
     data: Union[str, Tuple[str, ...]] = flags.data(
         None, SOURCE, "A file, folder or glob, or OWNER/NAME:SPLIT on the Hub. May be repeated."
     )
